@@ -1,0 +1,99 @@
+"""Verify torch.compile and FX graph passes.
+
+Names load on first use, so that the pytest plugin and `vkpass --help` import no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from vkpass.results import (
+    Finding,
+    Report,
+    Step,
+    UsageError,
+    Verdict,
+    VerificationError,
+    VkpassError,
+)
+
+if TYPE_CHECKING:
+    from vkpass.capture.calling import on_module
+    from vkpass.checks.compare import compare
+    from vkpass.checks.determinism import check_determinism, deterministic
+    from vkpass.checks.dispatcher import checked_dispatch
+    from vkpass.checks.drift import pin_source
+    from vkpass.checks.memory import check_memory
+    from vkpass.checks.sweeps import boundary_sizes, checkpoint_weights, strided_rows
+    from vkpass.checks.trace import trace
+    from vkpass.checks.triton import check_triton
+    from vkpass.checks.verify import verify
+    from vkpass.differ import absent, count, diff, present
+    from vkpass.fuzzing import fuzz
+    from vkpass.integrations.vllm_backend import TestBackend
+    from vkpass.integrations.watching import watch
+    from vkpass.kernels import cpu_triton
+
+_HOMES = {
+    "capture.calling": ("on_module",),
+    "checks.compare": ("compare",),
+    "checks.determinism": ("check_determinism", "deterministic"),
+    "checks.dispatcher": ("checked_dispatch",),
+    "checks.drift": ("pin_source",),
+    "checks.memory": ("check_memory",),
+    "checks.sweeps": ("boundary_sizes", "checkpoint_weights", "strided_rows"),
+    "checks.trace": ("trace",),
+    "checks.triton": ("check_triton",),
+    "checks.verify": ("verify",),
+    "differ": ("absent", "count", "diff", "present"),
+    "fuzzing": ("fuzz",),
+    "integrations.vllm_backend": ("TestBackend",),
+    "integrations.watching": ("watch",),
+    "kernels": ("cpu_triton",),
+}
+
+__all__ = [
+    "Finding",
+    "Report",
+    "Step",
+    "TestBackend",
+    "UsageError",
+    "Verdict",
+    "VerificationError",
+    "VkpassError",
+    "absent",
+    "boundary_sizes",
+    "check_determinism",
+    "check_memory",
+    "check_triton",
+    "checked_dispatch",
+    "checkpoint_weights",
+    "compare",
+    "count",
+    "cpu_triton",
+    "deterministic",
+    "diff",
+    "fuzz",
+    "on_module",
+    "pin_source",
+    "present",
+    "strided_rows",
+    "trace",
+    "verify",
+    "watch",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # a type checker should still flag a misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("vkpass")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = value = getattr(import_module(f"vkpass.{home}"), name)
+                return value
+        raise AttributeError(f"module 'vkpass' has no attribute {name!r}")

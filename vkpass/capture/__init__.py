@@ -1,0 +1,1 @@
+"""Tracing a model to each stage, calling passes on its graphs, and keeping snapshots."""

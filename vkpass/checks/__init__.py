@@ -1,0 +1,1 @@
+"""The checks that users call. Each returns a `Report`."""

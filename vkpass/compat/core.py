@@ -1,0 +1,47 @@
+"""The private names that most of vkpass needs: operators, fake tensors and pytrees."""
+
+from typing import Any
+
+import torch
+
+from vkpass.compat import private
+
+pytree = private("torch.utils._pytree")
+OpOverload = private("torch._ops:OpOverload")
+OpOverloadPacket = private("torch._ops:OpOverloadPacket")
+HigherOrderOperator = private("torch._ops:HigherOrderOperator")
+FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
+FakeTensorMode = private("torch._subclasses.fake_tensor:FakeTensorMode")
+TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+no_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes")
+LazyGraphModule = private("torch.fx._lazy_graph_module:_LazyGraphModule")
+
+AUTO_FUNCTIONALIZED = private("torch._higher_order_ops.auto_functionalize:auto_functionalized")
+AUTO_FUNCTIONALIZED_V2 = private(
+    "torch._higher_order_ops.auto_functionalize:auto_functionalized_v2"
+)
+TRITON_MUTATION = private(
+    "torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_mutation"
+)
+TRITON_FUNCTIONAL = private(
+    "torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional"
+)
+COND = private("torch._higher_order_ops.cond:cond_op")
+WITH_EFFECTS = private("torch._higher_order_ops.effects:with_effects")
+
+CLONED_ARGUMENTS_KEY = "only_clone_these_tensors"
+"""Where reinplacing records its decision for a functionalized op: in `node.meta`."""
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, on any device, fake and meta tensors too."""
+    return tensor.untyped_storage()._cdata
+
+
+def has_internal_overlap(tensor: torch.Tensor) -> bool:
+    """True if two elements surely share an address, as in an expanded tensor."""
+    return torch._debug_has_internal_overlap(tensor) == 1

@@ -1,0 +1,1 @@
+"""Front ends: the pytest plugin, the command line, CI suites, and Inductor and vLLM hooks."""

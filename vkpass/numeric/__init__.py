@@ -1,0 +1,1 @@
+"""Running two programs on hard inputs and finding a difference."""

@@ -1,0 +1,1 @@
+"""What an op does: effects from its schema, and what users declare about it."""

@@ -1,0 +1,111 @@
+"""What a user declares about inputs and ops. Every report shows these."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vkpass.compat.core import OpOverloadPacket
+from vkpass.results import Finding, Kind, UsageError
+
+InputName = str | int
+"""A position in `args`, or the name of an argument, parameter or buffer."""
+
+Domain = tuple[float, float]
+"""The lowest and highest value, both included."""
+
+
+@dataclass(frozen=True)
+class Declarations:
+    donated: tuple[InputName, ...] = ()
+    """Inputs that a pass may overwrite, or return."""
+    domains: Mapping[InputName, Domain] = field(default_factory=dict)
+    stateful: tuple[Any, ...] = ()
+    """Ops that read or write state that is not among their arguments."""
+    references: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    """Functions to run in place of ops that cannot run here."""
+    waive: Mapping[str, str] = field(default_factory=dict)
+    """Kinds of finding to accept, each with its reason."""
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        donated: Iterable[InputName] = (),
+        domains: Mapping[InputName, Domain] | None = None,
+        stateful: Iterable[Any] = (),
+        references: Mapping[Any, Callable[..., Any]] | None = None,
+        waive: Mapping[str, str] | Iterable[str] | None = None,
+    ) -> "Declarations":
+        """Build from the keyword arguments of a public call."""
+        for name, mapping in (("domains", domains), ("references", references)):
+            if mapping is not None and not isinstance(mapping, Mapping):
+                raise UsageError(f"{name} should be a dict, not {type(mapping).__name__}")
+        for op, function in (references or {}).items():
+            if not callable(function):
+                raise UsageError(f"the reference for {op} should be a function, not {function!r}")
+        return cls(
+            donated=_several(donated),
+            domains={name: _domain(name, domain) for name, domain in (domains or {}).items()},
+            stateful=_several(stateful),
+            references=dict(references or {}),
+            waive=_waivers(waive),
+        )
+
+    def is_stateful(self, op: Any) -> bool:
+        return any(names_op(declared, op) for declared in self.stateful)
+
+    def reference_for(self, op: Any) -> Callable[..., Any] | None:
+        return next((fn for name, fn in self.references.items() if names_op(name, op)), None)
+
+    def waived(self, finding: Finding) -> Finding:
+        """The finding, made harmless if its kind is waived."""
+        reason = self.waive.get(finding.kind.value)
+        return finding if reason is None else replace(finding, verdict=None, waived=reason)
+
+    def lines(self) -> list[str]:
+        return [
+            *(f"input {name!r} is donated" for name in self.donated),
+            *(f"input {name!r} lies in [{lo}, {hi}]" for name, (lo, hi) in self.domains.items()),
+            *(f"{_spelling(op)} is stateful" for op in self.stateful),
+            *(f"{_spelling(op)} has a reference implementation" for op in self.references),
+            *(f"findings of kind {kind} are waived: {why}" for kind, why in self.waive.items()),
+        ]
+
+
+def names_op(declared: Any, op: Any) -> bool:
+    """True if `declared` is the overload `op`, its packet, its `custom_op` or its name."""
+    name = _spelling(declared)
+    return declared is op or name in (str(op), str(getattr(op, "overloadpacket", op)))
+
+
+def _spelling(declared: Any) -> str:
+    if not isinstance(declared, OpOverloadPacket):
+        declared = getattr(declared, "_qualname", declared)  # the result of `custom_op`
+    return str(declared).removeprefix("torch.ops.").replace("::", ".")
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset | range) else (value,)
+
+
+def _domain(name: InputName, domain: Any) -> Domain:
+    pair = isinstance(domain, list | tuple) and len(domain) == 2
+    if not (pair and all(isinstance(end, int | float) for end in domain)):
+        raise UsageError(f"the domain of {name!r} should be (lowest, highest), not {domain!r}")
+    if not domain[0] <= domain[1]:
+        raise UsageError(f"the domain of {name!r} is empty: {domain!r}")
+    return domain[0], domain[1]
+
+
+# Waiving one of these would make something unchecked read as passed.
+_UNWAIVABLE = (Kind.NOT_CHECKED, Kind.INTERNAL, Kind.PASS_RAISED, Kind.INVALID_GRAPH)
+
+
+def _waivers(waive: Any) -> dict[str, str]:
+    if not isinstance(waive, Mapping):
+        waive = dict.fromkeys(_several(waive or ()), "no reason given")
+    known = [kind.value for kind in Kind if kind not in _UNWAIVABLE]
+    for kind in waive:
+        if kind not in known:
+            raise UsageError(f"cannot waive {kind!r}; the kinds are {', '.join(known)}")
+    return {str(kind): str(reason) for kind, reason in waive.items()}

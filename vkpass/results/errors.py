@@ -1,0 +1,41 @@
+"""Every exception that vkpass raises on purpose."""
+
+from typing import Any
+
+
+class VkpassError(Exception):
+    """The base of the errors below."""
+
+
+class UsageError(VkpassError, ValueError):
+    """The request cannot be carried out as given. The message names the cause."""
+
+
+class UnsupportedVersion(VkpassError, ImportError):
+    """A private torch or Triton name that vkpass needs has gone."""
+
+
+class VerificationError(VkpassError, AssertionError):
+    """A report that is not ok. The text is the readable report."""
+
+    def __init__(self, text: str, report: Any = None) -> None:
+        super().__init__(text)
+        self.report = report
+
+
+class Undecidable(VkpassError):
+    """Something cannot be run faithfully here. A check turns this into `unknown`."""
+
+
+class OutOfBounds(VkpassError):
+    """A kernel was stopped before an access outside its tensors. A check refutes it."""
+
+    def __init__(self, message: str, source: str | None = None) -> None:
+        super().__init__(message)
+        self.source = source
+
+
+def brief(error: BaseException) -> str:
+    """An exception as one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

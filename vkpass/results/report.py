@@ -1,0 +1,141 @@
+"""A report: steps, findings, and the rule that says whether it is ok."""
+
+import json
+import platform
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from vkpass.results.diff import Diff
+from vkpass.results.errors import UsageError, VerificationError
+from vkpass.results.finding import Finding
+from vkpass.results.serial import LIVE, check_format, from_plain, to_plain
+from vkpass.results.verdict import Verdict, worst
+
+REPORT_FORMAT = "vkpass-report"
+REPORT_VERSION = 1
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("vkpass", "torch", "triton"):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+@dataclass
+class Step:
+    """One pass on one graph, or one kernel check."""
+
+    name: str
+    verdict: Verdict
+    findings: list[Finding] = field(default_factory=list)
+    graph: str | None = None
+    diff: Diff | None = None
+    runs: list[str] = field(default_factory=list)
+    """The concrete runs behind `tested`."""
+    assumptions: list[str] = field(default_factory=list)
+    """What `proved` rests on."""
+    notes: list[str] = field(default_factory=list)
+    device: str | None = None
+    """What the runs ran on."""
+    before: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
+    after: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
+
+    def add(self, *findings: Finding) -> None:
+        """Record findings. Each makes the verdict at least as bad as its own."""
+        self.findings.extend(findings)
+        self.verdict = worst([self.verdict, *(f.verdict for f in findings if f.verdict)])
+
+
+@dataclass
+class Expectation:
+    """The result of one member of `expect=`."""
+
+    text: str
+    met: bool
+    found: str
+
+
+@dataclass(repr=False)
+class Report:
+    check: str
+    """The call that made it, such as "verify"."""
+    name: str = ""
+    """The model, function or case."""
+    steps: list[Step] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """Findings that no one step is charged with."""
+    expectations: list[Expectation] = field(default_factory=list)
+    must_fire: list[str] = field(default_factory=list)
+    """The passes that have to change some graph for the report to be ok."""
+    declarations: list[str] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)
+    figures: dict[str, int] = field(default_factory=dict)
+    """Counts to show, such as the programs that a search tried."""
+    notes: list[str] = field(default_factory=list)
+    skipped: str | None = None
+    """Why nothing ran. A skipped report is `unknown`."""
+    seed: int = 0
+    versions: dict[str, str] = field(default_factory=lambda: dict(_versions()))
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = [step.verdict for step in self.steps]
+        verdicts += [finding.verdict for finding in self.findings if finding.verdict]
+        return worst([*verdicts, Verdict.UNKNOWN] if self.skipped else verdicts)
+
+    @property
+    def never_fired(self) -> list[str]:
+        fired = {step.name for step in self.steps if step.verdict != Verdict.UNCHANGED}
+        return [name for name in self.must_fire if name not in fired]
+
+    @property
+    def exit_code(self) -> int:
+        """0 when ok, 1 when something is wrong, 5 when something was not verified."""
+        unmet = any(not expectation.met for expectation in self.expectations)
+        if unmet or self.verdict in (Verdict.REFUTED, Verdict.CRASHED):
+            return 1
+        return 5 if self.verdict == Verdict.UNKNOWN or self.never_fired else 0
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    def assert_ok(self) -> None:
+        __tracebackhide__ = True  # pytest then points at the user's line
+        if not self.ok:
+            raise VerificationError(str(self), self)
+
+    def to_dict(self) -> dict[str, Any]:
+        header = {"format": REPORT_FORMAT, "version": REPORT_VERSION}
+        return {**header, "verdict": self.verdict.value, "ok": self.ok, **to_plain(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Report":
+        """The report that `to_dict` wrote, less its graphs and tensors."""
+        check_format(data, REPORT_FORMAT, REPORT_VERSION)
+        return from_plain(cls, data, "report")
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        try:
+            return cls.from_dict(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise UsageError(f"not a JSON report: {error}") from None
+
+    def __str__(self) -> str:
+        from vkpass.results.text import report_lines
+
+        return "\n".join(report_lines(self))
+
+    def __repr__(self) -> str:
+        return f"<Report {self.check} {self.name}: {self.verdict}, {len(self.steps)} steps>"
