@@ -1,0 +1,52 @@
+"""The JSON form of a report and of a suite. report.schema.json describes both."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from vkpass.reporting.files import MIB, StrPath, blaming, read_json
+from vkpass.reporting.summary import Outcome, overall
+from vkpass.results import Report, UsageError, worst
+from vkpass.results.serial import check_format
+
+SUITE_FORMAT = "vkpass-suite"
+SUITE_VERSION = 1
+SIZE_LIMIT = 256 * MIB
+
+
+def suite_document(reports: Sequence[Report]) -> dict[str, Any]:
+    return {
+        "format": SUITE_FORMAT,
+        "version": SUITE_VERSION,
+        "verdict": worst(report.verdict for report in reports).value,
+        "ok": overall(reports) == Outcome.OK,
+        "reports": [report.to_dict() for report in reports],
+    }
+
+
+def render_json(reports: Report | Sequence[Report]) -> str:
+    if isinstance(reports, Report):
+        return reports.to_json()
+    return json.dumps(suite_document(reports), indent=1, allow_nan=False)
+
+
+def reports_in(document: Any) -> list[Report]:
+    """The reports of a parsed suite document, or the one of a report document."""
+    if not isinstance(document, dict) or document.get("format") != SUITE_FORMAT:
+        return [Report.from_dict(document)]
+    check_format(document, SUITE_FORMAT, SUITE_VERSION)
+    members = document.get("reports")
+    if not isinstance(members, list):
+        raise UsageError(f"reports should be a list, not {type(members).__name__}")
+    reports = []
+    for index, member in enumerate(members):
+        with blaming(f"reports[{index}]"):
+            reports.append(Report.from_dict(member))
+    return reports
+
+
+def read_reports(path: StrPath) -> list[Report]:
+    """The reports in a file that `write(..., "json", path)` or `Report.to_json` made."""
+    document = read_json(path, SIZE_LIMIT)
+    with blaming(path):
+        return reports_in(document)

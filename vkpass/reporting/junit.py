@@ -1,0 +1,44 @@
+"""JUnit XML: one test case for each report, so that a case keeps its identity across runs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from vkpass.reporting.summary import Outcome, as_list, outcome, printable, reason, title
+from vkpass.results import Report
+from vkpass.results.text import report_lines
+
+JUNIT_VERSION = 1
+
+# `unknown` and a pass that never fired are errors: most viewers show a skip as a success.
+_ELEMENTS = {Outcome.FAILED: "failure", Outcome.NOT_VERIFIED: "error", Outcome.SKIPPED: "skipped"}
+
+
+def render_junit(reports: Report | Sequence[Report]) -> str:
+    reports = as_list(reports)
+    counts = Counter(map(outcome, reports))
+    totals = {
+        "name": "vkpass",
+        "tests": str(len(reports)),
+        "failures": str(counts[Outcome.FAILED]),
+        "errors": str(counts[Outcome.NOT_VERIFIED]),
+    }
+    root = Element("testsuites", totals)
+    suite = SubElement(root, "testsuite", totals, skipped=str(counts[Outcome.SKIPPED]))
+    properties = SubElement(suite, "properties")
+    SubElement(properties, "property", name="vkpass-junit-version", value=str(JUNIT_VERSION))
+    suite.extend([_test_case(report) for report in reports])
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}'
+
+
+def _test_case(report: Report) -> Element:
+    case = Element(
+        "testcase", classname=printable(f"vkpass.{report.check}"), name=printable(title(report))
+    )
+    if tag := _ELEMENTS.get(outcome(report)):
+        body = SubElement(case, tag, type=report.verdict.value, message=reason(report))
+    else:
+        body = SubElement(case, "system-out")
+    body.text = printable("\n".join(report_lines(report)))
+    return case

@@ -1,0 +1,143 @@
+"""What every format says about a report or a suite, so that they all say the same."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from vkpass.results import Finding, Report, Step, Verdict
+from vkpass.results.verdict import Word
+
+# Control characters, lone surrogates and non-characters are illegal in XML or act on a
+# terminal. Direction overrides would reorder the text around them.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+class Outcome(Word):
+    """What a report means for CI, worst first. A clean verdict alone does not make it ok."""
+
+    FAILED = "failed"
+    NOT_VERIFIED = "not verified"
+    SKIPPED = "skipped"
+    OK = "ok"
+
+    @property
+    def rank(self) -> int:
+        return list(Outcome).index(self)
+
+
+def as_list(reports: Report | Sequence[Report]) -> list[Report]:
+    return [reports] if isinstance(reports, Report) else list(reports)
+
+
+def outcome(report: Report) -> Outcome:
+    code = report.exit_code
+    if code in (0, 1):
+        return Outcome.FAILED if code else Outcome.OK
+    return Outcome.SKIPPED if report.skipped else Outcome.NOT_VERIFIED
+
+
+def overall(reports: Iterable[Report]) -> Outcome:
+    """The worst outcome. A suite that skipped a case, or has none, is not verified."""
+    lowest = min(map(outcome, reports), key=lambda each: each.rank, default=Outcome.SKIPPED)
+    return Outcome.NOT_VERIFIED if lowest == Outcome.SKIPPED else lowest
+
+
+def worst_first(reports: Iterable[Report]) -> list[Report]:
+    return sorted(reports, key=lambda report: outcome(report).rank)
+
+
+def tally(reports: Sequence[Report]) -> str:
+    """Such as "12 cases: 1 failed, 11 ok"."""
+    counts = Counter(map(outcome, reports))
+    parts = ", ".join(f"{counts[each]} {each}" for each in Outcome if counts[each])
+    return f"{plural(len(reports), 'case')}: {parts or 'nothing was checked'}"
+
+
+def step_tally(steps: Iterable[Step]) -> str:
+    """Such as "1 tested, 2 proved"."""
+    counts = Counter(step.verdict for step in steps)
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
+
+
+def title(report: Report) -> str:
+    return report.name or report.check
+
+
+def settings(report: Report) -> list[str]:
+    return [*(f"{key}={value}" for key, value in report.options.items()), f"seed={report.seed}"]
+
+
+def reason(report: Report) -> str:
+    """The main cause of a report that is not ok, in one line. Empty for one that is ok."""
+    causes = sorted(_causes(report), key=lambda cause: cause[0].rank)
+    return one_line(causes[0][1]) if causes else ""
+
+
+def _causes(report: Report) -> Iterator[tuple[Verdict, str]]:
+    if report.skipped:
+        yield Verdict.UNKNOWN, report.skipped
+    for step in report.steps:
+        if not step.verdict.clean:
+            decisive = (_headline(f) for f in step.findings if f.verdict == step.verdict)
+            why = next(decisive, step.notes[0] if step.notes else step.verdict)
+            yield step.verdict, f"{step.name}: {why}"
+    for finding in report.findings:
+        if finding.verdict and not finding.verdict.clean:
+            yield finding.verdict, _headline(finding)
+    for expectation in report.expectations:
+        if not expectation.met:  # fails a report just as a crash does
+            yield Verdict.CRASHED, f"expected {expectation.text}; found {expectation.found}"
+    for name in report.never_fired:
+        yield Verdict.UNKNOWN, f"{name} never fired"
+
+
+def _headline(finding: Finding) -> str:
+    return f"[{finding.kind}] {finding.message}"
+
+
+def standing(finding: Finding) -> str:
+    """The verdict that a finding gives, or why it gives none."""
+    return "waived" if finding.waived is not None else str(finding.verdict or "warning")
+
+
+def evidence(finding: Finding) -> list[tuple[str, str]]:
+    """The one-line facts of a finding, each with its label."""
+    facts = {"waived": finding.waived, "node": finding.node, "source": finding.source}
+    if example := finding.counterexample:
+        facts["at"] = f"{example.where or ''}{example.index or ''}"
+        facts["expected"], facts["actual"] = example.expected, example.actual
+        facts["input"] = example.trial
+        facts["test file"] = example.reproducer
+    facts["reproduce"] = finding.reproduce
+    return [(label, text) for label, text in facts.items() if text]
+
+
+def is_idle(step: Step) -> bool:
+    """True for a pass that did nothing and left nothing to read."""
+    return step.verdict == Verdict.UNCHANGED and not step.findings and not step.notes
+
+
+def op_totals(step: Step) -> str:
+    """Such as "12 → 9"; empty for a step that has no graphs."""
+    if step.diff is None:
+        return ""
+    return f"{sum(step.diff.before.values()):,} → {sum(step.diff.after.values()):,}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    r"""`text` with each character that cannot be shown spelt as an escape, such as \x1b."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", " ").replace("\t", " ")
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
