@@ -1,0 +1,301 @@
+"""A pool of warm worker processes in which a task that hangs or dies fails alone.
+
+    with Pool(work, jobs=2, timeout=30) as pool:
+        for outcome in pool.run(tasks):
+            ...
+
+A forked worker inherits `work`, which may therefore close over anything, and the caller's
+settings as they were at the fork. Tasks and results are pickled, so keep them plain data.
+"""
+
+import ctypes
+import faulthandler
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from vkpass.compat.forking import gpu_is_broken, prepare_worker
+from vkpass.results import Finding, Kind, UsageError, Verdict, brief, progress
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+Start = Literal["fork", "spawn", "inline"]
+"""With "spawn", `work` is pickled. With "inline" it runs in the caller, with no protection."""
+
+POLL_SECONDS = 0.1
+MAX_GROWTH = 2**30
+"""A worker that has kept this many bytes since its first task is replaced."""
+
+_STARTED = "started"
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class Failure:
+    """Why a task gave no result."""
+
+    kind: Kind
+    """HANG, PROCESS_DIED (also for running out of memory), or INTERNAL if `work` raised."""
+    message: str
+    stack: str = ""
+    """Where the worker was, if it could say."""
+
+    def finding(self) -> Finding:
+        verdict = Verdict.UNKNOWN if self.kind == Kind.INTERNAL else Verdict.CRASHED
+        return Finding(self.kind, self.message, verdict, detail=self.stack or None)
+
+
+@dataclass
+class Outcome(Generic[Task, Result]):
+    index: int
+    """The position of the task among those given."""
+    task: Task
+    result: Result | Failure
+
+
+def fork_is_safe() -> bool:
+    """False where a forked worker could not use the GPU, or might not be able to run autograd.
+
+    Such a worker can still run inference on the CPU. This does not initialise CUDA.
+    """
+    import torch
+
+    return sys.platform == "linux" and torch.cuda.device_count() == 0
+
+
+class Pool(Generic[Task, Result]):
+    """Workers start when needed, and stay for later calls of `run` until the block ends.
+
+    `timeout` (seconds) and `memory` (resident bytes, on Linux) limit each task. `warm_up` runs
+    once in each worker, outside those limits. What a worker prints goes to stderr.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[Task], Result],
+        *,
+        jobs: int = 1,
+        timeout: float | None = None,
+        memory: int | None = None,
+        start: Start = "fork",
+        warm_up: Callable[[], object] | None = None,
+    ) -> None:
+        if type(jobs) is not int or jobs < 1:
+            raise UsageError(f"jobs should be a positive integer, not {jobs!r}")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise UsageError(f"timeout should be a positive number of seconds, not {timeout!r}")
+        self.work, self.warm_up, self.start = work, warm_up, start
+        self.jobs, self.timeout, self.memory = jobs, timeout, memory
+        self._workers: list[_Worker] = []
+
+    def __enter__(self) -> "Pool[Task, Result]":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        while self._workers:
+            self._workers.pop().stop()
+
+    def run(
+        self, tasks: Iterable[Task], *, timeout_of: Callable[[Task], float] | None = None
+    ) -> Iterator[Outcome[Task, Result]]:
+        """Yield each outcome as it finishes. A task is taken only when a worker is free for it.
+
+        Ctrl-C raises `KeyboardInterrupt` in the caller, who keeps what was yielded. Leaving the
+        loop stops the tasks that are still running.
+        """
+        waiting = enumerate(tasks)
+        if self.start == "inline":
+            yield from (Outcome(i, task, _attempt(self.work, task)) for i, task in waiting)
+            return
+        running: dict[_Worker, tuple[int, Task]] = {}
+        try:
+            while True:
+                while len(running) < self.jobs and (entry := next(waiting, None)):
+                    worker = self._free_worker()
+                    running[worker] = entry
+                    worker.begin(entry[1])
+                if not running:
+                    return
+                wait([worker.pipe for worker in running], POLL_SECONDS)
+                for worker, (_, task) in list(running.items()):
+                    timeout = timeout_of(task) if timeout_of else self.timeout
+                    for result in worker.finished(timeout, self.memory):
+                        yield Outcome(*running.pop(worker), result)
+        finally:
+            for worker in running:
+                worker.stop()
+
+    def _free_worker(self) -> "_Worker":
+        for worker in self._workers:
+            if not worker.pipe.closed and not worker.busy:
+                if worker.process.is_alive():
+                    return worker
+                worker.stop()
+        self._workers = [worker for worker in self._workers if not worker.pipe.closed]
+        self._workers.append(_Worker(self))
+        return self._workers[-1]
+
+
+class _Worker:
+    """The parent's side of one process."""
+
+    def __init__(self, pool: Pool[Any, Any]) -> None:
+        context: Any = multiprocessing.get_context(pool.start)
+        self.pipe, theirs = context.Pipe()
+        self.stacks, their_stacks = context.Pipe(duplex=False)
+        inherited = [self.pipe, *(w.pipe for w in pool._workers)] if pool.start == "fork" else []
+        self.process = context.Process(
+            target=_serve, args=(pool.work, pool.warm_up, theirs, their_stacks, inherited)
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+            self.process.start()
+        theirs.close()
+        their_stacks.close()
+        self.busy = False
+        self.started: float | None = None
+        self.warm_size: int | None = None
+
+    def begin(self, task: Any) -> None:
+        self.busy, self.started = True, None
+        with suppress(ConnectionError):  # `finished` says how it died
+            self.pipe.send(task)
+
+    def finished(self, timeout: float | None, memory: int | None) -> list[Any]:
+        """The task's result or failure, in a list that is empty while it still runs."""
+        alive = self.process.is_alive()
+        try:
+            while self.pipe.poll():
+                message = self.pipe.recv()
+                if message != _STARTED:
+                    return [self._accept(*message)]
+                self.started = time.monotonic()
+        except (EOFError, OSError):
+            self.process.join(5)
+            alive = False
+        if not alive:
+            return [self._fail(Kind.PROCESS_DIED, _cause_of_death(self.process.exitcode))]
+        if self.started is None:
+            return []
+        if timeout is not None and time.monotonic() - self.started > timeout:
+            return [self._fail(Kind.HANG, f"did not finish in {timeout:g} s")]
+        if memory is not None and self._size() > memory:
+            return [self._fail(Kind.PROCESS_DIED, f"used over {memory / 2**30:g} GiB of memory")]
+        return []
+
+    def stop(self) -> None:
+        if self.pipe.closed:
+            return
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # with any compiler that it started
+        self.process.kill()
+        self.process.join()
+        self.process.close()
+        self.pipe.close()
+        self.stacks.close()
+
+    def _accept(self, result: Any, reusable: bool) -> Any:
+        self.busy = False
+        size = self._size()
+        self.warm_size = self.warm_size or size
+        if not reusable or size - self.warm_size > MAX_GROWTH:
+            self.stop()
+        return result
+
+    def _fail(self, kind: Kind, message: str) -> Failure:
+        if self.process.is_alive():
+            os.kill(self.process.pid, signal.SIGUSR1)  # asks for its stack, and ends it
+            self.process.join(2)
+        text = os.read(self.stacks.fileno(), 2**16) if self.stacks.poll() else b""
+        self.stop()
+        return Failure(kind, message, _tidy_stack(text.decode(errors="replace")))
+
+    def _size(self) -> int:
+        try:
+            pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
+        except OSError:
+            return 0
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _cause_of_death(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"the process exited with code {code}"
+    if code == -signal.SIGKILL:
+        return "the process was killed (SIGKILL), most likely for running out of memory"
+    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    return f"the process died of {name} ({signal.strsignal(-code)})"
+
+
+def _tidy_stack(dump: str, shown: int = 12) -> str:
+    """The innermost frames of a faulthandler dump, in the order of a traceback."""
+    frames = [line for line in dump.splitlines() if line.startswith("  File ")]
+    end = next((i for i, frame in enumerate(frames) if f'"{__file__}"' in frame), len(frames))
+    frames = frames[: min(end, shown)]
+    return "\n".join(["Stack (most recent call last):", *reversed(frames)]) if frames else ""
+
+
+def _attempt(work: Callable[[Any], Any], task: Any) -> Any:
+    try:
+        return work(task)
+    except MemoryError:
+        return Failure(Kind.PROCESS_DIED, "ran out of memory", traceback.format_exc())
+    except SystemExit as error:
+        return Failure(Kind.PROCESS_DIED, f"called exit({error.code!r})", traceback.format_exc())
+    except Exception as error:
+        return Failure(Kind.INTERNAL, brief(error), traceback.format_exc())
+
+
+def _serve(
+    work: Callable[[Any], Any],
+    warm_up: Callable[[], object] | None,
+    pipe: Connection,
+    stacks: Connection,
+    inherited: list[Connection],
+) -> None:
+    for other in inherited:  # or this process would never see the parent's end close
+        other.close()
+    _detach(stacks.fileno())
+    prepare_worker()
+    with progress.listening(None), suppress(EOFError, ConnectionError):
+        if warm_up:
+            warm_up()
+        gc.freeze()  # collections then skip torch's million objects, and leave their pages shared
+        while True:
+            task = pipe.recv()
+            pipe.send(_STARTED)
+            result = _attempt(work, task)
+            sys.stdout.flush()
+            try:
+                pipe.send((result, not isinstance(result, Failure) and not gpu_is_broken()))
+            except Exception as error:
+                message = f"the result cannot be sent between processes: {brief(error)}"
+                pipe.send((Failure(Kind.INTERNAL, message), True))
+
+
+def _detach(stack_file: int) -> None:
+    """Leave signals and the terminal to the parent, and die with it."""
+    os.setpgid(0, 0)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # short of memory, the kernel should pick a worker
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_DFL)
+    faulthandler.enable(stack_file, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack_file, all_threads=False, chain=True)
+    os.dup2(2, 1)
+    # New objects, as a progress bar's thread may have held the locks of the old ones.
+    sys.stdout = sys.stderr = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)

@@ -1,0 +1,31 @@
+"""What torch needs in a worker process. Importing this does not import torch."""
+
+import os
+import sys
+
+from vkpass.compat import private
+
+
+def prepare_worker() -> None:
+    """Call first in a new process. It changes the process for good."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        return
+    # OpenMP's threads do not survive a fork, and a parallel region would wait for them forever.
+    torch.set_num_threads(1)
+    if private("torch.cuda:_is_in_bad_fork")():
+        # Dynamo saves the random state of any GPU that it sees, even for a model on the CPU.
+        vars(torch.cuda).update(is_available=lambda: False, device_count=lambda: 0)
+
+
+def gpu_is_broken() -> bool:
+    """True after an error, such as an illegal access, that fails every later CUDA call."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return False
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
