@@ -1,0 +1,1 @@
+"""The shipped graph passes, one a module. What they share is in `support`."""

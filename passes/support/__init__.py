@@ -1,0 +1,1 @@
+"""What the shipped passes share. None of it is used by the checks that judge them."""

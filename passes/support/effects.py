@@ -1,0 +1,168 @@
+"""What a node may do besides computing its value. Anything unknown may do everything."""
+
+import operator
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+import vkpass
+from vkpass.compat.core import (
+    AUTO_FUNCTIONALIZED,
+    AUTO_FUNCTIONALIZED_V2,
+    CLONED_ARGUMENTS_KEY,
+    COND,
+    TRITON_FUNCTIONAL,
+    OpOverload,
+    schema_of,
+)
+from vkpass.compat.triton_nodes import is_launch, writes_through_pointers, written_by
+
+OP_WRAPPERS = (AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2)
+WRAPPERS = (*OP_WRAPPERS, TRITON_FUNCTIONAL)
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_ARITHMETIC_MODULES = ("_operator", "math")
+
+# In training these update their running statistics, though their schemas do not say so.
+_BATCH_NORMS = frozenset(
+    f"aten::{name}_norm"
+    for name in ("batch", "native_batch", "cudnn_batch", "miopen_batch", "instance")
+)
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def nodes_in(argument: Any) -> list[Node]:
+    """The nodes in a nested argument, with repeats."""
+    found: list[Node] = []
+    map_arg(argument, found.append)
+    return found
+
+
+def op_of(node: Node) -> Any:
+    """The operator that a node calls, bare or in a functional wrapper. None if there is none."""
+    target = node.args[0] if node.target in OP_WRAPPERS else node.target
+    return target if isinstance(target, OpOverload) else None
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The arguments of a launch or a bare operator, with the operator's defaults filled in."""
+    if is_launch(node.target):
+        return dict(node.kwargs["kwargs"])  # type: ignore[arg-type]
+    return {
+        a.name: node.args[i] if i < len(node.args) else node.kwargs.get(a.name, a.default_value)
+        for i, a in enumerate(schema_of(node.target).arguments)
+    }
+
+
+@cache
+def mutable_names(op: Any) -> tuple[str, ...]:
+    return tuple(a.name for a in schema_of(op).arguments if a.alias_info and a.alias_info.is_write)
+
+
+def written_names(node: Node) -> tuple[str, ...]:
+    """The arguments that a node, which must be understood, may write in place."""
+    if isinstance(node.target, OpOverload):
+        return mutable_names(node.target)
+    if not is_launch(node.target):
+        return ()
+    cloned: Any = node.kwargs.get("tensors_to_clone", ())
+    return tuple(name for name in written_by(node.kwargs) if name not in cloned)
+
+
+def written(node: Node) -> list[Node]:
+    names = written_names(node)
+    arguments = named_arguments(node) if names else {}
+    return nodes_in([arguments[name] for name in names])
+
+
+def is_unpacking(node: Node) -> bool:
+    """True for a `getitem` that takes one result of a node that has several."""
+    if node.target is not operator.getitem or not isinstance(node.args[0], Node):
+        return False
+    results = value(node.args[0])
+    is_known = isinstance(results, list | tuple | dict) or node.args[0].target in WRAPPERS
+    return is_known and isinstance(node.args[1], int | str)
+
+
+def is_arithmetic(node: Node) -> bool:
+    """True for Python arithmetic on sizes and other numbers."""
+    name, module = (getattr(node.target, part, "") for part in ("__name__", "__module__"))
+    known = module in _ARITHMETIC_MODULES or (module == "torch" and name.startswith("sym_"))
+    return known and all(isinstance(value(n), _NUMBERS) for n in node.all_input_nodes)
+
+
+def reaches_any_memory(node: Node) -> bool:
+    """True for a kernel that may follow addresses stored in its arguments."""
+    try:
+        return is_launch(node.target) and writes_through_pointers(node.kwargs)
+    except vkpass.VkpassError:
+        return True
+
+
+def is_understood(node: Node) -> bool:
+    """True if the node reads and writes only what its arguments and schema say."""
+    if node.op != "call_function":
+        return node.op in ("placeholder", "get_attr", "output")
+    if isinstance(node.target, OpOverload):
+        return not _updates_statistics(node)
+    if node.target in OP_WRAPPERS:
+        return op_of(node) is not None and CLONED_ARGUMENTS_KEY not in node.meta
+    if is_launch(node.target):
+        return _is_analysable(node) and not reaches_any_memory(node)
+    if node.target is COND:
+        return all(_is_pure_branch(branch) for branch in node.args[1:3])
+    return is_unpacking(node) or is_arithmetic(node)
+
+
+def is_random(node: Node) -> bool:
+    op = op_of(node)
+    return op is not None and _draws_random(op)
+
+
+def is_pure(node: Node) -> bool:
+    """True if removing the node, when nothing uses it, changes nothing."""
+    if node.op != "call_function":
+        return node.op == "get_attr"
+    if not is_understood(node) or written_names(node) or is_random(node):
+        return False
+    op = op_of(node)
+    if op is not None and ("c10d" in op.namespace or not _has_visible_result(op)):
+        return False
+    return not node.is_impure()
+
+
+def _has_visible_result(op: Any) -> bool:
+    # An op that neither returns nor writes anything must be there for another reason.
+    return bool(schema_of(op).returns or mutable_names(op))
+
+
+@cache
+def _draws_random(op: Any) -> bool:
+    takes_generator = any("Generator" in str(a.type) for a in schema_of(op).arguments)
+    return takes_generator or torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _updates_statistics(node: Node) -> bool:
+    if schema_of(node.target).name not in _BATCH_NORMS:
+        return False
+    return named_arguments(node).get("training", True) is not False
+
+
+def _is_analysable(launch: Node) -> bool:
+    try:
+        written_by(launch.kwargs)
+    except vkpass.VkpassError:
+        return False
+    return True
+
+
+def _is_pure_branch(branch: Any) -> bool:
+    module = getattr(branch.graph.owning_module, branch.target, None)
+    return isinstance(module, GraphModule) and all(
+        node.op in ("placeholder", "output") or is_pure(node) for node in module.graph.nodes
+    )

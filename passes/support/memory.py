@@ -1,0 +1,164 @@
+"""Which nodes of a graph share memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from vkpass.compat.core import OpOverload, storage_id
+from vkpass.passes.support import layouts
+from vkpass.passes.support.builder import Builder, shares_storage, tensors_in
+from vkpass.passes.support.effects import (
+    is_understood,
+    is_unpacking,
+    nodes_in,
+    reaches_any_memory,
+    value,
+)
+from vkpass.passes.support.views import RESHAPES, returns_alias, viewed
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Storage:
+    root: Node
+    """The first node in this memory. The others are views of it."""
+    opaque: bool = False
+    """True if something uses the memory in a way that is not tracked, so it must be left alone."""
+    merged_into: "Storage | None" = None
+
+    @property
+    def is_callers(self) -> bool:
+        return self.root.op in ("placeholder", "get_attr")
+
+
+class Memory:
+    """The storage of each tensor node. Schemas say what may alias, and fake values what does."""
+
+    def __init__(self, builder: Builder) -> None:
+        builder.refresh()
+        self._storages: dict[Node, Storage] = {}
+        self._roots: dict[Any, Storage] = {}
+        for node in builder.graph.nodes:
+            self._place(node)
+            if self._is_untracked(node):
+                self._make_opaque([node, *node.all_input_nodes])
+        if any(reaches_any_memory(node) for node in builder.graph.nodes):
+            self._make_opaque([node for node, s in self._storages.items() if s.is_callers])
+
+    def __contains__(self, node: Any) -> bool:
+        return isinstance(node, Node) and node in self._storages
+
+    def __getitem__(self, node: Node) -> Storage:
+        storage = self._storages[node]
+        while storage.merged_into:
+            storage.merged_into = storage.merged_into.merged_into or storage.merged_into
+            storage = storage.merged_into
+        return storage
+
+    def is_view(self, node: Node) -> bool:
+        """True if the node's result is the memory of one of its inputs, as for `add_` too."""
+        source = viewed(node)
+        return node in self and source in self and self[source] is self[node]  # type: ignore[index]
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Send the users of `old` to `new`, which takes over its storage or absorbs it."""
+        if old in self and new not in self:
+            self._storages[new] = self[old]
+            self[old].root = new
+        elif old in self and self[old] is not self[new]:
+            self[new].opaque |= self[old].opaque
+            self[old].merged_into = self[new]
+        old.replace_all_uses_with(new)
+
+    def _place(self, node: Node) -> None:
+        source = viewed(node)
+        if source is not None and source in self and shares_storage(node, source):
+            self._storages[node] = self[source]
+        elif isinstance(value(node), Tensor):
+            # Inputs can share memory with each other, and so can the results of one op.
+            if node.op in ("placeholder", "get_attr"):
+                keys = [storage_id(value(node)), (node.op, node.target)]
+            else:
+                keys = [(_producer(node), storage_id(value(node)))]
+            storage = next((self._roots[key] for key in keys if key in self._roots), Storage(node))
+            storage.opaque |= storage.root is not node
+            self._roots.update(dict.fromkeys(keys, storage))
+            self._storages[node] = storage
+
+    def _is_untracked(self, node: Node) -> bool:
+        if not is_unpacking(node) and any(_is_several(n) for n in node.all_input_nodes):
+            return True
+        if node.op != "call_function":
+            return not is_understood(node) or _is_exotic(value(node))
+        if not is_understood(node) or any("val" not in n.meta for n in node.all_input_nodes):
+            return True
+        if not isinstance(node.target, OpOverload):
+            return not is_unpacking(node) and _aliases_an_input(node)
+        if torch.Tag.inplace_view in node.target.tags or _is_exotic(value(node)):
+            return True
+        if node.target is aten.as_strided.default:
+            return node not in self or not _stays_inside(value(node), value(self[node].root))
+        if not returns_alias(node.target):
+            return _aliases_an_input(node)
+        return not self.is_view(node) and not _is_known_copy(node)
+
+    def _make_opaque(self, nodes: list[Node]) -> None:
+        """Also the results of those that have several, whenever they are unpacked."""
+        for node in nodes:
+            if node in self:
+                self[node].opaque = True
+            elif _is_several(node):
+                for tensor in tensors_in(value(node)):
+                    key = (_producer(node), storage_id(tensor))
+                    self._roots.setdefault(key, Storage(node)).opaque = True
+
+
+def overlaps_another_argument(memory: Memory, tensors: list[Node], others: Any) -> bool:
+    """True if one of `tensors` may share an element with another of them, or with `others`."""
+    seen: dict[Storage, list[Node]] = {}
+    for other in nodes_in(others):
+        if other in memory:
+            seen.setdefault(memory[other], []).append(other)
+    for tensor in tensors:
+        neighbours = seen.setdefault(memory[tensor], [])
+        if not all(layouts.disjoint(value(tensor), value(other)) for other in neighbours):
+            return True
+        neighbours.append(tensor)
+    return False
+
+
+def _producer(node: Any) -> Node:
+    while is_unpacking(node):
+        node = node.args[0]
+    return node
+
+
+def _is_several(node: Node) -> bool:
+    return isinstance(value(node), list | tuple | dict)
+
+
+def _is_exotic(result: Any) -> bool:
+    return any(t.layout != torch.strided or t.is_conj() or t.is_neg() for t in tensors_in(result))
+
+
+def _aliases_an_input(node: Node) -> bool:
+    inputs = {storage_id(t) for n in node.all_input_nodes for t in tensors_in(value(n))}
+    return any(storage_id(t) in inputs for t in tensors_in(value(node)))
+
+
+def _is_known_copy(node: Node) -> bool:
+    """True for a reshape that the strides of its input force to copy."""
+    return node.target in RESHAPES and "val" in node.meta and not node.meta.get("unbacked_bindings")
+
+
+def _stays_inside(view: Tensor, root: Tensor) -> bool:
+    """`as_strided` addresses the storage, which is more than the root unless that is whole."""
+    return (
+        layouts.is_whole(root)
+        and view.element_size() == root.element_size()
+        and layouts.surely(layouts.end_of(view) <= root.numel())
+    )
