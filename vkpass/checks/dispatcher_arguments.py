@@ -1,7 +1,7 @@
-"""The tensors inside a call's arguments or results, however deep.
+"""Deep copies of a call's arguments, and the values inside them.
 
-A pytree stops at a dataclass or any other object. A pool inside one would then be shared by the
-two sides of a comparison, which would pass while checking nothing.
+A pytree stops at a dataclass or any other object, and a cache inside one would be written twice.
+`copy.deepcopy` alone fails on a lock, a stream or a tensor with a gradient function.
 """
 
 import copy
@@ -16,7 +16,7 @@ import torch
 _MUTABLE_LEAVES = (np.ndarray, bytearray, set, torch.Generator)
 
 
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(value: Any) -> Iterator[tuple[str, Any]]:
     """Each tensor or other indivisible value with its path, such as "state.conv[2]"."""
     entered: set[int] = set()
 
@@ -30,11 +30,11 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
                 yield from walk(name + step, part)
             entered.remove(id(value))
 
-    return walk(name, value)
+    return walk("", value)
 
 
-def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
-    return {path: leaf for path, leaf in leaves(value, name) if isinstance(leaf, torch.Tensor)}
+def tensors_in(value: Any) -> dict[str, torch.Tensor]:
+    return {path: leaf for path, leaf in leaves(value) if isinstance(leaf, torch.Tensor)}
 
 
 def rebuilt(value: Any, old: Iterable[torch.Tensor], new: Iterable[torch.Tensor]) -> Any:

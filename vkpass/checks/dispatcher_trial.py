@@ -1,0 +1,177 @@
+"""The dispatcher's one check: the fast function, run on copies, against the stock one.
+
+This runs in a live program, beside other threads. So unlike `compare` it patches nothing, and it
+never lends the caller's own containers other tensors.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vkpass.capture.tensors import as_words, copy_values, covered_bytes, is_plain, whole_storage
+from vkpass.checks.compare_addresses import escaping_table
+from vkpass.checks.dispatcher_arguments import leaves, rebuilt, tensors_in
+from vkpass.compat.core import FakeTensor, has_internal_overlap, storage_id
+from vkpass.kernels import Relocation
+from vkpass.results import Undecidable, brief
+
+
+@dataclass
+class Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+
+    @property
+    def can_be_checked(self) -> bool:
+        """False while a tracer or a CUDA graph is recording: there are no values to compare."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return False
+        return not any(t.is_meta or isinstance(t, FakeTensor) for t in tensors_in(self).values())
+
+
+class _Copy:
+    """A call with arguments of its own, and the random state that the original started from."""
+
+    def __init__(self, call: Call) -> None:
+        originals = list(tensors_in(call).values())
+        copies = copy_values(originals)
+        self.relocation = Relocation(originals, copies).apply()
+        for original, copy in zip(originals, copies, strict=True):
+            if copy.is_leaf and not original.is_leaf and not has_internal_overlap(copy):
+                # Autograd allows writes to the original, but not to a leaf.
+                copy.requires_grad_(False).copy_(copy.clone().requires_grad_())
+        self.call: Call = rebuilt(call, originals, copies)
+        self._random_state = _random_state()
+
+    def run(self, function: Callable[..., Any]) -> None:
+        with _drawing_from(self._random_state):
+            self.call.result = function(*self.call.args, **self.call.kwargs)
+
+
+def _random_state() -> dict[torch.Generator, Tensor]:
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return {generator: generator.get_state() for generator in (torch.default_generator, *gpus)}
+
+
+@contextmanager
+def _drawing_from(state: dict[torch.Generator, Tensor]) -> Iterator[None]:
+    before = _random_state()
+    try:
+        for generator, value in state.items():
+            generator.set_state(value)
+        yield
+    finally:
+        for generator, value in before.items():
+            generator.set_state(value)
+
+
+class Trial:
+    """Make it before the stock function runs, and ask for its objection afterwards."""
+
+    def __init__(self, call: Call, *, rtol: float, atol: float) -> None:
+        self._call, self._rtol, self._atol = call, rtol, atol
+        self._failure = None
+        try:
+            if reason := escaping_table(tensors_in(call)):
+                raise Undecidable(reason)
+            self._spare = _Copy(call)
+            self._tried = _Copy(self._spare.call)
+        except Exception as error:
+            self._failure = f"the arguments cannot be copied for the check ({brief(error)})"
+
+    def objection(self, stock: Callable[..., Any], fast: Callable[..., Any]) -> str | None:
+        if self._failure:
+            return self._failure
+        try:
+            self._tried.run(fast)
+            if not self._difference(self._call, self._spare.relocation, self._tried.relocation):
+                return None
+            # Another thread may have been writing to the real arguments. Nobody else has these.
+            self._spare.run(stock)
+            return self._difference(self._spare.call, self._tried.relocation)
+        except Exception as error:
+            return f"the check raised {brief(error)}"
+
+    def _difference(self, stock_call: Call, *relocations: Relocation) -> str | None:
+        expected, actual = dict(leaves(stock_call)), dict(leaves(self._tried.call))
+        if unmatched := expected.keys() ^ actual.keys():
+            return f"only one of them leaves a {min(unmatched)}"
+        if _sharing(expected) != _sharing(actual):
+            return "their results and arguments share memory differently"
+        for path, wanted in expected.items():
+            found = actual[path]
+            if isinstance(wanted, Tensor) and isinstance(found, Tensor):
+                if path.startswith(("args", "kwargs")) and _gaps_differ(wanted, found, expected):
+                    return f"the memory around {path} differs"
+                for relocation in reversed(relocations):
+                    found = relocation.restored(found)
+                if _outline(wanted) != _outline(found):
+                    return f"{path} is {_outline(found)}, not {_outline(wanted)}"
+            if not self._equal(wanted, found):
+                return f"{path} differs"
+        return None
+
+    def _equal(self, expected: Any, actual: Any) -> bool:
+        if isinstance(expected, Tensor) and isinstance(actual, Tensor):
+            return self._equal_tensors(expected.detach().to_dense(), actual.detach().to_dense())
+        if expected is actual or type(expected) is not type(actual):
+            return expected is actual
+        if isinstance(expected, torch.Generator):
+            return torch.equal(expected.get_state(), actual.get_state())
+        if isinstance(expected, float | complex | np.ndarray | np.generic):
+            if (
+                np.shape(expected) != np.shape(actual)
+                or np.asarray(expected).dtype.kind not in "fc"
+            ):
+                return np.array_equal(expected, actual)
+            return np.allclose(actual, expected, self._rtol, self._atol, equal_nan=True)
+        # Two handles, such as CUDA events, have no value to compare.
+        return type(expected).__eq__ is object.__eq__ or bool(expected == actual)
+
+    def _equal_tensors(self, expected: Tensor, actual: Tensor) -> bool:
+        if torch.equal(as_words(expected), as_words(actual)):
+            return True
+        if not (expected.is_floating_point() or expected.is_complex()):
+            return False
+        if expected.is_complex():
+            expected, actual = (torch.view_as_real(t.resolve_conj()) for t in (expected, actual))
+        wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
+        expected, actual = expected.to(wide), actual.to(wide)
+        if self._rtol or self._atol:
+            return torch.allclose(actual, expected, self._rtol, self._atol, equal_nan=True)
+        return torch.equal(
+            *(as_words(t.masked_fill(t.isnan(), math.nan)) for t in (expected, actual))
+        )
+
+
+def _outline(tensor: Tensor) -> str:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return (
+        f"{dtype}{list(tensor.shape)} on {tensor.device}"
+        + " with a gradient" * tensor.requires_grad
+    )
+
+
+def _sharing(values: dict[str, Any]) -> dict[str, str]:
+    """For each tensor, the first that has its storage."""
+    first: dict[int, str] = {}
+    tensors = {path: value for path, value in values.items() if is_plain(value) and value.numel()}
+    return {path: first.setdefault(storage_id(tensor), path) for path, tensor in tensors.items()}
+
+
+def _gaps_differ(expected: Tensor, actual: Tensor, others: dict[str, Any]) -> bool:
+    """True if the bytes of an argument's storage that no argument covers are not the same."""
+    if not is_plain(expected) or not is_plain(actual):
+        return False
+    left, right = whole_storage(expected), whole_storage(actual)
+    if len(left) != len(right) or torch.equal(left, right):
+        return False
+    views = [t for t in others.values() if is_plain(t) and storage_id(t) == storage_id(expected)]
+    return bool(((left != right) & ~covered_bytes(views)).any())
