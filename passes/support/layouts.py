@@ -91,6 +91,12 @@ def is_whole(tensor: Tensor) -> bool:
     return surely(tensor.storage_offset() == 0)
 
 
+def stays_inside(view: Tensor, tensor: Tensor) -> bool:
+    """`as_strided` addresses the storage, which is more than the tensor unless that is whole."""
+    same_size = view.element_size() == tensor.element_size()
+    return same_size and is_whole(tensor) and surely(end_of(view) <= tensor.numel())
+
+
 def disjoint(a: Tensor, b: Tensor) -> bool:
     """True if two views of one storage share no element."""
     return a.element_size() == b.element_size() and (_precedes(a, b) or _precedes(b, a))

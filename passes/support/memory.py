@@ -13,6 +13,7 @@ from vkpass.passes.support.builder import Builder, shares_storage, tensors_in
 from vkpass.passes.support.effects import (
     is_understood,
     is_unpacking,
+    mutable_names,
     nodes_in,
     reaches_any_memory,
     value,
@@ -101,10 +102,16 @@ class Memory:
         if torch.Tag.inplace_view in node.target.tags or _is_exotic(value(node)):
             return True
         if node.target is aten.as_strided.default:
-            return node not in self or not _stays_inside(value(node), value(self[node].root))
+            return node not in self or not layouts.stays_inside(value(node), value(self[node].root))
         if not returns_alias(node.target):
             return _aliases_an_input(node)
-        return not self.is_view(node) and not _is_known_copy(node)
+        if not self.is_view(node):
+            return not _is_known_copy(node)
+        # An `out` argument can be resized.
+        source: Any = viewed(node)
+        return bool(mutable_names(node.target)) and not layouts.same_layout(
+            value(node), value(source)
+        )
 
     def _make_opaque(self, nodes: list[Node]) -> None:
         """Also the results of those that have several, whenever they are unpacked."""
@@ -153,12 +160,3 @@ def _aliases_an_input(node: Node) -> bool:
 def _is_known_copy(node: Node) -> bool:
     """True for a reshape that the strides of its input force to copy."""
     return node.target in RESHAPES and "val" in node.meta and not node.meta.get("unbacked_bindings")
-
-
-def _stays_inside(view: Tensor, root: Tensor) -> bool:
-    """`as_strided` addresses the storage, which is more than the root unless that is whole."""
-    return (
-        layouts.is_whole(root)
-        and view.element_size() == root.element_size()
-        and layouts.surely(layouts.end_of(view) <= root.numel())
-    )

@@ -13,7 +13,6 @@ from vkpass.passes.support.effects import (
     WRAPPERS,
     is_understood,
     mutable_names,
-    nodes_in,
     op_of,
     value,
 )
@@ -79,8 +78,10 @@ class Wrapped:
                     found.setdefault(queue[-1][0], []).append(user)
         return found
 
-    def read_only(self) -> list[Node]:
-        return nodes_in(self.others)
+    def views(self) -> list[Argument]:
+        """The mutable arguments that are only part of an operand."""
+        lists = (given if isinstance(given, list) else [given] for given in self.mutable.values())
+        return [argument for given in lists for argument in given if argument and argument.view]
 
     def arguments(self, tensor: Callable[[Argument], Node]) -> dict[str, Any]:
         """All the arguments by name, with `tensor` giving the mutable ones."""

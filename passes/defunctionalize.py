@@ -1,0 +1,162 @@
+"""Replace functional wrappers with the in-place calls that they stand for."""
+
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, schema_of
+from vkpass.passes.support import effects, layouts
+from vkpass.passes.support.base import Pass
+from vkpass.passes.support.builder import Builder
+from vkpass.passes.support.effects import op_of, value
+from vkpass.passes.support.liveness import LaterUses, Trial
+from vkpass.passes.support.memory import Memory, Storage, overlaps_another_argument
+from vkpass.passes.support.views import returns_alias, viewed
+from vkpass.passes.support.wrappers import Argument, Path, Wrapped
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Defunctionalize(Pass):
+    """Turn `auto_functionalized` and functional Triton nodes back into in-place calls.
+
+    An argument is written in place where liveness and aliasing allow, and is copied otherwise.
+    Scatters and copies that would only put a result back where it is are removed.
+    """
+
+    def __call__(self, graph: Graph) -> None:
+        if any(node.target in effects.WRAPPERS for node in graph.nodes):
+            _Rewriter(graph).run()
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self.build = Builder(graph)
+        self.memory = Memory(self.build)
+        self.later = LaterUses(self.memory, list(graph.nodes))
+        self.orphans: list[Node] = []
+
+    def run(self) -> None:
+        for node in self.build.graph.nodes:
+            self.later.forget(node)
+            call = Wrapped.read(node)
+            if call and _is_fully_unpacked(call):
+                with self.build.before(node):
+                    self._replace(call)
+        self._erase_unused_views()
+        self.build.refresh()
+
+    def _replace(self, call: Wrapped) -> None:
+        results = call.results()
+        groups: dict[Storage, list[Path]] = defaultdict(list)
+        for path, operand in call.operands.items():
+            groups[self.memory[operand]].append(path)
+        targets: dict[Path, Node] = {}
+        for paths in groups.values():
+            round_trips = self._try_in_place(call, paths, results)
+            for path in paths:
+                operand = call.operands[path]
+                targets[path] = self._copy(operand) if round_trips is None else operand
+                for result in results.get(path, ()):
+                    self.later.replace(result, targets[path])
+            for node in round_trips or ():
+                self._skip(node)
+
+        returned = self._call_in_place(call, targets)
+        for path, nodes in reversed(results.items()):
+            for node in nodes:
+                if node.users:
+                    is_one = isinstance(value(returned), torch.Tensor)
+                    own = returned if is_one else self.build.call(operator.getitem, returned, *path)
+                    self.later.replace(node, own)
+                self.build.graph.erase_node(node)
+        self.build.graph.erase_node(call.node)
+
+    def _try_in_place(
+        self, call: Wrapped, paths: list[Path], results: dict[Path, list[Node]]
+    ) -> list[Node] | None:
+        """The nodes that writing these operands in place makes needless, or None if it is wrong."""
+        operands = [call.operands[path] for path in paths]
+        op = op_of(call.node)
+        if (
+            (op is not None and returns_alias(op))
+            or not all(layouts.has_distinct_elements(value(operand)) for operand in operands)
+            or overlaps_another_argument(self.memory, operands, call.others)
+            or not all(self._stays_inside(call, x) for x in call.views() if x.path in paths)
+        ):
+            return None
+        copies = {call.operands[path]: results.get(path, []) for path in paths}
+        trial = Trial(self.build, self.memory, self.later, copies)
+        return trial.round_trips if trial.succeeds() else None
+
+    def _stays_inside(self, call: Wrapped, argument: Argument) -> bool:
+        """Version 2 can describe a view by its place in the storage, which may miss its base."""
+        if argument.view is not aten.as_strided.default:
+            return True
+        base = call.operands[argument.path]
+        view = self.build.infer(argument.view, base, *argument.view_args)
+        return layouts.stays_inside(view, value(base))
+
+    def _skip(self, round_trip: Any) -> None:
+        self.later.forget(round_trip)
+        self.later.replace(round_trip, round_trip.args[0])
+        self.orphans += round_trip.all_input_nodes
+        self.build.graph.erase_node(round_trip)
+
+    def _copy(self, tensor: Node) -> Node:
+        """A copy with the same strides and offset, as the wrapper makes."""
+        build = self.build
+        if layouts.same_layout(build.infer(aten.clone.default, tensor), value(tensor)):
+            return build.call(aten.clone.default, tensor)
+        sizes, strides, offset = build.sizes(tensor), build.strides(tensor), build.offset(tensor)
+        end = build.arithmetic(operator.add, offset, 1)
+        for size, stride in zip(sizes, strides, strict=True):
+            last = build.arithmetic(operator.mul, build.arithmetic(operator.sub, size, 1), stride)
+            end = build.arithmetic(operator.add, end, last)
+        end = 0 if layouts.surely(value(tensor).numel() == 0) else end
+        flat = build.call(aten.as_strided.default, tensor, [end], [1], 0)
+        copy = build.call(aten.clone.default, flat)
+        return build.call(aten.as_strided.default, copy, sizes, strides, offset)
+
+    def _call_in_place(self, call: Wrapped, targets: dict[Path, Node]) -> Node:
+        def tensor(argument: Argument) -> Node:
+            base = targets[argument.path]
+            return (
+                self.build.call(argument.view, base, *argument.view_args) if argument.view else base
+            )
+
+        arguments = call.arguments(tensor)
+        if call.node.target is TRITON_FUNCTIONAL:
+            launch: Any = {k: x for k, x in call.node.kwargs.items() if k != "tensors_to_clone"}
+            launch["kwargs"] = {name: arguments[name] for name in launch["kwargs"]}
+            return self.build.call(TRITON_MUTATION, **launch)
+        op = op_of(call.node)
+        parameters = schema_of(op).arguments
+        given = {a.name: arguments.get(a.name, a.default_value) for a in parameters}
+        keywords = {a.name: given.pop(a.name) for a in parameters if a.kwarg_only}
+        return self.build.call(op, *given.values(), **keywords)
+
+    def _erase_unused_views(self) -> None:
+        erased: set[Node] = set()
+        present = set(self.build.graph.nodes)
+        for node in self.orphans:  # the list grows
+            is_unused = node in present and node not in erased and not node.users
+            if is_unused and viewed(node) is not None and effects.is_pure(node):
+                self.orphans += node.all_input_nodes
+                erased.add(node)
+                self.build.graph.erase_node(node)
+
+
+def _is_fully_unpacked(call: Wrapped) -> bool:
+    """True if only single tensors of the wrapper's result are used, and their values are known."""
+    results = call.results()
+    unpacking = {node for nodes in results.values() for node in nodes}
+    several = [call.node, *(n for n in unpacking if not isinstance(value(n), torch.Tensor))]
+    return all(user in unpacking for node in several for user in node.users) and all(
+        isinstance(value(operand), torch.Tensor) for operand in call.operands.values()
+    )

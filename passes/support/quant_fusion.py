@@ -1,0 +1,173 @@
+"""Fusing an op of the shipped models with the fp8 quantisation of its result."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from vkpass.compat.core import AUTO_FUNCTIONALIZED, schema_of
+from vkpass.compat.rewriting import pattern_matcher
+from vkpass.models import ops
+from vkpass.passes.support import effects, layouts
+from vkpass.passes.support.builder import Builder
+from vkpass.passes.support.effects import mutable_names, op_of, value
+from vkpass.passes.support.views import viewed
+from vkpass.passes.support.wrappers import Wrapped, first_copy_index
+
+aten = torch.ops.aten
+
+_ALLOCATORS = (aten.empty.memory_format, aten.empty_strided.default)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`producer(...)`, then `static_fp8_quant(result, its output, scale)`, is `fused(...)`."""
+
+    producer: str
+    output: str
+    """The argument of the producer that receives what is quantised."""
+    fused: str
+    """It takes the quantisation's `result` and `scale`, and the rest from the producer."""
+    width_ratio: int = 1
+    """The width of the producer's input over that of its output."""
+
+
+def fuse(graph: Graph, fusions: Sequence[Fusion]) -> None:
+    quantisations = _overloads("static_fp8_quant")
+    if not any(op_of(node) in quantisations for node in graph.nodes):
+        return
+    fuser, matcher = _Fuser(graph), pattern_matcher()
+    patterns = matcher.PatternMatcherPass()
+    for fusion, wrapper in product(fusions, effects.OP_WRAPPERS):
+        overloads = zip(
+            *map(_overloads, (fusion.producer, fusion.fused)), quantisations, strict=True
+        )
+        for producer, fused, quantise in overloads:
+            call = matcher.CallFunction(wrapper, producer, _users=matcher.MULTIPLE)
+            output = matcher.CallFunction(operator.getitem, call, matcher.Ignored(), _users=1)
+            pattern = matcher.CallFunction(wrapper, quantise, input=output, _users=matcher.MULTIPLE)
+            handler = partial(fuser.replace, fusion, fused)
+            matcher.register_graph_pattern(pattern, pass_dict=patterns)(handler)
+    patterns.apply(graph)
+    fuser.build.refresh()
+
+
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.vkpass, name)
+    return [getattr(packet, overload) for overload in ops.OVERLOADS.values()]
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.build = Builder(graph)
+        self.build.refresh()
+        may_write = (not effects.is_understood(n) or bool(effects.written(n)) for n in graph.nodes)
+        self.writes_so_far = dict(zip(graph.nodes, accumulate(may_write), strict=True))
+
+    def replace(self, fusion: Fusion, fused: Any, match: Any) -> None:
+        quantise = Wrapped.read(match.output_node())
+        producer = quantise and Wrapped.read(quantise.others["input"].args[0])
+        if not quantise or not producer or not _is_fusible(fusion, producer, quantise):
+            return
+        if self.writes_so_far[producer.node] != self.writes_so_far[quantise.node]:
+            return  # the fused call would read its arguments before, or after, they are written
+        position = self._position(producer, quantise)
+        if position is None:
+            return
+        arguments = _arguments(producer) | _arguments(quantise) | {"input": _input(producer)}
+        with self.build.before(position, like=producer.node):
+            call = self._call(producer.node.target, fused, arguments)
+            for index, name in enumerate(mutable_names(fused), first_copy_index(fused)):
+                old = quantise if name == "result" else producer
+                for result in old.results().get(old.mutable[name].path, ()):
+                    with self.build.like(result):
+                        result.replace_all_uses_with(self.build.call(operator.getitem, call, index))
+        self._erase(quantise)
+        self._erase(producer)
+
+    def _position(self, producer: Wrapped, quantise: Wrapped) -> Node | None:
+        """As late as the users of the producer's other results allow."""
+        results = [node for nodes in producer.results().values() for node in nodes]
+        position = min(user for result in results for user in result.users)
+        needed = [_arguments(quantise)[name] for name in ("result", "scale")]
+        late = [node for node in needed if not node < position]
+        is_early = (all(n < position for n in node.all_input_nodes) for node in late)
+        if not all(is_early) or any(node.target not in _ALLOCATORS for node in late):
+            return None
+        if any(node in results for node in needed):
+            return None
+        for allocation in late:
+            position.prepend(allocation)
+        return position
+
+    def _call(self, wrapper: Any, op: Any, arguments: dict[str, Any]) -> Node:
+        kwargs = {a.name: arguments[a.name] for a in schema_of(op).arguments}
+        if wrapper is not AUTO_FUNCTIONALIZED:
+            names = mutable_names(op)
+            kwargs["_all_bases"] = [kwargs.pop(name) for name in names]
+            kwargs |= {f"_{name}_base_index": index for index, name in enumerate(names)}
+        return self.build.call(wrapper, op, **kwargs)
+
+    def _erase(self, call: Wrapped) -> None:
+        """With the buffer that held the intermediate, if nothing else uses it."""
+        graph = self.build.graph
+        for node in (*call.node.users, call.node):
+            graph.erase_node(node)
+        for operand in set(call.operands.values()):
+            node: Any = operand
+            while node and not node.users and (node.target in _ALLOCATORS or _is_pure_view(node)):
+                source = viewed(node)
+                graph.erase_node(node)
+                node = source
+
+
+def _is_pure_view(node: Node) -> bool:
+    return viewed(node) is not None and effects.is_pure(node)
+
+
+def _arguments(call: Wrapped) -> dict[str, Any]:
+    return call.arguments(lambda argument: call.operands[argument.path])
+
+
+def _input(producer: Wrapped) -> Node:
+    return _arguments(producer)["input"]
+
+
+def _is_fusible(fusion: Fusion, producer: Wrapped, quantise: Wrapped) -> bool:
+    if not all(map(_is_plain, (producer, quantise))):
+        return False
+    intermediate = quantise.others["input"]
+    takers = producer.results().get(producer.mutable[fusion.output].path, [])
+    if [node for node in takers if node.users] != [intermediate]:
+        return False
+    given = [value(x) for x in _arguments(producer).values() if isinstance(x, Node)]
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    x, y = value(_input(producer)), value(intermediate)
+    result, scale = (value(_arguments(quantise)[name]) for name in ("result", "scale"))
+    return (
+        all(tensor.dtype == y.dtype for tensor in tensors)
+        and y.is_floating_point()
+        and x.dim() > 0
+        and layouts.equal(y.shape, (*x.shape[:-1], x.shape[-1] // fusion.width_ratio))
+        and layouts.equal(result.shape, y.shape)
+        and layouts.surely(scale.numel() == 1)
+    )
+
+
+def _is_plain(call: Wrapped) -> bool:
+    """True if each mutable argument is a whole operand of its own, and the results are unpacked."""
+    results = call.results()
+    return (
+        not call.views()
+        and len(call.operands) == len(call.mutable)
+        and all(user.target is operator.getitem for user in call.node.users)
+        and all(path in call.operands or not n.users for path in results for n in results[path])
+        and all(isinstance(value(n), Tensor) for n in call.operands.values())
+        and all(layouts.has_distinct_elements(value(n)) for n in call.operands.values())
+    )
