@@ -1,0 +1,116 @@
+"""Names for ops and values. They go into baselines, so none holds an address or a path."""
+
+import operator
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from vkpass.compat.core import (
+    AUTO_FUNCTIONALIZED,
+    AUTO_FUNCTIONALIZED_V2,
+    TRITON_FUNCTIONAL,
+    WITH_EFFECTS,
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+)
+from vkpass.compat.triton_nodes import is_launch, read_launch
+
+FUNCTIONAL_WRAPPERS = (AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2, TRITON_FUNCTIONAL, WITH_EFFECTS)
+
+_WRAPPED_POSITION = {AUTO_FUNCTIONALIZED: 0, AUTO_FUNCTIONALIZED_V2: 0, WITH_EFFECTS: 1}
+
+PUBLIC_HOMES = {
+    "operator": operator,
+    "torch": torch,
+    "torch.nn.functional": torch.nn.functional,
+    "torch.linalg": torch.linalg,
+    "torch.special": torch.special,
+    "Tensor": torch.Tensor,
+}
+"""Where users find a function, whichever private module defines it."""
+
+_SHORT_DTYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
+
+
+def op_label(node: Node) -> str:
+    """What a node calls: "aten.add.Tensor", or "auto_functionalized(my.op.default)"."""
+    if node.op == "call_method":
+        return f"Tensor.{node.target}"
+    if node.op == "call_module":
+        module = attribute(node.graph.owning_module, node)
+        return "call_module" if module is None else f"nn.{type(module).__name__}"
+    if node.op != "call_function":
+        return node.op
+    label = target_label(node.target)
+    if is_launch(node.target):
+        return f"{label}({read_launch(node.kwargs).name})"
+    inner = wrapped_op(node)
+    return label if inner is None else f"{label}({target_label(inner)})"
+
+
+def wrapped_op(node: Node) -> Any:
+    """The operator inside a functional wrapper, or None."""
+    if not isinstance(node.target, HigherOrderOperator):
+        return None
+    position = _WRAPPED_POSITION.get(node.target)
+    if position is None:
+        return None
+    return node.args[position] if position < len(node.args) else node.kwargs.get("_mutable_op")
+
+
+def target_label(target: Any) -> str:
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return str(target)
+    if isinstance(target, HigherOrderOperator):
+        return target.name()
+    name = getattr(target, "__name__", None)
+    if not isinstance(name, str):
+        return type(target).__name__
+    for prefix, home in PUBLIC_HOMES.items():
+        if vars(home).get(name) is target or (home is torch.Tensor and _is_method(target, name)):
+            return f"{prefix}.{name}"
+    return name  # without its module, whose name depends on how the user's file was loaded
+
+
+def _is_method(target: Any, name: str) -> bool:
+    return getattr(torch.Tensor, name, None) is target
+
+
+def is_kernel(value: Any) -> bool:
+    """True for a Triton kernel, autotuned or not."""
+    return any(base.__name__ == "KernelInterface" for base in type(value).__mro__)
+
+
+@cache
+def aten_packet(label: str) -> Any:
+    """The ATen op behind a label such as "torch.add" or "Tensor.add_", or None."""
+    home, _, name = label.rpartition(".")
+    packet = getattr(torch.ops.aten, name, None) if home in PUBLIC_HOMES else None
+    return packet if isinstance(packet, OpOverloadPacket) else None
+
+
+def attribute(root: Any, node: Node) -> Any:
+    """What a `get_attr` or `call_module` node refers to, or None if the graph has no module."""
+    try:
+        return operator.attrgetter(str(node.target))(root)
+    except AttributeError:
+        return None
+
+
+def traced_value(node: Node) -> Any:
+    return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")
+
+
+def value_label(value: Any) -> str:
+    """Dtype and shape, such as "bf16[8, 64]"."""
+    if isinstance(value, torch.Tensor):
+        dtype = str(value.dtype).removeprefix("torch.")
+        for long, short in _SHORT_DTYPES:
+            dtype = dtype.replace(long, short)
+        return f"{dtype}[{', '.join(map(str, value.shape))}]"
+    if isinstance(value, list | tuple):
+        return f"({', '.join(value_label(item) or 'None' for item in value)})"
+    return str(value) if isinstance(value, torch.SymInt | torch.SymFloat | int | float) else ""
