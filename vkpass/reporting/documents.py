@@ -33,7 +33,7 @@ def render_json(reports: Report | Sequence[Report]) -> str:
 def reports_in(document: Any) -> list[Report]:
     """The reports of a parsed suite document, or the one of a report document."""
     if not isinstance(document, dict) or document.get("format") != SUITE_FORMAT:
-        return [Report.from_dict(document)]
+        return [_report(document)]
     check_format(document, SUITE_FORMAT, SUITE_VERSION)
     members = document.get("reports")
     if not isinstance(members, list):
@@ -41,8 +41,15 @@ def reports_in(document: Any) -> list[Report]:
     reports = []
     for index, member in enumerate(members):
         with blaming(f"reports[{index}]"):
-            reports.append(Report.from_dict(member))
+            reports.append(_report(member))
     return reports
+
+
+def _report(document: Any) -> Report:
+    report = Report.from_dict(document)
+    if report.ok and document.get("ok") is not True:  # a damaged failure must not become a pass
+        raise UsageError("the report is not marked ok, but holds no cause; part of it is missing")
+    return report
 
 
 def read_reports(path: StrPath) -> list[Report]:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from vkpass.results import Finding, Report, Step, Verdict
+from vkpass.results import Finding, Kind, Report, Step, Verdict
 from vkpass.results.verdict import Word
 
 # Control characters, lone surrogates and non-characters are illegal in XML or act on a
@@ -86,8 +86,10 @@ def _causes(report: Report) -> Iterator[tuple[Verdict, str]]:
     for finding in report.findings:
         if finding.verdict and not finding.verdict.clean:
             yield finding.verdict, _headline(finding)
+    # A regression or an unmet expectation has no verdict, but fails a report as a crash does.
+    yield from ((Verdict.CRASHED, _headline(f)) for f in report.findings if standing(f) == "failed")
     for expectation in report.expectations:
-        if not expectation.met:  # fails a report just as a crash does
+        if not expectation.met:
             yield Verdict.CRASHED, f"expected {expectation.text}; found {expectation.found}"
     for name in report.never_fired:
         yield Verdict.UNKNOWN, f"{name} never fired"
@@ -99,7 +101,9 @@ def _headline(finding: Finding) -> str:
 
 def standing(finding: Finding) -> str:
     """The verdict that a finding gives, or why it gives none."""
-    return "waived" if finding.waived is not None else str(finding.verdict or "warning")
+    if finding.waived is not None:
+        return "waived"
+    return str(finding.verdict or ("failed" if finding.kind == Kind.REGRESSION else "warning"))
 
 
 def evidence(finding: Finding) -> list[tuple[str, str]]:

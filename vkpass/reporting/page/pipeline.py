@@ -8,6 +8,7 @@ from vkpass.results import Report, Step
 
 UNFOLDED_STEPS = 8
 OPEN_STEPS = 3
+OPEN_LANES = 3
 
 
 @dataclass
@@ -19,11 +20,21 @@ class Stop:
     count: int = 1
 
 
-def lanes(report: Report) -> dict[str, list[Stop]]:
-    by_graph: dict[str, list[Stop]] = {}
+Lanes = dict[str, list[Stop]]
+
+
+def lanes(report: Report) -> tuple[Lanes, Lanes]:
+    """The lanes to show, and the clean ones to tuck away when there are many."""
+    by_graph: Lanes = {}
     for position, step in enumerate(report.steps):
         by_graph.setdefault(step.graph or "", []).append(Stop(position, step))
-    return {graph: _folded(stops, report.never_fired) for graph, stops in by_graph.items()}
+    never_fired = report.never_fired
+    rest = {graph: _folded(stops, never_fired) for graph, stops in by_graph.items()}
+    if len(rest) <= OPEN_LANES + 1:
+        return rest, {}
+    troubled = [g for g, stops in rest.items() if not all(s.step.verdict.clean for s in stops)]
+    shown = {graph: rest.pop(graph) for graph in troubled or list(rest)[:OPEN_LANES]}
+    return shown, rest
 
 
 def _folded(stops: list[Stop], never_fired: list[str]) -> list[Stop]:
