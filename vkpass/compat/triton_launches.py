@@ -1,0 +1,236 @@
+"""The patches that route every Triton launch: into a graph, or to a function that runs it."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial, wraps
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from vkpass.compat import patched, private
+from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, FakeTensor
+from vkpass.compat.triton_nodes import (
+    gpu_target,
+    jit_function,
+    omitted_defaults,
+    raw_triton_launch,
+    written_by,
+)
+from vkpass.results import Undecidable
+
+_wrap = private("torch._higher_order_ops.triton_kernel_wrap")
+_FunctionalTensor = private("torch._subclasses.functional_tensor:FunctionalTensor")
+_hidden_from_dynamo = private("torch._compile:_disable_dynamo")
+
+
+@dataclass(eq=False)
+class KernelCall:
+    """One launch of a `@triton.jit` function, after autotuning and heuristics."""
+
+    kernel: Any
+    arguments: dict[str, Any]
+    """By parameter name, in order, with defaults filled in."""
+    options: dict[str, Any]
+    """Keywords for the compiler, such as `num_warps`."""
+    grid: tuple[int, int, int]
+    written: set[str] = field(default_factory=set)
+    """The arguments that the interpreter saw written."""
+    written_elsewhere: set[str] = field(default_factory=set)
+    """The memory that it saw written through pointers made of integers."""
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__
+
+    @cached_property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return dict(named_tensors(self.arguments))
+
+    @property
+    def interpreted(self) -> bool:
+        return _on_cpu(self.tensors)
+
+
+def named_tensors(arguments: Mapping[Any, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors among a kernel's arguments, also those in tuples and descriptors."""
+    for name, value in arguments.items():
+        if isinstance(value, tuple):
+            yield from named_tensors({f"{name}[{i}]": item for i, item in enumerate(value)})
+        elif isinstance(value, torch.Tensor):
+            yield name, value
+        elif isinstance(getattr(value, "base", None), torch.Tensor):
+            yield name, value.base
+
+
+def _on_cpu(tensors: Mapping[str, torch.Tensor]) -> bool:
+    return all(t.is_cpu for t in tensors.values()) if tensors else not torch.cuda.is_available()
+
+
+Runner = Callable[[KernelCall, Callable[[], Any]], Any]
+"""Runs a call. Its second argument launches the real kernel."""
+
+Chooser = Callable[[Any, list[Any]], Any]
+"""Picks one of an autotuner's configs, or None to leave the choice open."""
+
+
+@contextmanager
+def launches_routed(run: Runner, choose: Chooser) -> Iterator[None]:
+    jit = private("triton.runtime.jit:JITFunction")
+    autotuner = private("triton.runtime.autotuner:Autotuner")
+    heuristics = private("triton.runtime.autotuner:Heuristics")
+    detection = private("torch.utils._triton")
+    with ExitStack() as stack:
+        stack.enter_context(gpu_target())
+        for owner, name, replacement in (
+            (jit, "run", _traceable(partial(_run_jit, jit.run, run))),
+            (autotuner, "run", _traceable(partial(_run_tuned, autotuner.run, choose))),
+            (heuristics, "run", _hidden_from_dynamo(heuristics.run)),
+            (_wrap, "get_mutated_tensors", partial(_writes_or_refuse, _wrap.get_mutated_tensors)),
+            (detection, "has_triton", _present_for_dynamo(detection.has_triton, stack)),
+        ):
+            stack.enter_context(patched(owner, name, replacement))
+        for operator in (TRITON_MUTATION, TRITON_FUNCTIONAL):  # for models without weights
+            keys = operator.non_fallthrough_keys.remove(torch._C.DispatchKey.AutogradMeta)
+            stack.enter_context(patched(operator, "non_fallthrough_keys", keys))
+        yield
+
+
+def _present_for_dynamo(has_triton: Callable[[], bool], stack: ExitStack) -> Callable[[], bool]:
+    """Only Dynamo may believe in a GPU. Modules imported meanwhile keep this function for good."""
+    active = [True]
+    stack.callback(active.clear)
+
+    @wraps(has_triton)
+    def replacement() -> bool:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return bool(active and caller.startswith("torch._dynamo.variables")) or has_triton()
+
+    return replacement
+
+
+def _writes_or_refuse(
+    original: Callable[..., list[str]],
+    kernel_idx: int,
+    constant_args_idx: int,
+    kwargs: dict[str, Any],
+    tma_descriptor_metadata: dict[str, Any],
+) -> list[str]:
+    launch = {
+        "kernel_idx": kernel_idx,
+        "constant_args_idx": constant_args_idx,
+        "kwargs": kwargs,
+        "tma_descriptor_metadata": tma_descriptor_metadata,
+    }
+    try:
+        return [name for name in written_by({**launch, "grid": []}) if name in kwargs]
+    except Undecidable:
+        if not any(tensor.is_cuda for _, tensor in named_tensors(kwargs)):
+            raise
+    return original(**launch)  # a real compile must go on, with torch's own warning
+
+
+def _traceable(run: Callable[..., Any]) -> Callable[..., Any]:
+    def method(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        tensors = dict(named_tensors({**dict(enumerate(args)), **kwargs})).values()
+        if not warmup and (get_proxy_mode() is not None or any(map(_is_functional, tensors))):
+            return _trace(kernel, grid, args, kwargs)
+        if any(tensor.is_meta or isinstance(tensor, FakeTensor) for tensor in tensors):
+            return None
+        return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    return _hidden_from_dynamo(method)
+
+
+def _is_functional(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, _FunctionalTensor) or torch._is_functional_tensor(tensor)
+
+
+def _trace(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    raw_triton_launch(**as_node_kwargs(kernel, grid, args, kwargs))
+
+
+def as_node_kwargs(
+    kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The keywords of the node that `wrap_triton` makes of a launch."""
+    name = jit_function(kernel).__name__
+    given = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
+    if given.get("num_ctas") == 1:  # the default, which torch refuses to be told
+        del given["num_ctas"]
+    for parameter, value in given.items():
+        if not isinstance(value, torch.Tensor) and any(named_tensors({parameter: value})):
+            raise Undecidable(
+                f"a graph cannot hold argument {parameter} of kernel {name}: "
+                f"its tensors are inside a {type(value).__name__}"
+            )
+    given.update(omitted_defaults(kernel, given))
+    found: dict[str, Any] = {}
+
+    def keep(**launch: Any) -> None:
+        found.update(launch)
+
+    try:
+        wrapper = _wrap.TraceableTritonKernelWrapper(kernel, None, grid)
+        with patched(_wrap, "triton_kernel_wrapper_mutation", keep):
+            _wrap.tracing_triton_hopifier_singleton.call_triton_kernel(wrapper, (), given, None)
+    except RuntimeError as error:
+        raise Undecidable(f"a graph cannot hold a launch of kernel {name}: {error}") from error
+    return found
+
+
+def _run_jit(
+    original: Callable[..., Any],
+    run: Runner,
+    kernel: Any,
+    /,
+    *args: Any,
+    grid: Any,
+    warmup: bool,
+    **kwargs: Any,
+) -> Any:
+    launch = partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    if warmup:
+        return launch() if torch.cuda.is_available() else None
+    options = {name: value for name, value in kwargs.items() if name not in kernel.arg_names}
+    try:
+        bound = kernel.signature.bind(*args, **{k: kwargs[k] for k in kwargs.keys() - options})
+    except TypeError as error:
+        raise TypeError(f"kernel {kernel.__name__}: {error}") from None
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    sizes = tuple(grid(arguments) if callable(grid) else grid)
+    x, y, z = (int(size) for size in sizes + (1,) * (3 - len(sizes)))
+    call = KernelCall(kernel, arguments, options, (x, y, z))
+    if call.interpreted:
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
+    return run(call, launch)
+
+
+def _run_tuned(
+    original: Callable[..., Any], choose: Chooser, tuner: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run one config once, and leave the autotuner's cache alone. Only a GPU can time them."""
+    positional = dict(zip(tuner.arg_names, args, strict=False))
+    with patched(tuner, "nargs", positional):
+        configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
+    chosen = choose(tuner, configs)
+    if chosen is None and not _on_cpu(dict(named_tensors({**positional, **kwargs}))):
+        return original(tuner, *args, **kwargs)
+    rejections = (
+        private("triton.compiler.errors:CompileTimeAssertionFailure"),
+        private("triton.runtime.errors:OutOfResources"),
+    )
+    candidates = configs if chosen is None else [chosen, *(c for c in configs if c is not chosen)]
+    for config in candidates:
+        if config.pre_hook is not None:
+            config.pre_hook({**positional, **kwargs, **config.all_kwargs()})
+        try:
+            return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        except rejections:  # the real autotuner passes over such a config too
+            if config is candidates[-1]:
+                raise
+    return None

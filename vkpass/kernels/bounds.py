@@ -1,0 +1,165 @@
+"""Exact bounds for an interpreted launch.
+
+A pointer carries in its top bits the number of the region that it was derived from. An access is
+checked against that region alone, so a jump into another argument or a gap in a view shows too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from vkpass.compat.triton_launches import KernelCall
+from vkpass.kernels.addresses import Span, address_candidates, live_spans, reachable_spans
+from vkpass.results import OutOfBounds, Undecidable
+
+_ADDRESS_BITS = 52
+_SHIFT = np.uint64(_ADDRESS_BITS)
+_ADDRESS_MASK = np.uint64((1 << _ADDRESS_BITS) - 1)
+_HALF = np.uint64(1 << (_ADDRESS_BITS - 1))
+_MOST_REGIONS = 1 << (64 - _ADDRESS_BITS)
+
+
+@dataclass
+class _Region:
+    name: str
+    start: int
+    size: int
+    steps: tuple[tuple[int, int], ...] = ()
+    """For a view with gaps: the stride in bytes and the length of each dimension, outermost first.
+    The last is a run of bytes."""
+    is_argument: bool = True
+    writable: bool = True
+
+    def outside(self, offsets: np.ndarray, width: int) -> np.ndarray:
+        wrong = (offsets < 0) | (offsets > self.size - width)
+        if self.steps:
+            for stride, length in self.steps[:-1]:
+                index, offsets = np.divmod(offsets, stride)
+                wrong |= index >= length
+            wrong |= offsets > self.steps[-1][1] - width
+        return wrong
+
+
+def _region_of(name: str, tensor: torch.Tensor) -> _Region:
+    if tensor.numel() == 0:
+        return _Region(name, tensor.data_ptr(), 0)
+    width = tensor.element_size()
+    layout = zip(tensor.stride(), tensor.shape, strict=True)
+    steps, size, nested = [(1, width)], width, True
+    for stride, length in sorted((s * width, n) for s, n in layout if s and n > 1):
+        nested &= stride >= size
+        if stride == steps[-1][0] * steps[-1][1]:
+            steps[-1] = (steps[-1][0], steps[-1][1] * length)
+        else:
+            steps.append((stride, length))
+        size += stride * (length - 1)
+    gaps = tuple(reversed(steps)) if nested and len(steps) > 1 else ()
+    return _Region(name, tensor.data_ptr(), size, gaps)
+
+
+class LaunchMemory:
+    """The memory that one launch may touch. Notes on the call what it writes."""
+
+    def __init__(self, call: KernelCall) -> None:
+        self._call = call
+        self._regions = [_Region("nothing", 0, 0)]  # number 0 is for pointers of unknown origin
+        self._numbers: dict[str | int, int] = {}
+        self._spans: list[Span] | None = None
+        self._searched = False
+
+    def _number(self, key: str | int, region: _Region) -> int:
+        if key not in self._numbers:
+            if len(self._regions) == _MOST_REGIONS:
+                raise Undecidable(f"it reaches more than {_MOST_REGIONS - 1} tensors")
+            self._numbers[key] = len(self._regions)
+            self._regions.append(region)
+        return self._numbers[key]
+
+    def pointer_to(self, argument: str) -> int:
+        region = _region_of(argument, self._call.tensors[argument])
+        return self._number(argument, region) << _ADDRESS_BITS | region.start
+
+    def addresses_of(self, pointers: np.ndarray) -> np.ndarray:
+        return pointers & _ADDRESS_MASK
+
+    def pointers_from(self, addresses: np.ndarray) -> np.ndarray:
+        """Tie each address to the storage that it lies in, if that is a known one."""
+        if self._spans is None:
+            arguments = (Span.of(name, tensor) for name, tensor in self._call.tensors.items())
+            self._spans = [*reachable_spans(), *arguments]
+        # An address too large to be one becomes null, so that it cannot pose as another region's.
+        pointers = np.where(addresses < _HALF, addresses, np.uint64(0))
+        for span in self._spans:
+            inside = (pointers >= span.start) & (pointers < span.end)
+            if inside.any():
+                size = span.end - span.start
+                region = _Region(span.name, span.start, size, (), False, span.writable)
+                pointers[inside] |= np.uint64(self._number(span.start, region)) << _SHIFT
+        return pointers
+
+    def check(self, pointers: np.ndarray, width: int, *, writing: bool) -> None:
+        for number, group in _by_region(pointers):
+            if not 0 < number < len(self._regions):
+                self._check_unknown(group, width, writing)
+                continue
+            region = self._regions[number]
+            offsets = (group - np.uint64(number << _ADDRESS_BITS | region.start)).view(np.int64)
+            wrong = region.outside(offsets, width)
+            if wrong.any():
+                raise OutOfBounds(_describe(region, int(offsets[wrong][0]), width, writing))
+            if writing and not region.writable:
+                raise Undecidable(
+                    f"it writes through an address to {region.name}, which is not among the "
+                    "arguments; pass that tensor too, so that it can be copied and compared"
+                )
+            if writing:
+                call = self._call
+                (call.written if region.is_argument else call.written_elsewhere).add(region.name)
+
+    def _check_unknown(self, pointers: np.ndarray, width: int, writing: bool) -> None:
+        if not self._searched:  # a table may point to tensors that nobody has told us about
+            self._searched = True
+            self.pointers_from(pointers)
+            assert self._spans is not None
+            self._spans += live_spans(address_candidates(self._call.arguments.values()))
+        placed = self.pointers_from(pointers)
+        lost = placed <= _ADDRESS_MASK
+        if lost.any():
+            access, address = _access(width, writing), int(pointers[lost][0])
+            raise OutOfBounds(f"{access} at {self._place(address)}")
+        self.check(placed, width, writing=writing)
+
+    def _place(self, address: int) -> str:
+        def distance(span: Span) -> int:
+            return max(span.start - address, address - span.end)
+
+        nearest = min(self._spans or (), key=distance, default=None)
+        if nearest is None or distance(nearest) > max(nearest.end - nearest.start, 4096):
+            return f"address {address:#x}, which lies in no tensor"
+        size = nearest.end - nearest.start
+        return f"byte offset {address - nearest.start} of {nearest.name}, which has {size} bytes"
+
+
+def _by_region(pointers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    if pointers.size == 0:
+        return
+    numbers = (pointers + _HALF) >> _SHIFT
+    if (numbers == numbers[0]).all():
+        yield int(numbers[0]), pointers
+    else:
+        yield from ((int(number), pointers[numbers == number]) for number in np.unique(numbers))
+
+
+def _access(width: int, writing: bool) -> str:
+    return f"{'writes' if writing else 'reads'} {width} byte{'s' * (width > 1)}"
+
+
+def _describe(region: _Region, offset: int, width: int, writing: bool) -> str:
+    name = f"argument {region.name}" if region.is_argument else region.name
+    in_gap = 0 <= offset <= region.size - width
+    why = (
+        "in a gap between the elements of that view" if in_gap else f"which has {region.size} bytes"
+    )
+    return f"{_access(width, writing)} at byte offset {offset} of {name}, {why}"

@@ -1,0 +1,116 @@
+"""Where launches run, in which order, and who is told about them."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
+from importlib.util import find_spec
+from threading import Lock
+from typing import Any, TypeVar
+
+from vkpass.compat.triton_launches import Chooser, KernelCall, launches_routed
+from vkpass.kernels.bounds import LaunchMemory
+
+T = TypeVar("T")
+Watcher = Callable[[KernelCall], AbstractContextManager[Any]]
+
+# Like the patches, these hold for the whole process: backward passes run on other threads.
+_patches = ExitStack()
+_entry = Lock()
+_users = 0
+_watchers: list[Watcher] = []
+_shufflers: list[random.Random] = []
+_choosers: list[Chooser] = []
+
+
+@cache
+def has_triton() -> bool:
+    try:
+        return find_spec("triton") is not None
+    except ImportError:
+        return False
+
+
+@contextmanager
+def cpu_triton() -> Iterator[None]:
+    """Let `@triton.jit` kernels run on CPU tensors, and let tracers capture their launches.
+
+    CUDA tensors still run the real kernel. A kernel that cannot be interpreted faithfully raises
+    `Undecidable`, and an access out of bounds raises `OutOfBounds` before it happens.
+    """
+    global _users
+    with _entry:
+        if _users == 0 and has_triton():
+            _patches.enter_context(launches_routed(_run, _choose))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _entry:
+            _users -= 1
+            if _users == 0:
+                _patches.close()
+
+
+@contextmanager
+def _pushed(stack: list[T], item: T) -> Iterator[None]:
+    stack.append(item)
+    try:
+        with cpu_triton():
+            yield
+    finally:
+        stack.remove(item)
+
+
+def around_launches(watcher: Watcher) -> AbstractContextManager[None]:
+    """Run every launch in the block, on any device, inside the context `watcher(call)`."""
+    return _pushed(_watchers, watcher)
+
+
+@contextmanager
+def recorded_launches() -> Iterator[list[KernelCall]]:
+    """Yield a list that gains each launch that runs in the block."""
+    calls: list[KernelCall] = []
+
+    @contextmanager
+    def record(call: KernelCall) -> Iterator[None]:
+        calls.append(call)
+        yield
+
+    with around_launches(record):
+        yield calls
+
+
+def shuffled_programs(seed: int) -> AbstractContextManager[None]:
+    """Run the programs of each interpreted launch in a random order, as a GPU might."""
+    return _pushed(_shufflers, random.Random(seed))
+
+
+def chosen_configs(choose: Chooser) -> AbstractContextManager[None]:
+    """Let `choose(autotuner, configs)` pick the config of each autotuned launch, on any device."""
+    return _pushed(_choosers, choose)
+
+
+def _choose(tuner: Any, configs: list[Any]) -> Any:
+    return _choosers[-1](tuner, configs) if _choosers else None
+
+
+def _run(call: KernelCall, launch_real_kernel: Callable[[], Any]) -> Any:
+    with ExitStack() as stack:
+        for watcher in tuple(_watchers):
+            stack.enter_context(watcher(call))
+        if not call.interpreted:
+            return launch_real_kernel()
+        from vkpass.compat.triton_evaluator import interpret  # slow to import, and needs Triton
+
+        return interpret(call, LaunchMemory(call), _programs(call.grid))
+
+
+def _programs(grid: tuple[int, int, int]) -> Iterable[tuple[int, ...]]:
+    programs = (zyx[::-1] for zyx in itertools.product(*map(range, reversed(grid))))
+    if not _shufflers:
+        return programs
+    shuffled = list(programs)
+    _shufflers[-1].shuffle(shuffled)
+    return shuffled
