@@ -136,6 +136,19 @@ def one_of_each():
     ]
 
 
+def known_failure():
+    case = refuted("accepted")
+    case.known_failure = "fixed upstream"
+    return case
+
+
+def regressed():
+    case = known_failure()
+    detail = "@@ norm\n- fused = engine.rms_norm(x)\n+ mul = aten.mul(x, r)"
+    case.findings.append(Finding(Kind.REGRESSION, "fuse-norm fires less", None, detail=detail))
+    return case
+
+
 def saturated(text):
     """A report that has `text` in every place that users' text can reach."""
     view = NodeView(text, text, text, [f"{text}."], text, text)
@@ -150,7 +163,8 @@ def saturated(text):
         text,
         text,
         [step, Step(f"{text}.", Verdict.UNCHANGED, graph=text)],
-        findings=[waived],
+        findings=[waived, Finding(Kind.REGRESSION, text, None, detail=f"+ {text!r}")],
+        known_failure=text,
         expectations=[Expectation(text, False, text)],
         must_fire=[f"{text}."],
         declarations=[text],

@@ -52,6 +52,19 @@ def test_junit_passes_only_what_is_ok():
     assert root.find(".//failure").text == str(examples.refuted())
 
 
+def test_a_known_failure_is_shown_but_fails_nothing_unless_it_regresses():
+    known, regressed = examples.known_failure(), examples.regressed()
+    assert [(case[0].tag, case[0].get("message")) for case in junit([known, regressed])[0][1:]] == [
+        ("skipped", "fixed upstream"),
+        ("failure", "[regression] fuse-norm fires less"),
+    ]
+    assert "✅ vkpass, 1 case: 1 known failure" in reporting.render([known], "markdown")
+    assert "**Failed** (`regression`)" in reporting.render(regressed, "markdown")
+    for format in reporting.FORMATS:
+        assert "fixed upstream" in reporting.render(known, format)
+        assert "+ mul = aten.mul(x, r)" in reporting.render(regressed, format)
+
+
 @pytest.mark.parametrize("name", examples.HOSTILE)
 def test_junit_keeps_names_as_text(name):
     [case] = junit(examples.saturated(name)).iter("testcase")

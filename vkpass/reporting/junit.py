@@ -11,20 +11,25 @@ from vkpass.results.text import report_lines
 JUNIT_VERSION = 1
 
 # `unknown` and a pass that never fired are errors: most viewers show a skip as a success.
-_ELEMENTS = {Outcome.FAILED: "failure", Outcome.NOT_VERIFIED: "error", Outcome.SKIPPED: "skipped"}
+_ELEMENTS = {
+    Outcome.FAILED: "failure",
+    Outcome.NOT_VERIFIED: "error",
+    Outcome.SKIPPED: "skipped",
+    Outcome.KNOWN_FAILURE: "skipped",  # as pytest reports an expected failure
+}
 
 
 def render_junit(reports: Report | Sequence[Report]) -> str:
     reports = as_list(reports)
-    counts = Counter(map(outcome, reports))
+    counts = Counter(_ELEMENTS.get(outcome(report)) for report in reports)
     totals = {
         "name": "vkpass",
         "tests": str(len(reports)),
-        "failures": str(counts[Outcome.FAILED]),
-        "errors": str(counts[Outcome.NOT_VERIFIED]),
+        "failures": str(counts["failure"]),
+        "errors": str(counts["error"]),
     }
     root = Element("testsuites", totals)
-    suite = SubElement(root, "testsuite", totals, skipped=str(counts[Outcome.SKIPPED]))
+    suite = SubElement(root, "testsuite", totals, skipped=str(counts["skipped"]))
     properties = SubElement(suite, "properties")
     SubElement(properties, "property", name="vkpass-junit-version", value=str(JUNIT_VERSION))
     suite.extend([_test_case(report) for report in reports])

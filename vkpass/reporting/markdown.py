@@ -6,14 +6,20 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vkpass.reporting import summary
 from vkpass.reporting.summary import Outcome, outcome, shorten
-from vkpass.results import Finding, Report, Step
+from vkpass.results import Finding, Kind, Report, Step
 from vkpass.results.text import SHOWN_INPUTS, hunk_lines
 
 MARKDOWN_VERSION = 1
 SHOWN_DETAIL = 4000
 SHOWN_REASON = 200
 
-_MARKS = {Outcome.FAILED: "❌", Outcome.NOT_VERIFIED: "⚠️", Outcome.SKIPPED: "⏭️", Outcome.OK: "✅"}
+_MARKS = {
+    Outcome.FAILED: "❌",
+    Outcome.NOT_VERIFIED: "⚠️",
+    Outcome.SKIPPED: "⏭️",
+    Outcome.KNOWN_FAILURE: "📌",
+    Outcome.OK: "✅",
+}
 _CUT_SHORT = "\n\n*Cut short to fit. The HTML and JSON reports hold the rest.*"
 # An underscore inside a word is no emphasis. A colon could start a link or an emoji.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")
@@ -90,6 +96,8 @@ def _verdict(step: Step) -> str:
 def _remarks(report: Report) -> Iterator[str]:
     if report.skipped:
         yield f"**Skipped:** {_text(report.skipped)}"
+    if report.known_failure:
+        yield f"**Known failure:** {_text(report.known_failure)}"
     for name in report.never_fired:
         yield f"**Not verified:** {_text(name)} never fired"
     for expectation in report.expectations:
@@ -122,8 +130,11 @@ def _finding(finding: Finding, where: str) -> Iterator[str]:
     yield from _bullets(facts)
     if example and example.program:
         yield _fenced(shorten(example.program, SHOWN_DETAIL), "python")
-    if detail := finding.detail:  # a traceback ends with its cause
-        yield _fenced(detail if len(detail) <= SHOWN_DETAIL else f"…{detail[-SHOWN_DETAIL:]}", "")
+    if detail := finding.detail:
+        if finding.kind == Kind.REGRESSION:
+            yield _fenced(shorten(detail, SHOWN_DETAIL), "diff")
+        else:  # a traceback ends with its cause
+            yield _fenced("…" * (len(detail) > SHOWN_DETAIL) + detail[-SHOWN_DETAIL:], "")
 
 
 def _text(text: str) -> str:

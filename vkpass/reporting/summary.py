@@ -20,6 +20,7 @@ class Outcome(Word):
     FAILED = "failed"
     NOT_VERIFIED = "not verified"
     SKIPPED = "skipped"
+    KNOWN_FAILURE = "known failure"
     OK = "ok"
 
     @property
@@ -33,15 +34,18 @@ def as_list(reports: Report | Sequence[Report]) -> list[Report]:
 
 def outcome(report: Report) -> Outcome:
     code = report.exit_code
-    if code in (0, 1):
-        return Outcome.FAILED if code else Outcome.OK
+    if code == 0:
+        return Outcome.KNOWN_FAILURE if report.known_failure else Outcome.OK
+    if code == 1:
+        return Outcome.FAILED
     return Outcome.SKIPPED if report.skipped else Outcome.NOT_VERIFIED
 
 
 def overall(reports: Iterable[Report]) -> Outcome:
-    """The worst outcome. A suite that skipped a case, or has none, is not verified."""
+    """Failed, not verified or ok. A suite that skipped a case, or has none, is not verified."""
     lowest = min(map(outcome, reports), key=lambda each: each.rank, default=Outcome.SKIPPED)
-    return Outcome.NOT_VERIFIED if lowest == Outcome.SKIPPED else lowest
+    counts_as = {Outcome.SKIPPED: Outcome.NOT_VERIFIED, Outcome.KNOWN_FAILURE: Outcome.OK}
+    return counts_as.get(lowest, lowest)
 
 
 def worst_first(reports: Iterable[Report]) -> list[Report]:
@@ -70,9 +74,13 @@ def settings(report: Report) -> list[str]:
 
 
 def reason(report: Report) -> str:
-    """The main cause of a report that is not ok, in one line. Empty for one that is ok."""
-    causes = sorted(_causes(report), key=lambda cause: cause[0].rank)
-    return one_line(causes[0][1]) if causes else ""
+    """The main cause of a report's outcome, in one line. Empty when there is nothing wrong."""
+    if report.ok:
+        return one_line(report.known_failure or "")
+    # A regression comes first, since it fails even a report whose verdict was accepted.
+    causes = [_headline(finding) for finding in report.findings if finding.kind == Kind.REGRESSION]
+    causes += [text for _, text in sorted(_causes(report), key=lambda cause: cause[0].rank)]
+    return one_line(causes[0]) if causes else ""
 
 
 def _causes(report: Report) -> Iterator[tuple[Verdict, str]]:
@@ -86,10 +94,8 @@ def _causes(report: Report) -> Iterator[tuple[Verdict, str]]:
     for finding in report.findings:
         if finding.verdict and not finding.verdict.clean:
             yield finding.verdict, _headline(finding)
-    # A regression or an unmet expectation has no verdict, but fails a report as a crash does.
-    yield from ((Verdict.CRASHED, _headline(f)) for f in report.findings if standing(f) == "failed")
     for expectation in report.expectations:
-        if not expectation.met:
+        if not expectation.met:  # fails a report just as a crash does
             yield Verdict.CRASHED, f"expected {expectation.text}; found {expectation.found}"
     for name in report.never_fired:
         yield Verdict.UNKNOWN, f"{name} never fired"

@@ -31,6 +31,7 @@ _COLOURS: dict[str, str] = {
     Outcome.FAILED: "bold red",
     Outcome.NOT_VERIFIED: "bold yellow",
     Outcome.SKIPPED: "yellow",
+    Outcome.KNOWN_FAILURE: "yellow",
     Outcome.OK: "bold green",
 }
 # The first pattern that matches a line of results.text colours what it matched.
@@ -42,7 +43,7 @@ _LINE_STYLES = [
         (r" *\+ .*", "green"),
         (r" *@@ .*", "cyan"),
         (r" *\[[a-z-]+\] .*", "bold"),
-        (r" *(warning:|waived|skipped:|not verified:)", "yellow"),
+        (r" *(warning:|waived|skipped:|known failure:|not verified:)", "yellow"),
         (r" *unmet expectation:", "bold red"),
         (r" *(node|source|at|input|reproduce|test file|note|declared|assumes|ran):", "dim"),
     )

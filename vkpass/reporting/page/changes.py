@@ -11,6 +11,8 @@ from vkpass.results import Hunk, NodeView, Step
 
 DRAWN_NODES = 40
 """On one side of a hunk."""
+LEADING_NODES = 4
+"""Drawn ahead of the node that a finding names, which is then in view without scrolling."""
 DRAWN_HUNKS = 12
 """In one step."""
 LISTED_HUNKS = 200
@@ -87,7 +89,7 @@ def _changes(step: Step, room: _Room) -> list[Change]:
 
 def _side(nodes: list[NodeView], centre: float, blamed: set[str], drawn: bool, room: _Room) -> Side:
     """A long side shows the nodes around `centre`, which is a fraction of its length."""
-    start = max(min(round(centre * len(nodes)) - DRAWN_NODES // 2, len(nodes) - DRAWN_NODES), 0)
+    start = max(min(round(centre * len(nodes)) - LEADING_NODES, len(nodes) - DRAWN_NODES), 0)
     window = nodes[start : start + DRAWN_NODES]
     whole = len(window) < len(nodes) <= room.lines
     room.lines -= len(nodes) if whole else len(window)
