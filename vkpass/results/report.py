@@ -9,7 +9,7 @@ from typing import Any
 
 from vkpass.results.diff import Diff
 from vkpass.results.errors import UsageError, VerificationError
-from vkpass.results.finding import Finding
+from vkpass.results.finding import Finding, Kind
 from vkpass.results.serial import LIVE, check_format, from_plain, to_plain
 from vkpass.results.verdict import Verdict, worst
 
@@ -81,6 +81,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     skipped: str | None = None
     """Why nothing ran. A skipped report is `unknown`."""
+    known_failure: str | None = None
+    """Why a suite accepts this report although it fails."""
     seed: int = 0
     versions: dict[str, str] = field(default_factory=lambda: dict(_versions()))
 
@@ -98,6 +100,10 @@ class Report:
     @property
     def exit_code(self) -> int:
         """0 when ok, 1 when something is wrong, 5 when something was not verified."""
+        if any(finding.kind == Kind.REGRESSION for finding in self.findings):
+            return 1
+        if self.known_failure:
+            return 0
         unmet = any(not expectation.met for expectation in self.expectations)
         if unmet or self.verdict in (Verdict.REFUTED, Verdict.CRASHED):
             return 1

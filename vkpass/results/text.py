@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from vkpass.results.finding import Kind
 from vkpass.results.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ def report_lines(report: Report, *, verbose: bool = False) -> Iterator[str]:
 def _body(report: Report, verbose: bool) -> Iterator[str]:
     if report.skipped:
         yield f"skipped: {report.skipped}"
+    if report.known_failure:
+        yield f"known failure: {report.known_failure}"
     # Most of the passes of a watched compile do nothing, and would bury the rest.
     idle = [s for s in report.steps if s.verdict == Verdict.UNCHANGED and not s.findings]
     hidden = {id(s) for s in idle if not verbose and len(idle) > 8 and not s.notes}
@@ -71,7 +74,7 @@ def step_lines(step: Step, *, verbose: bool = False) -> Iterator[str]:
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:
-    label = "" if finding.verdict else "warning: "
+    label = "" if finding.verdict or finding.kind == Kind.REGRESSION else "warning: "
     if finding.waived is not None:
         label = f"waived ({finding.waived}): "
     yield f"{label}[{finding.kind}] {finding.message}"

@@ -1,0 +1,148 @@
+"""The `aten` stage: `make_fx` with mutation intact, and the backward graph split off."""
+
+import linecache
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from vkpass.capture.editing import refuse_if_huge
+from vkpass.capture.invocation import GRADIENT, Invocation, differentiable
+from vkpass.capture.reachable import Reach
+from vkpass.capture.snapshot import attribute, attribute_paths, placeholders
+from vkpass.compat.tracing import fake_inputs, lazy_module, node_of, rename, trace_fakes
+from vkpass.ops.origin import is_users_file
+
+
+@dataclass
+class AtenTrace:
+    fake_mode: Any
+    forward: GraphModule
+    """Returns the results, then what the backward graph needs."""
+    labels: list[str]
+    constants: list[Tensor]
+    """The user's tensors that the model reached by some path that could not be followed."""
+    backward: GraphModule | None = None
+    """Takes what the forward graph saved, then a tangent for each of `differentiated`."""
+    differentiated: Sequence[str] = ()
+    gradient_labels: Sequence[str] = ()
+
+
+class _Annotator:
+    """Gives each node the user's line and module, as Dynamo would."""
+
+    def __init__(self, model: Any) -> None:
+        roots = [model] if isinstance(model, torch.nn.Module) else []
+        self._paths = {id(m): path for root in roots for path, m in root.named_modules() if path}
+        self._count = 0
+
+    def __call__(self, node: Node) -> None:
+        self._count += 1
+        refuse_if_huge(self._count)
+        if node.op != "call_function":
+            return
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code is not Invocation.call.__code__:
+            code = frame.f_code
+            if not node.stack_trace and is_users_file(code.co_filename):
+                line = linecache.getline(code.co_filename, frame.f_lineno).strip()
+                place = f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}'
+                node.stack_trace = f"{place}\n    {line}\n"
+            if code.co_name == "forward" and "nn_module_stack" not in node.meta:
+                owner = frame.f_locals.get("self")
+                if path := self._paths.get(id(owner)):
+                    node.meta["nn_module_stack"] = {path: (path, type(owner))}
+            if node.stack_trace and (not self._paths or "nn_module_stack" in node.meta):
+                return
+            frame = frame.f_back
+        if frame is None:  # not under the model's call, so the line is that of vkpass's caller
+            node.meta.pop("stack_trace", None)
+
+
+def trace_aten(
+    invocation: Invocation, tensors: Sequence[Tensor], *, dynamic: bool, backward: bool
+) -> AtenTrace:
+    labels: list[str] = []
+    differentiated: list[str] = []
+    gradient_labels: list[str] = []
+    tangent_nodes: list[Node] = []
+
+    def flat(*inputs: Tensor) -> tuple[Any, ...]:
+        results = invocation.call(inputs)
+        labels.extend(results)
+        if not backward:
+            return tuple(results.values())
+        outputs = {label: out for label, out in results.items() if differentiable([out])}
+        named = zip(invocation.names, inputs, strict=True)
+        wanted = {name: value for name, value in named if value.requires_grad}
+        if not outputs or not wanted:
+            return tuple(results.values())
+        # Each stands for a tangent, and the first marks where the backward graph begins.
+        layout = torch.contiguous_format
+        tangents = [torch.empty_like(out, memory_format=layout) for out in outputs.values()]
+        tangent_nodes.extend(map(node_of, tangents))
+        found = torch.autograd.grad(
+            list(outputs.values()), list(wanted.values()), tangents, allow_unused=True
+        )
+        grads = {GRADIENT + n: g for n, g in zip(wanted, found, strict=True) if g is not None}
+        differentiated.extend(outputs)
+        gradient_labels.extend(grads)
+        return (*results.values(), *grads.values())
+
+    varies = [dynamic and i not in invocation.weights for i in range(len(tensors))]
+    fake_mode, fakes = fake_inputs(tensors, varies)
+    with fake_mode, torch.autograd.set_multithreading_enabled(False):
+        joint = trace_fakes(flat, fakes, _Annotator(invocation.model))
+    _flatten(joint, invocation.names)
+    attributes = {path: attribute(joint, path) for path in attribute_paths(joint.graph)}
+    constants = list(Reach.of({"": list(attributes.values())}).tensors.values())
+    if not tangent_nodes:
+        return AtenTrace(fake_mode, lazy_module(attributes, joint.graph), labels, constants)
+    forward, rest = _split(joint.graph, attributes, len(labels), tangent_nodes)
+    return AtenTrace(fake_mode, forward, labels, constants, rest, differentiated, gradient_labels)
+
+
+def _flatten(module: GraphModule, names: Sequence[str]) -> None:
+    """Name the placeholders after the user's tensors, and return a plain tuple."""
+    graph = module.graph
+    graph.set_codegen(torch.fx.graph.CodeGen())
+    for node, name in zip(placeholders(module), names, strict=True):
+        rename(node, "".join(c if c.isalnum() else "_" for c in name).strip("_") or "input")
+        node.target, node.args = node.name, ()
+    output = graph.output_node()
+    output.args = (tuple(output.args[0]),)  # type: ignore[arg-type]
+
+
+def _split(
+    joint: Graph, attributes: Mapping[str, Any], results: int, tangents: list[Node]
+) -> tuple[GraphModule, GraphModule]:
+    """Cut at the first tangent. Order is kept on both sides, so mutation means what it did."""
+    *nodes, output = joint.nodes
+    cut = nodes.index(tangents[0])
+    early, late = nodes[:cut], [node for node in nodes[cut:] if node not in tangents]
+    returned: Any = output.args[0]
+    needed = {operand for node in late for operand in node.all_input_nodes}
+    needed.update(node for node in returned[results:] if isinstance(node, Node))
+    saved = [node for node in early if node in needed and node.op != "get_attr"]
+    shared = [node for node in early if node in needed and node.op == "get_attr"]
+
+    def build(inputs: list[Node], body: list[Node], outputs: Sequence[Any]) -> GraphModule:
+        graph, twins = Graph(), {}
+        for node in inputs:
+            twins[node] = graph.placeholder("tangent" if node in tangents else node.name)
+            twins[node].target = twins[node].name
+            twins[node].meta["val"] = node.meta["val"]
+        for node in body:
+            twins[node] = graph.node_copy(node, twins.__getitem__)
+        graph.output(map_arg(tuple(outputs), twins.__getitem__))
+        return lazy_module({path: attributes[path] for path in attribute_paths(graph)}, graph)
+
+    forward = build([], early, [*returned[:results], *saved])
+    forward.graph.output_node().meta["user_visible_output_idxs"] = list(range(results))
+    return forward, build([*saved, *tangents], [*shared, *late], returned[results:])

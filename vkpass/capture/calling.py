@@ -1,0 +1,130 @@
+"""Calling a user's pass in whichever convention it follows. A pass is never copied."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import GraphModule
+from torch.fx.passes import pass_manager
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.passes.infra.pass_manager import PassManager
+
+from vkpass.capture import registry
+from vkpass.compat.inductor import (
+    CustomGraphModulePass,
+    CustomInferenceAwareGraphPass,
+    is_pattern_pass,
+)
+from vkpass.results import UsageError, brief
+
+
+@dataclass(frozen=True)
+class OnModule:
+    function: Callable[[GraphModule], Any]
+
+    def __call__(self, module: GraphModule) -> Any:
+        return self.function(module)
+
+
+def on_module(fn: Callable[[GraphModule], Any]) -> OnModule:
+    """Mark a pass that wants the `GraphModule`, not the `Graph`."""
+    if not callable(fn):
+        raise UsageError(f"on_module wants a function, not {fn!r}")
+    return OnModule(fn)
+
+
+_MODULE_PASSES = (OnModule, CustomGraphModulePass, PassBase, PassManager, pass_manager.PassManager)
+
+
+@dataclass(frozen=True)
+class NamedPass:
+    name: str
+    given: Any
+    """As the user wrote it: an object, a class or a shipped name."""
+    function: Callable[..., Any]
+    wants_module: bool
+    wants_inference_flag: bool
+
+    def run(self, module: GraphModule, is_inference: bool) -> GraphModule:
+        """Apply the pass. Returns `module`, or the one that the pass made to replace it."""
+        flag = {"is_inference": is_inference} if self.wants_inference_flag else {}
+        if not self.wants_module:
+            self.function(module.graph, **flag)
+            return module
+        result = self.function(module, **flag)
+        if isinstance(result, PassResult):
+            result = result.graph_module
+        ignored = isinstance(self.function, CustomGraphModulePass)
+        return result if isinstance(result, GraphModule) and not ignored else module
+
+
+def resolve_passes(passes: Any) -> list[NamedPass]:
+    """Check and name each member of `passes`. Different passes get different names."""
+    resolved: list[NamedPass] = []
+    holders: dict[str, list[Any]] = {}
+    for given in _members(passes):
+        member = given if isinstance(given, NamedPass) else _resolve(given)
+        namesakes = holders.setdefault(member.name, [])
+        if member.given not in namesakes:
+            namesakes.append(member.given)
+        number = namesakes.index(member.given) + 1
+        resolved.append(replace(member, name=f"{member.name}#{number}") if number > 1 else member)
+    return resolved
+
+
+def _members(passes: Any) -> Iterator[Any]:
+    if isinstance(passes, Sequence | Iterator) and not isinstance(passes, str):
+        for member in passes:
+            yield from _members(member)
+    else:
+        yield passes
+
+
+def _resolve(given: Any) -> NamedPass:
+    function = registry.load("vkpass.passes", given) if isinstance(given, str) else given
+    if inspect.isclass(function):
+        try:
+            function = function()
+        except Exception as error:
+            raise UsageError(f"cannot make a {function.__name__}: {brief(error)}") from None
+    if is_pattern_pass(function) and not callable(function):
+        function = function.apply
+    if not callable(function):
+        raise UsageError(f"a pass should be a callable or a shipped name, not {given!r}")
+    name = given if isinstance(given, str) else name_of(function)
+    parameters = _parameters(function)
+    flagged = isinstance(function, CustomInferenceAwareGraphPass) or any(
+        p.name == "is_inference" and p.default is p.empty for p in parameters[1:]
+    )
+    wants_module = isinstance(function, _MODULE_PASSES) or _asks_for_module(parameters)
+    return NamedPass(name, given, function, wants_module, flagged)
+
+
+def name_of(function: Any) -> str:
+    """What to call a pass or a model in a report."""
+    if isinstance(function, OnModule):
+        return name_of(function.function)
+    if isinstance(function, functools.partial):
+        return name_of(function.func)
+    if inspect.ismethod(function) and function.__name__ in ("apply", "__call__", "forward"):
+        return name_of(function.__self__)
+    for label in ("__name__", "pass_name"):
+        if isinstance(name := getattr(function, label, None), str):
+            return name
+    return type(function).__name__
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def _asks_for_module(parameters: list[inspect.Parameter]) -> bool:
+    # By text, since the annotation may be a string that cannot be evaluated here.
+    words = set(re.findall(r"\w+", str(parameters[0].annotation))) if parameters else set()
+    return bool(words & {"GraphModule", "Module"}) and "Graph" not in words

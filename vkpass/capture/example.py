@@ -1,0 +1,76 @@
+"""One set of inputs for a graph or a call, with what is known about each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from vkpass.capture.sizes import DynamicSizes
+from vkpass.capture.snapshot import placeholders, traced_value
+from vkpass.compat.core import storage_id
+from vkpass.compat.tracing import expression, shape_env_of, traced_values
+from vkpass.ops.declarations import Domain
+
+_GUESSED_SIZE = 2  # for a size that depends on data
+
+
+@dataclass(frozen=True)
+class Example:
+    """Nothing may write to `values`: every run gets copies."""
+
+    values: Sequence[Any]
+    names: Sequence[str]
+    weights: frozenset[int] = frozenset()
+    """The positions of parameters and buffers."""
+    donated: frozenset[int] = frozenset()
+    domains: Mapping[int, Domain] = field(default_factory=dict)
+    sizes: DynamicSizes | None = None
+
+    @property
+    def has_data(self) -> bool:
+        return not any(isinstance(value, torch.Tensor) and value.is_meta for value in self.values)
+
+    @classmethod
+    def without_data(cls, module: GraphModule) -> "Example":
+        """Meta tensors with the layouts and aliasing that the placeholders were traced with."""
+        nodes = placeholders(module)
+        storages: dict[int, torch.UntypedStorage] = {}
+        values = [meta_twin(traced_value(node), storages) for node in nodes]
+        return cls(values, [node.name for node in nodes])
+
+
+def meta_twin(value: Any, storages: dict[int, torch.UntypedStorage]) -> Any:
+    """A fake value at its traced sizes, on the meta device. Twins share storage as fakes do."""
+    if isinstance(value, list | tuple):
+        return [meta_twin(item, storages) for item in value]
+    if isinstance(value, torch.SymInt):
+        return traced_size(value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    nbytes = traced_size(value.untyped_storage().nbytes())
+    storage = storages.setdefault(storage_id(value), torch.UntypedStorage(nbytes, device="meta"))
+    sizes, strides = ([traced_size(n) for n in part] for part in (value.shape, value.stride()))
+    twin = torch.empty(0, dtype=value.dtype, device="meta")
+    return twin.set_(storage, traced_size(value.storage_offset()), sizes, strides)
+
+
+def traced_size(size: Any) -> int:
+    """The value that a size had in the trace. Unlike `int`, this adds no guard."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    known = expression(size).xreplace(traced_values(shape_env_of(size)))
+    symbols = getattr(known, "free_symbols", ())
+    return int(known.xreplace(dict.fromkeys(symbols, _GUESSED_SIZE)) if symbols else known)
+
+
+def describe(value: Any) -> str:
+    """A value in a few words: "bf16[8, 64]"."""
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    dtype = str(value.dtype).removeprefix("torch.")
+    text = f"{dtype}{list(value.shape)}"
+    if value.layout == torch.strided and not value.is_contiguous():
+        text += f" strides {list(value.stride())}"
+    return text

@@ -1,0 +1,51 @@
+"""Turning a failed trace into a short error that names the cause."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from vkpass.compat.inductor import root_cause
+from vkpass.ops.origin import is_users_file
+from vkpass.results import UsageError, VkpassError, brief
+
+_USERS_FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*\n\s*([^\n]*)')
+_DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependentOutput", "_local_scalar_dense")
+
+
+@contextmanager
+def tracing_errors(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as wrapped:
+        error = root_cause(wrapped)
+        if isinstance(error, VkpassError):
+            raise error from None
+        raise UsageError(_explain(error, stage)) from wrapped
+
+
+def _explain(error: BaseException, stage: str) -> str:
+    text = str(error)
+    cause = brief(error)
+    if type(error).__name__ == "Unsupported":
+        explanation = re.search(r"Explanation: (.*)", text)
+        cause = f"graph break: {text.strip().splitlines()[0]}"
+        cause += f" ({explanation[1]})" if explanation else ""
+    elif raised := re.search(r"got (\w+(?:Error|Exception)\(.*)", text):
+        cause = raised[1][:300]  # the model's own exception, inside Dynamo's long message
+    lines = [f"cannot trace the model to {stage}: {cause}"]
+    frames = [
+        (frame.filename, frame.lineno, frame.line)
+        for frame in traceback.extract_tb(error.__traceback__)
+    ]
+    frames += _USERS_FRAME.findall(text.partition("from user code:")[2])
+    if own := [
+        frame for frame in frames if is_users_file(frame[0]) and "contextlib" not in frame[0]
+    ]:
+        lines.append("  at {}:{}: {}".format(*own[-1]))
+    if any(sign in type(error).__name__ + text for sign in _DATA_DEPENDENT):
+        lines.append(
+            "  Control flow that depends on values is a graph break; "
+            "verify takes those at the stages pre_grad and post_grad."
+        )
+    return "\n".join(lines)

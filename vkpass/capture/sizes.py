@@ -1,0 +1,112 @@
+"""The dynamic sizes of a graph's inputs, and other values that they may take."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from vkpass.capture.snapshot import placeholders, traced_value
+from vkpass.compat.tracing import assumed, expression, shape_env_of, traced_values
+
+Assignment = Mapping[Any, int]
+"""A value for each sympy symbol."""
+
+Layout = tuple[list[int], list[int], int]
+"""Sizes, strides and offset."""
+
+
+@dataclass(frozen=True)
+class SymbolicLayout:
+    sizes: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+
+    def at(self, values: Assignment) -> Layout:
+        sizes, strides = (
+            [evaluate(e, values) for e in part] for part in (self.sizes, self.strides)
+        )
+        return sizes, strides, evaluate(self.offset, values)
+
+
+@dataclass(frozen=True)
+class DynamicSizes:
+    """Taken at one moment: a pass can narrow the `ShapeEnv` that every copy of a graph shares."""
+
+    inputs: Sequence[Any]
+    """For each placeholder a `SymbolicLayout`, the expression of a size, or None."""
+    symbols: tuple[Any, ...]
+    traced: Assignment
+    conditions: tuple[Any, ...]
+    replaced: Mapping[Any, Any]
+    """Symbols that are known to be functions of others."""
+
+    @classmethod
+    def of(cls, module: GraphModule) -> "DynamicSizes | None":
+        values = [traced_value(node) for node in placeholders(module)]
+        symbolic = [size for value in values for size in _sizes_in(value)]
+        if not symbolic:
+            return None
+        shape_env = shape_env_of(symbolic[0])
+        traced = traced_values(shape_env)
+        free = {symbol for size in symbolic for symbol in expression(size).free_symbols}
+        replaced = {s: shape_env.replace(s) for s in shape_env.replacements if s in traced}
+        symbols = tuple(symbol for symbol in traced if symbol in free)
+        inputs = [_describe(value, traced) for value in values]
+        return cls(inputs, symbols, traced, tuple(assumed(shape_env)), replaced)
+
+    def allows(self, values: Assignment) -> bool:
+        return all(holds(condition, values) for condition in self.conditions)
+
+    def also_assuming(self, conditions: Sequence[Any]) -> "DynamicSizes":
+        return replace(self, conditions=(*self.conditions, *conditions))
+
+    def neighbours(self, symbol: Any, hints: Sequence[int] = ()) -> Iterator[Assignment]:
+        """Allowed assignments that change `symbol` alone: to `hints` first, then nearby."""
+        traced = self.traced[symbol]
+        nearby = (traced + 1, traced + 2, traced * 2, traced + 8, 2, 3, traced // 2, traced - 1)
+        for value in dict.fromkeys((*hints, *nearby)):
+            values = {**self.traced, symbol: value}
+            try:
+                values.update({s: evaluate(e, values) for s, e in self.replaced.items()})
+            except (TypeError, ZeroDivisionError):
+                continue
+            if value != traced and self.allows(values):
+                yield values
+
+    def name(self, symbol: Any, input_names: Sequence[str]) -> str:
+        """A symbol in the user's terms, such as "x.shape[0]"."""
+        for name, described in zip(input_names, self.inputs, strict=True):
+            if isinstance(described, SymbolicLayout) and symbol in described.sizes:
+                return f"{name}.shape[{described.sizes.index(symbol)}]"
+        return str(symbol)
+
+
+def evaluate(size: Any, values: Assignment) -> int:
+    return int(size.xreplace(values) if size.free_symbols else size)
+
+
+def holds(condition: Any, values: Assignment) -> bool:
+    try:
+        return bool(condition.subs(values).doit())
+    except (TypeError, ValueError, ZeroDivisionError, AssertionError):
+        return False
+
+
+def _sizes_in(value: Any) -> list[torch.SymInt]:
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        sizes = [*value.shape, *value.stride(), value.storage_offset()]
+    else:
+        sizes = [value]
+    return [size for size in sizes if isinstance(size, torch.SymInt)]
+
+
+def _describe(value: Any, traced: Assignment) -> Any:
+    sizes = _sizes_in(value)
+    if not sizes or any(not expression(size).free_symbols <= traced.keys() for size in sizes):
+        return None
+    if isinstance(value, torch.SymInt):
+        return expression(value)
+    shape, strides = tuple(map(expression, value.shape)), tuple(map(expression, value.stride()))
+    return SymbolicLayout(shape, strides, expression(value.storage_offset()))

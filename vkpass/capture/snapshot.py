@@ -1,0 +1,167 @@
+"""Frozen copies of graphs, and whether a pass changed anything."""
+
+import copy
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from vkpass.capture.tensors import copy_values, same_bits
+from vkpass.compat.core import CLONED_ARGUMENTS_KEY, FakeTensor, no_dispatch_modes
+from vkpass.compat.inductor import sort_topologically
+from vkpass.compat.tracing import lazy_module
+
+
+class InvalidGraph(Exception):
+    """A graph that nothing could run."""
+
+
+def attribute(module: GraphModule, path: Any) -> Any:
+    return operator.attrgetter(path)(module)
+
+
+def attribute_paths(graph: Graph) -> list[str]:
+    nodes = [*graph.find_nodes(op="get_attr"), *graph.find_nodes(op="call_module")]
+    return list(dict.fromkeys(str(node.target) for node in nodes))
+
+
+def subgraphs(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
+    """The graphs that `module` hands to `cond` and its kin, with their attribute names."""
+    for path in attribute_paths(module.graph):
+        if isinstance(value := attribute(module, path), GraphModule):
+            yield path, value
+
+
+def placeholders(module: GraphModule) -> list[Node]:
+    return list(module.graph.find_nodes(op="placeholder"))
+
+
+def traced_value(node: Node) -> Any:
+    """The fake value that tracing recorded for a node, if any."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def snapshot(module: GraphModule, *, sort: bool = True) -> GraphModule:
+    """A copy that no later pass can reach: of the graph, its subgraphs and its constants.
+
+    Inductor sorts a graph after a custom pass, so with `sort` nodes may be out of order.
+    """
+    graph = _copy_graph(module.graph, sort)
+    paths = attribute_paths(graph)
+    try:
+        values = [attribute(module, path) for path in paths]
+    except AttributeError as error:
+        raise InvalidGraph(f"a node names an attribute that the module lacks: {error}") from None
+    with no_dispatch_modes():
+        real = [None if isinstance(value, FakeTensor) else value for value in values]
+        copies = [
+            _copy_attribute(value if copied is None else copied, sort)
+            for value, copied in zip(values, copy_values(real), strict=True)
+        ]
+    frozen = lazy_module(dict(zip(paths, copies, strict=True)), graph)
+    frozen.meta.update(module.meta)
+    return frozen
+
+
+def _copy_attribute(value: Any, sort: bool) -> Any:
+    if isinstance(value, GraphModule):
+        return snapshot(value, sort=sort)
+    return copy.deepcopy(value) if isinstance(value, torch.nn.Module) else value
+
+
+def _copy_graph(source: Graph, sort: bool) -> Graph:
+    graph = Graph()
+    twins: dict[Node, Node] = {}
+    early = []
+    for node in source.nodes:
+        ready = all(operand in twins for operand in node.all_input_nodes)
+        args, kwargs = map_arg((node.args, node.kwargs), twins.__getitem__) if ready else ((), {})
+        twins[node] = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+        twins[node].meta = copy.copy(node.meta)
+        if CLONED_ARGUMENTS_KEY in node.meta:
+            twins[node].meta[CLONED_ARGUMENTS_KEY] = copy.copy(node.meta[CLONED_ARGUMENTS_KEY])
+        if not ready:
+            early.append(node)
+    for node in early:
+        for operand in node.all_input_nodes:
+            if operand not in twins:
+                raise InvalidGraph(f"{node.name} uses {operand.name}, which is not in the graph")
+            if not sort and twins[operand] >= twins[node]:
+                raise InvalidGraph(f"{node.name} uses {operand.name} before it is defined")
+        twins[node].args, twins[node].kwargs = map_arg((node.args, node.kwargs), twins.__getitem__)
+    outputs = graph.find_nodes(op="output")
+    if len(outputs) != 1:
+        raise InvalidGraph(f"the graph has {len(outputs)} output nodes")
+    if early or outputs[0] is not next(reversed(graph.nodes)):
+        _put_in_order(graph, sort)
+    return graph
+
+
+def _put_in_order(graph: Graph, sort: bool) -> None:
+    output, last = graph.output_node(), next(reversed(graph.nodes))
+    if last is not output:
+        if not sort:
+            raise InvalidGraph(f"{last.name} comes after the output")
+        last.append(output)
+    try:
+        sort_topologically(graph)
+    except AssertionError:
+        raise InvalidGraph("the graph has a cycle") from None
+
+
+def same_graph(left: GraphModule, right: GraphModule) -> bool:
+    """True if the two do the same things in the same order. Names do not count."""
+    if len(left.graph.nodes) != len(right.graph.nodes):
+        return False
+    twins = dict(zip(left.graph.nodes, right.graph.nodes, strict=True))
+    for node, twin in twins.items():
+        if node.op != twin.op or not _same(
+            (node.args, node.kwargs), (twin.args, twin.kwargs), twins
+        ):
+            return False
+        if node.meta.get(CLONED_ARGUMENTS_KEY) != twin.meta.get(CLONED_ARGUMENTS_KEY):
+            return False
+        if node.op in ("get_attr", "call_module"):
+            try:
+                same = _same(attribute(left, node.target), attribute(right, twin.target), twins)
+            except AttributeError:
+                same = False
+        else:
+            # A placeholder is known by its name: two of them can trade places.
+            same = node.target == twin.target
+        if not same:
+            return False
+    return True
+
+
+def _same(left: Any, right: Any, twins: dict[Node, Node]) -> bool:
+    if isinstance(left, Node):
+        return twins.get(left) is right
+    if left is right:
+        return True
+    if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+        pairs = zip(left, right, strict=False)
+        return len(left) == len(right) and all(_same(a, b, twins) for a, b in pairs)
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(_same(left[k], right[k], twins) for k in left)
+    if isinstance(left, GraphModule) and isinstance(right, GraphModule):
+        return same_graph(left, right)
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, slice):
+        ends = operator.attrgetter("start", "stop", "step")
+        return _same(ends(left), ends(right), twins)
+    if isinstance(left, torch.Tensor):
+        with no_dispatch_modes():
+            real = not isinstance(left, FakeTensor)
+            return real and left.stride() == right.stride() and same_bits(left, right)
+    if isinstance(left, torch.nn.Module):
+        settings = [[(repr(m), m.training) for m in top.modules()] for top in (left, right)]
+        return settings[0] == settings[1] and _same(left.state_dict(), right.state_dict(), twins)
+    # By `repr`, as 0.0 == -0.0, and as comparing symbolic sizes would add a guard.
+    if isinstance(left, float | complex | torch.SymInt | torch.SymFloat | torch.SymBool):
+        return repr(left) == repr(right)
+    return (left == right) is True

@@ -1,0 +1,294 @@
+"""Capturing a model at a stage: its graphs, what each pass made of them, and their inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from vkpass.capture import vllm
+from vkpass.capture.aten import AtenTrace, trace_aten
+from vkpass.capture.calling import NamedPass, resolve_passes
+from vkpass.capture.editing import History, run_passes
+from vkpass.capture.example import Example, meta_twin
+from vkpass.capture.failures import tracing_errors
+from vkpass.capture.invocation import Invocation, gradients, tangents_for
+from vkpass.capture.snapshot import placeholders, snapshot, subgraphs, traced_value
+from vkpass.capture.tensors import is_plain, whole_storage
+from vkpass.compat import inductor
+from vkpass.compat.core import pytree, storage_id
+from vkpass.compat.tracing import autograd_untouched
+from vkpass.results import Undecidable, UsageError
+from vkpass.results.progress import announce
+
+STAGES = ("aten", "functional", "pre_grad", "post_grad")
+
+_PREPARATION = {"aten": (), "functional": ("wrap-triton", "functionalize")}
+_BACKENDS = {"pre_grad": inductor.pre_grad_backend, "post_grad": inductor.post_grad_backend}
+
+Execute = Callable[[GraphModule, Sequence[Any]], Any]
+"""Runs one graph on its inputs, which it may write to."""
+
+Select = Callable[["CapturedGraph", Sequence[Any]], Any]
+"""Runs some version of a captured graph."""
+
+
+class Runtime(Protocol):
+    """How capture runs the untouched graphs, to get past graph breaks and to the backward pass."""
+
+    def copy(self, values: Sequence[Any]) -> list[Any]: ...
+
+    def execute(self, module: GraphModule, inputs: Sequence[Any]) -> Any: ...
+
+
+@dataclass
+class CapturedGraph:
+    history: History
+    example: Example | None = None
+    """The inputs of its first call."""
+    donated: frozenset[int] = frozenset()
+
+
+@dataclass
+class Capture:
+    invocation: Invocation
+    example: Example
+    """The model's tensors, as `run` and `run_uncompiled` take them."""
+    backward: bool
+    graphs: list[CapturedGraph] = field(default_factory=list)
+    _compiled: Callable[[Sequence[Tensor]], dict[str, Any]] = field(init=False)
+    _select: Select = field(init=False)
+    _strangers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def run(self, tensors: Sequence[Tensor], execute: Execute, *, final: bool) -> dict[str, Any]:
+        """The whole model, with every graph as the last pass left it, or as the first got it."""
+        self._select = lambda graph, inputs: execute(
+            graph.history.final if final else graph.history.untouched, inputs
+        )
+        with self._strangers_restored() as detached:
+            return detached(self._compiled(tensors))
+
+    def run_uncompiled(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
+        with self._strangers_restored() as detached:
+            return detached(self.call_model(tensors, None))
+
+    def call_model(self, tensors: Sequence[Tensor], function: Any) -> dict[str, Any]:
+        with torch.set_grad_enabled(self.backward):
+            results = self.invocation.call(tensors, function)
+            if self.backward:
+                results.update(gradients(results, tensors, self.invocation.names))
+        return results
+
+    def protect(self, tensor: Tensor) -> None:
+        """Remember a tensor of the user's that the model reaches and no stand-in replaces."""
+        if not tensor.is_meta and storage_id(tensor) not in self._strangers:
+            self._strangers[storage_id(tensor)] = tensor, whole_storage(tensor).clone()
+
+    @contextmanager
+    def _strangers_restored(self) -> Iterator[Callable[[dict[str, Any]], dict[str, Any]]]:
+        def detached(results: dict[str, Any]) -> dict[str, Any]:
+            at_risk = (k for k, v in results.items() if is_plain(v) and storage_id(v) in saved)
+            return {**results, **{label: results[label].clone() for label in at_risk}}
+
+        saved = self._strangers
+        try:
+            with autograd_untouched(tensor for tensor, _ in saved.values()):
+                yield detached
+        finally:
+            for tensor, original in saved.values():
+                whole_storage(tensor).copy_(original)
+
+
+@contextmanager
+def capture(
+    invocation: Invocation,
+    example: Example,
+    passes: Sequence[NamedPass],
+    runtime: Runtime,
+    *,
+    stage: str,
+    dynamic: bool = False,
+    backward: bool = False,
+    one_graph: bool = False,
+) -> Iterator[Capture]:
+    """Trace the model, run the passes on each graph, and run the untouched graphs once."""
+    if stage not in STAGES:
+        raise UsageError(f"stage should be one of {', '.join(STAGES)}, not {stage!r}")
+    if backward:
+        example = _with_gradients(example)
+    result = Capture(invocation, example, backward)
+    announce(f"tracing to {stage}")
+    with ExitStack() as stack:
+        stack.enter_context(vllm.pass_context())
+        tensors = runtime.copy(example.values)
+        with tracing_errors(stage), result._strangers_restored():
+            if stage in _PREPARATION:
+                result._compiled = _trace(result, tensors, passes, stage, dynamic)
+            else:
+                compiler = _Compiler(result, passes)
+                options = {"dynamic": dynamic, "fullgraph": one_graph}
+                backend = _BACKENDS[stage](compiler)
+                compiling = inductor.private_compile(invocation.model, backend=backend, **options)
+                compiled = stack.enter_context(compiling)
+                result._compiled = lambda tensors: result.call_model(tensors, compiled)
+            result._select = _Recorder(result, tensors, runtime)
+            result._compiled(tensors)
+            if stage in _BACKENDS:
+                compiler.close()
+        _number(result.graphs)
+        yield result
+
+
+def _with_gradients(example: Example) -> Example:
+    """If no tensor requires a gradient, differentiate with respect to every float."""
+    if any(tensor.requires_grad for tensor in example.values):
+        return example
+    floats = [t.detach().requires_grad_() if t.is_floating_point() else t for t in example.values]
+    return replace(example, values=floats)
+
+
+def _trace(
+    result: Capture, tensors: list[Tensor], passes: Sequence[NamedPass], stage: str, dynamic: bool
+) -> Callable[[Sequence[Tensor]], dict[str, Any]]:
+    with torch.set_grad_enabled(result.backward):
+        trace = trace_aten(result.invocation, tensors, dynamic=dynamic, backward=result.backward)
+    for constant in trace.constants:
+        result.protect(constant)
+    preparation = resolve_passes(_PREPARATION[stage])
+    for name, module in (("forward", trace.forward), ("backward", trace.backward)):
+        if module is None:
+            continue
+        with inductor.hook_surroundings(trace.fake_mode), torch.no_grad():
+            module = snapshot(module)  # a pass may write to constants, and these are the user's
+            for member in preparation:
+                module = _prepare(module, member)
+            history = run_passes(module, name, passes, is_inference=not result.backward, sort=False)
+        result.graphs.append(CapturedGraph(history, donated=vllm.donated_positions()))
+    return lambda tensors: _run_trace(trace, result, tensors)
+
+
+def _prepare(module: GraphModule, member: NamedPass) -> GraphModule:
+    for path, subgraph in list(subgraphs(module)):
+        setattr(module, path, _prepare(subgraph, member))
+    return member.run(module, True)
+
+
+def _run_trace(trace: AtenTrace, result: Capture, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    with torch.no_grad():
+        outputs = list(result._select(result.graphs[0], tensors))
+        results = dict(zip(trace.labels, outputs, strict=False))
+        if trace.backward is not None:
+            tangents = tangents_for([results[label] for label in trace.differentiated])
+            found = result._select(result.graphs[1], [*outputs[len(results) :], *tangents])
+            results.update(zip(trace.gradient_labels, found, strict=False))
+    return results
+
+
+class _Compiler:
+    """Stands where Inductor's code generation would."""
+
+    def __init__(self, result: Capture, passes: Sequence[NamedPass]) -> None:
+        self._result, self._passes, self._open = result, passes, True
+
+    def close(self) -> None:
+        self._open = False
+
+    def __call__(self, advance: Callable[[inductor.Hook], None], role: str) -> Callable[..., Any]:
+        if not self._open:
+            raise Undecidable("Dynamo compiles the model anew for a second call on equal inputs")
+        at_hook: dict[int, GraphModule] = {}
+        histories = []
+
+        def hook(module: GraphModule, outermost: bool) -> None:
+            # Inductor goes on rewriting a subgraph after its hook, so put back what the hook got.
+            for path, subgraph in list(subgraphs(module)):
+                setattr(module, path, at_hook.get(id(subgraph), subgraph))
+            if outermost:
+                flags = {"is_inference": not self._result.backward, "sort": True}
+                histories.append(run_passes(module, role, self._passes, **flags))
+            else:
+                at_hook[id(module)] = snapshot(module)
+
+        advance(hook)
+        graph = CapturedGraph(histories[0], donated=vllm.donated_positions())
+        self._result.graphs.append(graph)
+        return lambda *inputs: self._result._select(graph, inputs)
+
+
+class _Recorder:
+    """Runs each untouched graph, and keeps the inputs of its first call."""
+
+    def __init__(self, result: Capture, tensors: Sequence[Tensor], runtime: Runtime) -> None:
+        self._result, self._runtime = result, runtime
+        self._positions = {_place(t): i for i, t in enumerate(tensors) if is_plain(t)}
+        self._known = {storage_id(tensor) for tensor in tensors if is_plain(tensor)}
+
+    def __call__(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Any:
+        module = graph.history.untouched
+        if graph.example is None:
+            graph.example = self._example(graph, inputs)
+        if graph.example.has_data and self._result.example.has_data:
+            try:
+                return self._runtime.execute(module, inputs)
+            except Exception:  # judging runs this graph again, and reports the cause
+                device = next((v.device for v in inputs if isinstance(v, Tensor)), "cpu")
+                return _stand_in_outputs(module, device)
+        return _stand_in_outputs(module, "meta")
+
+    def _example(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Example:
+        whole = self._result.example
+        nodes = placeholders(graph.history.untouched)
+        origins = {
+            position: self._positions[_place(value)]
+            for position, value in enumerate(inputs)
+            if is_plain(value) and _place(value) in self._positions
+        }
+        for value in inputs:
+            if is_plain(value) and storage_id(value) not in self._known:
+                self._result.protect(value)
+        return Example(
+            self._runtime.copy(inputs),
+            [
+                whole.names[origins[i]] if i in origins else node.name
+                for i, node in enumerate(nodes)
+            ],
+            frozenset(i for i, origin in origins.items() if origin in whole.weights),
+            graph.donated.union(i for i, origin in origins.items() if origin in whole.donated),
+            {i: whole.domains[origin] for i, origin in origins.items() if origin in whole.domains},
+        )
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _stand_in_outputs(module: GraphModule, device: Any) -> Any:
+    """Zeros with the traced layouts, for a graph that cannot run."""
+
+    def zeros(twin: Tensor) -> Tensor:
+        made = torch.empty_strided(twin.shape, twin.stride(), dtype=twin.dtype, device=device)
+        whole_storage(made).zero_()
+        return made
+
+    returned = module.graph.output_node().args[0]
+    twins = torch.fx.node.map_arg(returned, lambda node: meta_twin(traced_value(node), {}))
+    return pytree.tree_map_only(Tensor, zeros, list(twins))  # type: ignore[arg-type]
+
+
+def _number(graphs: Sequence[CapturedGraph]) -> None:
+    """Tell apart the graphs that breaks made: "forward 1", "forward 2"."""
+    roles = [graph.history.name for graph in graphs]
+    for position, (graph, role) in enumerate(zip(graphs, roles, strict=True)):
+        if roles.count(role) > 1:
+            _rename(graph.history, role, f"{role} {roles[: position + 1].count(role)}")
+
+
+def _rename(history: History, old: str, new: str) -> None:
+    history.name = history.name.replace(old, new, 1)
+    for edit in history.edits:
+        edit.graph = history.name
+    for child in history.children.values():
+        _rename(child, old, new)

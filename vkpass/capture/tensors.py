@@ -1,0 +1,112 @@
+"""Copies of tensors that keep their strides, offsets and shared storage."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vkpass.compat.core import storage_id
+from vkpass.compat.tracing import dynamic_marks
+
+NewStorage = Callable[[list[Tensor]], Tensor]
+"""Gets the tensors that share one storage. Returns a flat tensor to hold their copies."""
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_plain(value: Any) -> bool:
+    """A tensor that is a strided view of one storage."""
+    return (
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def by_storage(values: Iterable[Any]) -> dict[int, list[Tensor]]:
+    groups: dict[int, list[Tensor]] = {}
+    for value in values:
+        if is_plain(value):
+            groups.setdefault(storage_id(value), []).append(value)
+    return groups
+
+
+def whole_storage(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """All of a tensor's storage, as a flat tensor that shares it."""
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def view_like(flat: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`'s layout over the storage of `flat`, whose dtype it takes unless that is bytes."""
+    dtype = tensor.dtype if flat.dtype == torch.uint8 else flat.dtype
+    view = torch.empty(0, dtype=dtype, device=flat.device)
+    view.set_(flat.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return view.conj() if tensor.is_conj() else view
+
+
+def cloned_storage(group: list[Tensor]) -> Tensor:
+    return whole_storage(group[0]).clone()
+
+
+def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage) -> list[Any]:
+    """Copies of the tensors among `values`, as autograd leaves. The rest pass through."""
+    with torch.no_grad():
+        flats = {key: new_storage(group) for key, group in by_storage(values).items()}
+        copies: dict[int, Tensor] = {}
+        for value in values:
+            if isinstance(value, Tensor) and id(value) not in copies:
+                plain = is_plain(value)
+                data = view_like(flats[storage_id(value)], value) if plain else value.clone()
+                copies[id(value)] = dress_like(data, value)
+    return [copies.get(id(value), value) for value in values]
+
+
+def dress_like(data: Tensor, original: Tensor) -> Tensor:
+    """Give `data` what Dynamo guards on besides layout."""
+    if isinstance(original, torch.nn.Parameter):
+        data = torch.nn.Parameter(data, requires_grad=original.requires_grad)
+    elif original.requires_grad:
+        data.requires_grad_()
+    vars(data).update(dynamic_marks(original))
+    return data
+
+
+def as_words(tensor: Tensor) -> Tensor:
+    """The bits of each element, as integers."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.resolve_neg().view(_WORDS[tensor.element_size()])
+
+
+def same_bits(left: Tensor, right: Tensor) -> bool:
+    if (left.shape, left.dtype, left.device) != (right.shape, right.dtype, right.device):
+        return False
+    return left.is_meta or torch.equal(as_words(left), as_words(right))
+
+
+def extent(sizes: Sequence[int], strides: Sequence[int], offset: int) -> int:
+    """One past the last element of a storage that a layout reaches."""
+    if 0 in sizes:
+        return offset
+    return offset + 1 + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+
+
+def covered_bytes(tensors: Sequence[Tensor]) -> Tensor:
+    """A mask of the bytes that these tensors occupy in their one storage."""
+    mask = torch.zeros_like(whole_storage(tensors[0]), dtype=torch.bool)
+    for tensor in tensors:
+        width = tensor.element_size()
+        strides = [*(step * width for step in tensor.stride()), 1]
+        mask.as_strided([*tensor.shape, width], strides, tensor.storage_offset() * width).fill_(1)
+    return mask

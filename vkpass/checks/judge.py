@@ -1,0 +1,133 @@
+"""The verdict on one pass on one graph: diff, proof, numbers, regions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+from torch.fx import GraphModule
+
+from vkpass.capture.editing import Edit
+from vkpass.capture.example import Example
+from vkpass.capture.sizes import DynamicSizes
+from vkpass.checks.regions import check_regions
+from vkpass.differ import diff
+from vkpass.numeric.harness import Evidence, Settings, examine
+from vkpass.numeric.recipes import FEW_TRIALS
+from vkpass.numeric.subjects import GraphSubject
+from vkpass.prover import prove
+from vkpass.results import Counterexample, Finding, Kind, Step, Verdict
+
+
+@dataclass
+class Judge:
+    """Judges edits one by one, and collects the faults that were there before them."""
+
+    settings: Settings = field(default_factory=Settings)
+    differentiate: bool = False
+    """Compare gradients too: for a graph that autograd has not been through yet."""
+    guards_are_checked: bool = False
+    """True in a real compile, where Dynamo checks a guard that a pass adds."""
+    inherited: list[Finding] = field(default_factory=list)
+
+    def __call__(self, edit: Edit, example: Example) -> Step:
+        step = Step(edit.name, Verdict.UNCHANGED, graph=edit.graph, notes=list(edit.notes))
+        step.before, step.after = edit.before, edit.after
+        if edit.after is None:
+            assert edit.crash is not None
+            step.add(edit.crash)
+            return step
+        step.diff = diff(edit.before, edit.after)
+        if edit.fired:
+            self._compare(step, edit, replace(example, sizes=self._sizes(edit)))
+        if edit.new_guards and not self.guards_are_checked and step.verdict != Verdict.REFUTED:
+            step.add(self.settings.declarations.waived(self._guard_finding(edit, example)))
+        for finding in step.findings:
+            if finding.kind in (Kind.VALUE, Kind.PRECISION) and edit.graph.startswith("backward"):
+                finding.kind = Kind.GRADIENT
+        return step
+
+    def _sizes(self, edit: Edit) -> DynamicSizes | None:
+        checked = edit.sizes and self.guards_are_checked
+        return edit.sizes.also_assuming(edit.new_guards) if edit.sizes and checked else edit.sizes
+
+    def _compare(self, step: Step, edit: Edit, example: Example) -> None:
+        before, after = step.before, step.after
+        new_guards = () if self.guards_are_checked else edit.new_guards
+        internal = _saved_for_backward(before)
+        settings = replace(self.settings, new_guards=new_guards, internal_outputs=internal)
+        proved = self._prove(step, edit, example)
+        step.verdict = Verdict.PROVED if proved else Verdict.TESTED
+        if example.has_data:
+            wanted = [name for name in settings.trials if not proved or name in FEW_TRIALS]
+            subjects = (
+                GraphSubject(module, settings.declarations, differentiate=self.differentiate)
+                for module in (before, after)
+            )
+            self._record(step, examine(*subjects, example, replace(settings, trials=wanted)))
+        if not proved and step.verdict == Verdict.TESTED:
+            self._record(step, check_regions(before, after, example, settings))
+        if step.verdict == Verdict.TESTED and not step.runs:
+            step.add(Finding(Kind.NOT_CHECKED, "not proved, and nothing ran", Verdict.UNKNOWN))
+        if step.verdict != Verdict.PROVED:
+            step.assumptions.clear()
+
+    def _prove(self, step: Step, edit: Edit, example: Example) -> bool:
+        # The prover reads sizes from the ShapeEnv, so it would lean on any guard added since.
+        now = DynamicSizes.of(edit.before)
+        known = set(edit.sizes.conditions) if edit.sizes else set()
+        added = [c for c in now.conditions if c not in known] if now else []
+        if added and not self.guards_are_checked:
+            return False
+        if self.differentiate:  # equal values can have other gradients, as `detach` shows
+            return False
+        proof = prove(
+            step.before,
+            step.after,
+            inputs=example.values,
+            donated=example.donated,
+            declarations=self.settings.declarations,
+            exact=self.settings.exact,
+        )
+        step.assumptions = [*proof.assumptions, *(f"the guard {guard} holds" for guard in added)]
+        return proof.proved
+
+    def _record(self, step: Step, evidence: Evidence) -> None:
+        step.runs += evidence.runs
+        step.notes += [note for note in evidence.notes if note not in step.notes]
+        step.device = evidence.device if evidence.runs else step.device
+        for finding in evidence.findings:
+            if step.verdict == Verdict.PROVED and finding.verdict == Verdict.UNKNOWN:
+                step.notes.append(f"the proof stands alone, as {finding.message}")
+            else:
+                step.add(finding)
+        known = {finding.message for finding in self.inherited}
+        self.inherited += [f for f in evidence.inherited if f.message not in known]
+
+    def _guard_finding(self, edit: Edit, example: Example) -> Finding:
+        assert edit.sizes is not None
+        pinned = _pinned_symbols(edit.new_guards)
+        for symbol in (symbol for symbol in edit.sizes.symbols if symbol in pinned):
+            name, size = edit.sizes.name(symbol, example.names), edit.sizes.traced[symbol]
+            for other in edit.sizes.neighbours(symbol):
+                message = (
+                    f"the pass pinned {name} to {size}: torch.compile recompiles for every other "
+                    "size, and a runtime that drops guards runs code that was made for this one"
+                )
+                trial = Counterexample(f"{name} = {other[symbol]}", self.settings.seed)
+                return Finding(Kind.PINNED_SIZE, message, counterexample=trial)
+        guards = ", ".join(map(str, edit.new_guards))
+        return Finding(Kind.NEW_GUARD, f"the pass added the guard {guards}", verdict=None)
+
+
+def _pinned_symbols(guards: Sequence[Any]) -> set[Any]:
+    equations = [guard for guard in guards if isinstance(guard, sympy.Eq)]
+    return {eq.lhs for eq in equations if eq.lhs.is_Symbol and eq.rhs.is_Integer}
+
+
+def _saved_for_backward(module: GraphModule) -> list[str]:
+    output = module.graph.output_node()
+    visible, results = output.meta.get("user_visible_output_idxs"), output.args[0]
+    if not visible or not isinstance(results, list | tuple):
+        return []
+    return [f"output[{position}]" for position in range(len(results)) if position not in visible]

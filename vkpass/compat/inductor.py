@@ -1,0 +1,162 @@
+"""Driving Dynamo and Inductor as far as a custom-pass hook, and no further."""
+
+import copy
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from vkpass.compat import patched, private
+from vkpass.results import UsageError
+
+config = private("torch._inductor.config")
+CustomGraphModulePass = private("torch._inductor.custom_graph_pass:CustomGraphModulePass")
+CustomInferenceAwareGraphPass = private(
+    "torch._inductor.custom_graph_pass:CustomInferenceAwareGraphPass"
+)
+_V = private("torch._inductor.virtualized:V")
+_guards = private("torch._guards")
+
+Hook = Callable[[GraphModule, bool], None]
+"""Gets each graph as a custom pass would, subgraphs first, and whether it is the outermost."""
+
+GraphCompiler = Callable[[Callable[[Hook], None], str], Callable[..., Any]]
+"""Gets a function that runs Inductor up to a hook, and the graph's role. Returns its runner."""
+
+# A cache hit would skip the passes.
+_INDUCTOR_SETTINGS = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+_AUTOGRAD_SETTINGS = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+# Past a recompile limit, or after a suppressed error, Dynamo would run the model uncompiled.
+# An unspecialised float can restart the compile, which would run the passes twice.
+_DYNAMO_SETTINGS = {
+    "recompile_limit": 1024,
+    "accumulated_recompile_limit": 1 << 20,
+    "suppress_errors": False,
+    "specialize_float": True,
+}
+
+
+class _ReachedHook(BaseException):
+    """Stops Inductor. An `Exception` would come back wrapped."""
+
+
+def _fresh_entry(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A wrapper with a code object of its own, so that no Dynamo cache entry fits it."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return types.FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
+
+
+@contextmanager
+def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Callable[..., Any]]:
+    """`torch.compile(function, **options)` past every cache, leaving nothing behind in Dynamo."""
+    frames = private("torch._dynamo.convert_frame:input_codes")
+    reset_code = private("torch._C._dynamo.eval_frame:reset_code")
+    pgo = private("torch._dynamo.pgo")
+    seen: dict[int, types.CodeType] = {}
+    with ExitStack() as stack:
+        stack.enter_context(config.patch(_INDUCTOR_SETTINGS))
+        stack.enter_context(private("torch._functorch.config").patch(_AUTOGRAD_SETTINGS))
+        stack.enter_context(private("torch._dynamo.config").patch(_DYNAMO_SETTINGS))
+        stack.enter_context(patched(frames, "add", lambda code: seen.setdefault(id(code), code)))
+        # The sizes seen here must not turn the user's later compiles dynamic.
+        blank = copy.copy(pgo.get_code_state())
+        blank.clear()
+        stack.enter_context(patched(pgo, "_CODE_STATE", blank))
+        # A backward graph is compiled on first use, and should see this thread's settings.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        try:
+            yield torch.compile(_fresh_entry(function), **options)
+        finally:
+            for code in seen.values():
+                reset_code(code)
+
+
+def _run_until(setting: str, root: GraphModule, passes: Callable[[], Any], hook: Hook) -> None:
+    subgraphs = {id(module) for module in root.modules() if module is not root}
+
+    def at_hook(graph: Graph) -> None:
+        assert graph.owning_module is not None
+        outermost = id(graph.owning_module) not in subgraphs
+        hook(graph.owning_module, outermost)
+        if outermost:
+            raise _ReachedHook
+
+    with suppress(_ReachedHook), config.patch({setting: at_hook}):
+        passes()
+        raise UsageError(f"the Inductor settings in force never call {setting}")
+
+
+def pre_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
+    """A Dynamo backend that stops at `pre_grad_custom_pass`."""
+    run_passes = private("torch._inductor.compile_fx:_recursive_pre_grad_passes")
+
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        def advance(hook: Hook) -> None:
+            with _V.set_fake_mode(_guards.detect_fake_mode(inputs)):
+                _run_until("pre_grad_custom_pass", module, lambda: run_passes(module, inputs), hook)
+
+        return compiler(advance, "forward")
+
+    return backend
+
+
+def post_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
+    """A Dynamo backend that stops at `post_grad_custom_post_pass`, forward and backward."""
+    compile_fx = private("torch._inductor.compile_fx:compile_fx")
+    boxed = private("torch._functorch.aot_autograd:make_boxed_func")
+
+    def inner(module: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Callable[..., Any]:
+        def advance(hook: Hook) -> None:
+            advance_to_post_grad(module, inputs, kwargs.get("is_inference", False), hook)
+
+        return boxed(compiler(advance, "backward" if kwargs.get("is_backward") else "forward"))
+
+    return lambda module, inputs: compile_fx(module, inputs, inner_compile=inner)
+
+
+def advance_to_post_grad(
+    module: GraphModule, inputs: Sequence[Any], is_inference: bool, hook: Hook
+) -> None:
+    """What Inductor does to an AOT graph before the hook, less its logging and caching."""
+    compile_fx = "torch._inductor.compile_fx"
+    with private("torch.utils._python_dispatch:_disable_current_modes")():
+        private(f"{compile_fx}:view_to_reshape")(module)
+        with torch.no_grad():
+            fake_mode = private(f"{compile_fx}:fake_tensor_prop")(module, inputs)
+        private(f"{compile_fx}:_recursive_record_original_output_strides")(module)
+        run_passes = private(f"{compile_fx}:_recursive_post_grad_passes")
+        with _V.set_fake_mode(fake_mode):
+            _run_until(
+                "post_grad_custom_post_pass",
+                module,
+                lambda: run_passes(module, is_inference=is_inference),
+                hook,
+            )
+
+
+@contextmanager
+def hook_surroundings(fake_mode: Any) -> Iterator[None]:
+    """What a pass finds in an Inductor hook: a fake mode that is set, but not active."""
+    with _V.set_fake_mode(fake_mode), _guards.tracing(_guards.TracingContext(fake_mode)):
+        yield
+
+
+def sort_topologically(graph: Graph) -> None:
+    private("torch._inductor.pattern_matcher:stable_topological_sort")(graph)
+
+
+def is_pattern_pass(value: Any) -> bool:
+    return isinstance(value, private("torch._inductor.pattern_matcher:PatternMatcherPass"))
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The exception that Dynamo wrapped."""
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error

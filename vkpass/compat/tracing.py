@@ -1,0 +1,124 @@
+"""`make_fx` on fake tensors, module internals, and what a `ShapeEnv` has assumed."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from vkpass.compat import patched, private
+from vkpass.compat.core import FakeTensorMode, LazyGraphModule
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", *MODULE_TABLES}
+
+
+def fake_inputs(tensors: Sequence[torch.Tensor], dynamic: Sequence[bool]) -> tuple[Any, list[Any]]:
+    """A fake mode and fakes of `tensors`. Dimensions under `mark_dynamic` are always symbolic."""
+    source = private("torch._dynamo.source:ConstantSource")
+    kinds = symbolic_shapes.DimDynamic
+    mode = FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
+    fakes = []
+    for position, (tensor, all_dynamic) in enumerate(zip(tensors, dynamic, strict=True)):
+        marked = getattr(tensor, "_dynamo_dynamic_indices", ())
+        fixed = getattr(tensor, "_dynamo_static_indices", ())
+        default = kinds.DUCK if all_dynamic else kinds.STATIC
+        sizes = [
+            kinds.DUCK if dim in marked else kinds.STATIC if dim in fixed else default
+            for dim in range(tensor.dim())
+        ]
+        if kinds.DUCK in sizes:
+            context: Any = symbolic_shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
+            name = source(f"input{position}")
+            fakes.append(mode.from_tensor(tensor, source=name, symbolic_context=context))
+        else:
+            fakes.append(mode.from_tensor(tensor, static_shapes=True))
+    return mode, fakes
+
+
+def trace_fakes(
+    function: Callable[..., Any], fakes: Sequence[Any], annotate: Callable[[Node], None]
+) -> GraphModule:
+    """Trace `function(*fakes)`, showing each new node to `annotate` while its caller is live."""
+    tracer = private("torch.fx.experimental.proxy_tensor:PythonKeyTracer")
+    create_node = tracer.create_node
+
+    def create_annotated(*args: Any, **kwargs: Any) -> Node:
+        node = create_node(*args, **kwargs)
+        annotate(node)
+        return node
+
+    symbolic = any(symbolic_shapes.free_symbols(fake) for fake in fakes)
+    mode: Any = "symbolic" if symbolic else "fake"
+    lazily = private("torch.fx._lazy_graph_module:_use_lazy_graph_module")
+    with patched(tracer, "create_node", create_annotated), lazily(True):
+        return make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(*fakes)
+
+
+def node_of(tensor: torch.Tensor) -> Node:
+    """The node behind a tensor of the trace in progress."""
+    proxies = private("torch.fx.experimental.proxy_tensor")
+    return proxies.get_proxy_slot(tensor, proxies.get_proxy_mode().tracer).proxy.node
+
+
+def lazy_module(attributes: dict[str, Any], graph: Graph) -> GraphModule:
+    """A module that generates its code only if it is called or printed."""
+    return LazyGraphModule(attributes, graph)
+
+
+def keep_structure(graph: Graph, names: list[str], arguments: Any, results: Any) -> None:
+    """Make a flat graph take and return the pytrees that the two specs describe."""
+    info = private("torch.fx.graph:_PyTreeInfo")(names, arguments, results)
+    graph.set_codegen(private("torch.fx.graph:_PyTreeCodeGen")(info))
+
+
+def rename(node: Node, name: str) -> None:
+    node._rename(name)
+
+
+def dynamic_marks(tensor: torch.Tensor) -> dict[str, Any]:
+    """What `mark_dynamic` and its kin have recorded on a tensor."""
+    return {key: value for key, value in vars(tensor).items() if "_dynamo_" in key}
+
+
+@contextmanager
+def autograd_untouched(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Keep version counters, so that a backward pass that the user has pending still runs."""
+    tracked = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    with private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")(tracked):
+        yield
+
+
+def expression(size: Any) -> Any:
+    """The sympy form of a size, after what the `ShapeEnv` has learnt so far."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def shape_env_of(size: torch.SymInt) -> Any:
+    return size.node.shape_env
+
+
+def traced_values(shape_env: Any) -> dict[Any, int]:
+    """The value that each backed symbol had in the trace."""
+    values = getattr(shape_env, "backed_var_to_val", None)
+    values = shape_env.var_to_val if values is None else values
+    return {symbol: int(value) for symbol, value in values.items() if value.is_Integer}
+
+
+def assumed(shape_env: Any) -> list[Any]:
+    """Every condition on backed symbols: guards, ranges, and symbols that were replaced."""
+    traced = traced_values(shape_env)
+    conditions = [guard.expr for guard in shape_env.guards]
+    for symbol in traced:
+        if symbol in shape_env.replacements:
+            conditions.append(sympy.Eq(symbol, shape_env.replacements[symbol], evaluate=False))
+        if (bounds := shape_env.var_to_range.get(symbol)) is not None:
+            if bounds.lower.is_Integer:
+                conditions.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
+            if bounds.upper.is_Integer:
+                conditions.append(sympy.Le(symbol, bounds.upper, evaluate=False))
+    return [c for c in dict.fromkeys(conditions) if c.free_symbols <= traced.keys()]

@@ -1,0 +1,42 @@
+"""A failing run as plain data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_max_pool2d
+
+from vkpass.capture.example import describe
+from vkpass.numeric.metrics import as_real
+from vkpass.results import Counterexample
+
+_MAP_SIZE = (32, 64)
+_SHOWN_VALUES = 8
+
+
+def counterexample(
+    trial: str, seed: int, names: Sequence[str], values: Sequence[Any]
+) -> Counterexample:
+    described = [f"{name}: {_summary(value)}" for name, value in zip(names, values, strict=True)]
+    return Counterexample(trial, seed, described, inputs=tuple(values))
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, Tensor) and not value.is_meta and 0 < value.numel() <= _SHOWN_VALUES:
+        numbers = as_real(value.detach().to_dense()).flatten().tolist()
+        return f"{describe(value)} = [{', '.join(f'{number:.4g}' for number in numbers)}]"
+    return describe(value)
+
+
+def locate(example: Counterexample, label: str, expected: Any, actual: Any, error: Tensor) -> None:
+    """Add the worst element of one tensor, and a picture of where its error lies."""
+    index = tuple(int(i) for i in torch.unravel_index(error.argmax(), error.shape))
+    example.where, example.index = label, list(index)
+    example.expected, example.actual = (
+        repr(as_real(torch.as_tensor(value))[index].item()) for value in (expected, actual)
+    )
+    rows = error.double().reshape(-1, error.shape[-1] if error.dim() else 1)
+    size = tuple(map(min, rows.shape, _MAP_SIZE))
+    cells = adaptive_max_pool2d(rows[None] / rows.max().clamp(min=1e-300), size)[0]  # type: ignore[arg-type]
+    example.error_map = [[round(cell, 3) for cell in row] for row in cells.nan_to_num(1).tolist()]

@@ -1,0 +1,229 @@
+"""Drawing new values into the layouts of an example."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vkpass.capture.example import Example
+from vkpass.capture.sizes import Assignment, SymbolicLayout, evaluate
+from vkpass.capture.tensors import by_storage, dress_like, extent, is_plain
+from vkpass.compat.core import storage_id
+from vkpass.numeric.indices import is_integer
+from vkpass.numeric.recipes import Recipe, with_specials
+from vkpass.numeric.subjects import fresh_copies
+from vkpass.numeric.widening import widened_storage
+from vkpass.ops.declarations import Domain
+
+_SAMPLE = 4096
+_LARGEST_TYPICAL = 1e4  # beyond it the values are a mask, not a scale
+_MOST_ELEMENTS = 1 << 22
+
+
+def is_float(value: Any) -> bool:
+    return is_plain(value) and value.numel() > 0 and not is_integer(value)
+
+
+def activations(example: Example) -> list[int]:
+    """The inputs that get extreme values. Tiny weights and scales would only flush all to zero."""
+    floats = [i for i, v in enumerate(example.values) if is_float(v) and v.element_size() > 1]
+    given = [i for i in floats if i not in example.weights]
+    for group in (given, floats):
+        for wanted in (lambda t: t.dim() > 1, lambda t: t.numel() > 1):
+            if found := [i for i in group if wanted(example.values[i])]:
+                return found
+    return floats
+
+
+class Drawer:
+    """One seeded draw. Each method returns new values for every input."""
+
+    def __init__(self, example: Example, seed: int) -> None:
+        self._example, self._seed = example, seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def _generator(self, tensor: Tensor) -> torch.Generator:
+        if tensor.device not in self._generators:
+            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._seed)
+        return self._generators[tensor.device]
+
+    def _noise(self, tensor: Tensor) -> Tensor:
+        dtype = torch.float64 if tensor.element_size() >= 8 else torch.float32
+        generator = self._generator(tensor)
+        return torch.randn(tensor.shape, generator=generator, device=tensor.device, dtype=dtype)
+
+    def _fill(self, values: list[Any], draw: Callable[[int, Tensor], Tensor | None]) -> list[Any]:
+        with torch.no_grad():
+            for position, value in enumerate(values):
+                if is_plain(value) and value.numel():
+                    target = _without_repeats(value)
+                    drawn = draw(position, target)
+                    if drawn is not None:
+                        domain = self._example.domains.get(position)
+                        target.copy_(self._within(drawn, domain, target) if domain else drawn)
+        return values
+
+    def by_recipe(
+        self,
+        recipe: Recipe,
+        *,
+        indices: Collection[int] = (),
+        fixed: Collection[int] = (),
+        special: Collection[int] = (),
+        values: list[Any] | None = None,
+    ) -> list[Any]:
+        """`fixed` integers keep their values, and `special` floats get NaN and infinity."""
+        example = self._example
+        focus = activations(example)
+
+        def draw(position: int, target: Tensor) -> Tensor | None:
+            generator = self._generator(target)
+            if is_integer(target):
+                if position in example.domains:
+                    return torch.full_like(target, math.nan, dtype=torch.float64)
+                if not recipe.integers or position in fixed:
+                    return None
+                return self._shuffled(target) if position in indices else self._integers(target)
+            if recipe.activations and position in focus:
+                drawn = recipe.activations(self._noise(target), generator)
+            else:
+                drawn = self._like(example.values[position], target, recipe.any_sign)
+            if target.is_complex():
+                return torch.complex(drawn, self._noise(target) * drawn.abs().mean())
+            largest = torch.finfo(target.dtype).max
+            drawn = drawn.clamp_(-largest, largest)
+            return with_specials(drawn, generator) if position in special else drawn
+
+        return self._fill(fresh_copies(example.values) if values is None else values, draw)
+
+    def _like(self, original: Tensor, target: Tensor, any_sign: bool) -> Tensor:
+        flat = _without_repeats(original.detach()).flatten()
+        sample = flat[:: 1 + len(flat) // _SAMPLE]
+        sample = sample.abs() if sample.is_complex() else sample.double()
+        sizes = sample.abs()[(sample != 0) & (sample.abs() < _LARGEST_TYPICAL)]
+        scale = float(sizes.median()) if len(sizes) else 1.0
+        noise = self._noise(target)
+        if not any_sign and len(sizes) and bool((sample > 0).all()):
+            return (noise * 0.4).exp() * scale
+        return noise * (scale * 1.5 if len(sizes) else 1.0)  # the median of |randn| is 0.67
+
+    def _integers(self, target: Tensor) -> Tensor:
+        if target.dtype == torch.bool:
+            return self._noise(target) > 0
+        limits = torch.iinfo(target.dtype)
+        spread = min(max(float(target.double().abs().max()), 9.0), 2.0**31)
+        drawn = (self._noise(target).double() * spread / 2).round()
+        # A zero divisor would void the whole trial, so zeros appear only where there were some.
+        if bool((target != 0).all()):
+            drawn[drawn == 0] = 1
+        return (drawn if limits.min < 0 else drawn.abs()).clamp(limits.min, limits.max)
+
+    def _shuffled(self, target: Tensor) -> Tensor | None:
+        if not target.is_cpu:  # a bad index would leave the device unusable
+            return None
+        order = torch.randperm(target.numel(), generator=self._generator(target))
+        return target.flatten()[order].view(target.shape)
+
+    def _within(self, drawn: Tensor, domain: Domain, target: Tensor) -> Tensor:
+        lowest, highest = domain
+        low = lowest if math.isfinite(lowest) else min(highest, 0.0) - 4
+        high = highest if math.isfinite(highest) else max(lowest, 0.0) + 4
+        generator = self._generator(target)
+        share = torch.rand(drawn.shape, generator=generator, device=drawn.device).double()
+        if is_integer(target):
+            inside = (math.ceil(low) + share * (math.floor(high) - math.ceil(low) + 1)).floor()
+        else:
+            inside = low + share * (high - low)
+        # Rounding to the dtype must not carry a value out of the domain.
+        candidates = [value.to(target.dtype).double() for value in (drawn, inside)]
+        fits = [(value >= lowest) & (value <= highest) for value in candidates]
+        fits[0] &= drawn.isfinite()
+        fallback = torch.where(fits[1], candidates[1], (low + high) / 2)
+        return torch.where(fits[0], candidates[0], fallback)
+
+    def jittered(self, values: Sequence[Any]) -> list[Any]:
+        """Nearby values, with the same zeros, signs and scales."""
+
+        def draw(position: int, target: Tensor) -> Tensor | None:
+            if is_integer(target):
+                return None
+            if target.is_complex():
+                return target * (1 + 0.05 * self._noise(target))
+            limit = torch.finfo(target.dtype).max
+            moved = target.double() * (1 + 0.05 * self._noise(target))
+            return torch.where(moved.abs() <= limit, moved, target.double())
+
+        return self._fill(fresh_copies(values), draw)
+
+    def perturbed(self, values: Sequence[Any], amount: float | None, *, wide: bool) -> list[Any]:
+        """Each float moved by a relative `amount`, or else by about a rounding of its own dtype."""
+
+        def draw(position: int, target: Tensor) -> Tensor | None:
+            own = values[position]
+            if is_integer(target) or (amount is None and own.element_size() == 1):
+                return None
+            rounding = torch.finfo(own.dtype).eps * (0.5 if wide else 1.0)
+            step = self._noise(target).double() * (amount or rounding)
+            return target * (1 + step)
+
+        copies = fresh_copies(values, widened_storage) if wide else fresh_copies(values)
+        return self._fill(copies, draw)
+
+
+def resized(example: Example, assignment: Assignment) -> list[Any] | None:
+    """The example at other dynamic sizes, its values repeated. None if that is no valid layout."""
+    assert example.sizes is not None
+    described = list(zip(example.values, example.sizes.inputs, strict=True))
+    layouts = {
+        id(value): symbolic.at(assignment)
+        if isinstance(symbolic, SymbolicLayout)
+        else (list(value.shape), list(value.stride()), value.storage_offset())
+        for value, symbolic in described
+        if is_plain(value)
+    }
+    groups = by_storage(example.values)
+    needed = {
+        key: max(extent(*layouts[id(tensor)]) * tensor.element_size() for tensor in group)
+        for key, group in groups.items()
+    }
+    had = sum(group[0].untyped_storage().nbytes() for group in groups.values())
+    if sum(needed.values()) > max(4 * had, _MOST_ELEMENTS):
+        return None
+    storages = {
+        key: torch.zeros(needed[key], dtype=torch.uint8, device=group[0].device).untyped_storage()
+        for key, group in groups.items()
+    }
+    values = []
+    for value, symbolic in described:
+        if not is_plain(value):
+            values.append(value if symbolic is None else evaluate(symbolic, assignment))
+            continue
+        sizes, strides, offset = layouts[id(value)]
+        made = value.new_empty(0).detach().set_(storages[storage_id(value)], offset, sizes, strides)
+        if _may_overlap(made) and not _may_overlap(value):
+            return None
+        if made.numel() and value.numel():
+            source = value.detach()
+            for dim, size in enumerate(_without_repeats(made).shape):
+                picks = torch.arange(size, device=value.device) % value.shape[dim]
+                source = source[(slice(None),) * dim + (picks,)]
+            _without_repeats(made).copy_(source)
+        values.append(dress_like(made, value))
+    return values
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor takes writes only through one of its repeats."""
+    return tensor.detach()[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    reach = 1
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step:
+            if step < reach:
+                return True
+            reach += step * (size - 1)
+    return False

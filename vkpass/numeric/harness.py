@@ -1,0 +1,286 @@
+"""Run a reference and a candidate on each trial, and turn differences into findings."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from vkpass import kernels
+from vkpass.capture.example import Example
+from vkpass.capture.invocation import GRADIENT
+from vkpass.capture.tensors import tensors_in
+from vkpass.numeric import structure
+from vkpass.numeric.attribution import attribute
+from vkpass.numeric.conditions import POISONS, Conditions, Outcome
+from vkpass.numeric.counterexample import counterexample, locate
+from vkpass.numeric.duel import Duel, Pair
+from vkpass.numeric.metrics import Fault, as_real
+from vkpass.numeric.observers import NearOverflow, is_near_overflow
+from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, REDRAWN, SIZES
+from vkpass.numeric.subjects import Subject, random_state_kept
+from vkpass.numeric.trials import IntegerRoles, Trial, trials
+from vkpass.ops.declarations import Declarations
+from vkpass.results import Finding, Kind, OutOfBounds, Undecidable, Verdict, brief
+
+_CONFIRMING_DRAWS = 3
+_NUMERIC = (Kind.VALUE, Kind.PRECISION, Kind.BITS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    exact: bool = False
+    seed: int = 0
+    declarations: Declarations = field(default_factory=Declarations)
+    trials: Collection[str] = ALL_TRIALS
+    """Names from `recipes`."""
+    ignore: Collection[Kind] = ()
+    """Differences that are known to be harmless here. Ignoring `RANDOM_STREAM` leaves the values
+    of a program that draws random numbers unchecked, and a warning says so."""
+    internal_outputs: Collection[str] = ()
+    """Outputs that only a backward graph reads, so that their aliasing does not count."""
+    new_guards: Sequence[Any] = ()
+    """Guards that the candidate added. Sizes that break them are tried first."""
+
+
+@dataclass
+class Evidence:
+    findings: list[Finding] = field(default_factory=list)
+    """Charged to the candidate. One with the verdict `unknown` says why nothing was decided."""
+    runs: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    inherited: list[Finding] = field(default_factory=list)
+    """Faults of the reference itself."""
+    device: str = "cpu"
+
+    @property
+    def refuted(self) -> bool:
+        return any(finding.verdict == Verdict.REFUTED for finding in self.findings)
+
+
+def examine(
+    reference: Subject, candidate: Subject, example: Example, settings: Settings
+) -> Evidence:
+    """Stop at the first trial that refutes. `example` must hold real tensors."""
+    with random_state_kept(), kernels.cpu_triton():
+        return _Examination(Pair(reference, candidate, example, settings.exact), settings).run()
+
+
+class _Examination:
+    def __init__(self, pair: Pair, settings: Settings) -> None:
+        self.pair, self.settings, self.evidence = pair, settings, Evidence()
+        self._roles = IntegerRoles(fixed=set(range(len(pair.example.values))))
+        self._informative = self._resized = self._unsettled = False
+        self._opaque: set[str] = set()
+        self._known_lies: set[tuple[str, str]] = set()
+
+    def run(self) -> Evidence:
+        example, settings, evidence = self.pair.example, self.settings, self.evidence
+        wanted = trials(example, settings.trials, settings.seed, self._roles, settings.new_guards)
+        for number, trial in enumerate(wanted):
+            duel = self._duel(trial, 0, POISONS[number % 2])
+            going_on = self._settle(trial, duel)
+            self._unsettled |= duel.widened
+            self._note(*duel.limits())
+            if not going_on or evidence.refuted:
+                break
+        else:
+            self._check_coverage()
+        if self._unsettled and self._opaque:
+            # An op may keep state, which a float64 run must not be the last to touch.
+            self.pair.reference.run(example.values, Conditions(settings.seed))
+        device = next((t.device.type for t in tensors_in(example.values) if not t.is_cpu), "cpu")
+        interpreted = device == "cpu" and any(name.startswith("Triton") for name in self._opaque)
+        evidence.device = "cpu, Triton interpreted" if interpreted else device
+        return evidence
+
+    def _duel(self, trial: Trial, draw: int, poison: int) -> Duel:
+        conditions = Conditions(self.settings.seed + draw, poison, audit=trial.audit)
+        return Duel(self.pair, trial.draw(draw), conditions)
+
+    def _settle(self, trial: Trial, duel: Duel) -> bool:
+        """Record what one trial shows. False if further trials would be of no use."""
+        expected, actual = duel.expected, duel.actual
+        self._opaque |= expected.opaque | actual.opaque
+        if expected.error is not None:
+            if trial.name == GIVEN:
+                self._reference_failed(trial, duel)
+            return trial.name != GIVEN  # otherwise the drawn inputs were not valid
+        if trial.name in (GIVEN, REDRAWN.name):
+            self._inherit(trial, duel, *expected.audit.values())
+            self._known_lies.update(expected.audit)
+        elif expected.audit.keys() - self._known_lies:
+            return True  # as above: the original breaks only on these sizes
+        if trial.name == GIVEN:
+            self._roles.indices = expected.index_inputs | actual.index_inputs
+            self._roles.fixed = expected.fixed_inputs | actual.fixed_inputs
+        if isinstance(actual.error, Undecidable):
+            self._undecided(Kind.NOT_CHECKED, str(actual.error), actual)
+            return False
+        for finding in self._differences(trial, duel):
+            self._charge(finding, trial, duel)
+            if self.evidence.refuted:
+                break
+        if actual.error is None:
+            self.evidence.runs.append(trial.name)
+            self._resized |= trial.resized
+            self._informative |= _says_something(duel.seen[0], expected)
+        for op in sorted(expected.referenced | actual.referenced):
+            self._note(f"{op} was tested through its reference implementation, not its kernel")
+        return True
+
+    def _differences(self, trial: Trial, duel: Duel) -> Iterator[Finding]:
+        expected, actual, example = duel.expected, duel.actual, self.pair.example
+        if actual.error is not None:
+            yield _failure(actual.error)
+            return
+        mismatches = [
+            *structure.layout_mismatches(*duel.seen),
+            *structure.aliasing_mismatches(
+                expected, actual, example, self.settings.internal_outputs
+            ),
+        ]
+        # A shape or an op that lies explains a wrong value, and strides rarely do.
+        late = [m for m in mismatches if m.kind in (Kind.STRIDES, Kind.ALIASING)]
+        yield from (self._from_mismatch(m, trial, duel) for m in mismatches if m not in late)
+        yield from (finding for key, finding in actual.audit.items() if key not in expected.audit)
+        effects = structure.effect_mismatches(expected, actual)
+        yield from (self._from_mismatch(mismatch, trial, duel) for mismatch in effects)
+        if Kind.RANDOM_STREAM in self.settings.ignore and (
+            expected.drew_random or actual.drew_random
+        ):
+            message = "the two sides draw different random numbers, so values were not compared"
+            yield Finding(Kind.NOT_CHECKED, message, verdict=None)
+        else:
+            yield from self._value_differences(trial, duel)
+        yield from (self._from_mismatch(mismatch, trial, duel) for mismatch in late)
+        for name, how in actual.stale.items():
+            if trial.name == GIVEN and name not in expected.stale:
+                yield Finding(Kind.STALE_METADATA, f'meta["val"] {how}', verdict=None, node=name)
+
+    def _value_differences(self, trial: Trial, duel: Duel) -> Iterator[Finding]:
+        fresh: dict[int, Duel] = {}
+
+        def repeats(label: str, draw: int) -> bool:
+            if draw not in fresh:
+                fresh[draw] = self._duel(trial, draw, duel.conditions.poison)
+            again = fresh[draw]
+            if again.expected.error or again.actual.error:
+                return again.expected.error is None
+            differs = label in again.unequal()
+            return differs and again.fault(label, finite_inputs=trial.finite) is not None
+
+        for label in duel.unequal():
+            fault = duel.fault(label, finite_inputs=trial.finite)
+            if duel.leaves_undefined(label) and label not in self.settings.internal_outputs:
+                message = f"{label} depends on memory that nobody wrote, even before any pass"
+                self._inherit(trial, duel, Finding(Kind.UNINITIALISED, message, Verdict.UNKNOWN))
+            if fault is None:
+                continue
+            finding = self._from_fault(label, fault, trial, duel)
+            if duel.reference_is_erratic(label, finite_inputs=trial.finite):
+                if trial.name in (GIVEN, REDRAWN.name):
+                    message = f"{label} changes from one run of the original to the next"
+                    yield replace(
+                        finding, kind=Kind.NONDETERMINISM, message=message, verdict=Verdict.UNKNOWN
+                    )
+            elif fault.certain:
+                yield finding
+            elif trial.large and self._near_overflow(trial, duel):
+                if fault.kind == Kind.NEW_NAN and not trial.extreme:
+                    yield replace(finding, kind=Kind.NEAR_OVERFLOW, verdict=None)
+            elif all(repeats(label, draw + 1) for draw in range(_CONFIRMING_DRAWS)):
+                yield finding
+            elif trial.name == GIVEN:
+                message = f"{finding.message}, but not on nearby inputs"
+                yield replace(finding, message=message, verdict=None)
+
+    def _near_overflow(self, trial: Trial, duel: Duel) -> bool:
+        """True if the trial takes the reference nearer to overflow than the given inputs do."""
+        if trial.extreme:
+            return True
+        counts = []
+        for values in (duel.values, self.pair.example.values):
+            observer = NearOverflow()
+            outcome = self.pair.reference.run(values, Conditions(self.settings.seed), observer)
+            counts.append(observer.count + sum(map(is_near_overflow, tensors_in(outcome.outputs))))
+        return counts[0] > counts[1]
+
+    def _counterexample(self, trial: Trial, duel: Duel) -> Any:
+        return counterexample(trial.name, self.settings.seed, self.pair.example.names, duel.values)
+
+    def _from_mismatch(self, mismatch: structure.Mismatch, trial: Trial, duel: Duel) -> Finding:
+        example = self._counterexample(trial, duel)
+        example.where = mismatch.where
+        return Finding(mismatch.kind, mismatch.message, counterexample=example)
+
+    def _from_fault(self, label: str, fault: Fault, trial: Trial, duel: Duel) -> Finding:
+        kind = fault.kind
+        if kind in _NUMERIC and label.startswith(GRADIENT):
+            kind = Kind.GRADIENT
+        elif kind in _NUMERIC and label.endswith(structure.AFTER_THE_CALL):
+            kind = Kind.MUTATION
+        example = self._counterexample(trial, duel)
+        locate(example, label, duel.seen[0][label], duel.seen[1][label], fault.error)
+        return Finding(kind, f"{label} {fault.message}", counterexample=example)
+
+    def _charge(self, finding: Finding, trial: Trial, duel: Duel) -> None:
+        findings = self.evidence.findings
+        if finding.kind in self.settings.ignore or _is_known(finding, findings):
+            return
+        if finding.verdict == Verdict.REFUTED:
+            finding.counterexample = finding.counterexample or self._counterexample(trial, duel)
+            attribute(finding, duel)
+            if trial.broken_guard is not None:
+                finding.kind = Kind.PINNED_SIZE
+                finding.message += f"; the pass assumed {trial.broken_guard}"
+        finding = self.settings.declarations.waived(finding)
+        if not _is_known(finding, findings):
+            findings.append(finding)
+
+    def _inherit(self, trial: Trial, duel: Duel, *findings: Finding) -> None:
+        for finding in findings:
+            if finding.message not in (known.message for known in self.evidence.inherited):
+                finding.counterexample = self._counterexample(trial, duel)
+                self.evidence.inherited.append(self.settings.declarations.waived(finding))
+
+    def _reference_failed(self, trial: Trial, duel: Duel) -> None:
+        error = duel.expected.error
+        assert error is not None
+        if isinstance(error, OutOfBounds):
+            self._inherit(trial, duel, _failure(error))
+        reason = str(error) if isinstance(error, Undecidable) else brief(error)
+        self._undecided(Kind.NOT_CHECKED, f"the original cannot run here: {reason}", duel.expected)
+
+    def _undecided(self, kind: Kind, message: str, outcome: Outcome | None = None) -> None:
+        node = outcome.node.name if outcome and outcome.node else None
+        self.evidence.findings.append(Finding(kind, message, Verdict.UNKNOWN, node))
+
+    def _check_coverage(self) -> None:
+        if not self._informative:
+            reason = "no run gave a finite result" if self.evidence.runs else "no run finished"
+            self._undecided(Kind.NOT_CHECKED, f"nothing was compared: {reason}")
+        sizes = self.pair.example.sizes
+        if sizes and sizes.symbols and SIZES in self.settings.trials and not self._resized:
+            message = "only the traced sizes were run: no other value that was tried is valid"
+            self.evidence.findings.append(Finding(Kind.NOT_CHECKED, message, verdict=None))
+
+    def _note(self, *notes: str) -> None:
+        self.evidence.notes += [note for note in notes if note not in self.evidence.notes]
+
+
+def _failure(error: Exception) -> Finding:
+    if isinstance(error, OutOfBounds):
+        return Finding(Kind.OUT_OF_BOUNDS, str(error), source=error.source)
+    return Finding(Kind.EXCEPTION, f"it raises where the original does not: {brief(error)}")
+
+
+def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
+    return any((known.kind, known.verdict) == (finding.kind, finding.verdict) for known in findings)
+
+
+def _says_something(seen: dict[str, Any], outcome: Outcome) -> bool:
+    """False if every result is NaN or infinite, which any two programs could agree on."""
+    results = [value for label, value in seen.items() if label in outcome.outputs]
+    floats = [v for v in results if isinstance(v, Tensor) and v.is_floating_point() and v.numel()]
+    return not floats or any(bool(as_real(tensor).isfinite().any()) for tensor in floats)

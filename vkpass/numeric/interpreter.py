@@ -1,0 +1,110 @@
+"""Runs a graph node by node on a `Machine`."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from vkpass.capture.snapshot import attribute, attribute_paths
+from vkpass.capture.tensors import copy_values, is_plain, same_bits, tensors_in
+from vkpass.compat import triton_nodes
+from vkpass.compat.core import CLONED_ARGUMENTS_KEY, HigherOrderOperator
+from vkpass.compat.dispatch import CLONE_OPTIONS
+from vkpass.numeric.machine import Machine
+from vkpass.numeric.widening import widen
+from vkpass.ops.effects import is_operator
+
+Observer = Callable[[Node, Callable[[], Any], dict[Node, Any]], Any]
+"""Gets a node, a function that runs it, and the values so far. Returns the node's value."""
+
+
+class Interpreter:
+    def __init__(self, machine: Machine, observer: Observer | None = None) -> None:
+        self._machine, self._observer = machine, observer
+        self._constants: dict[tuple[int, str], Any] = {}
+        self._device = next((t.device for t in tensors_in(machine.outcome.inputs)), "cpu")
+        machine.run_subgraph = self.run
+
+    def run(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
+        values: dict[Node, Any] = {}
+        remaining = iter(inputs)
+        unread = {node: len(node.users) for node in module.graph.nodes}
+        for node in module.graph.nodes:
+            self._machine.outcome.node = node
+
+            def evaluate(node: Node = node) -> Any:
+                if node.op == "placeholder":
+                    return next(remaining)
+                return self._evaluate(module, node, values)
+
+            value = self._observer(node, evaluate, values) if self._observer else evaluate()
+            if node.op == "output":
+                return value
+            values[node] = value
+            for operand in node.all_input_nodes:
+                unread[operand] -= 1
+                if not unread[operand]:
+                    del values[operand]
+        raise AssertionError("a snapshot always has an output node")
+
+    def _evaluate(self, module: GraphModule, node: Node, values: dict[Node, Any]) -> Any:
+        def load(argument: Any) -> Any:
+            if isinstance(argument, Node):
+                return values[argument]
+            # A graph that was traced with no weights runs where its inputs are.
+            meta = isinstance(argument, torch.device) and argument.type == "meta"
+            return torch.device(self._device) if meta else argument
+
+        if node.op == "get_attr":
+            return self._constant(module, str(node.target))
+        args: Any = map_aggregate(node.args, load)
+        kwargs: Any = map_aggregate(node.kwargs, load)
+        if node.op == "output":
+            return args[0]
+        target: Any = node.target
+        if (cloned := node.meta.get(CLONED_ARGUMENTS_KEY)) is not None and target in CLONE_OPTIONS:
+            kwargs = {**kwargs, CLONE_OPTIONS[target]: tuple(cloned)}
+        if node.op == "call_method":
+            target, args = getattr(args[0], target), args[1:]
+        elif node.op == "call_module":
+            target = attribute(module, target)
+        elif target is triton_nodes.raw_triton_launch or _goes_direct(target):
+            return self._machine.call(target, args, kwargs)
+        with self._machine:
+            return target(*args, **kwargs)
+
+    def note_constants(self, module: GraphModule) -> None:
+        """Record the tensor constants of the outermost graph, and which of them were written."""
+        outcome = self._machine.outcome
+        for path in attribute_paths(module.graph):
+            value = self._constants.get((id(module), path))
+            if is_plain(value):
+                outcome.constants[path] = value
+                if not same_bits(value, attribute(module, path).to(value.dtype)):
+                    outcome.written_constants.add(path)
+
+    def _constant(self, module: GraphModule, path: str) -> Any:
+        """Each run gets its own copy, as a graph may write to a constant."""
+        if (id(module), path) not in self._constants:
+            value = attribute(module, path)
+            if isinstance(value, Tensor):
+                value = copy_values([value.detach()])[0]
+                value = widen(value) if self._machine.conditions.wide else value
+            self._constants[id(module), path] = value
+        return self._constants[id(module), path]
+
+
+def _goes_direct(target: Any) -> bool:
+    """Autograd, autocast and composite ops reach the machine through the dispatcher."""
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled():
+        return False
+    return isinstance(target, HigherOrderOperator) or (is_operator(target) and _is_leaf(target))
+
+
+@cache
+def _is_leaf(op: Any) -> bool:
+    return not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)

@@ -1,0 +1,204 @@
+"""The float64 method, on one tensor. docs/verdicts.md explains it and its constants."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from vkpass.capture.tensors import as_words
+from vkpass.numeric.conditions import FLOAT32, FLOAT64
+from vkpass.results import Kind
+
+POOLED_WIDTH = 64
+ROW_FACTOR = 4
+PEAK_FACTOR = 8
+WIDE_TOLERANCE = {FLOAT64: 1e-6, FLOAT32: 1e-4}
+"""Row-relative error allowed between the two float64 runs, by their least precise op."""
+
+_PROBE_FACTOR = 10
+_FLOAT64_ROUNDING = 1e-12  # sound rewrites of float64 programs reach hundreds of ulps
+_GROSS = 0.1
+
+
+@dataclass
+class Fault:
+    kind: Kind
+    message: str
+    error: Tensor
+    """For each element, how wrong it is."""
+    certain: bool
+    """False if rounding could have caused it by chance, so that it must repeat on fresh draws."""
+
+
+def unequal_bits(reference: Tensor, candidate: Tensor) -> Tensor:
+    """The elements whose bits differ. All NaNs are equal."""
+    differs = as_words(reference) != as_words(candidate)
+    if reference.is_floating_point() or reference.is_complex():
+        differs &= ~(as_real(reference).isnan() & as_real(candidate).isnan())
+    return differs
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Float64 for floats, with complex numbers as pairs. Integers stay exact."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj()).double()
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def distance(left: Tensor, right: Tensor) -> Tensor:
+    gap = (left.double() - right.double()).abs()
+    return gap if left.is_floating_point() else torch.where(left != right, gap.clamp(min=1), 0)
+
+
+def pooled(tensor: Tensor) -> Tensor:
+    """Rows of the last dimension, joined until each is wide enough for stable statistics."""
+    last = tensor.shape[-1] if tensor.dim() else 1
+    width = last * -(-POOLED_WIDTH // last)
+    flat = tensor.flatten()
+    return torch.nn.functional.pad(flat, (0, -len(flat) % width)).view(-1, width)
+
+
+def _l2(errors: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(pooled(errors), dim=1)
+
+
+def _peak(errors: Tensor) -> Tensor:
+    return pooled(errors).amax(1)
+
+
+@dataclass
+class Comparison:
+    """One tensor from four runs, each through `as_real`."""
+
+    dtype: torch.dtype
+    reference: Tensor
+    candidate: Tensor
+    oracle: Tensor
+    """The reference in float64, or the reference itself where there is no such run."""
+    wide_candidate: Tensor | None
+    precision: int
+    """Of the least precise op that the float64 runs do not share."""
+    pure: bool
+    """No op of the float64 runs rounds."""
+    probe: Callable[[float | None], Sequence[Tensor]]
+    """The oracle again, on inputs moved by this relative amount, or else by one rounding."""
+    defined: Tensor | None = None
+
+    def _masked(self, mask: Tensor) -> Tensor:
+        return mask if self.defined is None else mask & self.defined
+
+    @cached_property
+    def _finite(self) -> Tensor:
+        runs = (self.reference, self.candidate, self.oracle)
+        return self._masked(torch.stack([run.isfinite() for run in runs]).all(0))
+
+    def _gap(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.where(self._finite, distance(left, right), 0).nan_to_num(0, 0, 0)
+
+    @cached_property
+    def _size(self) -> Tensor:
+        return torch.where(self._finite, self.oracle.double().abs(), 0)
+
+    @cached_property
+    def _half_ulp(self) -> Tensor:
+        if not self.reference.is_floating_point():
+            return torch.zeros_like(self._size)
+        info = torch.finfo(self.dtype)
+        return self._size.clamp(min=info.smallest_normal) * max(info.eps / 2, _FLOAT64_ROUNDING)
+
+    def fault(self, *, finite_inputs: bool) -> Fault | None:
+        return self._special(finite_inputs) or self._in_float64() or self._natively()
+
+    def agrees_in_float64(self) -> bool:
+        return self._in_float64() is None
+
+    def _special(self, finite_inputs: bool) -> Fault | None:
+        """New NaN or infinity, and lost ones, unless the reference's own rounding made them."""
+        if not self.reference.is_floating_point():
+            return None
+        reference, candidate, oracle = self.reference, self.candidate, self.oracle
+        wide = candidate if self.wide_candidate is None else self.wide_candidate
+        representable = oracle.abs() <= torch.finfo(self.dtype).max
+        infinite = reference.isinf() & (reference == oracle)
+        # With infinite inputs, a sound rewrite can turn one non-finite value into another.
+        swapped = (candidate != reference) & (wide != oracle) & (wide.isfinite() | finite_inputs)
+        lost = reference.isnan() & oracle.isnan()
+        lost &= ~(candidate.isnan() | wide.isnan()) & (candidate.isfinite() | finite_inputs)
+        cases = (
+            (
+                Kind.NEW_NAN,
+                "has new NaN or infinity",
+                reference.isfinite() & representable & ~candidate.isfinite(),
+            ),
+            (Kind.LOST_NAN, "has lost a NaN", lost),
+            (Kind.VALUE, "has lost an infinity", infinite & swapped),
+        )
+        for kind, message, mask in cases:
+            if (mask := self._masked(mask)).any():
+                in_float64_too = kind != Kind.NEW_NAN or bool((mask & ~wide.isfinite()).any())
+                certain = in_float64_too and self.wide_candidate is not None
+                return Fault(kind, f"{message} in {_share(mask)}", mask.double(), certain)
+        return None
+
+    def _in_float64(self) -> Fault | None:
+        """The two programs compute different functions."""
+        if self.wide_candidate is None or self.precision not in WIDE_TOLERANCE:
+            return None
+        gap = self._gap(self.wide_candidate, self.oracle)
+        error, size = _l2(gap), _l2(self._size)
+        tolerance = WIDE_TOLERANCE[self.precision]
+        own = _l2(self._gap(self.reference, self.oracle))
+        # A row that is all cancellation is noise in float64 too, only much smaller.
+        allowed = torch.maximum(size * tolerance * self.reference.is_floating_point(), own * 1e-5)
+        # A true difference also shows natively, or lies within the native rounding.
+        visible = _l2(self._gap(self.candidate, self.reference)) + own + _l2(self._half_ulp)
+        suspect = (error > allowed) & (error <= 16 * visible)
+        if not suspect.any():
+            return None
+        unrounded = (own == 0) & (_l2(self._gap(self.candidate, self.wide_candidate)) == 0)
+        for moved in self.probe(tolerance / _PROBE_FACTOR):
+            suspect &= unrounded | (error > _PROBE_FACTOR * _l2(self._gap(moved, self.oracle)))
+        if not suspect.any():
+            return None
+        relative = float((error / size.clamp(min=1e-300))[suspect].max())
+        amount = f"by {relative:.2g} of a row's norm" if relative < 1e3 else f"in {_share(gap > 0)}"
+        return Fault(Kind.VALUE, f"differs {amount}, in float64 too", gap, self.pure)
+
+    def _natively(self) -> Fault | None:
+        """The candidate is much further from the truth than the reference is."""
+        gap, own = self._gap(self.candidate, self.oracle), self._gap(self.reference, self.oracle)
+        for norm, factor, word in ((_l2, ROW_FACTOR, "row"), (_peak, PEAK_FACTOR, "largest")):
+            error, floor = norm(gap), norm(self._half_ulp)
+            usual = torch.maximum(norm(own), floor)
+            if not (error > factor * usual).any():
+                continue
+            # An error that one rounding of the inputs could cause is not the candidate's fault.
+            for moved in self.probe(None):
+                floor = torch.maximum(floor, norm(self._gap(moved, self.oracle)))
+            usual = torch.maximum(usual, floor)
+            worse = error > factor * usual
+            # Where rounding flips a decision, the reference loses about as many rows as it wins.
+            better = norm(own) > factor * torch.maximum(error, floor)
+            if worse.sum() > 3 * better.sum():
+                gross = (_l2(gap) > _GROSS * _l2(self._size))[worse].any()
+                ratio = float((error / usual)[worse].max())
+                times = f"{ratio:.3g} times" if ratio < 1e9 else "far beyond"
+                message = f"has a {word} error {times} what rounding explains"
+                return Fault(Kind.VALUE if gross else Kind.PRECISION, message, gap, False)
+        return None
+
+
+def _share(mask: Tensor) -> str:
+    return f"{int(mask.sum())} of {mask.numel()} elements"
+
+
+def bit_fault(reference: Tensor, candidate: Tensor, defined: Tensor | None) -> Fault | None:
+    differs = unequal_bits(reference, candidate)
+    differs = differs if defined is None else differs & defined
+    if not differs.any():
+        return None
+    gap = distance(as_real(reference), as_real(candidate)).nan_to_num(1, 1, 1).clamp(min=1e-300)
+    message = f"is not bit for bit the same in {_share(differs)}"
+    return Fault(Kind.BITS, message, torch.where(differs, gap, 0), True)

@@ -1,0 +1,104 @@
+"""Small observers of a graph's run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from vkpass.capture.example import describe, meta_twin
+from vkpass.capture.snapshot import traced_value
+from vkpass.capture.tensors import copy_values, is_plain, tensors_in
+from vkpass.compat.core import COND
+from vkpass.numeric.layouts import significant_strides
+from vkpass.ops.effects import is_operator, written_arguments
+
+_NEAR_OVERFLOW = 1 / 8
+
+
+class StaleMetadata:
+    """Notes each node whose recorded value has another layout than its real one."""
+
+    def __init__(self, stale: dict[str, str]) -> None:
+        self._stale = stale
+
+    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
+        value = evaluate()
+        recorded = traced_value(node)
+        if is_plain(value) and is_plain(recorded) and not _is_symbolic(recorded):
+            recorded = meta_twin(recorded, {})
+            if _layout(recorded) != _layout(value):
+                self._stale[node.name] = f"records {describe(recorded)}, but is {describe(value)}"
+        return value
+
+
+def _is_symbolic(tensor: Tensor) -> bool:
+    return not all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, significant_strides(tensor)
+
+
+class RoundedConstants:
+    """In a float64 run, rounds what depends on no input, as folding it to a constant would."""
+
+    def __init__(self) -> None:
+        self._varying: set[Node] = set()
+
+    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
+        value, recorded = evaluate(), traced_value(node)
+        if node.op == "placeholder" and isinstance(value, Tensor):
+            self._varying.add(node)
+        elif not self._varying.isdisjoint(node.all_input_nodes):
+            self._varying.add(node)
+            if not is_operator(node.target) or written_arguments(node.target):
+                self._varying.update(node.all_input_nodes)
+        elif is_plain(value) and is_plain(recorded) and value.is_floating_point():
+            fresh = is_operator(node.target) and not node.target.is_view  # type: ignore[union-attr]
+            if fresh:
+                value.detach().copy_(value.to(recorded.dtype))
+        return value
+
+
+class NearOverflow:
+    """Counts the nodes whose values come close to the largest of their dtype."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
+        value = evaluate()
+        self.count += any(map(is_near_overflow, tensors_in(value)))
+        return value
+
+
+def is_near_overflow(tensor: Tensor) -> bool:
+    # The largest fp8 values are ordinary: quantisation aims for them.
+    if not (is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1):
+        return False
+    return bool((tensor.abs() >= torch.finfo(tensor.dtype).max * _NEAR_OVERFLOW).any())
+
+
+class SubgraphInputs:
+    """Keeps the first inputs of each subgraph. Both branches of a `cond` get its operands."""
+
+    def __init__(self) -> None:
+        self.found: dict[GraphModule, list[Any]] = {}
+        self._pending: list[Any] = []
+
+    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
+        if node.target is COND:
+            _, *branches, operands = torch.fx.node.map_arg(node.args, values.__getitem__)
+            for branch in branches:
+                self.found.setdefault(branch, copy_values(operands))  # type: ignore[arg-type]
+        value = evaluate()
+        if node.op == "placeholder":
+            self._pending.append(value)
+            if node.next.op != "placeholder":
+                module: Any = node.graph.owning_module
+                if module not in self.found:
+                    self.found[module] = copy_values(self._pending)
+                self._pending = []
+        return value
