@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, schema_of
+from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.base import Pass
 from vkpass.passes.support.builder import Builder
 from vkpass.passes.support.effects import op_of, value
 from vkpass.passes.support.liveness import LaterUses, Trial
 from vkpass.passes.support.memory import Memory, Storage, overlaps_another_argument
-from vkpass.passes.support.views import returns_alias, viewed
+from vkpass.passes.support.returned_arguments import untangle
+from vkpass.passes.support.views import viewed
 from vkpass.passes.support.wrappers import Argument, Path, Wrapped
 
 aten = torch.ops.aten
@@ -37,6 +38,7 @@ class Defunctionalize(Pass):
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.build = Builder(graph)
+        untangle(self.build)
         self.memory = Memory(self.build)
         self.later = LaterUses(self.memory, list(graph.nodes))
         self.orphans: list[Node] = []
@@ -60,8 +62,12 @@ class _Rewriter:
         for paths in groups.values():
             round_trips = self._try_in_place(call, paths, results)
             for path in paths:
-                operand = call.operands[path]
-                targets[path] = self._copy(operand) if round_trips is None else operand
+                targets[path] = call.operands[path]
+                if round_trips is None:
+                    copies = results.get(path, ())
+                    is_tracked = not any(self.memory[copy].opaque for copy in copies)
+                    is_self_contained = is_tracked and self._is_self_contained(call, path)
+                    targets[path] = self._copy(targets[path], is_self_contained)
                 for result in results.get(path, ()):
                     self.later.replace(result, targets[path])
             for node in round_trips or ():
@@ -82,25 +88,23 @@ class _Rewriter:
     ) -> list[Node] | None:
         """The nodes that writing these operands in place makes needless, or None if it is wrong."""
         operands = [call.operands[path] for path in paths]
-        op = op_of(call.node)
-        if (
-            (op is not None and returns_alias(op))
-            or not all(layouts.has_distinct_elements(value(operand)) for operand in operands)
-            or overlaps_another_argument(self.memory, operands, call.others)
-            or not all(self._stays_inside(call, x) for x in call.views() if x.path in paths)
-        ):
+        if not all(
+            self._is_self_contained(call, path) for path in paths
+        ) or overlaps_another_argument(self.memory, operands, call.others):
             return None
         copies = {call.operands[path]: results.get(path, []) for path in paths}
         trial = Trial(self.build, self.memory, self.later, copies)
         return trial.round_trips if trial.succeeds() else None
 
-    def _stays_inside(self, call: Wrapped, argument: Argument) -> bool:
-        """Version 2 can describe a view by its place in the storage, which may miss its base."""
-        if argument.view is not aten.as_strided.default:
-            return True
-        base = call.operands[argument.path]
-        view = self.build.infer(argument.view, base, *argument.view_args)
-        return layouts.stays_inside(view, value(base))
+    def _is_self_contained(self, call: Wrapped, path: Path) -> bool:
+        """True if the call reaches only the operand's own elements, and each by one index."""
+        base = call.operands[path]
+        # Version 2 can describe a view by its place in the storage, which may miss its base.
+        placed = (x for x in call.views() if x.path == path and x.view is aten.as_strided.default)
+        views = (self.build.infer(x.view, base, *x.view_args) for x in placed)
+        return layouts.has_distinct_elements(value(base)) and all(
+            layouts.stays_inside(view, value(base)) for view in views
+        )
 
     def _skip(self, round_trip: Any) -> None:
         self.later.forget(round_trip)
@@ -108,20 +112,27 @@ class _Rewriter:
         self.orphans += round_trip.all_input_nodes
         self.build.graph.erase_node(round_trip)
 
-    def _copy(self, tensor: Node) -> Node:
+    def _copy(self, tensor: Node, is_self_contained: bool) -> Node:
         """A copy with the same strides and offset, as the wrapper makes."""
-        build = self.build
-        if layouts.same_layout(build.infer(aten.clone.default, tensor), value(tensor)):
+        build, fake = self.build, value(tensor)
+        if layouts.same_layout(build.infer(aten.clone.default, tensor), fake):
             return build.call(aten.clone.default, tensor)
         sizes, strides, offset = build.sizes(tensor), build.strides(tensor), build.offset(tensor)
         end = build.arithmetic(operator.add, offset, 1)
         for size, stride in zip(sizes, strides, strict=True):
             last = build.arithmetic(operator.mul, build.arithmetic(operator.sub, size, 1), stride)
             end = build.arithmetic(operator.add, end, last)
-        end = 0 if layouts.surely(value(tensor).numel() == 0) else end
-        flat = build.call(aten.as_strided.default, tensor, [end], [1], 0)
-        copy = build.call(aten.clone.default, flat)
-        return build.call(aten.as_strided.default, copy, sizes, strides, offset)
+        end = 0 if layouts.surely(fake.numel() == 0) else end
+        if is_self_contained:
+            # Right even if the caller's tensor has another offset than it was traced with.
+            flat = build.call(aten.empty.memory_format, [end], dtype=fake.dtype, device=fake.device)
+        else:
+            flat = build.call(aten.as_strided.default, tensor, [end], [1], 0)
+            flat = build.call(aten.clone.default, flat)
+        copy = build.call(aten.as_strided.default, flat, sizes, strides, offset)
+        if is_self_contained:
+            build.call(aten.copy_.default, copy, tensor)
+        return copy
 
     def _call_in_place(self, call: Wrapped, targets: dict[Path, Node]) -> Node:
         def tensor(argument: Argument) -> Node:
@@ -135,11 +146,7 @@ class _Rewriter:
             launch: Any = {k: x for k, x in call.node.kwargs.items() if k != "tensors_to_clone"}
             launch["kwargs"] = {name: arguments[name] for name in launch["kwargs"]}
             return self.build.call(TRITON_MUTATION, **launch)
-        op = op_of(call.node)
-        parameters = schema_of(op).arguments
-        given = {a.name: arguments.get(a.name, a.default_value) for a in parameters}
-        keywords = {a.name: given.pop(a.name) for a in parameters if a.kwarg_only}
-        return self.build.call(op, *given.values(), **keywords)
+        return self.build.call_by_name(op_of(call.node), arguments)
 
     def _erase_unused_views(self) -> None:
         erased: set[Node] = set()

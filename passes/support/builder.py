@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from vkpass.compat.core import FakeTensor, FakeTensorMode, OpOverload, pytree, storage_id
+from vkpass.compat.core import FakeTensor, FakeTensorMode, OpOverload, pytree, schema_of, storage_id
 from vkpass.compat.rewriting import EAGER_ARGUMENTS_KEY, inferring, size_expression
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.passes.support import layouts
@@ -50,6 +50,7 @@ class Builder:
             for node in graph.find_nodes(op="placeholder")
             if isinstance(value(node), torch.SymInt)
         }
+        self.refresh()
 
     @contextmanager
     def before(self, position: Node, like: Node | None = None) -> Iterator[None]:
@@ -71,6 +72,8 @@ class Builder:
         if target is operator.getitem:
             return fake_args[0][fake_args[1]]
         with inferring(self._mode):
+            if target in VIEW_OF_SCATTER and layouts.has_distinct_elements(fake_args[0]):
+                return _laid_out_like(fake_args[0])  # the fake kernels can drop the offset
             if isinstance(target, OpOverload) and torch.Tag.inplace_view in target.tags:
                 fake_args = (fake_args[0].detach(), *fake_args[1:])  # spare the input's value
             return target(*fake_args, **fake_kwargs)
@@ -83,6 +86,13 @@ class Builder:
         if is_launch(target) or (op is not None and op.namespace != "aten"):
             node.meta[EAGER_ARGUMENTS_KEY] = _values(args, kwargs)
         return node
+
+    def call_by_name(self, op: Any, arguments: dict[str, Any]) -> Node:
+        """Call an operator as a tracer would: by position, wherever its schema allows."""
+        parameters = schema_of(op).arguments
+        given = {a.name: arguments.get(a.name, a.default_value) for a in parameters}
+        keywords = {a.name: given.pop(a.name) for a in parameters if a.kwarg_only}
+        return self.call(op, *given.values(), **keywords)
 
     def arithmetic(self, function: Any, a: Any, b: Any) -> Any:
         """`function(a, b)`, where each is an int or the node of a size."""
@@ -124,8 +134,12 @@ class Builder:
     def _adopt(self, tensor: Tensor) -> Tensor:
         """Tracing with real tensors gives each value a fake mode of its own."""
         with inferring(self._mode):
-            storage = torch.empty(layouts.end_of(tensor), dtype=tensor.dtype, device=tensor.device)
-            return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            return _laid_out_like(tensor)
+
+
+def _laid_out_like(tensor: Tensor) -> Tensor:
+    storage = torch.empty(layouts.end_of(tensor), dtype=tensor.dtype, device=tensor.device)
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _values(args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:

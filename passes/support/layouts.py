@@ -69,6 +69,8 @@ def _span(dimensions: Iterable[tuple[Size, Size]]) -> Size:
 
 def end_of(tensor: Tensor) -> Size:
     """One past the last element of its storage that a tensor reaches."""
+    if surely(tensor.numel() == 0):
+        return 0
     return tensor.storage_offset() + _span(_dimensions(tensor))
 
 

@@ -40,7 +40,6 @@ class Memory:
     """The storage of each tensor node. Schemas say what may alias, and fake values what does."""
 
     def __init__(self, builder: Builder) -> None:
-        builder.refresh()
         self._storages: dict[Node, Storage] = {}
         self._roots: dict[Any, Storage] = {}
         for node in builder.graph.nodes:

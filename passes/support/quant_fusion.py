@@ -3,8 +3,8 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, product
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from vkpass.compat.rewriting import pattern_matcher
 from vkpass.models import ops
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.builder import Builder
-from vkpass.passes.support.effects import mutable_names, op_of, value
+from vkpass.passes.support.effects import mutable_names, value
 from vkpass.passes.support.views import viewed
 from vkpass.passes.support.wrappers import Wrapped, first_copy_index
 
@@ -39,23 +39,33 @@ class Fusion:
 
 
 def fuse(graph: Graph, fusions: Sequence[Fusion]) -> None:
-    quantisations = _overloads("static_fp8_quant")
-    if not any(op_of(node) in quantisations for node in graph.nodes):
-        return
-    fuser, matcher = _Fuser(graph), pattern_matcher()
-    patterns = matcher.PatternMatcherPass()
-    for fusion, wrapper in product(fusions, effects.OP_WRAPPERS):
-        overloads = zip(
-            *map(_overloads, (fusion.producer, fusion.fused)), quantisations, strict=True
-        )
-        for producer, fused, quantise in overloads:
-            call = matcher.CallFunction(wrapper, producer, _users=matcher.MULTIPLE)
-            output = matcher.CallFunction(operator.getitem, call, matcher.Ignored(), _users=1)
-            pattern = matcher.CallFunction(wrapper, quantise, input=output, _users=matcher.MULTIPLE)
-            handler = partial(fuser.replace, fusion, fused)
-            matcher.register_graph_pattern(pattern, pass_dict=patterns)(handler)
-    patterns.apply(graph)
-    fuser.build.refresh()
+    # `PatternMatcherPass.apply` would skip every node that has a tensor on the meta device.
+    matches = [
+        (fusion, fused, node)
+        for wrapper in effects.OP_WRAPPERS
+        for node in graph.find_nodes(op="call_function", target=wrapper)
+        for fusion in fusions
+        for pattern, fused in _patterns(fusion, wrapper)
+        if pattern.match(node)
+    ]
+    if matches:
+        fuser = _Fuser(graph)
+        for match in matches:
+            fuser.replace(*match)
+        fuser.build.refresh()
+
+
+@cache
+def _patterns(fusion: Fusion, wrapper: Any) -> list[tuple[Any, Any]]:
+    """For each kind of kernel, the pattern and the op that replaces it."""
+    matcher, patterns = pattern_matcher(), []
+    names = fusion.producer, "static_fp8_quant", fusion.fused
+    for producer, quantise, fused in zip(*map(_overloads, names), strict=True):
+        call = matcher.CallFunction(wrapper, producer, _users=matcher.MULTIPLE)
+        output = matcher.CallFunction(operator.getitem, call, matcher.Ignored(), _users=1)
+        pattern = matcher.CallFunction(wrapper, quantise, input=output, _users=matcher.MULTIPLE)
+        patterns.append((pattern, fused))
+    return patterns
 
 
 def _overloads(name: str) -> list[Any]:
@@ -66,12 +76,11 @@ def _overloads(name: str) -> list[Any]:
 class _Fuser:
     def __init__(self, graph: Graph) -> None:
         self.build = Builder(graph)
-        self.build.refresh()
         may_write = (not effects.is_understood(n) or bool(effects.written(n)) for n in graph.nodes)
         self.writes_so_far = dict(zip(graph.nodes, accumulate(may_write), strict=True))
 
-    def replace(self, fusion: Fusion, fused: Any, match: Any) -> None:
-        quantise = Wrapped.read(match.output_node())
+    def replace(self, fusion: Fusion, fused: Any, node: Node) -> None:
+        quantise = Wrapped.read(node)
         producer = quantise and Wrapped.read(quantise.others["input"].args[0])
         if not quantise or not producer or not _is_fusible(fusion, producer, quantise):
             return

@@ -32,6 +32,8 @@ def inverse_of(view: Any) -> Rule | None:
         return _reshape if layouts.surely(own.numel() == parent.numel()) else None
     if view.target is aten.view.dtype and own.element_size() != parent.element_size():
         return None
+    if view.target is aten.as_strided.default and not layouts.stays_inside(own, parent):
+        return None
     return _RULES.get(view.target)
 
 
