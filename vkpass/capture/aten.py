@@ -127,6 +127,13 @@ def _split(
     cut = nodes.index(tangents[0])
     early, late = nodes[:cut], [node for node in nodes[cut:] if node not in tangents]
     returned: Any = output.args[0]
+    # The tracer makes the node for a size only when it is first used, which may be on return.
+    sizes = {node for node in returned[:results] if isinstance(node, Node)}
+    for node in reversed(late):
+        if node in sizes:
+            sizes.update(node.all_input_nodes)
+    early += [node for node in late if node in sizes]
+    late = [node for node in late if node not in sizes]
     needed = {operand for node in late for operand in node.all_input_nodes}
     needed.update(node for node in returned[results:] if isinstance(node, Node))
     saved = [node for node in early if node in needed and node.op != "get_attr"]

@@ -27,6 +27,8 @@ class Example:
     donated: frozenset[int] = frozenset()
     domains: Mapping[int, Domain] = field(default_factory=dict)
     sizes: DynamicSizes | None = None
+    pinned: frozenset[int] = frozenset()
+    """The inputs that keep their given values in every trial."""
 
     @property
     def has_data(self) -> bool:

@@ -15,7 +15,7 @@ from vkpass.capture.calling import NamedPass, resolve_passes
 from vkpass.capture.editing import History, run_passes
 from vkpass.capture.example import Example, meta_twin
 from vkpass.capture.failures import tracing_errors
-from vkpass.capture.invocation import Invocation, gradients, tangents_for
+from vkpass.capture.invocation import GRADIENT, Invocation, gradients, tangents_for
 from vkpass.capture.snapshot import placeholders, snapshot, subgraphs, traced_value
 from vkpass.capture.tensors import is_plain, whole_storage
 from vkpass.compat import inductor
@@ -135,9 +135,11 @@ def capture(
                 compiled = stack.enter_context(compiling)
                 result._compiled = lambda tensors: result.call_model(tensors, compiled)
             result._select = _Recorder(result, tensors, runtime)
-            result._compiled(tensors)
+            labels = result._compiled(tensors)
             if stage in _BACKENDS:
                 compiler.close()
+        if backward and not any(label.startswith(GRADIENT) for label in labels):
+            raise UsageError("backward=True, but no output has a gradient for any input")
         _number(result.graphs)
         yield result
 

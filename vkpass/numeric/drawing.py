@@ -29,6 +29,7 @@ def is_float(value: Any) -> bool:
 def activations(example: Example) -> list[int]:
     """The inputs that get extreme values. Tiny weights and scales would only flush all to zero."""
     floats = [i for i, v in enumerate(example.values) if is_float(v) and v.element_size() > 1]
+    floats = [i for i in floats if i not in example.pinned]
     given = [i for i in floats if i not in example.weights]
     for group in (given, floats):
         for wanted in (lambda t: t.dim() > 1, lambda t: t.numel() > 1):
@@ -57,7 +58,7 @@ class Drawer:
     def _fill(self, values: list[Any], draw: Callable[[int, Tensor], Tensor | None]) -> list[Any]:
         with torch.no_grad():
             for position, value in enumerate(values):
-                if is_plain(value) and value.numel():
+                if is_plain(value) and value.numel() and position not in self._example.pinned:
                     target = _without_repeats(value)
                     drawn = draw(position, target)
                     if drawn is not None:

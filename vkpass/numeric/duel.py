@@ -19,6 +19,7 @@ from vkpass.results import Kind
 
 _PROBES = 2
 _UNFAITHFUL = 0.75
+_DRIFT = 0.02
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ class Duel:
     def fault(self, label: str, *, finite_inputs: bool) -> Fault | None:
         """What is wrong with one value, leaving out elements that the reference never defined."""
         fault = self._fault(label, self.seen[1], finite_inputs, None)
-        if fault and (defined := self.defined(label)) is not None:
+        expected, actual = (as_real(_present(side[label])) for side in self.seen)
+        suspect = fault or not torch.equal(expected.isnan(), actual.isnan())
+        if suspect and (defined := self.defined(label)) is not None:
             fault = self._fault(label, self.seen[1], finite_inputs, defined)
         if fault and self._reads_poison(label):
             message = "depends on memory that nobody wrote, or that lies out of bounds"
@@ -80,9 +83,12 @@ class Duel:
         again = self._reference_again[0]
         if label not in again:
             return True
-        if same_bits(*(_present(side[label]) for side in (self.seen[0], again))):
+        first, second = (_present(side[label]) for side in (self.seen[0], again))
+        if same_bits(first, second):
             return False
-        return self._fault(label, again, finite_inputs, None, wide=False) is not None
+        # Hidden state moves the oracle too, and then the tolerance would excuse anything.
+        drifts = first.shape != second.shape or _relative_gap(first, second) > _DRIFT
+        return drifts or self._fault(label, again, finite_inputs, None, wide=False) is not None
 
     def _fault(
         self, label: str, side: dict[str, Any], finite_inputs: bool, defined: Any, wide: bool = True
@@ -164,9 +170,8 @@ class Duel:
         if oracle is not None and self.conditions.audit and expected.is_floating_point():
             # On ordinary inputs the two runs should be near. If not, widening changed the meaning,
             # and the reference's "error" would excuse anything.
-            native = as_real(expected)
-            gap, size = ((t.nan_to_num(0, 0, 0)).norm() for t in (native - oracle, native))
-            if gap > _UNFAITHFUL * size and oracle.nan_to_num(0, 0, 0).norm() > 1e-3 * size:
+            is_noise = _relative_gap(oracle, expected) > 1e3  # the true value is zero
+            if _relative_gap(expected, oracle) > _UNFAITHFUL and not is_noise:
                 return None
         return oracle
 
@@ -231,6 +236,12 @@ def _poisoned(first: dict[str, Any], again: list[dict[str, Any]], label: str) ->
         a, b = as_real(same).double(), as_real(other).double()
         moved &= ~torch.isclose(a, b, rtol=0.5, atol=1.0)
     return moved
+
+
+def _relative_gap(base: Tensor, other: Tensor) -> float:
+    left, right = as_real(base).double(), as_real(other).double()
+    finite = left.isfinite() & right.isfinite()
+    return float((left - right)[finite].norm() / left[finite].norm().clamp(min=1e-300))
 
 
 def _tensor(value: Any) -> Tensor | None:

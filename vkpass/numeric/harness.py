@@ -175,16 +175,18 @@ class _Examination:
             if duel.leaves_undefined(label) and label not in self.settings.internal_outputs:
                 message = f"{label} depends on memory that nobody wrote, even before any pass"
                 self._inherit(trial, duel, Finding(Kind.UNINITIALISED, message, Verdict.UNKNOWN))
+            may_keep_state = trial.name == GIVEN and duel.expected.opaque
+            if (fault or may_keep_state) and duel.reference_is_erratic(
+                label, finite_inputs=trial.finite
+            ):
+                if trial.name in (GIVEN, REDRAWN.name):
+                    message = f"{label} changes from one run of the original to the next"
+                    yield Finding(Kind.NONDETERMINISM, message, Verdict.UNKNOWN)
+                continue
             if fault is None:
                 continue
             finding = self._from_fault(label, fault, trial, duel)
-            if duel.reference_is_erratic(label, finite_inputs=trial.finite):
-                if trial.name in (GIVEN, REDRAWN.name):
-                    message = f"{label} changes from one run of the original to the next"
-                    yield replace(
-                        finding, kind=Kind.NONDETERMINISM, message=message, verdict=Verdict.UNKNOWN
-                    )
-            elif fault.certain:
+            if fault.certain:
                 yield finding
             elif trial.large and self._near_overflow(trial, duel):
                 if fault.kind == Kind.NEW_NAN and not trial.extreme:

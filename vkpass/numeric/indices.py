@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vkpass.capture.tensors import is_plain, tensors_in
@@ -12,11 +11,9 @@ from vkpass.compat.core import storage_id
 from vkpass.numeric.conditions import Outcome
 from vkpass.ops.effects import bind, is_operator
 
-# Any value is safe in these, as in pointwise ops and views.
-_ARITHMETIC = re.compile(
-    "_to_copy|_unsafe_view|all|any|a?max|a?min|argmax|argmin|b?mm|cat|constant_pad_nd|copy_?"
-    "|convert_element_type|cumsum|flip|masked_fill_?|mean|prod|repeat|roll|(select|slice)_scatter"
-    "|sort|stack|sum|topk|tri[lu]"
+# Built-in ops take any value in arguments with these names.
+_DATA_ARGUMENTS = frozenset(
+    {"a", "b", "condition", "input", "mask", "mat2", "other", "self", "src", "tensors", "values"}
 )
 
 # On a CPU these raise for an index that is out of range.
@@ -47,15 +44,15 @@ class IndexTracker:
         sources = self._behind((args, kwargs)) if self._sources else None
         if not sources:
             return
-        built_in = is_operator(op) and op.namespace in ("aten", "prims")
-        name = op.overloadpacket.__name__ if built_in else ""
-        if _INDEXING.fullmatch(name):
-            bound = bind(op, args, kwargs)
-            self._outcome.index_inputs |= self._behind([bound.get(n) for n in _INDEX_ARGUMENTS])
-        elif not (
-            built_in
-            and (_ARITHMETIC.fullmatch(name) or op.is_view or torch.Tag.pointwise in op.tags)
-        ):
+        # A value that leaves as a Python number may become a size.
+        if is_operator(op) and op.namespace in ("aten", "prims") and list(tensors_in(result)):
+            checks_indices = _INDEXING.fullmatch(op.overloadpacket.__name__)
+            for name, value in bind(op, args, kwargs).items():
+                if checks_indices and name in _INDEX_ARGUMENTS:
+                    self._outcome.index_inputs |= self._behind(value)
+                elif name not in _DATA_ARGUMENTS:
+                    self._outcome.fixed_inputs |= self._behind(value)
+        else:
             self._outcome.fixed_inputs |= sources
         for tensor in filter(is_integer, tensors_in(result)):
             self._sources.setdefault(storage_id(tensor), set()).update(sources)

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+VLLM := 0.35.0
+export VLLM_DIR := $(abspath .deps/vllm-$(VLLM))
+
+.PHONY: demo test lint suite baseline install clean
+
+demo: install  ## verify every shipped pass on every shipped model
+	$(BIN)/vkpass verify
+
+test: install $(VLLM_DIR)
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+suite: install  ## hold the shipped suite to its committed baseline
+	$(BIN)/vkpass ci models/suite.toml -j 2
+
+baseline: install
+	$(BIN)/vkpass ci models/suite.toml -j 2 --update
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings editable_mode=compat
+	touch $@
+
+# The tests run vLLM's real passes, which need none of its dependencies.
+$(VLLM_DIR): | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $@.part vllm==$(VLLM)
+	mv $@.part $@
+
+clean:
+	rm -rf $(VENV) .deps build dist *.egg-info
