@@ -1,0 +1,42 @@
+"""Inductor settings given by name, as a suite file or a flag gives them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Any
+
+from vkpass.compat import private
+from vkpass.results import UsageError
+
+
+@contextmanager
+def inductor_settings(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Apply `settings`. On exit, also undo any change that the block made to the others."""
+    config = private("torch._inductor.config")
+    previous = {name: getattr(config, name) for name in private("torch._inductor.config:_config")}
+    wanted = dict(_checked(settings, previous, ""))
+    try:
+        for name, value in wanted.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in previous.items():
+            if getattr(config, name) is not value:
+                setattr(config, name, value)
+
+
+def _checked(
+    settings: Mapping[str, Any], known: Mapping[str, Any], prefix: str
+) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        name = prefix + key
+        if name in known:
+            if isinstance(known[name], bool) and isinstance(value, str | list | dict):
+                raise UsageError(f"the Inductor setting {name} is true or false, not {value!r}")
+            yield name, value
+        elif isinstance(value, Mapping) and value:  # TOML reads `triton.cudagraphs` as a table
+            yield from _checked(value, known, f"{name}.")
+        else:
+            close = get_close_matches(name, known, n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise UsageError(f"Inductor has no setting {name!r}{hint}")

@@ -1,0 +1,69 @@
+"""The `vkpass` command. Nothing here imports torch until a command needs it."""
+
+import faulthandler
+import traceback
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from vkpass.integrations.cli import checks, ci, graphs, listing, verify, watch
+from vkpass.integrations.cli.output import INTERRUPTED
+from vkpass.integrations.suite.running import FAULT, NOT_VERIFIED, USAGE
+from vkpass.results import Undecidable, UnsupportedVersion, UsageError
+
+_SHORT_ERRORS = {UsageError: USAGE, UnsupportedVersion: FAULT, Undecidable: NOT_VERIFIED}
+
+
+class _Program(click.Group):
+    """Exits with what the command returns, or with the code for what it raises."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if not faulthandler.is_enabled():  # a segfault in a kernel should show the user's line
+            with suppress(OSError, ValueError, RuntimeError):  # stderr may have no descriptor
+                faulthandler.enable()
+        try:
+            code = super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            click.echo("vkpass: interrupted", err=True)
+            code = INTERRUPTED
+        except Exception as error:
+            code = _explain(error)
+        ctx.exit(code)
+
+
+def _explain(error: Exception) -> int:
+    for kind, code in _SHORT_ERRORS.items():
+        if isinstance(error, kind):
+            click.echo(f"Error: {error}", err=True)
+            return code
+    traceback.print_exception(error)
+    click.echo("Error: this is a fault in vkpass, and no verdict on your pass.", err=True)
+    return FAULT
+
+
+@click.group("vkpass", cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="vkpass", prog_name="vkpass")
+def main() -> None:
+    """Verify torch.compile and FX graph passes.
+
+    A MODEL is a shipped name, or file.py:name or package.module:name for a function that returns
+    (model, args). A pass is named in the same ways.
+
+    \b
+    Exit codes:
+      0  ok
+      1  refuted, crashed, an unmet expectation or a regression
+      2  the request is wrong
+      3  a fault in vkpass
+      5  not verified: unknown, or a pass that never fired
+    """
+
+
+for _command in (
+    *(verify.verify, verify.fuzz, watch.watch, checks.check),
+    *(ci.ci, graphs.dump, graphs.diff, listing.list_names),
+):
+    main.add_command(_command)

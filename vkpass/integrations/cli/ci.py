@@ -1,0 +1,133 @@
+"""`vkpass ci`: a suite, held to its baseline."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from vkpass.integrations.cli import flags
+from vkpass.integrations.cli.output import Output, check_writable, reported
+from vkpass.integrations.cli.runs import finish_suite, run_suite, was_interrupted
+from vkpass.integrations.suite import shards
+from vkpass.integrations.suite.baseline import Baseline, Update, blocks_update, forgive_regressions
+from vkpass.integrations.suite.config import find_suite, read_suite, select
+from vkpass.reporting.summary import plural
+from vkpass.results import Report, UsageError
+
+
+@click.command(short_help="Run a suite, and hold it to its baseline.")
+@click.argument("files", metavar="[SUITE] [REPORT]...", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--update", is_flag=True, help="Write the baseline, unless a case fails.")
+@click.option(
+    "--baseline",
+    "baseline_path",
+    metavar="PATH",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="In place of the suite's own.",
+)
+@flags.flags(flags.only, flags.jobs)
+@click.option("--shard", metavar="I/N", help="Run part I of N, counting from 1.")
+@click.option("--merge", is_flag=True, help="Run nothing; join each shard's JSON REPORT.")
+@click.option("--timeout", type=flags.POSITIVE, metavar="S", help="The limit for each case.")
+@click.option("--memory", type=flags.POSITIVE, metavar="GIB", help="The limit for each worker.")
+@flags.flags(flags.device, flags.seed)
+@reported
+def ci(
+    files: tuple[Path, ...],
+    update: bool,
+    baseline_path: Path | None,
+    only: tuple[str, ...],
+    jobs: int | None,
+    shard: str | None,
+    merge: bool,
+    timeout: float | None,
+    memory: float | None,
+    device: str | None,
+    seed: int | None,
+    output: Output,
+) -> int:
+    """Run the cases of SUITE, and fail if one is wrong or worse than its baseline.
+
+    SUITE is a TOML file or its folder. The default is the nearest vkpass.toml, or [tool.vkpass]
+    in pyproject.toml.
+
+    \b
+      vkpass ci --update
+      vkpass ci -j 4 --shard 1/2 --json 1.json
+      vkpass ci --merge 1.json 2.json --html report.html
+    """
+    if merge and shard:
+        raise UsageError("--merge joins every shard, so it takes no --shard")
+    part = None if shard is None else shards.Shard.parse(shard)
+    place, report_paths = _split(files, merge)
+    suite = read_suite(find_suite(place))
+    path = baseline_path or suite.baseline
+    output.spare([suite.path, path, *report_paths])
+    baseline = Baseline.read(path)
+    if update:
+        check_writable(path)
+    elif baseline_path and baseline is None:  # or a typing slip would switch the check off
+        raise UsageError(f"no such baseline: {path}; --update writes it")
+
+    def annotate(report: Report) -> None:
+        if baseline:
+            baseline.judge(report, report.name)
+        if update:
+            forgive_regressions(report)
+        if part:
+            part.mark(report)
+
+    cases = select(suite.cases, only)
+    if merge:
+        reports = shards.merge(cases, report_paths)
+        for report in reports:
+            if update:
+                forgive_regressions(report)
+            output.show(report)
+    else:
+        cases = [
+            replace(case.overridden(device, seed=seed), timeout=timeout or case.timeout)
+            for case in (part.cases(cases) if part else cases)
+        ]
+        limit = int(memory * 2**30) if memory else None
+        reports = run_suite(cases, output, jobs=jobs, memory=limit, annotate=annotate)
+
+    vanished = set(baseline.cases) - {case.name for case in suite.cases} if baseline else set()
+    notes = [
+        f"vanished case: {name} is in the baseline but not in the suite"
+        for name in sorted(vanished)
+    ]
+    if update:
+        notes.append(_update(path, reports, vanished))
+    elif baseline is None:
+        notes.append(f"no baseline at {path}, so no regression can show; --update writes it")
+    elif baseline.version_note:
+        notes.append(baseline.version_note)
+    return finish_suite(reports, output, notes)
+
+
+def _split(files: tuple[Path, ...], merge: bool) -> tuple[Path | None, list[Path]]:
+    """The suite, if it was named, and the reports to merge."""
+    suites = [file for file in files if not merge or file.suffix == ".toml" or file.is_dir()]
+    reports = [file for file in files if file not in suites]
+    if len(suites) > 1:
+        raise UsageError("ci takes one suite; to join reports, add --merge")
+    if merge and not reports:
+        raise UsageError("--merge needs the JSON report of each shard")
+    return suites[0] if suites else None, reports
+
+
+def _update(path: Path, reports: list[Report], vanished: set[str]) -> str:
+    """Write the baseline whole, or not at all. Returns which it was."""
+    if was_interrupted(reports):
+        return f"{path} was not updated: the run was interrupted"
+    if failed := [report.name for report in reports if blocks_update(report)]:
+        return (
+            f"{path} was not updated: {plural(len(failed), 'case')} failed or did not run. "
+            'To accept a failure, give its case known_failure = "the reason".'
+        )
+    update = Update(dropped=vanished)
+    for report in reports:
+        update.add(report.name, report)
+    update.apply(path)
+    return f"wrote {plural(len(update.records), 'case')} to {path}"

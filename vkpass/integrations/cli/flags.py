@@ -1,0 +1,179 @@
+"""The flags that commands share, and the case that they describe."""
+
+import ast
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from vkpass.integrations.suite.case import STAGES, Case
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Flag = Callable[[Any], Any]
+
+POSITIVE = click.FloatRange(min=0, min_open=True)
+
+
+def flags(*members: Flag) -> Callable[[Command], Command]:
+    """Several flags as one decorator, in the order of the help text."""
+
+    def decorate(command: Command) -> Command:
+        for member in reversed(members):
+            command = member(command)
+        return command
+
+    return decorate
+
+
+def literal(text: str) -> Any:
+    """A Python literal, true or false; anything else is a string."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text.strip(), text))
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def literals(text: str) -> list[Any]:
+    """Values between commas."""
+    whole = literal(f"[{text}]")
+    return whole if isinstance(whole, list) else [literal(p.strip()) for p in text.split(",")]
+
+
+def table(*names: str, metavar: str, parse: Callable[[str], Any], help: str) -> Flag:
+    """A flag that repeats, each time with KEY=VALUE."""
+
+    def collect(ctx: click.Context, _: Any, given: Sequence[str]) -> dict[str, Any]:
+        entries = {}
+        for text in given:
+            key, _, value = (part.strip() for part in text.partition("="))
+            if not key or not value:
+                raise click.BadParameter(f"expected {metavar}, not {text!r}")
+            if key in entries:
+                raise click.BadParameter(f"{key} is given twice")
+            entries[key] = parse(value)
+        return entries
+
+    return click.option(*names, metavar=metavar, multiple=True, callback=collect, help=help)
+
+
+def _counts(ctx: click.Context, _: Any, given: Sequence[str]) -> list[dict[str, Any]]:
+    counts = []
+    for text in given:
+        match = re.fullmatch(r"([^=]+)=(?:(?:(\d+):)?(\d+)|([+-]\d+))", text.replace(" ", ""))
+        if not match:
+            raise click.BadParameter(f"expected OP=AFTER, OP=BEFORE:AFTER or OP=+N, not {text!r}")
+        numbers = zip(("before", "after", "delta"), match.groups()[1:], strict=True)
+        counts.append({"op": match[1], **{key: int(n) for key, n in numbers if n is not None}})
+    return counts
+
+
+def _switch(name: str, help: str) -> Flag:
+    return click.option(name, is_flag=True, help=help)
+
+
+def _repeated(*names: str, metavar: str, help: str) -> Flag:
+    return click.option(*names, metavar=metavar, multiple=True, help=help)
+
+
+seed = click.option("--seed", type=click.IntRange(0), metavar="N", help="Default: 0.")
+device = click.option("--device", metavar="NAME", help="Pass device=NAME to the model function.")
+exact = _switch("--exact", "Require the same bits.")
+backward = _switch("--backward", "Check the backward pass too.")
+jobs = click.option(
+    "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Worker processes. Default: 1."
+)
+only = _repeated("-k", "only", metavar="TEXT", help="Only the cases whose name holds TEXT.")
+waive = table("--waive", metavar="KIND=REASON", parse=str, help="Accept one kind of finding.")
+
+model = flags(
+    table(
+        "--arg",
+        "arguments",
+        metavar="KEY=VALUE",
+        parse=literal,
+        help="A keyword for the model function.",
+    ),
+    device,
+    table("--inductor", metavar="KEY=VALUE", parse=literal, help="An Inductor setting."),
+    seed,
+)
+tracing = flags(
+    click.option("-p", "--pass", "passes", metavar="PASS", multiple=True, help="Repeat, in order."),
+    click.option(
+        "--stage", type=click.Choice(STAGES), help="The graph to start from. Default: aten."
+    ),
+    _switch("--dynamic", "Trace with dynamic sizes."),
+    backward,
+    model,
+)
+expectations = flags(
+    _repeated("--present", metavar="OP", help="Expect OP after the last pass."),
+    _repeated("--absent", metavar="OP", help="Expect no OP after the last pass."),
+    click.option(
+        "--count",
+        metavar="OP=N",
+        multiple=True,
+        callback=_counts,
+        help="Expect N after the last pass. Also OP=BEFORE:AFTER, OP=+N and OP=-N.",
+    ),
+)
+judging = flags(
+    exact,
+    _switch("--allow-unchanged", "Accept any pass that never fires."),
+    _repeated("--optional", metavar="NAME", help="Accept that this pass never fires."),
+    expectations,
+    _repeated("--donated", metavar="INPUT", help="A pass may overwrite this name or position."),
+    table(
+        "--domain",
+        "domains",
+        metavar="INPUT=LOW,HIGH",
+        parse=lambda text: [
+            float(end) if end in ("inf", "-inf") else end for end in literals(text)
+        ],
+        help="The range of an input's values.",
+    ),
+    _repeated("--stateful", metavar="OP", help="OP has state outside its arguments."),
+    table(
+        "--reference",
+        "references",
+        metavar="OP=file.py:name",
+        parse=str,
+        help="Run this function in place of OP.",
+    ),
+    waive,
+    click.option(
+        "--reproducers",
+        metavar="FOLDER",
+        type=click.Path(file_okay=False),
+        help="Write a pytest file here for each finding.",
+    ),
+)
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were used."""
+    return {k: v for k, v in values.items() if v or (v is not False and v == 0)}
+
+
+def case_from(check: str, model: str, values: dict[str, Any]) -> Case:
+    """The case that a command line describes. `values` holds its flags, less those for output."""
+    options = given(values)
+    if optional := options.pop("optional", None):
+        options.setdefault("allow_unchanged", list(optional))
+    if donated := options.get("donated"):
+        options["donated"] = [int(name) if name.isdecimal() else name for name in donated]
+    on_device = options.pop("device", None)
+    case = Case(
+        name=model,
+        model=model,
+        folder=Path.cwd(),
+        check=check,
+        passes=options.pop("passes", ()),
+        arguments=options.pop("arguments", {}),
+        inductor=options.pop("inductor", {}),
+        options=options,
+    )
+    case.check_specs()
+    return case.overridden(on_device)

@@ -1,0 +1,126 @@
+"""Where results go: text to the terminal, reports to files, and nothing else to stdout."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+    suppress,
+)
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vkpass import reporting
+from vkpass.integrations.cli.flags import flags
+from vkpass.reporting.summary import printable
+from vkpass.results import Report, UsageError
+
+INTERRUPTED = 130
+
+_HELP = {
+    "json": "Write the report as JSON. Any PATH may be - for stdout.",
+    "junit": "Write it as JUnit XML.",
+    "markdown": "Write it as Markdown, also to GitHub's step summary.",
+    "html": "Write it as one HTML file.",
+}
+
+
+@dataclass
+class Output:
+    paths: dict[str, str]
+    """By format."""
+    verbose: bool
+
+    def __post_init__(self) -> None:
+        formats: dict[str, str] = {}
+        for format, path in self.paths.items():
+            other = formats.setdefault(path if path == "-" else os.path.realpath(path), format)
+            if other != format:
+                raise UsageError(f"--{other} and --{format} would both write to {path}")
+            if path != "-":
+                check_writable(path)
+
+    @property
+    def takes_stdout(self) -> bool:
+        return "-" in self.paths.values()
+
+    def spare(self, inputs: Iterable[Path]) -> None:
+        """Refuse to write a report over a file that the run reads."""
+        protected = {os.path.realpath(path) for path in inputs}
+        for format, path in self.paths.items():
+            if os.path.realpath(path) in protected:
+                raise UsageError(f"--{format} would overwrite {path}, which this run reads")
+
+    def text(self) -> AbstractContextManager[object]:
+        """Print text for people inside this. It moves to stderr when a report has stdout."""
+        return redirect_stdout(sys.stderr) if self.takes_stdout else nullcontext()
+
+    def show(self, report: Report) -> None:
+        with self.text():
+            reporting.show(report, self.verbose)
+
+    def write(self, reports: Report | Sequence[Report]) -> None:
+        for format, path in self.paths.items():
+            reporting.write(reports, format, path)
+
+
+def say(text: str) -> None:
+    """Print to stdout, whatever its encoding and whatever a user put in a name."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def check_writable(path: str | Path) -> None:
+    """Say so now, not after a long run."""
+    target = Path(path).absolute()
+    if target.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    nearest = next(place for place in (target, *target.parents) if os.path.exists(place))
+    if nearest != target and not nearest.is_dir():
+        raise UsageError(f"cannot write {path}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK):
+        raise UsageError(f"cannot write {path}: permission denied")
+
+
+def reported(command: Callable[..., int]) -> Callable[..., int]:
+    """Add the flags for output to a command, which gets them as `output`."""
+
+    @functools.wraps(command)
+    def with_output(verbose: bool, **values: Any) -> int:
+        paths = {format: values.pop(format) for format in _HELP}
+        output = Output({f: path for f, path in paths.items() if path is not None}, verbose)
+        return command(output=output, **values)
+
+    return flags(
+        *(click.option(f"--{format}", metavar="PATH", help=text) for format, text in _HELP.items()),
+        click.option("-v", "--verbose", is_flag=True, help="Show every run, assumption and diff."),
+    )(with_output)
+
+
+@contextmanager
+def prints_to_stderr() -> Iterator[None]:
+    """Keep what the user's code prints out of the results: from Python, C or a child process."""
+    _flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    with suppress(OSError, TypeError):  # no C library by that route
+        ctypes.CDLL(None).fflush(None)

@@ -1,0 +1,80 @@
+"""Run one case or a suite for a command, and give out the results."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from vkpass.integrations.cli.output import INTERRUPTED, Output, prints_to_stderr, say
+from vkpass.integrations.suite.case import Case
+from vkpass.integrations.suite.running import case_pool, exit_code, not_run, run_cases
+from vkpass.reporting import progress_bar
+from vkpass.reporting.terminal import show_totals
+from vkpass.results import Report
+from vkpass.results.progress import announce
+
+_INTERRUPTION = "the run was interrupted before this case finished"
+
+
+def run_one(case: Case, output: Output) -> int:
+    """In this process, so that a breakpoint in the pass works."""
+    output.spare(case.files)
+    with prints_to_stderr(), progress_bar():
+        announce("loading torch")
+        from vkpass.integrations.suite.execution import run_case
+
+        report = run_case(case)
+    return finish_one(report, output)
+
+
+def finish_one(report: Report, output: Output) -> int:
+    output.show(report)
+    output.write(report)
+    return exit_code([report])
+
+
+def run_suite(
+    cases: Sequence[Case],
+    output: Output,
+    *,
+    jobs: int | None,
+    memory: int | None = None,
+    annotate: Callable[[Report], None] = lambda report: None,
+) -> list[Report]:
+    """A report for every case, even after Ctrl-C. Each is shown once those before it are."""
+    done: dict[str, Report] = {}
+    shown = 0
+    if not cases:
+        return []
+    output.spare({file for case in cases for file in case.files})
+    with (
+        suppress(KeyboardInterrupt),
+        progress_bar(),
+        case_pool(cases, jobs=jobs or 1, memory=memory) as pool,
+    ):
+        announce(cases[0].name, 0, len(cases))
+        for report in run_cases(pool, cases):
+            annotate(report)
+            done[report.name] = report
+            while shown < len(cases) and cases[shown].name in done:
+                output.show(done[cases[shown].name])
+                shown += 1
+            announce(cases[min(shown, len(cases) - 1)].name, len(done), len(cases))
+    for case in cases[shown:]:
+        if case.name in done:
+            output.show(done[case.name])
+    return [done.get(case.name) or not_run(case, _INTERRUPTION) for case in cases]
+
+
+def was_interrupted(reports: Sequence[Report]) -> bool:
+    return any(f.message == _INTERRUPTION for report in reports for f in report.findings)
+
+
+def finish_suite(reports: list[Report], output: Output, notes: Sequence[str] = ()) -> int:
+    """`notes` are about the whole suite. In a file they go with its first report."""
+    with output.text():
+        show_totals(reports)
+        for note in notes:
+            say(note)
+    for report in reports[:1]:
+        report.notes += [note for note in notes if note not in report.notes]
+    output.write(reports)
+    return INTERRUPTED if was_interrupted(reports) else exit_code(reports)

@@ -1,0 +1,76 @@
+"""`vkpass verify` and `vkpass fuzz`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vkpass.capture import registry
+from vkpass.integrations.cli import flags
+from vkpass.integrations.cli.output import Output, reported
+from vkpass.integrations.cli.runs import finish_suite, run_one, run_suite
+from vkpass.integrations.suite.case import Case
+from vkpass.integrations.suite.config import read_suite, select
+from vkpass.results import UsageError
+
+SUITES = "vkpass.suites"
+_SUITE_FLAGS = {"device", "seed", "dynamic", "exact", "reproducers"}
+
+
+@click.command(short_help="Judge each pass on a model, or run the shipped suite.")
+@click.argument("model", required=False)
+@flags.flags(flags.tracing, flags.judging, flags.only, flags.jobs)
+@reported
+def verify(
+    model: str | None, only: tuple[str, ...], jobs: int | None, output: Output, **values: Any
+) -> int:
+    """Trace MODEL, run each pass, and judge each.
+
+    With no MODEL, run the shipped suite; -k and -j apply to that. With a shipped MODEL and no
+    pass, run the suite's cases for that model.
+
+    \b
+      vkpass verify model.py:build --pass passes.py:fuse --stage post_grad
+    """
+    given = flags.given(values)
+    for_one_model = given.keys() - _SUITE_FLAGS
+    if model is None and for_one_model:
+        command = click.get_current_context().command
+        flag = next(p.opts[-1] for p in command.params if p.name in for_one_model)
+        raise UsageError(f"{flag} needs a MODEL; the shipped suite has its own settings")
+    cases = [] if for_one_model or ":" in (model or "") else _shipped_cases(model)
+    if cases or model is None:
+        cases = [case.overridden(**given) for case in select(cases, only)]
+        return finish_suite(run_suite(cases, output, jobs=jobs), output)
+    if only:
+        raise UsageError("-k chooses among the cases of the shipped suite; leave out MODEL")
+    return _run_passes("verify", model, values, output)
+
+
+def _run_passes(check: str, model: str, values: dict[str, Any], output: Output) -> int:
+    case = flags.case_from(check, model, values)
+    if not case.passes:
+        raise UsageError(f"name the pass to {check}, with --pass NAME or --pass file.py:name")
+    return run_one(case, output)
+
+
+def _shipped_cases(model: str | None) -> list[Case]:
+    cases = read_suite(Path(registry.load(SUITES, "shipped"))).cases
+    return [case for case in cases if model in (None, case.model)]
+
+
+@click.command(short_help="Search for a program that a pass gets wrong.")
+@click.argument("model")
+@flags.flags(flags.tracing, flags.judging)
+@click.option("--programs", type=click.IntRange(1), metavar="N", help="Default: 300.")
+@click.option("--seconds", type=flags.POSITIVE, metavar="S", help="Stop after this long.")
+@click.option("--timeout", type=flags.POSITIVE, metavar="S", help="The limit for one program.")
+@flags.jobs
+@reported
+def fuzz(model: str, output: Output, **values: Any) -> int:
+    """Search the programs near MODEL for one that a pass gets wrong, and shrink it.
+
+    \b
+      vkpass fuzz model.py:build --pass passes.py:fuse --reproducers found/
+    """
+    return _run_passes("fuzz", model, values, output)

@@ -1,0 +1,1 @@
+"""Suites: their files, running their cases, baselines and shards. Only `execution` needs torch."""

@@ -1,0 +1,74 @@
+"""One check of one model, as plain data. A suite file and the command line both make these."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from vkpass.integrations.specs import check_spec
+
+DEFAULT_TIMEOUT = 600.0
+STAGES = ("aten", "functional", "pre_grad", "post_grad")
+
+_PASS_OPTIONS = (
+    *("stage", "dynamic", "backward", "exact", "allow_unchanged", "seed", "reproducers"),
+    *("donated", "domains", "stateful", "references", "waive"),
+    *("present", "absent", "count"),
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    function: str
+    """Its name in the public interface."""
+    options: tuple[str, ...]
+    takes_passes: bool = False
+    role: str = "model"
+    """What a case's `model` names."""
+
+
+CHECKS = {
+    "verify": Check("verify", _PASS_OPTIONS, takes_passes=True),
+    "fuzz": Check("fuzz", (*_PASS_OPTIONS, "programs", "seconds"), takes_passes=True),
+    "memory": Check("check_memory", ("seed",)),
+    "triton": Check("check_triton", ("seed",)),
+    "determinism": Check("check_determinism", ("seed", "backward")),
+    "compare": Check("compare", ("seed", "exact", "sweep"), role="comparison"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: str
+    folder: Path
+    """What the specs are relative to."""
+    check: str = "verify"
+    passes: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    """For the check. Only those that were given, so that the defaults stay in one place."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the model function."""
+    inductor: dict[str, Any] = field(default_factory=dict)
+    timeout: float = DEFAULT_TIMEOUT
+    known_failure: str | None = None
+
+    def check_specs(self) -> None:
+        """Refuse a missing file or an unknown name before anything slow starts."""
+        check_spec(self.model, CHECKS[self.check].role, self.folder)
+        for spec in self.passes:
+            check_spec(spec, "pass", self.folder)
+        for spec in self.options.get("references", {}).values():
+            check_spec(spec, "reference", self.folder)
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's files that it names."""
+        places = (spec.rpartition(":")[0] for spec in (self.model, *self.passes))
+        return [self.folder / place for place in places if place.endswith(".py")]
+
+    def overridden(self, device: str | None = None, **options: Any) -> "Case":
+        """This case on `device`, with those of `options` that are given and that it takes."""
+        taken = CHECKS[self.check].options
+        given = {key: value for key, value in options.items() if key in taken and value is not None}
+        arguments = {**self.arguments, "device": device} if device else self.arguments
+        return replace(self, options={**self.options, **given}, arguments=arguments)

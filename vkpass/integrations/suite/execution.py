@@ -1,0 +1,187 @@
+"""Run one case in this process."""
+
+import inspect
+import random
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import SkipTest
+
+import numpy
+import torch
+
+import vkpass
+from vkpass.compat.case_settings import inductor_settings
+from vkpass.integrations.specs import load, load_passes, suggestion, users_code
+from vkpass.integrations.suite.case import CHECKS, Case
+from vkpass.results import Finding, Kind, Report, UsageError, Verdict
+
+_COMPARISON_KEYS = ("reference", "candidate", "args")
+
+
+@dataclass
+class Call:
+    """The arguments for a case's check."""
+
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+def run_case(case: Case) -> Report:
+    """The case's report. Raises `UsageError` if the case cannot be carried out as written."""
+    try:
+        with prepared(case) as call:
+            report = getattr(vkpass, CHECKS[case.check].function)(*call.args, **call.options)
+    except SkipTest as skip:
+        report = Report(case.check, skipped=str(skip) or "the model function asked to be skipped")
+    except (SystemExit, MemoryError) as error:  # `sys.exit(0)` in a pass must not read as ok
+        cause = "ran out of memory" if isinstance(error, MemoryError) else f"called exit({error})"
+        died = Finding(Kind.PROCESS_DIED, cause, Verdict.CRASHED, detail=traceback.format_exc(-5))
+        report = Report(case.check, findings=[died])
+    report.name = case.name
+    return report
+
+
+@contextmanager
+def prepared(case: Case) -> Iterator[Call]:
+    """Build the model and the passes, and hold the case's settings for the length of the block."""
+    check = CHECKS[case.check]
+    with vkpass.cpu_triton():
+        # The model's file comes first, as it may register the ops that a pass mentions.
+        load(case.model, check.role, case.folder)
+        with inductor_settings(case.inductor):
+            passes = load_passes(case.passes, case.folder)
+            options = _live_options(case)
+            function = load(case.model, check.role, case.folder)  # its folder gets the names back
+            with _seeded_and_restored(case.options.get("seed", 0)):
+                built = _build(function, case)
+                call = _comparison(built, case) if case.check == "compare" else _model(built, case)
+                args = (*call.args, passes) if check.takes_passes else call.args
+                yield Call(args, {**call.options, **options})
+
+
+def expectations(options: Mapping[str, Any]) -> list[Any]:
+    """The members of `expect=` that the keys `present`, `absent` and `count` stand for."""
+    return [
+        *map(vkpass.present, options.get("present", ())),
+        *map(vkpass.absent, options.get("absent", ())),
+        *(vkpass.count(**table) for table in options.get("count", ())),
+    ]
+
+
+def _live_options(case: Case) -> dict[str, Any]:
+    handled_apart = ("present", "absent", "count", "sweep")
+    options = {key: value for key, value in case.options.items() if key not in handled_apart}
+    if expect := expectations(case.options):
+        options["expect"] = expect
+    if domains := options.get("domains"):  # a key of a table is text, even a position
+        options["domains"] = {int(k) if k.isdecimal() else k: v for k, v in domains.items()}
+    if specs := options.get("references"):
+        options["references"] = {op: load(s, "reference", case.folder) for op, s in specs.items()}
+    return options
+
+
+@contextmanager
+def _seeded_and_restored(seed: int) -> Iterator[None]:
+    """A case gets the same inputs whatever ran before it, and leaves torch's defaults alone."""
+    dtype, device = torch.get_default_dtype(), torch.get_default_device()
+    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        if torch.get_default_device() != device:
+            torch.set_default_device(None if device.type == "cpu" else device)
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _build(function: Any, case: Case) -> Any:
+    is_module = isinstance(function, type) and issubclass(function, torch.nn.Module)
+    if not callable(function) or is_module or isinstance(function, torch.nn.Module):
+        found = "a module class" if is_module else f"a {type(function).__name__}"
+        raise UsageError(f"{case.model} is {found}; name a function that returns {_wanted(case)}")
+    _check_keywords(function, case)
+    if "device" in case.arguments:
+        _check_device(case.arguments["device"])
+    arguments = {key: _live_value(value) for key, value in case.arguments.items()}
+    with users_code(f"{case.model} raised"):
+        return function(**arguments)
+
+
+def _check_keywords(function: Callable[..., Any], case: Case) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a builtin
+        return
+    parameters = signature.parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in case.arguments.keys() - parameters.keys():
+            hint = suggestion(key, parameters, "it takes")
+            raise UsageError(f"{case.model} takes no keyword {key!r}{hint}")
+    try:
+        signature.bind(**case.arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"cannot call {case.model}: {error}. It should build and return {_wanted(case)}."
+        ) from None
+
+
+def _check_device(device: Any) -> None:
+    try:
+        kind = torch.device(device).type
+    except (RuntimeError, TypeError):
+        raise UsageError(f"unknown device {device!r}") from None
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise UsageError(f"the device {device!r} was asked for, but torch sees no GPU")
+
+
+def _live_value(value: Any) -> Any:
+    """TOML and flags have no dtypes, so "torch.float16" stands for one."""
+    if isinstance(value, str) and value.startswith("torch."):
+        dtype = vars(torch).get(value.removeprefix("torch."))
+        return dtype if isinstance(dtype, torch.dtype) else value
+    return value
+
+
+def _wanted(case: Case) -> str:
+    if case.check == "compare":
+        return f"a dict with {', '.join(_COMPARISON_KEYS)}"
+    return "(model, args) or (model, args, kwargs)"
+
+
+def _misshapen(built: Any, case: Case) -> UsageError:
+    found = type(built).__name__
+    if isinstance(built, tuple | list):
+        found = f"({', '.join(type(member).__name__ for member in built[:5])})"
+    elif isinstance(built, Mapping):
+        found = f"a dict with {', '.join(map(str, built)) or 'no keys'}"
+    return UsageError(f"{case.model} should return {_wanted(case)}, not {found}")
+
+
+def _model(built: Any, case: Case) -> Call:
+    if not (isinstance(built, tuple | list) and len(built) in (2, 3) and callable(built[0])):
+        raise _misshapen(built, case)
+    return Call(tuple(built[:2]), {"kwargs": built[2]} if len(built) == 3 else {})
+
+
+def _comparison(built: Any, case: Case) -> Call:
+    if not isinstance(built, Mapping) or not built.keys() >= set(_COMPARISON_KEYS):
+        raise _misshapen(built, case)
+    options = {key: value for key, value in built.items() if key not in _COMPARISON_KEYS}
+    taken = inspect.signature(vkpass.compare).parameters
+    for key in options.keys() - taken.keys():
+        hint = suggestion(str(key), taken, "it takes")
+        raise UsageError(f"{case.model} returns {key!r}, which compare does not take{hint}")
+    if sweep := case.options.get("sweep"):  # the axes that it names replace the function's own
+        axes = {axis: list(map(_live_value, values)) for axis, values in sweep.items()}
+        own = options.get("sweep")
+        options["sweep"] = {**own, **axes} if isinstance(own, Mapping) else axes
+    return Call(tuple(built[key] for key in _COMPARISON_KEYS), options)

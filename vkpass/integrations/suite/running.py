@@ -1,0 +1,105 @@
+"""Run cases in warm workers, so that each fails alone."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from vkpass.checks.workers import Failure, Pool, fork_is_safe
+from vkpass.integrations.suite.case import Case
+from vkpass.results import Finding, Kind, Report, UsageError, Verdict
+from vkpass.results.progress import announce, listening
+
+CasePool = Pool[Case, dict[str, Any]]
+
+USAGE, FAULT, NOT_VERIFIED = 2, 3, 5
+_WORST_FIRST = (1, FAULT, USAGE, NOT_VERIFIED, 0)
+_BAD_CASE = {"error": "usage"}
+"""The options of the report of a case that cannot be carried out as written."""
+
+
+@contextmanager
+def case_pool(
+    cases: Sequence[Case], *, jobs: int = 1, memory: int | None = None
+) -> Iterator[CasePool]:
+    warm_up = partial(
+        _warm_up, {case.options.get("stage", "aten") for case in cases if case.passes}
+    )
+    announce("loading torch")
+    if fork_is_safe():
+        warm_up()  # once, for every worker and every replacement
+        pool = Pool(_work, jobs=jobs, memory=memory)
+    else:
+        pool = Pool(_work, jobs=jobs, memory=memory, start="spawn", warm_up=warm_up)
+    with pool:
+        yield pool
+
+
+def run_cases(pool: CasePool, cases: Sequence[Case]) -> Iterator[Report]:
+    """The report of each case, as it finishes."""
+    for outcome in pool.run(cases, timeout_of=lambda case: case.timeout):
+        case, result = outcome.task, outcome.result
+        if isinstance(result, Failure):
+            report = Report(case.check, case.name, findings=[result.finding()])
+        else:
+            report = Report.from_dict(result)
+        if case.known_failure:
+            _accept(report, case.known_failure)
+        yield report
+
+
+def not_run(case: Case, why: str) -> Report:
+    return Report(case.check, case.name, findings=[Finding(Kind.NOT_CHECKED, why, Verdict.UNKNOWN)])
+
+
+def exit_code(reports: Iterable[Report]) -> int:
+    return min(map(_exit_code, reports), key=_WORST_FIRST.index, default=0)
+
+
+def _exit_code(report: Report) -> int:
+    if report.exit_code == 1:
+        return 1
+    return _error_code(report) or report.exit_code
+
+
+def _error_code(report: Report) -> int | None:
+    """The exit code, if the fault lies with vkpass or the request and not with a pass."""
+    findings = [*report.findings, *(finding for s in report.steps for finding in s.findings)]
+    if any(finding.kind == Kind.INTERNAL and finding.verdict for finding in findings):
+        return FAULT
+    return USAGE if report.options.items() >= _BAD_CASE.items() else None
+
+
+def _accept(report: Report, reason: str) -> None:
+    if report.ok:
+        report.notes.append("this case passes, though it is marked as a known_failure")
+    elif _error_code(report) is None:
+        report.known_failure = reason
+
+
+def _work(case: Case) -> dict[str, Any]:
+    from vkpass.integrations.suite.execution import run_case
+
+    try:
+        report = run_case(case)
+    except UsageError as error:
+        report = not_run(case, str(error))
+        report.options.update(_BAD_CASE)
+    return report.to_dict()
+
+
+def _warm_up(stages: set[str]) -> None:
+    """Pay for torch's lazy imports here, where no case's timeout is running."""
+    import torch
+
+    import vkpass.integrations.suite.execution
+
+    def swap_operands(graph: torch.fx.Graph) -> None:
+        for node in graph.nodes:
+            if node.op == "call_function":
+                node.args = node.args[::-1]
+
+    with listening(None), suppress(Exception):  # a case that meets the same fault reports it
+        for stage in sorted(stages):
+            operands = (torch.ones(2), torch.ones(2))
+            vkpass.verify(lambda x, y: x + y, operands, [swap_operands], stage=stage)
