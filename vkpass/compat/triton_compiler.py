@@ -1,11 +1,17 @@
 """What Triton's compiler makes of a launch. None of it needs a GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 from vkpass.compat import private
 from vkpass.compat.triton_launches import KernelCall
+from vkpass.compat.triton_nodes import default_target, gpu_target
+
+_WRAP = "torch._higher_order_ops.triton_kernel_wrap"
+_STORES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_store")
+_MADE_OF_INTEGER = -1
 
 
 @cache
@@ -24,16 +30,115 @@ def _binder(kernel: Any, target: Any) -> Any:
     return create(kernel.signature, kernel.params, backend_for(target))
 
 
-@dataclass
-class Specialised:
-    kinds: list[Any]
-    """The type of each argument, such as "*bf16", "i32" or "constexpr"."""
-    full: list[Any]
-    """Each type with its alignment or constant value."""
-
-
-def specialise(call: KernelCall, target: Any) -> Specialised:
-    for name in call.options.keys() - _option_names(target):
+def specialisation(call: KernelCall, target: Any) -> list[tuple[Any, Any]]:
+    """Each argument's type, such as "*bf16" or "constexpr", with its alignment or its value."""
+    for name in sorted(call.options.keys() - _option_names(target)):
         raise TypeError(f"kernel {call.name} got an unexpected keyword argument {name!r}")
-    full = _binder(call.kernel, target)(**call.arguments)[1]
-    return Specialised([entry[0] for entry in full], full)
+    return _binder(call.kernel, target)(**call.arguments)[1]
+
+
+@dataclass(frozen=True)
+class Build:
+    """What the compiler is asked for by one launch. Launches that compile alike compare equal."""
+
+    kernel: Any
+    target: Any
+    description: str
+    source: Any = field(compare=False)
+    options: Any = field(compare=False)
+
+    @classmethod
+    def of(cls, call: KernelCall) -> "Build":
+        driver = private("triton.runtime.driver:driver")
+        target = default_target() if call.interpreted else driver.active.get_current_target()
+        entries = specialisation(call, target)
+        options, *parts = call.kernel._pack_args(
+            backend_for(target), call.options, call.arguments, entries, call.options
+        )
+        source = private("triton.compiler.compiler:ASTSource")(call.kernel, *parts)
+        return cls(call.kernel, target, f"{entries} {call.options}", source, options)
+
+    def compile(self) -> None:
+        """Build the GPU binary. Raises what the compiler raises."""
+        with gpu_target():
+            triton = private("triton")
+            triton.compile(self.source, target=self.target, options=vars(self.options))
+
+
+def is_rejected_config(error: BaseException) -> bool:
+    """True for a failed `tl.static_assert`, for which an autotuner passes over a config."""
+    return isinstance(error, private("triton.compiler.errors:CompileTimeAssertionFailure"))
+
+
+def error_source(kernel: Any, error: BaseException) -> str | None:
+    """The line of `kernel` that a compiler error points at."""
+    line = getattr(getattr(error, "node", None), "lineno", None)
+    return kernel_line(kernel, line) if line and getattr(error, "src", None) == kernel.src else None
+
+
+def kernel_line(kernel: Any, line: int) -> str:
+    """A line of a kernel, counted from its `def`, as "file.py:12: code"."""
+    lines = kernel.src.splitlines()
+    number = kernel.starting_line_number + len(kernel.raw_src) - len(lines) + line - 1
+    return f"{Path(kernel.fn.__code__.co_filename).name}:{number}: {lines[line - 1].strip()}"
+
+
+def writes_unseen(call: KernelCall) -> bool:
+    """True if the kernel stores through a pointer made of an integer, which torch cannot see."""
+    return _writes_unseen(Build.of(call))
+
+
+@lru_cache(maxsize=256)
+def _writes_unseen(build: Build) -> bool:
+    ir, backend = private("triton._C.libtriton:ir"), backend_for(build.target)
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    generators = backend.get_codegen_implementation(build.options)
+    try:
+        with gpu_target():
+            module = build.source.make_ir(
+                build.target, build.options, generators, backend.get_module_map(), context
+            )
+    except private("triton.compiler.errors:CompilationError"):
+        return False  # it cannot run either, and the launch will say why
+    if "tt.int_to_ptr" not in str(module):
+        return False
+    try:
+        functions = private(f"{_WRAP}:ttir_to_functions")(module)
+    except RuntimeError:  # control flow that torch does not follow
+        return True
+    return _MADE_OF_INTEGER in _store_origins(functions, next(iter(functions)))
+
+
+def _store_origins(functions: dict[str, Any], name: str) -> set[int]:
+    """The parameters that a function's stores go through, and maybe `_MADE_OF_INTEGER`."""
+    producers, pending, origins = functions[name], [], set()
+    for op in _ops(functions, name):
+        if op.name in _STORES:
+            pending.append(op.args[0])
+        elif op.name == "tt.call":
+            inner = _store_origins(functions, op.fn_call_name)
+            origins |= inner & {_MADE_OF_INTEGER}
+            pending += [arg for position, arg in enumerate(op.args) if position in inner]
+    seen = set(pending)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, private(f"{_WRAP}:Param")):
+            origins.add(value.idx)
+        for op in producers.get(value, ()):
+            if _makes_pointers(functions, op):
+                origins.add(_MADE_OF_INTEGER)
+            operands = op.args[: {"tt.load": 0, "tt.addptr": 1}.get(op.name)]
+            pending += set(operands) - seen
+            seen.update(operands)
+    return origins
+
+
+def _ops(functions: dict[str, Any], name: str) -> list[Any]:
+    return [op for ops in functions[name].values() for op in ops]
+
+
+def _makes_pointers(functions: dict[str, Any], op: Any) -> bool:
+    inner = _ops(functions, op.fn_call_name) if op.name == "tt.call" else []
+    return op.name == "tt.int_to_ptr" or any(_makes_pointers(functions, o) for o in inner)

@@ -19,7 +19,12 @@ import numpy as np
 from vkpass.compat import patched, private
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.triton_builder import Builder, Handle, Memory, rounded, tl
-from vkpass.compat.triton_compiler import backend_for, specialise
+from vkpass.compat.triton_compiler import (
+    backend_for,
+    is_rejected_config,
+    kernel_line,
+    specialisation,
+)
 from vkpass.compat.triton_launches import KernelCall
 from vkpass.compat.triton_nodes import default_target
 from vkpass.compat.triton_reductions import BlockCondition, Semantic
@@ -28,7 +33,6 @@ from vkpass.results import OutOfBounds, Undecidable, brief
 _Generator = private("triton.compiler.code_generator:CodeGenerator")
 _JITFunction = private("triton.runtime.jit:JITFunction")
 _CompilationError = private("triton.compiler.errors:CompilationError")
-_StaticAssertion = private("triton.compiler.errors:CompileTimeAssertionFailure")
 _Value = private("triton.language.core:base_value")
 _plain = private("triton.language.core:_unwrap_if_constexpr")
 _TRITON = str(Path(private("triton").__file__).parent)
@@ -61,7 +65,7 @@ def interpret(call: KernelCall, memory: Memory, programs: Iterable[tuple[int, ..
     builder.set_grid_dim(*call.grid)
     evaluator = _Evaluator(Semantic(builder))
     with _one_at_a_time, no_dispatch_modes(), _quietly(), _types_stay_types():
-        kinds = specialise(call, default_target()).kinds
+        kinds = [kind for kind, _ in specialisation(call, default_target())]
         arguments = [
             _argument(evaluator.semantic, name, value, kind)
             for (name, value), kind in zip(call.arguments.items(), kinds, strict=True)
@@ -79,7 +83,7 @@ def _located(
 ) -> BaseException:
     while type(error) is _CompilationError and error.__cause__ is not None:
         error = error.__cause__
-    if isinstance(error, _StaticAssertion):
+    if is_rejected_config(error):
         return error
     if isinstance(error, OutOfBounds):
         return OutOfBounds(f"kernel {call.name}, program {program}, {error}", source)
@@ -197,11 +201,8 @@ class _Evaluator(_Generator):  # type: ignore[misc, valid-type]
 
     def source_line(self) -> str | None:
         for function, line in reversed(self.lines):
-            path = function.fn.__code__.co_filename
-            if not path.startswith(_TRITON):
-                decorators = len(function.raw_src) - len(function.src.splitlines())
-                number = function.starting_line_number + decorators + line - 1
-                return f"{Path(path).name}:{number}: {function.src.splitlines()[line - 1].strip()}"
+            if not function.fn.__code__.co_filename.startswith(_TRITON):
+                return kernel_line(function, line)
         return None
 
     def visit(self, node: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, wraps
 from typing import Any
@@ -76,8 +76,38 @@ Chooser = Callable[[Any, list[Any]], Any]
 """Picks one of an autotuner's configs, or None to leave the choice open."""
 
 
+@dataclass
+class _Overrides:
+    choose: Chooser = lambda tuner, configs: None
+    rehearse: bool = False
+    wrap: Callable[[dict[str, Any]], Any] | None = None
+
+
+_overrides = _Overrides()
+
+
+def configs_chosen(choose: Chooser) -> AbstractContextManager[None]:
+    """Let `choose(autotuner, configs)` pick the config of each autotuned launch, on any device."""
+    return patched(_overrides, "choose", choose)
+
+
+def tuning_rehearsed() -> AbstractContextManager[None]:
+    """Give each autotuned launch the trial run and the hooks of a first call on a GPU."""
+    return patched(_overrides, "rehearse", True)
+
+
+def launches_unwrapped() -> AbstractContextManager[None]:
+    """Make `wrap_triton` launch its kernel directly."""
+    return private("torch._library.triton:set_wrap_triton_enabled")(False)
+
+
+def launches_wrapped(launch: Callable[[dict[str, Any]], Any]) -> AbstractContextManager[None]:
+    """Hand each launch to `launch`, as the keywords that `wrap_triton` gives its operator."""
+    return patched(_overrides, "wrap", launch)
+
+
 @contextmanager
-def launches_routed(run: Runner, choose: Chooser) -> Iterator[None]:
+def launches_routed(run: Runner) -> Iterator[None]:
     jit = private("triton.runtime.jit:JITFunction")
     autotuner = private("triton.runtime.autotuner:Autotuner")
     heuristics = private("triton.runtime.autotuner:Heuristics")
@@ -86,7 +116,7 @@ def launches_routed(run: Runner, choose: Chooser) -> Iterator[None]:
         stack.enter_context(gpu_target())
         for owner, name, replacement in (
             (jit, "run", _traceable(partial(_run_jit, jit.run, run))),
-            (autotuner, "run", _traceable(partial(_run_tuned, autotuner.run, choose))),
+            (autotuner, "run", _traceable(partial(_run_tuned, autotuner.run))),
             (heuristics, "run", _hidden_from_dynamo(heuristics.run)),
             (_wrap, "get_mutated_tensors", partial(_writes_or_refuse, _wrap.get_mutated_tensors)),
             (detection, "has_triton", _present_for_dynamo(detection.has_triton, stack)),
@@ -136,9 +166,12 @@ def _traceable(run: Callable[..., Any]) -> Callable[..., Any]:
     def method(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         tensors = dict(named_tensors({**dict(enumerate(args)), **kwargs})).values()
         if not warmup and (get_proxy_mode() is not None or any(map(_is_functional, tensors))):
-            return _trace(kernel, grid, args, kwargs)
+            return raw_triton_launch(**as_node_kwargs(kernel, grid, args, kwargs))
         if any(tensor.is_meta or isinstance(tensor, FakeTensor) for tensor in tensors):
             return None
+        if (wrap := _overrides.wrap) and not warmup:
+            with patched(_overrides, "wrap", None):
+                return wrap(as_node_kwargs(kernel, grid, args, kwargs))
         return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     return _hidden_from_dynamo(method)
@@ -146,10 +179,6 @@ def _traceable(run: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_functional(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, _FunctionalTensor) or torch._is_functional_tensor(tensor)
-
-
-def _trace(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    raw_triton_launch(**as_node_kwargs(kernel, grid, args, kwargs))
 
 
 def as_node_kwargs(
@@ -176,7 +205,7 @@ def as_node_kwargs(
         wrapper = _wrap.TraceableTritonKernelWrapper(kernel, None, grid)
         with patched(_wrap, "triton_kernel_wrapper_mutation", keep):
             _wrap.tracing_triton_hopifier_singleton.call_triton_kernel(wrapper, (), given, None)
-    except RuntimeError as error:
+    except RuntimeError as error:  # torch supports only part of `triton.autotune`
         raise Undecidable(f"a graph cannot hold a launch of kernel {name}: {error}") from error
     return found
 
@@ -210,26 +239,32 @@ def _run_jit(
     return run(call, launch)
 
 
-def _run_tuned(
-    original: Callable[..., Any], choose: Chooser, tuner: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _run_tuned(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run one config once, and leave the autotuner's cache alone. Only a GPU can time them."""
-    positional = dict(zip(tuner.arg_names, args, strict=False))
-    with patched(tuner, "nargs", positional):
+    named = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+    with patched(tuner, "nargs", dict(zip(tuner.arg_names, args, strict=False))):
         configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
-    chosen = choose(tuner, configs)
-    if chosen is None and not _on_cpu(dict(named_tensors({**positional, **kwargs}))):
+    chosen = _overrides.choose(tuner, configs)
+    if chosen is None and not _on_cpu(dict(named_tensors(named))):
         return original(tuner, *args, **kwargs)
     rejections = (
         private("triton.compiler.errors:CompileTimeAssertionFailure"),
         private("triton.runtime.errors:OutOfResources"),
     )
+
+    def run(config: Any, hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+        for before in filter(None, (config.pre_hook, hook)):
+            before({**named, **config.all_kwargs()})
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
     candidates = configs if chosen is None else [chosen, *(c for c in configs if c is not chosen)]
     for config in candidates:
-        if config.pre_hook is not None:
-            config.pre_hook({**positional, **kwargs, **config.all_kwargs()})
         try:
-            return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+            if _overrides.rehearse and len(tuner.configs) > 1:
+                run(config, tuner.pre_hook)
+                tuner.post_hook({**named, **config.all_kwargs()}, exception=None)
+                tuner.pre_hook({**named, **config.all_kwargs()}, reset_only=True)
+            return run(config)
         except rejections:  # the real autotuner passes over such a config too
             if config is candidates[-1]:
                 raise

@@ -4,7 +4,6 @@ from vkpass.compat.triton_launches import KernelCall
 from vkpass.kernels.addresses import Relocation, address_tables, reachable
 from vkpass.kernels.launching import (
     around_launches,
-    chosen_configs,
     cpu_triton,
     has_triton,
     recorded_launches,
@@ -16,7 +15,6 @@ __all__ = [
     "Relocation",
     "address_tables",
     "around_launches",
-    "chosen_configs",
     "cpu_triton",
     "has_triton",
     "reachable",

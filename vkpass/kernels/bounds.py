@@ -109,14 +109,14 @@ class LaunchMemory:
             wrong = region.outside(offsets, width)
             if wrong.any():
                 raise OutOfBounds(_describe(region, int(offsets[wrong][0]), width, writing))
+            if writing:
+                call = self._call
+                (call.written if region.is_argument else call.written_elsewhere).add(region.name)
             if writing and not region.writable:
                 raise Undecidable(
                     f"it writes through an address to {region.name}, which is not among the "
                     "arguments; pass that tensor too, so that it can be copied and compared"
                 )
-            if writing:
-                call = self._call
-                (call.written if region.is_argument else call.written_elsewhere).add(region.name)
 
     def _check_unknown(self, pointers: np.ndarray, width: int, writing: bool) -> None:
         if not self._searched:  # a table may point to tensors that nobody has told us about

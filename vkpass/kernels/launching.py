@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from threading import Lock
 from typing import Any, TypeVar
 
-from vkpass.compat.triton_launches import Chooser, KernelCall, launches_routed
+from vkpass.compat.triton_launches import KernelCall, launches_routed
 from vkpass.kernels.bounds import LaunchMemory
 
 T = TypeVar("T")
@@ -21,7 +21,6 @@ _entry = Lock()
 _users = 0
 _watchers: list[Watcher] = []
 _shufflers: list[random.Random] = []
-_choosers: list[Chooser] = []
 
 
 @cache
@@ -42,7 +41,7 @@ def cpu_triton() -> Iterator[None]:
     global _users
     with _entry:
         if _users == 0 and has_triton():
-            _patches.enter_context(launches_routed(_run, _choose))
+            _patches.enter_context(launches_routed(_run))
         _users += 1
     try:
         yield
@@ -85,15 +84,6 @@ def recorded_launches() -> Iterator[list[KernelCall]]:
 def shuffled_programs(seed: int) -> AbstractContextManager[None]:
     """Run the programs of each interpreted launch in a random order, as a GPU might."""
     return _pushed(_shufflers, random.Random(seed))
-
-
-def chosen_configs(choose: Chooser) -> AbstractContextManager[None]:
-    """Let `choose(autotuner, configs)` pick the config of each autotuned launch, on any device."""
-    return _pushed(_choosers, choose)
-
-
-def _choose(tuner: Any, configs: list[Any]) -> Any:
-    return _choosers[-1](tuner, configs) if _choosers else None
 
 
 def _run(call: KernelCall, launch_real_kernel: Callable[[], Any]) -> Any:

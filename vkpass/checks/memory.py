@@ -1,0 +1,130 @@
+"""Check that a function stays inside its tensors, and writes all of its outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from vkpass.checks.memory_runs import (
+    Difference,
+    Subject,
+    Unequal,
+    first_difference,
+    not_checked,
+    unequal_bits,
+    unequal_nans,
+)
+from vkpass.numeric.conditions import POISONS
+from vkpass.numeric.guarded import Guard, GuardedRun, Poisoning, uniform
+from vkpass.results import Finding, Kind, OutOfBounds, Report, Step, Undecidable, progress
+
+# Both poisons can end as the same NaN. Zero cannot, and as an index it does no harm.
+_FILLS = (0, *POISONS)
+
+
+def check_memory(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Report:
+    """Run `fn` on copies of its inputs, with poison around them and in every new allocation.
+
+    It is refuted if it writes outside a tensor, or if a result depends on the poison. On a CPU,
+    a Triton kernel is also stopped at any access outside the argument that it came from.
+    """
+    subject = Subject("check_memory", fn, args, kwargs, seed)
+    with subject.checking():
+        step = subject.step("memory")
+        if finding := subject.escaping_table() or _examine(subject, step):
+            step.add(finding)
+    return subject.report
+
+
+def _examine(subject: Subject, step: Step) -> Finding | None:
+    runs: dict[int, GuardedRun] = {}
+    for fill in _FILLS:
+        progress.announce("check_memory", len(runs), len(_FILLS))
+        run = runs[fill] = subject.run(uniform(fill))
+        step.runs.append(_trial(fill))
+        stopped = isinstance(run.error, OutOfBounds | Undecidable)
+        if run.error and (stopped or "CUDA error" in str(run.error)):
+            return subject.failure(run.error, _trial(fill))
+    pairs = list(combinations(_FILLS, 2))
+    if not any(first_difference(runs[a], runs[b]) for a, b in pairs):
+        return subject.failure(runs[0].error, _trial(0)) if runs[0].error else None
+    # Sums that vary by themselves, as with atomics, still never turn to NaN by themselves.
+    varying = first_difference(runs[0], subject.run(uniform(0)))
+    unequal = unequal_nans if varying else unequal_bits
+    for a, b in pairs:
+        if difference := first_difference(runs[a], runs[b], unequal):
+            culprit = _culprit(subject, runs[a], uniform(a), uniform(b), unequal)
+            return _dependence(subject, runs[b], difference, culprit, _trial(b))
+    assert varying is not None
+    return not_checked(
+        f"{varying.label} {varying.text} between two runs with the same poison, so the poison's "
+        "effect cannot be told; there was no stray write, and no NaN came through"
+    )
+
+
+def _trial(fill: int) -> str:
+    return f"given inputs, poison {fill:#04x}"
+
+
+def _culprit(
+    subject: Subject, base: GuardedRun, old: Poisoning, new: Poisoning, unequal: Unequal
+) -> tuple[Guard, int] | None:
+    """A poisoned byte that a result depends on. Switch from one poison to the other by halves."""
+
+    def matters(buffers: int, count: int = 0) -> bool:
+        """Whether results change with the new poison in so many buffers and bytes of the next."""
+
+        def poisoning(number: int, length: int) -> Any:
+            if number != buffers or not count:
+                return (new if number < buffers else old)(number, length)
+            # Start from the tensor itself, and reach the band before it last.
+            switched = (torch.arange(length, device="cpu") - base.guards[number].band) % length
+            return torch.where(switched < count, new(number, length), old(number, length))
+
+        progress.announce("check_memory: finding the byte")
+        return first_difference(base, subject.run(poisoning), unequal) is not None
+
+    if not base.guards or not matters(len(base.guards)):
+        return None
+    number = _first(len(base.guards), lambda n: matters(n + 1))
+    guard = base.guards[number]
+    byte = _first(len(guard.buffer), lambda n: matters(number, n + 1))
+    return guard, (byte + guard.band) % len(guard.buffer)
+
+
+def _first(count: int, holds: Callable[[int], bool]) -> int:
+    """A number below `count` at which `holds` turns true. It holds for the last."""
+    low, high = 0, count - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds(middle) else (middle + 1, high)
+    return low
+
+
+def _dependence(
+    subject: Subject,
+    run: GuardedRun,
+    difference: Difference,
+    culprit: tuple[Guard, int] | None,
+    trial: str,
+) -> Finding:
+    effect = f"{difference.label} {difference.text} when the poison changes"
+    if culprit is None:
+        return subject.refutation(Kind.UNINITIALISED, effect, trial, difference)
+    guard, position = culprit
+    place = f"byte offset {guard.offset(position)} of {guard}"
+    holder = run.guard_of(run.results.get(difference.label))
+    if guard.guarded[position]:
+        kind, cause = Kind.OUT_OF_BOUNDS, f"the function reads outside a tensor, at {place}"
+    elif holder is not None and holder.name == guard.name:
+        kind, cause = Kind.UNINITIALISED, f"{difference.label} is left unwritten at {place}"
+    else:
+        kind, cause = Kind.UNINITIALISED, f"the function reads unwritten memory at {place}"
+    return subject.refutation(kind, f"{cause}; {effect}", trial, difference)

@@ -1,0 +1,196 @@
+"""What `check_memory` and `check_triton` share: guarded runs of a function, and their findings."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vkpass import kernels
+from vkpass.capture.example import describe
+from vkpass.capture.invocation import Invocation
+from vkpass.capture.tensors import as_words, is_plain
+from vkpass.checks.compare_addresses import escaping_table
+from vkpass.compat.triton_nodes import last_words
+from vkpass.numeric.guarded import GuardedRun, Poisoning
+from vkpass.numeric.subjects import random_state_kept
+from vkpass.results import (
+    Counterexample,
+    Finding,
+    Kind,
+    OutOfBounds,
+    Report,
+    Step,
+    Undecidable,
+    UnsupportedVersion,
+    UsageError,
+    Verdict,
+    brief,
+)
+
+Function = Callable[[Sequence[Tensor]], Mapping[str, Any]]
+Unequal = Callable[[Tensor, Tensor], Tensor]
+"""A mask of the elements in which two tensors of one shape and dtype differ."""
+
+_LIBRARIES = (
+    "/torch/",
+    "/triton/",
+    "/vkpass/c",
+    "/vkpass/numeric/",
+    "/vkpass/kernels/",
+    "contextlib",
+)
+
+
+@dataclass
+class Difference:
+    label: str
+    text: str
+    index: list[int] | None = None
+    expected: str | None = None
+    actual: str | None = None
+
+
+class Subject:
+    """The function under a check, with its arguments."""
+
+    def __init__(self, check: str, fn: Any, args: Any, kwargs: Any, seed: int) -> None:
+        if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**63:
+            raise UsageError(f"seed should be a whole number from 0 to 2**63 - 1, not {seed!r}")
+        self.invocation = Invocation(fn, args, kwargs)
+        self.tensors, self.names = self.invocation.tensors, self.invocation.names
+        if any(tensor.is_meta for tensor in self.tensors):
+            raise UsageError(f"{check} runs the function, so it cannot take meta tensors")
+        name = getattr(fn, "__name__", type(fn).__name__)
+        self.report = Report(check, name, seed=seed)
+        self._devices = {tensor.device for tensor in self.tensors}
+        self._interpreted = False
+
+    def run(self, poisoning: Poisoning, function: Function | None = None) -> GuardedRun:
+        run = GuardedRun(poisoning, self.report.seed)
+        run.run(function or self.invocation.call, self.tensors, self.names)
+        self._devices.update(guard.buffer.device for guard in run.guards)
+        self._interpreted |= any(call.interpreted for call in run.launches)
+        if isinstance(run.error, UnsupportedVersion):
+            raise run.error
+        return run
+
+    def step(self, name: str) -> Step:
+        self.report.steps.append(Step(name, Verdict.TESTED))
+        return self.report.steps[-1]
+
+    def escaping_table(self) -> Finding | None:
+        """On a GPU nothing would stop a kernel from writing to the user's own pool."""
+        on_gpu = not all(tensor.is_cpu for tensor in self.tensors)
+        reason = on_gpu and escaping_table(dict(zip(self.names, self.tensors, strict=True)))
+        return not_checked(reason) if reason else None
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Leave the process as it was, and say on each step where it ran."""
+        with kernels.cpu_triton(), random_state_kept():
+            yield
+        gpus = sorted({device for device in self._devices if device.type != "cpu"}, key=str)
+        names = [_device_name(device) for device in gpus] or ["cpu"]
+        for step in self.report.steps:
+            step.device = ", ".join(names + ["Triton interpreter"] * self._interpreted)
+        if self._interpreted:
+            self.report.notes.append("kernels were interpreted; their bits on a GPU may differ")
+
+    def counterexample(self, trial: str, difference: Difference | None = None) -> Counterexample:
+        pairs = zip(self.names, self.tensors, strict=True)
+        described = [f"{name}: {describe(tensor)}" for name, tensor in pairs]
+        example = Counterexample(trial, self.report.seed, described, inputs=tuple(self.tensors))
+        if difference is not None:
+            example.where, example.index = difference.label, difference.index
+            example.expected, example.actual = difference.expected, difference.actual
+        return example
+
+    def refutation(
+        self, kind: Kind, message: str, trial: str, difference: Difference | None = None
+    ) -> Finding:
+        finding = Finding(kind, message, counterexample=self.counterexample(trial, difference))
+        finding.reproduce = f"vkpass.{self.report.check}(fn, args, seed={self.report.seed})"
+        return finding
+
+    def failure(self, error: Exception, trial: str) -> Finding:
+        """What an exception from the function means."""
+        if isinstance(error, Undecidable):
+            return not_checked(str(error))
+        if "not resizable" in str(error):
+            return not_checked("the function resizes a tensor, which guard bands do not allow")
+        if isinstance(error, OutOfBounds) or "illegal memory access" in str(error):
+            finding = self.refutation(Kind.OUT_OF_BOUNDS, str(error).splitlines()[0], trial)
+        else:
+            reason = last_words(error) if hasattr(error, "src") else brief(error)
+            finding = self.refutation(Kind.EXCEPTION, f"the function raised {reason}", trial)
+            finding.verdict = Verdict.CRASHED
+        finding.source = getattr(error, "source", None) or _users_line(error)
+        return finding
+
+
+def not_checked(reason: str) -> Finding:
+    return Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)
+
+
+def _device_name(device: torch.device) -> str:
+    is_cuda = device.type == "cuda"
+    return f"{device} {torch.cuda.get_device_name(device)}" if is_cuda else str(device)
+
+
+def _users_line(error: BaseException) -> str | None:
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.line and not any(part in frame.filename for part in _LIBRARIES):
+            return f"{Path(frame.filename).name}:{frame.lineno}: {frame.line}"
+    return None
+
+
+def unequal_bits(left: Tensor, right: Tensor) -> Tensor:
+    unequal = as_words(left) != as_words(right)
+    return unequal.any(-1) if left.is_complex() else unequal
+
+
+def unequal_nans(left: Tensor, right: Tensor) -> Tensor:
+    return (left != left) != (right != right)
+
+
+def first_difference(
+    expected: GuardedRun, actual: GuardedRun, unequal: Unequal = unequal_bits
+) -> Difference | None:
+    """The first result, or the exception, in which two runs differ."""
+    if expected.error or actual.error:
+        ends = [brief(run.error) if run.error else "no exception" for run in (expected, actual)]
+        same = type(expected.error) is type(actual.error)
+        return None if same else Difference("the call", f"ends with {ends[1]}, not {ends[0]}")
+    for label in {**expected.results, **actual.results}:
+        left, right = expected.results.get(label), actual.results.get(label)
+        if difference := _difference(label, left, right, unequal):
+            return difference
+    return None
+
+
+def _difference(label: str, left: Any, right: Any, unequal: Unequal) -> Difference | None:
+    if not (isinstance(left, Tensor) and isinstance(right, Tensor)):
+        same = describe(left) == describe(right)
+        return None if same else Difference(label, f"is {describe(right)}, not {describe(left)}")
+    if (left.shape, left.dtype) != (right.shape, right.dtype):
+        return Difference(label, f"is {describe(right)}, not {describe(left)}")
+    left, right = (x.detach() if is_plain(x) else _dense(x) for x in (left, right))
+    wrong = unequal(left, right)
+    if not wrong.any():
+        return None
+    flat = wrong.flatten().to(torch.uint8).argmax()
+    index = [int(i) for i in torch.unravel_index(flat, wrong.shape)] if wrong.dim() else []
+    text = f"differs in {int(wrong.sum())} of {math.prod(wrong.shape)} elements"
+    return Difference(label, text, index, *(str(x[tuple(index)].item()) for x in (left, right)))
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    return tensor.detach().values() if tensor.is_nested else tensor.detach().to_dense()

@@ -1,0 +1,270 @@
+"""Check that Triton kernels behave alike however they are launched, and that they compile."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vkpass import kernels
+from vkpass.capture.tensors import copy_values
+from vkpass.checks.memory_runs import (
+    Function,
+    Subject,
+    Unequal,
+    first_difference,
+    not_checked,
+    unequal_bits,
+)
+from vkpass.checks.triton_writes import WriteAudit
+from vkpass.compat import triton_compiler, triton_launches, triton_tracing
+from vkpass.compat.triton_nodes import last_words
+from vkpass.numeric.guarded import GuardedRun, seed_generators
+from vkpass.results import Finding, Kind, Report, Step, Undecidable, Verdict, brief, progress
+
+DIRECT = "direct launch"
+WRAPPED = "wrap_triton launch"
+TRACED = "make_fx graph"
+FUNCTIONAL = "functionalized graph"
+WRITES = "inferred writes"
+TUNING = "autotuning"
+COMPILE = "GPU compilation"
+
+
+def check_triton(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Report:
+    """Compare the kernels that `fn` launches across every path that a launch can take.
+
+    A direct launch, `wrap_triton`, the `make_fx` graph and its functional form must agree bit for
+    bit, under every autotune config. torch must see each write, and each kernel must compile.
+    """
+    subject = Subject("check_triton", fn, args, kwargs, seed)
+    with subject.checking():
+        if finding := subject.escaping_table():
+            subject.step(DIRECT).add(finding)
+        else:
+            _Check(subject).run()
+    return subject.report
+
+
+def _nan_poison(number: int, length: int) -> int:
+    """The same everywhere, since the paths allocate in different orders."""
+    return 0xFF
+
+
+class _Configs:
+    """Picks the config with one number from every autotuner, and learns how many there are."""
+
+    def __init__(self) -> None:
+        self.number, self.count = 0, 1
+        self.is_tuned = False
+        self._chosen: dict[str, None] = {}
+
+    def __call__(self, tuner: Any, configs: list[Any]) -> Any:
+        config = configs[self.number % len(configs)]
+        self.count = max(self.count, len(configs))
+        if len(tuner.configs) > 1:
+            self.is_tuned = True
+            settings = {**config.kwargs, "num_warps": config.num_warps}
+            self._chosen[" ".join(f"{name}={value}" for name, value in settings.items())] = None
+        return config
+
+    def advance(self) -> None:
+        self.number += 1
+        self._chosen.clear()
+
+    def __str__(self) -> str:
+        return ", config ".join(["given inputs", *self._chosen])
+
+
+class _Check:
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.configs, self.audit = subject, _Configs(), WriteAudit(subject)
+        self.steps: dict[str, Step] = {}
+        self.builds: dict[Any, str] = {}
+        self.first: tuple[GuardedRun, str] | None = None
+        """The direct run under the first config."""
+
+    def run(self) -> None:
+        with triton_launches.configs_chosen(self.configs):
+            while self.configs.number < self.configs.count:
+                progress.announce("check_triton", self.configs.number, self.configs.count)
+                self._paths()
+                self.configs.advance()
+        if self.audit.findings or self.audit.inferred:
+            step = self._step(WRITES)
+            step.runs, step.notes = list(self.steps[DIRECT].runs), self.audit.notes()
+            step.add(*self.audit.findings.values())
+        for done, (build, trial) in enumerate(self.builds.items()):
+            progress.announce("check_triton: compiling", done, len(self.builds))
+            self._compile(build, trial)
+
+    def _step(self, name: str) -> Step:
+        if name not in self.steps:
+            self.steps[name] = self.subject.step(name)
+        return self.steps[name]
+
+    def _record(self, name: str, finding: Finding | None, trial: str | None = None) -> None:
+        """Note a run. Of the findings of one kind, which configs tend to repeat, keep the first."""
+        step = self._step(name)
+        step.runs.append(trial or str(self.configs))
+        if finding and all(finding.kind != known.kind for known in step.findings):
+            step.add(finding)
+
+    def _direct(self) -> GuardedRun:
+        with triton_launches.launches_unwrapped():
+            return self.subject.run(_nan_poison)
+
+    def _paths(self) -> None:
+        direct = self._direct()
+        trial = self.audit.trial = str(self.configs)
+        calls = [call for call in direct.launches if _has_valid_options(call)]
+        for call in calls:
+            self.builds.setdefault(triton_compiler.Build.of(call), trial)
+        finding = self.subject.failure(direct.error, trial) if direct.error else None
+        if not finding and not direct.launches:
+            finding = not_checked("the function launched no Triton kernel")
+        self._record(DIRECT, finding)
+        # A graph would hold the addresses of the tensors that it was traced with.
+        if self.audit.see_addresses(calls) or finding:
+            return
+        with triton_launches.launches_wrapped(self.audit.launch):
+            wrapped = self.subject.run(_nan_poison)
+        self._record(WRAPPED, self._disagreement(direct, wrapped, "through wrap_triton"))
+        self._graphs(direct)
+        if self.configs.is_tuned:
+            self._tuning(direct, trial)
+
+    def _graphs(self, direct: GuardedRun) -> None:
+        subject, labels = self.subject, list[str]()
+
+        def flat(*tensors: Tensor) -> tuple[Any, ...]:
+            results = subject.invocation.call(tensors)
+            labels.extend(results)
+            return tuple(results.values())
+
+        def run(graph: Callable[..., Any]) -> GuardedRun:
+            return subject.run(_nan_poison, _labelled(graph, labels))
+
+        def copies() -> list[Tensor]:
+            made = copy_values(subject.tensors)
+            kernels.Relocation(subject.tensors, made).apply()
+            return made
+
+        name = TRACED
+        try:
+            seed_generators(subject.report.seed)
+            inputs = copies()  # kept alive, as the graph may hold their addresses
+            graph = triton_tracing.traced(flat, inputs)
+            traced = run(graph)
+            finding = self._missing_launch(direct, traced)
+            self._record(name, finding or self._disagreement(direct, traced, "in the graph"))
+            name = FUNCTIONAL
+            if not finding:
+                functional = run(triton_tracing.functionalized(graph, [t.detach() for t in inputs]))
+                self._record(name, self._disagreement(direct, functional, "once functionalized"))
+        except Exception as error:
+            reason = str(error) if isinstance(error, Undecidable) else brief(error)
+            self._record(name, not_checked(f"cannot make the {name}: {reason}"))
+
+    def _missing_launch(self, direct: GuardedRun, traced: GuardedRun) -> Finding | None:
+        made, replayed = (Counter(call.name for call in run.launches) for run in (direct, traced))
+        for name in () if traced.error else made - replayed:
+            message = f"the graph has {replayed[name]} of the {made[name]} launches of {name}"
+            return self.subject.refutation(Kind.LAUNCH_PATH, message, str(self.configs))
+        return None
+
+    def _disagreement(
+        self, direct: GuardedRun, other: GuardedRun, how: str, advice: str = ""
+    ) -> Finding | None:
+        if isinstance(other.error, Undecidable):
+            return not_checked(str(other.error))
+        if (difference := first_difference(direct, other)) is None:
+            return None
+        if varying := first_difference(direct, self._direct()):
+            return not_checked(
+                f"{varying.label} {varying.text} between two direct launches, so paths cannot be "
+                "compared bit for bit; see check_determinism"
+            )
+        message = f"{how}, {difference.label} {difference.text} from a direct launch{advice}"
+        if other.error:
+            message = f"{how}, the function raises {brief(other.error)}"
+        finding = self.subject.refutation(Kind.LAUNCH_PATH, message, str(self.configs), difference)
+        finding.source = getattr(other.error, "source", None)
+        return finding
+
+    def _tuning(self, direct: GuardedRun, trial: str) -> None:
+        if self.first is None:
+            self.first = direct, trial
+            with triton_launches.tuning_rehearsed():
+                rehearsed = self._direct()
+            advice = "; name what the kernel updates in restore_value or reset_to_zero"
+            finding = self._disagreement(direct, rehearsed, "after the autotuner's trial", advice)
+            self._record(TUNING, finding, f"{trial}, after a trial run")
+            return
+        first, first_trial = self.first
+        finding = None
+        if difference := first_difference(first, direct, _beyond_rounding(first)):
+            message = (
+                f"{difference.label} {difference.text} by more than rounding from its value for "
+                f"{first_trial}"
+            )
+            finding = self.subject.refutation(Kind.VALUE, message, trial, difference)
+        self._record(TUNING, finding)
+
+    def _compile(self, build: triton_compiler.Build, trial: str) -> None:
+        name, finding = build.kernel.__name__, None
+        target = f"{build.target.backend} {build.target.arch}"
+        try:
+            build.compile()
+        except Exception as error:
+            if triton_compiler.is_rejected_config(error) and self.configs.is_tuned:
+                self._step(COMPILE).notes.append(f"{name} rejects a config: {last_words(error)}")
+                return
+            message = f"kernel {name} does not compile for {target}: {last_words(error)}"
+            finding = self.subject.refutation(Kind.KERNEL_COMPILE, message, trial)
+            finding.source = triton_compiler.error_source(build.kernel, error)
+            if isinstance(error, OSError) or "Cannot find" in str(error):  # the tools, or the cache
+                finding.kind, finding.verdict = Kind.NOT_CHECKED, Verdict.UNKNOWN
+        self._record(COMPILE, finding, f"{name} for {target}, {trial}")
+
+
+def _has_valid_options(call: kernels.KernelCall) -> bool:
+    try:
+        triton_compiler.Build.of(call)
+    except (TypeError, KeyError, AssertionError, ValueError):  # the direct launch has said why
+        return False
+    return True
+
+
+def _labelled(graph: Callable[..., Any], labels: Sequence[str]) -> Function:
+    def function(tensors: Sequence[Tensor]) -> dict[str, Any]:
+        with torch.no_grad():
+            return dict(zip(labels, graph(*(t.detach() for t in tensors)) or (), strict=True))
+
+    return function
+
+
+def _beyond_rounding(run: GuardedRun) -> Unequal:
+    """Configs sum in different orders. They may differ in the lower half of the digits."""
+    dtypes = {value.dtype for value in run.results.values() if isinstance(value, Tensor)}
+    halves = [torch.finfo(d).eps for d in dtypes & {torch.float16, torch.bfloat16, torch.float32}]
+
+    def unequal(left: Tensor, right: Tensor) -> Tensor:
+        if left.dtype in (torch.int8, torch.uint8):  # quantised values may round the other way
+            return (left.int() - right.int()).abs() > 1
+        if not left.is_floating_point() or not left.numel():
+            return unequal_bits(left, right)
+        epsilon = max([torch.finfo(left.dtype).eps, *halves])
+        left, right = left.double(), right.double()
+        allowed = math.sqrt(epsilon) * float(left.nan_to_num(0, 0, 0).abs().max())
+        return ~torch.isclose(left, right, rtol=0, atol=allowed, equal_nan=True)
+
+    return unequal

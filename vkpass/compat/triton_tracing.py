@@ -1,0 +1,41 @@
+"""The two graphs that `check_triton` runs: as `make_fx` traces it, and as AOTAutograd leaves it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from vkpass.compat import private
+from vkpass.compat.core import no_dispatch_modes
+
+
+def traced(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> GraphModule:
+    """Trace on real tensors, so that a launcher may look at their values and addresses."""
+    return make_fx(function, _error_on_data_dependent_ops=False)(*tensors)
+
+
+def functionalized(module: GraphModule, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """A function that runs the functional form of the graph, and then updates the inputs."""
+    aot = private("torch._functorch.aot_autograd")
+    running = False
+
+    def compiler(graph: GraphModule, _: Any) -> Any:
+        return aot.make_boxed_func(lambda *inputs: graph(*inputs) if running else _stop())
+
+    function = aot.aot_function(module, compiler, keep_inference_input_mutations=True)
+    # The first call compiles. Stop it there, as the caller runs the graph under its own mode.
+    with suppress(_Compiled), torch.no_grad(), no_dispatch_modes():
+        function(*tensors)
+    running = True
+    return function
+
+
+class _Compiled(Exception):
+    pass
+
+
+def _stop() -> None:
+    raise _Compiled
