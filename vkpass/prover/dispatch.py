@@ -1,0 +1,67 @@
+"""Which rule a node's target gets."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from vkpass.compat.core import HigherOrderOperator, OpOverload
+from vkpass.compat.inference import is_packet, overload_for
+from vkpass.prover import higher_order
+from vkpass.prover.lowering import call_function
+from vkpass.prover.machine import Machine
+from vkpass.prover.operators import call_operator
+from vkpass.prover.regions import call_region, opaque_region
+from vkpass.prover.sizes import SYMBOLIC
+from vkpass.prover.values import Refusal, Tensor, signature, substitute
+
+_RULES = {**higher_order.RULES, opaque_region: call_region}
+
+_ARITHMETIC = frozenset(
+    {
+        *(getattr(operator, name) for name in operator.__all__ if name != "call"),
+        *(
+            value
+            for value in vars(math).values()
+            if callable(value) and not isinstance(value, type)
+        ),
+        *(getattr(torch, name) for name in dir(torch) if name.startswith(("sym_", "_sym_"))),
+        *(min, max, abs, round, pow),
+    }
+)
+
+
+def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if isinstance(target, OpOverload):
+        return call_operator(machine, target, args, kwargs)
+    if target is operator.getitem and isinstance(args[0], tuple | list | dict):
+        return args[0][args[1]]
+    if rule := _RULES.get(target):
+        return rule(machine, *args, **kwargs)
+    if isinstance(target, HigherOrderOperator):
+        raise Refusal(f"{target} is not modelled")
+    if is_packet(target):
+        return call_operator(machine, _overload(machine, target, args, kwargs), args, kwargs)
+    if target in _ARITHMETIC and not kwargs and all(map(_is_scalar, args)):
+        key = ("arithmetic", target, signature(args, []))
+        if key not in machine.session.memo:
+            machine.session.memo[key] = target(*args)
+        return machine.session.memo[key]
+    return call_function(machine, target, args, kwargs)
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_scalar, value))
+    return isinstance(value, (int, float, *SYMBOLIC))
+
+
+def _overload(machine: Machine, packet: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    key = ("overload", packet, signature((args, kwargs), []))
+    memo, inference = machine.session.memo, machine.session.inference
+    if key not in memo:
+        with inference.faking():
+            memo[key] = overload_for(packet, *substitute((args, kwargs), Tensor, inference.fake))
+    return memo[key]

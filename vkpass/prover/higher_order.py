@@ -1,0 +1,207 @@
+"""Rules for higher-order ops and Triton launches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from vkpass.compat import core, triton_nodes
+from vkpass.ops import effects
+from vkpass.prover.machine import Call, Machine, Stream
+from vkpass.prover.values import (
+    Refusal,
+    Tensor,
+    members,
+    signature,
+    substitute,
+)
+
+aten = torch.ops.aten
+
+HONEST_KERNELS = (
+    "these Triton kernels touch only their arguments' elements, and write only what torch infers"
+)
+
+
+def _names_to_clone(machine: Machine, keyword: Any) -> Any:
+    """What reinplacing left to be cloned, or None for everything."""
+    assert machine.node is not None
+    return machine.node.meta.get(core.CLONED_ARGUMENTS_KEY, keyword)
+
+
+def _mutable_op(op: Any) -> Any:
+    if not effects.is_operator(op):
+        raise Refusal(f"functionalized calls of {op} are not modelled")
+    return op
+
+
+def _with_outputs(returned: Any, *more: Any) -> tuple[Any, ...]:
+    return (*returned, *more) if isinstance(returned, tuple) else (returned, *more)
+
+
+def _auto_functionalized(machine: Machine, op: Any, /, **kwargs: Any) -> tuple[Any, ...]:
+    cloned = _names_to_clone(machine, kwargs.pop("_only_clone_these_tensors", None))
+    written = effects.written_arguments(_mutable_op(op))
+    for name in written:
+        if cloned is None or name in cloned:
+            kwargs[name] = substitute(kwargs[name], Tensor, machine.memory.clone_with_storage)
+    return _with_outputs(machine.call(op, **kwargs), *[kwargs[name] for name in written])
+
+
+def _auto_functionalized_v2(machine: Machine, op: Any, /, **kwargs: Any) -> Any:
+    cloned = _names_to_clone(machine, kwargs.pop("_only_clone_these_bases", None))
+    written = effects.written_arguments(_mutable_op(op))
+    bases = [
+        machine.memory.clone_with_storage(base)
+        if base and (cloned is None or i in cloned)
+        else base
+        for i, base in enumerate(kwargs.pop("_all_bases", ()))
+    ]
+    if all(f"_{name}_dtype" in kwargs for name in written):  # an `out=` op, which allocates
+        for name in written:
+            size, stride, dtype, device = (
+                kwargs.pop(f"_{name}_{part}") for part in ("size", "stride", "dtype", "device")
+            )
+            kwargs[name] = machine.call(
+                aten.empty_strided.default, size, stride, dtype=dtype, device=device
+            )
+        return machine.call(op, **kwargs)
+
+    def view(prefix: str) -> Tensor | None:
+        def take(*parts: str) -> list[Any]:
+            return [kwargs.pop(f"{prefix}_{part}") for part in parts]
+
+        (index,) = take("base_index")
+        if index is None:
+            return None
+        base = bases[index]
+        if kwargs.pop(f"{prefix}_alias", None) is not None:
+            return Tensor(base.storage, base.layout, base.offset)
+        if f"{prefix}_storage_offset" in kwargs:
+            return machine.call(
+                aten.as_strided.default, base, *take("size", "stride", "storage_offset")
+            )
+        if f"{prefix}_slice_dim" in kwargs:
+            return machine.call(
+                aten.slice.Tensor, base, *take("slice_dim", "slice_start", "slice_end")
+            )
+        return base
+
+    for name in written:
+        if f"_{name}_length" not in kwargs:
+            kwargs[name] = view(f"_{name}")
+        elif (length := kwargs.pop(f"_{name}_length")) is None:
+            kwargs[name] = None
+        else:
+            kwargs[name] = [view(f"_{name}_{i}") for i in range(length)]
+    return _with_outputs(machine.call(op, **kwargs), *bases)
+
+
+def _with_effects(machine: Machine, token: Tensor, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The token holds nothing. The op is ordered by its place in the graph."""
+    streams = dict(machine.streams)
+    returned = machine.call(op, *args, **kwargs)
+    if streams == machine.streams:
+        raise Refusal(f"{op} is called for an effect that is not registered")
+    new_token = machine.memory.allocate(token.layout)
+    return (new_token, *returned) if isinstance(returned, tuple) else (new_token, returned)
+
+
+def _launch(machine: Machine, **kwargs: Any) -> None:
+    arguments = dict(sorted(kwargs["kwargs"].items()))
+    operands: list[Tensor] = []
+    key = ("launch", signature({**kwargs, "kwargs": arguments}, operands))
+    memo = machine.session.memo
+    if key not in memo:
+        memo[key] = _describe_launch(machine, {**kwargs, "kwargs": arguments})
+    machine.perform(memo[key], operands)
+
+
+def _describe_launch(machine: Machine, kwargs: dict[str, Any]) -> Call:
+    session, launch = machine.session, triton_nodes.read_launch(kwargs)
+    with session.inference.faking():
+        faked = substitute(kwargs, Tensor, session.inference.fake)
+    if triton_nodes.writes_through_pointers(faked):
+        raise Refusal(f"kernel {launch.name} makes pointers, so it can reach any memory")
+    written = triton_nodes.written_by(faked)
+    names = [name for name, value in launch.arguments.items() for _ in members(value, Tensor)]
+    seen = substitute(launch.arguments, Tensor, lambda t: [session.number(t.layout.physical())])
+    session.rely_on(HONEST_KERNELS, launch.name)
+    return Call(
+        name=launch.name,
+        head=session.number((launch.key, signature((launch.grid, seen), []))),
+        reads=range(len(names)),
+        writes=[i for i, name in enumerate(names) if name in written],
+        sees_offsets=True,
+        advances=() if written else (Stream.ORDERED,),  # it prints or asserts
+    )
+
+
+def _functional_launch(machine: Machine, *, tensors_to_clone: Any, **launch: Any) -> Any:
+    # Reinplacing edits this argument itself, and nothing reads the meta key on a Triton node.
+    if _names_to_clone(machine, None) not in (None, tensors_to_clone, tuple(tensors_to_clone)):
+        raise Refusal("its metadata and its arguments disagree on which tensors to clone")
+    clone = machine.memory.clone_with_storage
+    copies = {name: clone(v) for name, v in launch["kwargs"].items() if name in tensors_to_clone}
+    _launch(machine, **{**launch, "kwargs": {**launch["kwargs"], **copies}})
+    return copies
+
+
+def _cond(
+    machine: Machine, predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Any
+) -> Any:
+    """Run both branches, and choose between their terms."""
+    if isinstance(predicate, bool | int):
+        return machine.run(if_true if predicate else if_false, operands)
+    memory, terms = machine.memory, machine.terms
+    tested: list[Tensor] = []
+    key = signature(substitute(predicate, Tensor, lambda t: str(t.layout.logical())), [])
+    signature(predicate, tested)
+    test = machine.perform(Call("cond", ("test", key), range(len(tested))), tested)
+    outside, streams = memory.branch, machine.streams
+    outcomes = []
+    for taken, branch in ((True, if_true), (False, if_false)):
+        memory.branch, machine.streams = (*outside, (test, taken)), dict(streams)
+        returned = machine.run(branch, operands)
+        results: list[Tensor] = []
+        shape = signature(substitute(returned, Tensor, _branch_result(machine, results)), [])
+        outcomes.append((shape, [result.storage.content for result in results], machine.streams))
+    memory.branch = outside
+    (shape, contents, streams), (other_shape, other_contents, other_streams) = outcomes
+    if shape != other_shape:
+        raise Refusal("the branches of cond return different layouts")
+
+    def either(left: Any, right: Any) -> Any:
+        return left if left is right else terms.apply("cond", (test, left, right), left.length)
+
+    machine.streams = {name: either(streams[name], other_streams[name]) for name in streams}
+    chosen = iter(map(either, contents, other_contents))
+    return substitute(
+        returned, Tensor, lambda t: Tensor(memory.storage(next(chosen)), t.layout, t.offset)
+    )
+
+
+def _branch_result(machine: Machine, results: list[Tensor]) -> Callable[[Tensor], Any]:
+    """Describes each result of a branch, and lists a copy of it that has a storage of its own."""
+    memory, seen = machine.memory, set()
+
+    def describe(tensor: Tensor) -> list[int]:
+        if tensor.storage.branch != memory.branch or tensor.storage in seen:
+            raise Refusal("a branch of cond returns memory that something else also holds")
+        seen.add(tensor.storage)
+        results.append(memory.holding(tensor.layout, memory.read(tensor), tensor.offset))
+        return [machine.session.number((tensor.layout.physical(), tensor.offset))]
+
+    return describe
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    core.AUTO_FUNCTIONALIZED: _auto_functionalized,
+    core.AUTO_FUNCTIONALIZED_V2: _auto_functionalized_v2,
+    core.WITH_EFFECTS: _with_effects,
+    core.COND: _cond,
+    core.TRITON_MUTATION: _launch,
+    core.TRITON_FUNCTIONAL: _functional_launch,
+    triton_nodes.raw_triton_launch: _launch,
+}

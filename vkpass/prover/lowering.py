@@ -1,0 +1,153 @@
+"""Torch functions and tensor methods, as pre-grad graphs have them, lowered to operators.
+
+A call is run once on fake tensors for each set of layouts. The operators that it reaches are
+recorded, and then replayed on symbolic tensors.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from vkpass.compat.core import FakeTensor, TorchDispatchMode
+from vkpass.compat.inference import generalized_scatters, native_functions
+from vkpass.prover.machine import Machine
+from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
+
+# What these do or return is not in the operators that they reach.
+_UNMODELLED_MEMBERS = frozenset(
+    """
+    backward register_hook register_post_accumulate_grad_hook retain_grad requires_grad_ data_ptr
+    numpy storage untyped_storage storage_offset share_memory_ record_stream apply_ map_ map2_
+    is_set_to as_subclass pin_memory is_pinned as_strided_ set_ resize_ resize_as_
+    from_file from_numpy frombuffer
+    """.split()  # noqa: SIM905
+)
+_LAYOUT_QUERIES = frozenset(
+    """
+    size stride dim ndimension numel nelement element_size is_contiguous is_floating_point
+    is_complex
+    """.split()  # noqa: SIM905
+)
+_ATTRIBUTES = frozenset({"shape", "dtype", "device", "ndim", "T", "mT", "real", "imag"})
+
+
+@dataclass(frozen=True)
+class _Slot:
+    number: int
+
+
+@dataclass(frozen=True)
+class _Step:
+    op: Any
+    args: Any
+    kwargs: Any
+    slots: list[int]
+    """Where its results go."""
+
+
+class _Recorder(TorchDispatchMode):  # type: ignore[misc,valid-type]
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[_Step] = []
+        self.tensors: list[torch.Tensor] = []
+        self._slots: dict[int, int] = {}
+
+    def add(self, tensor: torch.Tensor) -> int:
+        if id(tensor) not in self._slots:
+            self._slots[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        return self._slots[id(tensor)]
+
+    def slot(self, tensor: torch.Tensor) -> Any:
+        if id(tensor) in self._slots:
+            return _Slot(self._slots[id(tensor)])
+        if isinstance(tensor, FakeTensor):
+            raise Refusal("it uses a tensor that no operator made")
+        return tensor  # a literal, as `torch.tensor([1, 2])` makes
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        returned = op(*args, **(kwargs or {}))
+        if op.namespace != "prim":  # how a fake tensor is asked for its device or layout
+            if op is torch.ops.aten.lift_fresh.default:
+                op = torch.ops.aten.lift_fresh_copy.default  # the literal is made anew each call
+            inputs = substitute((args, kwargs or {}), torch.Tensor, self.slot)
+            slots = [self.add(tensor) for tensor in members(returned, torch.Tensor)]
+            self.steps.append(_Step(op, *inputs, slots))
+        return returned
+
+
+@cache
+def _tensor_functions() -> frozenset[Any]:
+    """Functions that do nothing but call operators. Anything else might have a side effect."""
+    spaces = torch.overrides.get_overridable_functions().values()
+    arithmetic = (getattr(operator, name) for name in operator.__all__ if name != "call")
+    factories = (torch.tensor, torch.as_tensor)
+    return frozenset(
+        {*(f for space in spaces for f in space), *native_functions(), *arithmetic, *factories}
+    )
+
+
+def _function_for(target: Any, args: Sequence[Any]) -> Any:
+    name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
+    if name not in _UNMODELLED_MEMBERS:
+        if isinstance(target, str):
+            if isinstance(args[0], Tensor) and hasattr(torch.Tensor, target):
+                return lambda tensor, *args, **kwargs: getattr(tensor, target)(*args, **kwargs)
+        elif target is getattr:
+            if args[1] in _ATTRIBUTES:
+                return getattr
+        elif target in _tensor_functions() or target in generalized_scatters():
+            return target
+    raise Refusal(f"what {name} does is not modelled")
+
+
+def call_function(
+    machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    operands: list[Tensor] = []
+    key = ("lowered", target, signature((args, kwargs), operands))
+    memo = machine.session.memo
+    if key not in memo:
+        memo[key] = _record(machine, target, args, kwargs)
+    steps, returned = memo[key]
+    values = dict(enumerate(operands))
+
+    def load(member: Any) -> Tensor:
+        if isinstance(member, _Slot):
+            return values[member.number]
+        return machine.constant(f"<literal {id(member)}>", member)
+
+    for step in steps:
+        step_args, step_kwargs = substitute((step.args, step.kwargs), (_Slot, torch.Tensor), load)
+        results = members(machine.call(step.op, *step_args, **step_kwargs), Tensor)
+        values.update(zip(step.slots, results, strict=True))
+    return substitute(returned, (_Slot, torch.Tensor), load)
+
+
+def _record(
+    machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[_Step], Any]:
+    function, inference, recorder = (
+        _function_for(target, args),
+        machine.session.inference,
+        _Recorder(),
+    )
+    if kwargs.get("requires_grad"):
+        raise Refusal("it makes a tensor that requires a gradient")
+    with inference.faking():
+        args, kwargs = substitute((args, kwargs), Tensor, inference.fake)
+        for fake in members((args, kwargs), torch.Tensor):
+            recorder.add(fake)
+        with recorder:
+            returned = function(*args, **kwargs)
+    if machine.sizes.shapes.take_fresh_symbols():
+        raise Refusal("a size that depends on data is modelled only for operators")
+    name = target if isinstance(target, str) else target.__name__
+    is_query = target is getattr or name in _LAYOUT_QUERIES
+    if not (recorder.steps or members(returned, torch.Tensor) or is_query):
+        raise Refusal(f"what {name} does is not modelled")
+    return recorder.steps, substitute(returned, torch.Tensor, recorder.slot)

@@ -1,0 +1,114 @@
+"""Everything that a caller can observe of a symbolic run, and the comparison of two of those."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from vkpass.prover.boundary import Constants, Inputs
+from vkpass.prover.machine import Machine
+from vkpass.prover.sizes import Size, tidy
+from vkpass.prover.terms import Refinement, Term
+from vkpass.prover.values import Refusal, Storage, Tensor, members, signature, substitute
+
+
+@dataclass
+class Outcome:
+    machine: Machine
+    facts: dict[str, tuple[Hashable, str]]
+    """What must be equal, by what it describes, each with its wording."""
+    terms: dict[str, Term]
+    """What must be equal wherever it was defined before the pass."""
+    writes_constants: bool
+
+
+def observe(
+    machine: Machine,
+    returned: Any,
+    inputs: Inputs,
+    values: list[Any],
+    names: list[str],
+    donated: Collection[int],
+    constants: Constants,
+) -> Outcome:
+    """`values` are the inputs as the graph left them."""
+    memory = machine.memory
+    if constants.relaid() or any(values[i].layout != view[0] for i, view in inputs.views.items()):
+        raise Refusal("it changes the shape or strides of an input or a constant")
+    terms = {stream.value: term for stream, term in machine.streams.items()}
+    # For a storage that the caller can reach: what it is, and where offsets are counted from.
+    homes: dict[Storage, tuple[Hashable, str, Size]] = {}
+    for group in inputs.groups:
+        if not all(i in donated for i in group):
+            storage, name = values[group[0]].storage, f"input {names[group[0]]}"
+            homes[storage] = group[0], name, 0
+            terms[f"the final value of {name}"] = storage.content
+    written = [storage for storage in constants.identities if storage in memory.written]
+    for storage in written:
+        terms[f"the final value of constant {constants.identities[storage][0]}"] = storage.content
+
+    structure = signature(substitute(returned, Tensor, lambda tensor: Tensor), [])
+    facts = {"the structure of the outputs, or a scalar among them": (structure, "")}
+    for position, output in enumerate(members(returned, Tensor)):
+        name, storage = f"output {position}", output.storage
+        terms[f"the value of {name}"] = memory.read(output)
+        facts[f"the layout of {name}"] = output.layout.physical(), str(output.layout)
+        if storage not in homes and storage in constants.identities:
+            constant, identity = constants.identities[storage]
+            homes[storage] = (position, identity), f"constant {constant}", 0
+        if storage in homes:
+            home, owner, start = homes[storage]
+            shift = tidy(output.offset - start)
+            facts[f"the memory of {name}"] = (home, shift), f"that of {owner} from byte {shift}"
+        else:
+            homes[storage] = name, name, output.offset
+            facts[f"the memory of {name}"] = None, "its own"
+    return Outcome(machine, facts, terms, bool(written))
+
+
+def compare(before: Outcome, after: Outcome) -> bool:
+    """Refuses unless `after` refines `before`. True if it defines what was undefined."""
+    for what, (fact, wording) in before.facts.items():
+        new_fact, new_wording = after.facts[what]
+        if fact != new_fact:
+            change = f": it was {wording}, and is {new_wording}" if wording else ""
+            raise Refusal(f"{what} may differ{change}")
+    for what in before.terms.keys() ^ after.terms.keys():
+        raise Refusal(f"{what} may differ")
+    refinement = Refinement()
+    refined = any(term is not after.terms[what] for what, term in before.terms.items())
+    for what, term in before.terms.items() if refined else ():
+        if trail := refinement.mismatch(term, after.terms[what]):
+            raise _refusal(f"{what} may differ", after.machine, [new for _, new in trail])
+    images = refinement.images
+    known = {(branch, images.get(term)) for branch, term in before.machine.calls} if images else ()
+    for call in after.machine.calls:
+        if call not in before.machine.calls and call not in known:
+            raise _refusal("the pass adds a call, which might raise", after.machine, [call[1]])
+    _note_purity(before.machine, after.machine, images)
+    return refined
+
+
+def _refusal(reason: str, machine: Machine, trail: list[Term]) -> Refusal:
+    """Blames the innermost call on the way down to a difference."""
+    nodes = {term: node for (_, term), node in machine.calls.items()}
+    last = trail[-1].children[:1] if trail[-1] not in nodes else ()
+    blamed = next((nodes[term] for term in (*last, *reversed(trail)) if term in nodes), None)
+    refusal = Refusal(reason)
+    refusal.node = blamed.name if blamed else None
+    return refusal
+
+
+PURE_OPS = "these ops keep no state outside their arguments (the pass drops, merges or moves calls)"
+
+
+def _note_purity(before: Machine, after: Machine, images: dict[Term, Term]) -> None:
+    """Names the custom ops in the stretch where the two sequences of calls differ."""
+    old = [(name, images.get(term, term)) for name, term in before.foreign_calls]
+    new = list(after.foreign_calls)
+    for _ in range(2):  # the common end, and then the common start
+        while old and new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        old.reverse()
+        new.reverse()
+    if old or new:
+        before.session.rely_on(PURE_OPS, *(name for name, _ in old + new))

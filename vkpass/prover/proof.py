@@ -1,0 +1,156 @@
+"""The prover's entry point: run both graphs symbolically, compare, and list the assumptions."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from vkpass.compat.inference import expression_of
+from vkpass.ops.declarations import Declarations
+from vkpass.prover.boundary import Constants, Inputs, symbolic_scalars, traced_inputs
+from vkpass.prover.dispatch import dispatch
+from vkpass.prover.inference import Inference
+from vkpass.prover.machine import Machine, Session
+from vkpass.prover.memory import Memory
+from vkpass.prover.outcome import Outcome, compare, observe
+from vkpass.prover.regions import opaque_region
+from vkpass.prover.sizes import Sizes
+from vkpass.prover.values import Refusal
+from vkpass.results import brief
+
+_NO_DECLARATIONS = Declarations()
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Not proved never means wrong: only a run can show that."""
+
+    proved: bool
+    assumptions: list[str] = field(default_factory=list)
+    reason: str | None = None
+    """Why there is no proof."""
+    node: str | None = None
+    """Where the proof fails: a node of the graph that `reason` names, or else of `after`."""
+
+
+def prove(
+    before: GraphModule | Graph,
+    after: GraphModule | Graph,
+    *,
+    inputs: Sequence[Any] | None = None,
+    donated: Collection[int] = frozenset(),
+    declarations: Declarations = _NO_DECLARATIONS,
+    exact: bool = False,
+) -> Proof:
+    """Try to show that `after` behaves as `before` does, whatever values the inputs hold.
+
+    `inputs` are example values, which show what memory the inputs share. `donated` holds the
+    positions of those that may be overwritten or returned. With `exact`, every op must also see
+    the same strides. No kernel is run, and neither graph nor its ShapeEnv is changed.
+    """
+    try:
+        attempt = _Attempt(before, inputs, donated, declarations, exact)
+        return Proof(True, attempt.assumptions_for(after))
+    except Refusal as refusal:
+        return Proof(False, reason=str(refusal), node=refusal.node)
+    except Exception as error:  # a graph can hold anything
+        return Proof(False, reason=f"the prover cannot follow these graphs: {brief(error)}")
+
+
+def _graph_of(program: GraphModule | Graph) -> Graph:
+    return program if isinstance(program, Graph) else program.graph
+
+
+class _Attempt:
+    def __init__(
+        self,
+        before: GraphModule | Graph,
+        examples: Sequence[Any] | None,
+        donated: Collection[int],
+        declarations: Declarations,
+        exact: bool,
+    ) -> None:
+        self.before, self.donated = before, donated
+        self.placeholders = _graph_of(before).find_nodes(op="placeholder")
+        self.names = [node.name for node in self.placeholders]
+        self.traced = traced_inputs(self.placeholders, examples)
+        self.symbols = symbolic_scalars(self.traced)
+        self.sizes = sizes = Sizes(next(iter(self.symbols), None))
+        self.session = Session(
+            Memory(sizes), Inference(sizes), declarations, exact, dispatch, (opaque_region,)
+        )
+        self.inputs = Inputs(self.session, self.traced, examples)
+
+    def assumptions_for(self, after: GraphModule | Graph) -> list[str]:
+        """Refuses if there is no proof."""
+        for constants_by_name in (False, True):
+            old = self._run(self.before, "before", constants_by_name)
+            conditions = self.sizes.shapes.conditions()
+            new = self._run(after, "after", constants_by_name)
+            if not (old.writes_constants or new.writes_constants):
+                break
+        for condition in set(self.sizes.shapes.conditions()).difference(conditions):
+            raise Refusal(f"after the pass, the graph holds only for sizes with {condition}")
+        self._check_gradients(old.machine, new.machine)
+        refined = compare(old, new)
+        return self._assumptions(conditions, refined, old.machine, new.machine)
+
+    def _run(self, program: GraphModule | Graph, when: str, constants_by_name: bool) -> Outcome:
+        constants = Constants(self.session, self.inputs, constants_by_name)
+        machine, values = Machine(self.session, constants.load), self.inputs.make()
+        try:
+            returned = machine.run(program, values)
+            return observe(
+                machine, returned, self.inputs, values, self.names, self.donated, constants
+            )
+        except Refusal as refusal:
+            place = f"at {refusal.node} in" if refusal.node else "in"
+            refusal.args = (f"{place} the graph {when} the pass, {refusal}",)
+            raise
+
+    def _check_gradients(self, *machines: Machine) -> None:
+        """Autograd has yet to see a pre-grad graph. Equal terms say nothing of what it refuses."""
+        if any("val" in node.meta for node in self.placeholders):
+            return
+        if not any(getattr(value, "requires_grad", False) for value in self.traced):
+            return
+        if any(machine.detaches for machine in machines):
+            raise Refusal("the graph is yet to be differentiated, and detaches a tensor")
+        outputs: list[Node] = _graph_of(self.before).output_node().all_input_nodes
+        examples = [node.meta.get("example_value") for node in outputs]
+        if self.session.memory.written and any(
+            example is None or getattr(example, "requires_grad", False) for example in examples
+        ):
+            raise Refusal("the graph is yet to be differentiated, and writes to a tensor")
+
+    def _assumptions(
+        self, conditions: list[Any], refined: bool, before: Machine, after: Machine
+    ) -> list[str]:
+        shared = [" and ".join(self.names[i] for i in g) for g in self.inputs.groups if len(g) > 1]
+        sharing = f"share memory only as {'; '.join(shared)} do" if shared else "share no memory"
+        lines = [f"the inputs have the traced strides and offsets, and {sharing}"]
+        if self.symbols and any(expression_of(size).free_symbols for size in self.symbols):
+            guards = _listed({str(condition) for condition in conditions})
+            lines.append(
+                "dynamic sizes keep their traced ranges" + (f", with {guards}" * bool(guards))
+            )
+        elif self.symbols:
+            lines.append("the sizes are the traced ones, as guards pin every dynamic size")
+        if self.donated:
+            donated = _listed({self.names[i] for i in self.donated})
+            lines.append(f"nothing reads these donated inputs after the call: {donated}")
+        if not self.session.exact:
+            lines.append("rounding inside an op may change with the strides of its operands")
+        if refined:
+            lines.append("memory that was uninitialised before the pass may hold anything")
+        if len(after.calls) < len(before.calls):
+            lines.append("the calls that the pass removed would not have raised")
+        relied_on = self.session.relied_on.items()
+        return lines + [f"{what}: {', '.join(sorted(names))}" for what, names in relied_on]
+
+
+def _listed(items: set[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(sorted(items)[:_MOST_LISTED]) + more

@@ -1,0 +1,118 @@
+"""Arithmetic on sizes, which are ints or expanded sympy polynomials."""
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+import sympy
+import torch
+
+from vkpass.compat.inference import FloorDiv, PrivateShapes, expression_of
+
+Size = Any
+"""An int, or a sympy expression that went through `tidy`, so that `==` is a sound test."""
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_UNBACKED_HINT = 1009  # hints only guide a search, whose result is then checked
+
+
+def tidy(size: Any) -> Size:
+    if type(size) is int:
+        return size
+    return _expanded(expression_of(size) if isinstance(size, torch.SymInt) else size)
+
+
+@lru_cache(maxsize=16384)
+def _expanded(expression: Any) -> Size:
+    expanded = sympy.expand(expression)
+    return int(expanded) if expanded.is_Integer else expanded
+
+
+def divide(size: Size, unit: Size) -> tuple[Size, Size]:
+    """Some q and r with size = q * unit + r. For symbols, r may lie outside [0, unit)."""
+    if type(size) is int and type(unit) is int:
+        return divmod(size, unit)
+    return _divide_terms(sympy.sympify(size), sympy.sympify(unit))
+
+
+@lru_cache(maxsize=16384)
+def _divide_terms(size: Any, unit: Any) -> tuple[Size, Size]:
+    if unit.is_Add:
+        ratios = [sympy.cancel(size / unit)]
+    else:
+        ratios = [term / unit for term in sympy.Add.make_args(size)]
+    quotient = 0
+    for ratio in ratios:
+        factor, rest = ratio.as_coeff_Mul()
+        if sympy.denom(sympy.together(rest)) == 1:
+            quotient += sympy.floor(factor) * rest
+    return tidy(quotient), tidy(size - quotient * unit)
+
+
+class Sizes:
+    """What is known about the symbols of one proof."""
+
+    def __init__(self, example: Any) -> None:
+        self._example = example
+        self._signs: dict[Size, bool] = {}
+        self._hints: dict[Size, int] = {}
+
+    @cached_property
+    def shapes(self) -> PrivateShapes:
+        return PrivateShapes(self._example)
+
+    def at_most(self, low: Size, high: Size) -> bool:
+        """True if low <= high at every size that the graph allows."""
+        gap = high - low
+        if type(gap) is int:
+            return gap >= 0
+        if gap not in self._signs:
+            self._signs[gap] = self._not_negative(tidy(gap))
+        return self._signs[gap]
+
+    def _not_negative(self, gap: Size) -> bool:
+        if type(gap) is int:
+            return gap >= 0
+        if gap.free_symbols <= self.shapes.hints.keys() and self.hint(gap) < 0:
+            return False
+        if self.shapes.surely(gap >= 0):
+            return True
+        # s = d * (s // d) + r for some r in [0, d): this settles the halves of a symbolic width.
+        for floor in gap.atoms(FloorDiv):
+            whole, parts = floor.args
+            if whole.is_Symbol and parts.is_Integer and 0 < parts <= 4:
+                part = sympy.Dummy(integer=True, nonnegative=True)
+                rewritten = gap.xreplace({floor: part})
+                cases = (rewritten.xreplace({whole: parts * part + r}) for r in range(parts))
+                return self.at_most(0, whole) and all(
+                    sympy.expand(case).is_nonnegative for case in cases
+                )
+        return False
+
+    def equal(self, left: Size, right: Size) -> bool:
+        return left == right or (self.at_most(left, right) and self.at_most(right, left))
+
+    def hint(self, size: Size) -> int:
+        """The value that a size was traced with."""
+        if type(size) is int:
+            return size
+        if size not in self._hints:
+            known = self.shapes.hints
+            values = {s: known.get(s, sympy.Integer(_UNBACKED_HINT)) for s in size.free_symbols}
+            self._hints[size] = int(size.xreplace(values))
+        return self._hints[size]
+
+    def scalar(self, size: Size) -> int | torch.SymInt:
+        """A size as torch takes it."""
+        return size if type(size) is int else self.shapes.scalar(size)
+
+    def adopt(self, scalar: Any) -> Any:
+        """A symbolic scalar of the user's as one of this proof's, which can be guarded on."""
+        if isinstance(scalar, torch.SymInt):
+            return self.scalar(tidy(scalar))
+        kind = float if isinstance(scalar, torch.SymFloat) else bool
+        return self.shapes.scalar(expression_of(scalar), kind)
+
+    def assume(self, condition: torch.SymBool) -> None:
+        self.shapes.assume(condition)
+        self._signs = {gap: known for gap, known in self._signs.items() if known}

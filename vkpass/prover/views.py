@@ -1,0 +1,196 @@
+"""Rules for the ops that address a storage directly: slices, scatters and copies.
+
+Each takes the machine and the op's arguments in schema order, and returns `NotImplemented` to
+leave the call to the general rule. Other views are inferred from fake tensors.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vkpass.compat.inference import Max, Min
+from vkpass.prover.machine import Machine
+from vkpass.prover.sizes import Size, divide, tidy
+from vkpass.prover.values import Layout, Refusal, Tensor
+
+aten = torch.ops.aten
+
+_NO_END = 2**63 - 1
+
+RULES: dict[str, Callable[..., Any]] = {}
+"""By the name of the overload."""
+
+
+def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _dimension(tensor: Tensor, dim: int) -> int:
+    rank = len(tensor.layout.shape)
+    if not -rank <= dim < rank:
+        raise Refusal(f"dimension {dim} is out of range")
+    return dim % rank
+
+
+def _along(tensor: Tensor, dim: int, start: Size, kept: list[tuple[Size, Size]]) -> Tensor:
+    """The view that starts at `start` along `dim`, with `kept` in place of that dimension."""
+    shape, strides, dtype, device = tensor.layout
+    layout = Layout(
+        (*shape[:dim], *[size for size, _ in kept], *shape[dim + 1 :]),
+        (*strides[:dim], *[stride for _, stride in kept], *strides[dim + 1 :]),
+        dtype,
+        device,
+    )
+    offset = tidy(tensor.offset + start * strides[dim] * dtype.itemsize)
+    return Tensor(tensor.storage, layout, offset)
+
+
+def _from_the_front(machine: Machine, index: Size, size: Size) -> Size:
+    if machine.sizes.at_most(0, index):
+        return index
+    if machine.sizes.at_most(index, -1):
+        return tidy(index + size)
+    raise Refusal(f"the sign of index {index} is not known")
+
+
+def _clamp(machine: Machine, index: Size, low: Size, high: Size) -> Size:
+    at_most = machine.sizes.at_most
+    if not at_most(low, index):
+        index = low if at_most(index, low) else tidy(Max(low, index))
+    if at_most(index, high):
+        return index
+    if type(index) is int and type(high) is not int:
+        # Tracing x[:16] on 8 rows guards on rows <= 16, but some runtimes drop their guards.
+        return high if index >= _NO_END else tidy(Min(index, high))
+    return high if at_most(high, index) else tidy(Min(index, high))
+
+
+@_rule("aten.slice.Tensor")
+def _slice(machine: Machine, tensor: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
+    dim, step = _dimension(tensor, dim), tidy(step)
+    size = tensor.layout.shape[dim]
+    if not machine.sizes.at_most(1, step):
+        raise Refusal("the step of a slice must be positive")
+    start, end = tidy(0 if start is None else start), size if end is None else tidy(end)
+    start = _clamp(machine, _from_the_front(machine, start, size), 0, size)
+    end = _clamp(machine, _from_the_front(machine, end, size), start, size)
+    length = tidy(end - start)
+    if step != 1:
+        scalar = machine.sizes.scalar
+        length = tidy(scalar(tidy(length + step - 1)) // scalar(step))
+    return _along(tensor, dim, start, [(length, tidy(tensor.layout.strides[dim] * step))])
+
+
+@_rule("aten.select.int")
+def _select(machine: Machine, tensor: Tensor, dim: int, index: Any) -> Tensor:
+    dim = _dimension(tensor, dim)
+    size = tensor.layout.shape[dim]
+    index = _from_the_front(machine, tidy(index), size)
+    if not (machine.sizes.at_most(0, index) and machine.sizes.at_most(index + 1, size)):
+        raise Refusal(f"index {index} may be out of range for size {size}")
+    return _along(tensor, dim, index, [])
+
+
+@_rule("aten.as_strided.default", "prims.as_strided.default", "aten._reshape_alias.default")
+def _as_strided(
+    machine: Machine, tensor: Tensor, shape: Any, strides: Any, start: Any = None
+) -> Tensor:
+    layout = tensor.layout._replace(
+        shape=tuple(map(tidy, shape)), strides=tuple(map(tidy, strides))
+    )
+    offset = tensor.offset if start is None else tidy(tidy(start) * layout.dtype.itemsize)
+    at_most = machine.sizes.at_most
+    if not all(at_most(0, number) for number in (*layout.shape, *layout.strides, offset)):
+        raise Refusal("a size, stride or offset may be negative")
+    if not at_most(machine.memory.place(layout, offset).end, tensor.storage.size):
+        raise Refusal("the view may reach past the end of its storage")
+    return Tensor(tensor.storage, layout, offset)
+
+
+@_rule("aten._unsafe_view.default")
+def _unsafe_view(machine: Machine, tensor: Tensor, shape: Any) -> Tensor:
+    return machine.call(aten.view.default, tensor, shape)  # its schema hides that it is a view
+
+
+@_rule("aten.copy_.default")
+def copy_into(machine: Machine, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+    memory = machine.memory
+    if not isinstance(source, Tensor):
+        return NotImplemented
+    if memory.may_overlap(target, source) and not memory.same_view(target, source):
+        return NotImplemented
+    memory.write(target, memory.converted(source, target.layout))
+    return target
+
+
+def _writable_copy(machine: Machine, tensor: Tensor) -> Tensor:
+    """The copy that `copy` and the scatters start from."""
+    layout = tensor.layout
+    if any(n != 1 and step == 0 for n, step in zip(layout.shape, layout.strides, strict=True)):
+        return machine.call(aten.clone.default, tensor)
+    copy = machine.memory.clone_with_storage(tensor)
+    copy.storage.size = tensor.storage.size
+    return copy
+
+
+@_rule("aten.copy.default")
+def _copy(machine: Machine, target: Tensor, source: Any, non_blocking: bool) -> Any:
+    return copy_into(machine, _writable_copy(machine, target), source)
+
+
+def _scatter(view: Any) -> Callable[..., Tensor]:
+    def scatter(machine: Machine, base: Tensor, source: Tensor, *where: Any) -> Tensor:
+        result = _writable_copy(machine, base)
+        part = machine.call(view, result, *where)
+        have, need = source.layout.shape, part.layout.shape
+        if len(have) != len(need) or not all(map(machine.sizes.equal, have, need)):
+            raise Refusal(f"it scatters shape {list(have)} into shape {list(need)}")
+        copy_into(machine, part, source)
+        return result
+
+    return scatter
+
+
+RULES["aten.slice_scatter.default"] = _scatter(aten.slice.Tensor)
+RULES["aten.select_scatter.default"] = _scatter(aten.select.int)
+RULES["aten.diagonal_scatter.default"] = _scatter(aten.diagonal.default)
+RULES["aten.as_strided_scatter.default"] = _scatter(aten.as_strided.default)
+
+
+@_rule("prims.device_put.default")
+def _device_put(machine: Machine, tensor: Tensor, device: Any, non_blocking: bool) -> Tensor:
+    return machine.call(aten.to.device, tensor, device, tensor.layout.dtype)
+
+
+@_rule("aten.sym_size.int", "aten.size.int")
+def _size(machine: Machine, tensor: Tensor, dim: int) -> Any:
+    return machine.sizes.scalar(tensor.layout.shape[dim])
+
+
+@_rule("aten.sym_stride.int", "aten.stride.int")
+def _stride(machine: Machine, tensor: Tensor, dim: int) -> Any:
+    return machine.sizes.scalar(tensor.layout.strides[dim])
+
+
+@_rule("aten.sym_numel.default", "aten.numel.default")
+def _numel(machine: Machine, tensor: Tensor) -> Any:
+    return _in_elements(machine, tensor, machine.memory.place(tensor.layout).count)
+
+
+@_rule("aten.sym_storage_offset.default", "aten.storage_offset.default")
+def _storage_offset(machine: Machine, tensor: Tensor) -> Any:
+    return _in_elements(machine, tensor, tensor.offset)
+
+
+def _in_elements(machine: Machine, tensor: Tensor, size: Size) -> Any:
+    return machine.sizes.scalar(divide(size, tensor.layout.dtype.itemsize)[0])
+
+
+@_rule("prims._sink_tokens.default")
+def _sink_tokens(machine: Machine, tokens: Any) -> None:
+    """Tokens hold nothing: the order of effects is that of the graph."""
