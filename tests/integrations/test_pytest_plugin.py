@@ -1,0 +1,127 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.integrations.project import case, write_project
+
+TESTS = """
+import pytest
+import my_models, my_passes
+
+def test_sound(verify_pass, request):
+    report = verify_pass(*my_models.build(), [my_passes.drop_clones])
+    request.node.user_properties.append(("seed", report.seed))
+
+class TestTwice:
+    @pytest.mark.parametrize("rows", [1])
+    def test_it(self, verify_pass, rows):
+        verify_pass(*my_models.build(rows), [my_passes.drop_clones])
+        verify_pass(*my_models.build(rows), [my_passes.idle], allow_unchanged=True)
+
+def test_faulty(verify_pass):
+    verify_pass(*my_models.build(), [my_passes.subtract])
+"""
+SNAPSHOT = Path("__vkpass__/test_mine.json")
+
+
+@pytest.fixture
+def run(project, pytester, monkeypatch):
+    """pytest in this process, on the user's project."""
+    write_project(pytester.path)
+
+    # pytester forgets the modules that a run imports, and torch's cannot be imported twice.
+    class Kept:
+        def __init__(self, preserve=None):
+            self.known = set(sys.modules)
+
+        def restore(self):
+            for name in sys.modules.keys() - self.known:
+                if str(getattr(sys.modules[name], "__file__", "")).startswith(str(pytester.path)):
+                    del sys.modules[name]
+
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot", Kept)
+    monkeypatch.setattr(pytester, "_sys_modules_snapshot", Kept())
+    return lambda *args: pytester.runpytest_inprocess("-p", "no:cacheprovider", *args)
+
+
+def test_the_fixture_fails_a_test_that_never_looks_at_the_report(run):
+    Path("test_mine.py").write_text(TESTS)
+    result = run("--vkpass-seed", "7")
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(["vkpass: seed 7", "*refuted*seed=7*"])
+    assert not SNAPSHOT.exists()
+
+
+def test_snapshots_are_written_held_to_and_pruned(run, monkeypatch):
+    Path("test_mine.py").write_text(TESTS)
+    run("--vkpass-update").assert_outcomes(passed=2, failed=1)
+    names = ["TestTwice::test_it[1]", "TestTwice::test_it[1] #2", "test_sound"]
+    assert list(json.loads(SNAPSHOT.read_text())["cases"]) == names
+
+    monkeypatch.setenv("CLONES", "1")
+    result = run("-k", "sound")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*fires less*"])
+
+    Path("test_mine.py").write_text(TESTS.replace("test_sound", "test_renamed"))
+    run("-k", "renamed", "--vkpass-update").assert_outcomes(passed=1)
+    assert list(json.loads(SNAPSHOT.read_text())["cases"]) == [*names[:2], "test_renamed"]
+
+    SNAPSHOT.write_text("{")
+    result = run("-k", "renamed", "--vkpass-update")
+    result.stdout.fnmatch_lines(["*test_mine.json: truncated*"])
+    assert SNAPSHOT.read_text() == "{"
+
+
+def test_a_suite_is_collected_and_each_case_fails_alone(run, monkeypatch):
+    cases = case("good"), case("dies", "segfaults"), case("skips", model="skipped")
+    Path("vkpass.toml").write_text("".join(cases))
+    result = run("--vkpass-update")
+    result.assert_outcomes(passed=1, failed=1, skipped=1)
+    result.stdout.fnmatch_lines(["*SIGSEGV*"])
+    assert list(json.loads(Path("vkpass-baseline.json").read_text())["cases"]) == ["good"]
+    monkeypatch.setenv("CLONES", "1")
+    result = run("vkpass.toml::good")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*fires less*", "*new case: dies*"])
+
+
+def test_a_bad_suite_is_a_collection_error_and_other_toml_is_ignored(run):
+    Path("pyproject.toml").write_text("[project]\nname = 'mine'")
+    Path("other.toml").write_text("[[case]]")
+    assert run().ret == pytest.ExitCode.NO_TESTS_COLLECTED
+    Path("pyproject.toml").write_text("[[tool.vkpass.case]]\nnmae = 'c'")
+    result = run()
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["*pyproject.toml: *did you mean 'name'*"])
+
+
+@pytest.mark.parametrize("option", ["--vkpass-seed=x", "--vkpass-pass=p"])
+def test_a_bad_option_is_a_usage_error(run, option):
+    assert run(option).ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_the_deterministic_fixture_switches_the_mode_on(deterministic):
+    assert torch.are_deterministic_algorithms_enabled()
+
+
+def test_xdist_workers_share_the_seed_and_lose_no_record(project):
+    pytest.importorskip("xdist")
+    Path("test_mine.py").write_text(TESTS)
+    Path("vkpass.toml").write_text(case("c", extra="matrix.rows = [1, 2, 3]"))
+    options = "-n 2 -q --vkpass-update --vkpass-seed=random --junitxml=r.xml -o junit_family=legacy"
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    command = [sys.executable, "-m", "pytest", *options.split()]
+    out = subprocess.run(command, capture_output=True, text=True, env=environment).stdout
+    assert "1 failed, 5 passed" in out
+    [seed] = re.findall(r"--vkpass-seed=(\d+)", out)
+    assert f'name="seed" value="{seed}"' in Path("r.xml").read_text()
+    assert f"seed={seed})" in out
+    for path in (SNAPSHOT, Path("vkpass-baseline.json")):
+        assert len(json.loads(path.read_text())["cases"]) == 3
