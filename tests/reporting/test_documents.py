@@ -9,10 +9,11 @@ from types import UnionType
 from typing import get_args, get_origin
 
 import pytest
+import torch
 from jsonschema import Draft202012Validator
 
 from tests.reporting import examples
-from vkpass import Report, UsageError, reporting
+from vkpass import Report, UsageError, reporting, verify
 from vkpass.results.serial import stored_fields
 
 SAMPLES = Path(__file__).parent / "samples" / "v1"
@@ -64,6 +65,27 @@ def test_what_is_written_fits_the_schema_and_reads_back(tmp_path, reports):
     reporting.write(reports, "json", path)
     VALIDATOR.validate(json.loads(path.read_text()))
     assert reporting.read_reports(path) == (reports if isinstance(reports, list) else [reports])
+
+
+def test_real_reports_fit_the_schema_and_render_the_same_when_read_back(tmp_path):
+    def wrong_bound(graph):
+        [node] = graph.find_nodes(op="call_function", target=torch.ops.aten.clamp.default)
+        node.update_arg(1, float("-inf"))
+
+    def raises(graph):
+        raise KeyError("<val>")
+
+    x = torch.ones(4, 8)
+    x[1, 2] = -3
+    passes = [wrong_bound, raises, lambda graph: None]
+    live = [verify(lambda x: x.clamp(0.0) * 2, (x,), [each]) for each in passes]
+    assert [report.verdict for report in live] == ["refuted", "crashed", "unchanged"]
+    reporting.write(live, "json", tmp_path / "suite.json")
+    VALIDATOR.validate(json.loads((tmp_path / "suite.json").read_text()))
+    stored = reporting.read_reports(tmp_path / "suite.json")
+    for format in reporting.FORMATS:
+        assert reporting.render(stored, format) == reporting.render(live, format)
+    assert 'd="M2 1h1v1h-1z"' in reporting.render(stored, "html")  # the one wrong element
 
 
 def test_the_schema_rejects_a_wrong_value_deep_in_a_suite():

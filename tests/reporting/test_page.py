@@ -180,6 +180,17 @@ def test_a_drawing_has_every_edge_pointing_down_and_no_overlap(seed):
         assert a.rank != b.rank or abs(a.x - b.x) > (a.width + b.width) / 2
 
 
+def test_what_follows_an_in_place_op_is_drawn_below_it():
+    write, read = examples.node("w", "engine.norm_", "x", value=""), examples.node("r", "sin", "x")
+    tops = {box.label: box.top for box in draw([write, read]).boxes}
+    assert tops["x"] < tops["engine.norm_"] < tops["sin"]
+
+
+def test_a_wrapped_op_is_drawn_by_the_name_inside():
+    wrapped = examples.node("call", "auto_functionalized_v2(engine.static_fp8_quant.default)")
+    assert draw([wrapped]).boxes[0].label == "(engine.static_fp8_quant.default)"
+
+
 def test_a_node_with_thousands_of_inputs_draws_a_few():
     drawing = draw([examples.node("cat", "aten.cat", *(f"x{n}" for n in range(3000)))])
     assert len(drawing.boxes) == 9

@@ -112,10 +112,12 @@ def _mark_edits(change: Change) -> None:
     before, after = change.before, change.after
     old = [change.hunk.before[at] for at in before.shown]
     new = [change.hunk.after[at] for at in after.shown]
-    same_ops = SequenceMatcher(None, [n.op for n in old], [n.op for n in new], autojunk=False)
-    for first_old, first_new, length in same_ops.get_matching_blocks():
-        for i, j in enumerate(range(first_new, first_new + length), first_old):
-            before.lines[i], after.lines[j] = _word_diff(_code(old[i]), _code(new[j]))
+    for i, node in enumerate(old):
+        twins = [j for j, other in enumerate(new) if other.op == node.op]
+        if len(twins) > 1 or sum(other.op == node.op for other in old) > 1:
+            twins = [j for j in twins if new[j].name == node.name]
+        for j in twins:
+            before.lines[i], after.lines[j] = _word_diff(_code(node), _code(new[j]))
 
 
 def _word_diff(old: str, new: str) -> tuple[Line, Line]:

@@ -10,7 +10,7 @@ from vkpass.results import NodeView
 
 CHARACTER = 6.7
 """The width of a character in the monospace font of page.css."""
-LABEL_LENGTH = 38
+LABEL_LENGTH, INPUT_LENGTH = 42, 18
 BOX_HEIGHT, INPUT_HEIGHT, ROW_HEIGHT = 38, 22, 66
 GAP, MARGIN = 14, 8
 SHOWN_INPUTS = 8
@@ -35,7 +35,8 @@ class Box:
     top: int = 0
 
     def __post_init__(self) -> None:
-        self.label, self.caption = _clipped(self.label), _clipped(self.caption)
+        self.label = _clipped(self.label, INPUT_LENGTH if self.kind == "input" else LABEL_LENGTH)
+        self.caption = _clipped(self.caption, LABEL_LENGTH)
         if self.kind:
             self.width = round(max(len(self.label), len(self.caption)) * CHARACTER) + 20
 
@@ -78,6 +79,8 @@ def _boxes(nodes: Sequence[NodeView], blamed: Collection[str]) -> list[Box]:
     """Ranked boxes, each after those in its `above`."""
     named: dict[str, Box] = {}
     boxes: list[Box] = []
+    used = {name for node in nodes for name in node.inputs}
+    last_write = -1
 
     def outside(label: str, tooltip: str) -> Box:
         boxes.append(Box("input", label, tooltip=tooltip, rank=-1, height=INPUT_HEIGHT))
@@ -92,13 +95,14 @@ def _boxes(nodes: Sequence[NodeView], blamed: Collection[str]) -> list[Box]:
             above.append(outside(f"{len(new) - len(shown):,} more", "inputs that are not drawn"))
         named[node.name] = Box(
             "blamed" if node.name in blamed else "node",
-            node.op,
-            f"{node.name}: {node.value}" if node.value else node.name,
-            "\n".join(filter(None, [node.text[:400], node.source])),
-            rank=max((box.rank for box in above), default=-1) + 1,
+            *_labels(node),
+            "\n".join(filter(None, [node.text[:400], node.value[:200], node.source])),
+            rank=max([last_write, *(box.rank for box in above)]) + 1,
             above=above,
         )
         boxes.append(named[node.name])
+        if not node.value and node.name not in used:  # it works in place, so its order matters
+            last_write = boxes[-1].rank
     return boxes
 
 
@@ -171,7 +175,15 @@ def _wires(boxes: list[Box]) -> tuple[str, str]:
     return "".join(edges), "".join(arrowheads)
 
 
-def _clipped(text: str) -> str:
-    """An op's name and a node's shape both end in what tells them apart."""
-    text, half = one_line(text), LABEL_LENGTH // 2
-    return text if len(text) <= LABEL_LENGTH else f"{text[: half - 1]}…{text[-half:]}"
+def _labels(node: NodeView) -> tuple[str, str]:
+    """A wrapped op is headed by the op inside; the node's name already tells of the wrapper."""
+    _, bracket, inner = node.op.partition("(")
+    caption = f"{node.name}: {node.value}" if node.value else node.name
+    label = f"({inner}" if bracket else node.op
+    return label, caption if len(caption) <= LABEL_LENGTH else node.name
+
+
+def _clipped(text: str, length: int) -> str:
+    """Long names differ at their ends."""
+    text = one_line(text)
+    return text if len(text) <= length else f"…{text[1 - length :]}"
