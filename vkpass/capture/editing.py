@@ -1,41 +1,23 @@
 """Running passes on a graph and its subgraphs, with a snapshot between each two."""
 
-import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch.fx import GraphModule
 
 from vkpass.capture import vllm
 from vkpass.capture.calling import NamedPass
-from vkpass.capture.sizes import DynamicSizes
-from vkpass.capture.snapshot import InvalidGraph, placeholders, same_graph, snapshot, subgraphs
-from vkpass.ops.origin import is_users_file
-from vkpass.results import Finding, Kind, UsageError, Verdict, brief
+from vkpass.capture.edit import Edit
+from vkpass.capture.managers import is_manager, members_recorded
+from vkpass.capture.recording import Recorder
+from vkpass.capture.snapshot import snapshot, subgraphs
+from vkpass.compat.patterns import matches_routed
+from vkpass.results import UsageError
 from vkpass.results.progress import announce
 
+__all__ = ["Edit", "History", "refuse_if_huge", "run_passes"]
+
 LARGEST_GRAPH = 1_000_000
-
-
-@dataclass
-class Edit:
-    """What one pass did to one graph."""
-
-    name: str
-    graph: str
-    before: GraphModule
-    after: GraphModule | None
-    """`before` itself if the pass did not fire, and None if it crashed."""
-    sizes: DynamicSizes | None = None
-    new_guards: list[Any] = field(default_factory=list)
-    """The conditions on dynamic sizes that the pass added."""
-    crash: Finding | None = None
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def fired(self) -> bool:
-        return self.after is not self.before
 
 
 @dataclass
@@ -74,61 +56,40 @@ def run_passes(
         if reason := vllm.reason_to_skip(member.function):
             edits.append(Edit(member.name, name, current, current, notes=[reason]))
             continue
-        edit, module = record_edit(
-            member.name, name, current, lambda m=member, g=module: m.run(g, is_inference), sort
-        )
-        edits.append(edit)
-        current = edit.after or current
+        made, module = _apply(member, module, current, name, is_inference=is_inference, sort=sort)
+        edits += made
+        current = next((edit.after for edit in reversed(made) if edit.after), current)
     return History(name, untouched, current, edits, children)
 
 
-def record_edit(
-    name: str, graph: str, before: GraphModule, apply: Callable[..., GraphModule], sort: bool
-) -> tuple[Edit, GraphModule]:
-    """Run `apply`, which edits a twin of `before`. Also returns the module to go on with."""
-    edit = Edit(name, graph, before, None, DynamicSizes.of(before))
-    try:
-        live = apply()
-    except (Exception, SystemExit) as error:
-        edit.crash = _raised(error)
-        return edit, snapshot(before)
-    finish_edit(edit, live, sort)
-    if edit.crash:
-        return edit, snapshot(before)
-    if edit.fired:
-        live.recompile()
-    return edit, live
+def _apply(
+    member: NamedPass,
+    module: GraphModule,
+    before: GraphModule,
+    graph: str,
+    *,
+    is_inference: bool,
+    sort: bool,
+) -> tuple[list[Edit], GraphModule]:
+    """One edit, or one for each member of a manager. Also returns the module to go on with."""
+    recorder = Recorder(module, graph, before, sort=sort, strict=True)
 
+    def call() -> GraphModule:
+        if not is_manager(member.function):
+            recorder.uses(getattr(member.function, "__self__", None))
+            return member.run(module, is_inference)
+        with members_recorded(recorder, member.function):
+            return member.run(module, is_inference)
 
-def finish_edit(edit: Edit, live: GraphModule, sort: bool) -> None:
-    """Fill in what a pass made of `edit.before`, now that it has returned."""
-    if edit.sizes and (now := DynamicSizes.of(edit.before)):
-        known = set(edit.sizes.conditions)
-        edit.new_guards = [condition for condition in now.conditions if condition not in known]
-    try:
-        edit.after = edit.before if same_graph(edit.before, live) else snapshot(live, sort=sort)
-        had, has = len(placeholders(edit.before)), len(placeholders(edit.after))
-        if had != has:
-            raise InvalidGraph(f"it takes {has} inputs, and its caller passes {had}")
-    except InvalidGraph as error:
-        edit.after = None
-        message = f"the pass left an invalid graph: {error}"
-        edit.crash = Finding(Kind.INVALID_GRAPH, message, Verdict.CRASHED)
-
-
-def _raised(error: BaseException) -> Finding:
-    frames = traceback.extract_tb(error.__traceback__)
-    while len(frames) > 1 and frames[0].filename.startswith(__file__.removesuffix("editing.py")):
-        del frames[0]
-    own = [frame for frame in frames if is_users_file(frame.filename)]
-    message = f"the pass raised {brief(error)}"
-    if isinstance(error, AttributeError) and "'Graph' object" in str(error):
-        message += "; if it wants the GraphModule, wrap it in vkpass.on_module"
-    lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
-    return Finding(
-        Kind.PASS_RAISED,
-        message,
-        Verdict.CRASHED,
-        source=f"{own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else None,
-        detail="Traceback (most recent call last):\n" + "".join(lines),
-    )
+    with matches_routed(recorder):
+        try:
+            recorder.run(member.name, call, own=False, adopt=True)
+        except (Exception, SystemExit):
+            if not (recorder.edits and recorder.edits[-1].crash):
+                raise
+    for position, edit in enumerate(recorder.edits):
+        if edit.crash:
+            return recorder.edits[: position + 1], snapshot(edit.before)
+    if any(edit.fired for edit in recorder.edits):
+        recorder.module.recompile()
+    return recorder.edits, recorder.module

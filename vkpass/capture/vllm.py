@@ -14,11 +14,11 @@ def _context() -> Any:
         return None
 
 
-def pass_context() -> AbstractContextManager[Any]:
-    """The caller's pass context, or a fresh one with no compile range."""
+def pass_context(compile_range: Any = None) -> AbstractContextManager[Any]:
+    """The caller's pass context, or a fresh one."""
     if _PASS_MODULE not in sys.modules or _context():
         return nullcontext()
-    return sys.modules[_PASS_MODULE].pass_context(None)
+    return sys.modules[_PASS_MODULE].pass_context(compile_range)
 
 
 def donated_positions() -> frozenset[int]:
@@ -32,3 +32,26 @@ def reason_to_skip(function: Any) -> str | None:
     if compile_range is None or applies is None or applies(compile_range):
         return None
     return f"the pass does not apply to the compile range {compile_range}"
+
+
+def is_manager(function: Any) -> bool:
+    return any(kind.__name__ == "PostGradPassManager" for kind in type(function).__mro__)
+
+
+def pass_classes() -> list[type]:
+    """Every class of vLLM pass that says how it is called."""
+    kinds = [sys.modules[_PASS_MODULE].InductorPass] if _PASS_MODULE in sys.modules else []
+    for kind in kinds:
+        kinds += [child for child in kind.__subclasses__() if child not in kinds]
+    return [kind for kind in kinds if "__call__" in vars(kind)]
+
+
+def current_settings() -> tuple[dict[str, Any], Any]:
+    """The Inductor settings and the compile range of vLLM's current config, if there is one."""
+    try:
+        config = sys.modules["vllm.config"].get_current_vllm_config()
+        settings = dict(config.compilation_config.inductor_compile_config)
+        tokens = config.scheduler_config.max_num_batched_tokens
+        return settings, sys.modules["vllm.config.utils"].Range(1, tokens)
+    except (KeyError, AttributeError, AssertionError):
+        return {}, None

@@ -60,11 +60,11 @@ class Judge:
         step.verdict = Verdict.PROVED if proved else Verdict.TESTED
         if example.has_data:
             wanted = [name for name in settings.trials if not proved or name in FEW_TRIALS]
-            subjects = (
+            old, new = (
                 GraphSubject(module, settings.declarations, differentiate=self.differentiate)
                 for module in (before, after)
             )
-            self._record(step, examine(*subjects, example, replace(settings, trials=wanted)))
+            self._record(step, examine(old, new, example, replace(settings, trials=wanted)))
         if not proved and step.verdict == Verdict.TESTED:
             self._record(step, check_regions(before, after, example, settings))
         if step.verdict == Verdict.TESTED and not step.runs:

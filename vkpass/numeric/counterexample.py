@@ -38,5 +38,5 @@ def locate(example: Counterexample, label: str, expected: Any, actual: Any, erro
     )
     rows = error.double().reshape(-1, error.shape[-1] if error.dim() else 1)
     size = tuple(map(min, rows.shape, _MAP_SIZE))
-    cells = adaptive_max_pool2d(rows[None] / rows.max().clamp(min=1e-300), size)[0]  # type: ignore[arg-type]
+    cells = adaptive_max_pool2d(rows[None] / rows.max().clamp(min=1e-300), size)[0]
     example.error_map = [[round(cell, 3) for cell in row] for row in cells.nan_to_num(1).tolist()]

@@ -81,7 +81,7 @@ class Interpreter:
         """Record the tensor constants of the outermost graph, and which of them were written."""
         outcome = self._machine.outcome
         for path in attribute_paths(module.graph):
-            value = self._constants.get((id(module), path))
+            value: Any = self._constants.get((id(module), path))
             if is_plain(value):
                 outcome.constants[path] = value
                 if not same_bits(value, attribute(module, path).to(value.dtype)):

@@ -7,6 +7,7 @@ Python code, and those inside custom ops.
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class Demoted(Exception):
     """An op refused its precision. It has been moved down, and the run must start again."""
 
 
-class Machine(TorchDispatchMode):  # type: ignore[misc,valid-type]
+class Machine(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
@@ -86,6 +87,8 @@ class Machine(TorchDispatchMode):  # type: ignore[misc,valid-type]
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator, a higher-order op or a Triton launch. The mode is not active."""
+        if self._depth and not self._widening and _is_ordinary(op):
+            return op(*args, **kwargs)
         if op in _WRAPPERS:
             with self:
                 return dense_kernel(op)(*args, **kwargs)
@@ -119,7 +122,7 @@ class Machine(TorchDispatchMode):  # type: ignore[misc,valid-type]
 
     def _custom(self, op: Any, args: Any, kwargs: Any, reference: Callable[..., Any] | None) -> Any:
         self.outcome.opaque.add(str(op))
-        device = next((tensor.device for tensor in tensors_in((args, kwargs))), None)
+        device: Any = next((tensor.device for tensor in tensors_in((args, kwargs))), None)
 
         def invoke(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if device is None and reference is None:
@@ -203,6 +206,8 @@ class Machine(TorchDispatchMode):  # type: ignore[misc,valid-type]
             kept = {id(tensor) for tensor in tensors_in(writes)}
             return widen(self._native(op, *widen(arguments, kept)), kept)
 
+        if self._depth and _is_ordinary(op):
+            return invoke((args, kwargs))
         return self._at_precision(op, invoke, (tuple(args), dict(kwargs)), writes, best)
 
     def _at_precision(
@@ -250,6 +255,14 @@ class Machine(TorchDispatchMode):  # type: ignore[misc,valid-type]
             if node is not None:
                 finding.node, finding.source = node.name, nearest_source_line(node)
             self.outcome.audit.setdefault((kind, name), finding)
+
+
+@cache
+def _is_ordinary(op: Any) -> bool:
+    """A built-in op that needs no attention inside a custom op."""
+    if not is_operator(op) or is_custom(op) or op in ALLOCATORS:
+        return False
+    return torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def _run(op: Any, call: Callable[[], Any]) -> Any:

@@ -40,7 +40,7 @@ def observed(outcome: Outcome, example: Example) -> dict[str, Any]:
         if (
             is_plain(value)
             and storage_id(value) not in donated
-            and groups.pop(storage_id(value), 0)
+            and groups.pop(storage_id(value), [])
         ):
             whole = whole_storage(value, value.dtype)
             if whole.numel() > value.numel():

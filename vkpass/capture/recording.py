@@ -1,0 +1,209 @@
+"""Following a graph that other code runs passes on, with a snapshot after each change."""
+
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from vkpass.capture.edit import Edit, finish_edit, internal_fault, raised
+from vkpass.capture.sizes import DynamicSizes
+from vkpass.capture.snapshot import attribute, attribute_paths, snapshot
+from vkpass.compat import patterns, pipeline
+from vkpass.compat.core import CLONED_ARGUMENTS_KEY
+
+
+@dataclass
+class _Pass:
+    """A pass that is running now."""
+
+    name: str
+    own: bool
+    """Inductor's own, and not the user's."""
+    has_members: bool = False
+    patterns: dict[str, None] = field(default_factory=dict)
+    matchers: list[Any] = field(default_factory=list)
+
+
+class Recorder:
+    """Charges each change of one graph to the innermost pass that is running.
+
+    In a real compile it raises nothing of its own: a fault of vkpass becomes an `unknown` edit.
+    """
+
+    def __init__(
+        self,
+        module: GraphModule,
+        graph: str,
+        before: GraphModule | None = None,
+        *,
+        sort: bool = True,
+        strict: bool = False,
+    ) -> None:
+        """`before` is a snapshot of `module`, if there is one already.
+
+        `strict` is for `verify`: faults of vkpass are raised, edits say what a pass assumed about
+        dynamic sizes, and they keep the names that the user gave, with patterns in a note.
+        """
+        self.module, self.graph = module, graph
+        self.edits: list[Edit] = []
+        self.outside = "between passes"
+        """The name for a change that no pass is running for."""
+        self._sort, self._strict = sort, strict
+        self._running: list[_Pass] = []
+        self._blamed: BaseException | None = None
+        self._identity: list[Any] = []
+        self._sizes: DynamicSizes | None = None
+        self.latest: GraphModule | None = None
+        self.start_afresh(before)
+        self.first = self.latest
+
+    @property
+    def idle(self) -> bool:
+        return not self._running
+
+    def follows(self, subject: Any) -> bool:
+        return subject is self.module or subject is self.module.graph
+
+    def start_afresh(self, known: GraphModule | None = None) -> None:
+        """Take the graph as it is, and charge nobody with what has changed."""
+        try:
+            self.latest, self._identity = known or snapshot(self.module), _identity(self.module)
+            self._sizes = DynamicSizes.of(self.latest) if self._strict else None
+        except Exception:  # the next edit tries again, and reports it
+            self.latest = None
+
+    def run(self, name: str, call: Callable[[], Any], *, own: bool, adopt: bool = False) -> Any:
+        """Call a pass. With `adopt`, a module that it returns takes the place of the graph."""
+        self.catch_up(f"before {name}")
+        module, this = self.module, _Pass(name, own)
+        if self._running:
+            self._running[-1].has_members = True
+        self._running.append(this)
+        try:
+            result = call()
+        except (Exception, SystemExit) as error:
+            self._blame(error)
+            raise
+        else:
+            made = result.graph_module if isinstance(result, PassResult) else result
+            self.module = made if adopt and isinstance(made, GraphModule) else module
+            self._record(self._name(), even_unchanged=not this.has_members)
+            return result
+        finally:
+            self._running.pop()
+
+    def catch_up(self, when: str) -> None:
+        """Record what has changed since the last pass ended."""
+        name = self._name() if self._running else f"{self.outside} ({when})"
+        self._record(name, even_unchanged=False)
+
+    def matcher(self, matcher: Any, subject: Any, call: Callable[[], Any]) -> Any:
+        if not self.follows(subject):
+            return call()
+        if self.idle:
+            return self.run(patterns.matcher_name(matcher), call, own=True)
+        self.uses(matcher)
+        return call()
+
+    def uses(self, matcher: Any) -> None:
+        if isinstance(matcher, patterns.matching.PatternMatcherPass):
+            self._running[-1].matchers.append(matcher)
+
+    def pattern(self, entry: Any, match: Any, node: Node, call: Callable[[], Any]) -> Any:
+        if self.idle or not self.follows(node.graph):
+            return call()
+        around = [*match.nodes, *node.users]
+        before = len(node.graph.nodes), pipeline.graph_identity(around)
+        result = call()
+        # A handler may look at its match and leave it.
+        changed = before[0] != len(node.graph.nodes) or patterns.is_erased(node)
+        if changed or not _same_objects(before[1], pipeline.graph_identity(around)):
+            try:
+                name = patterns.pattern_name(entry)
+            except Exception:  # the step then goes by the name of its pass alone
+                name = None
+            self._running[-1].patterns.update({name: None} if name else {})
+        return result
+
+    def _name(self) -> str:
+        fired = self._running[-1].patterns
+        names = [running.name for running in self._running]
+        return ": ".join([*names, ", ".join(fired)] if fired and not self._strict else names)
+
+    def _begin(self, name: str) -> Edit:
+        latest: Any = self.latest
+        edit = Edit(name, self.graph, latest, None, self._sizes)
+        edit.own = all(running.own for running in self._running)
+        if self._running:
+            this = self._running[-1]
+            edit.matchers = this.matchers
+            if this.patterns and self._strict:
+                edit.notes.append(f"patterns that fired: {', '.join(this.patterns)}")
+            this.patterns, this.matchers = {}, []
+        return edit
+
+    def _record(self, name: str, *, even_unchanged: bool) -> None:
+        edit = self._begin(name)
+        try:
+            self._finish(edit, thorough=bool(self._running) and (self._strict or not edit.own))
+        except Exception as error:
+            if self._strict:
+                raise
+            edit.after, edit.crash = None, internal_fault(error)
+        if edit.crash:
+            self.start_afresh()
+        # With no copy to compare with, every gap between two passes would look like a change.
+        changed = edit.before is not None and (edit.fired or edit.new_guards)
+        if even_unchanged or changed:
+            self.edits.append(edit)
+
+    def _finish(self, edit: Edit, thorough: bool) -> None:
+        identity = _identity(self.module)
+        if self.latest is None:
+            snapshot(self.module)
+            raise RuntimeError("there is no copy of the graph from before this pass")
+        if not thorough and _same_objects(identity, self._identity):
+            edit.after = edit.before
+            return
+        finish_edit(edit, self.module, self._sort)
+        self.latest, self._identity = edit.after, identity
+        self._sizes = self._sizes and DynamicSizes.of(edit.before)
+
+    def _blame(self, error: BaseException) -> None:
+        """Only the innermost pass is charged with an exception."""
+        causes = (error, error.__cause__)
+        if not isinstance(error, pipeline.Restart) and self._blamed not in filter(None, causes):
+            edit = self._begin(self._name())
+            edit.crash = raised(error)
+            self.edits.append(edit)
+            self.start_afresh()
+        self._blamed = error
+
+
+def _identity(module: GraphModule) -> list[Any]:
+    """Far cheaper to compare than graphs, and few of Inductor's passes change anything."""
+    nodes = list(module.graph.nodes)
+    parts = pipeline.graph_identity(nodes)
+    choices = (node.meta.get(CLONED_ARGUMENTS_KEY) for node in nodes)
+    parts += [sys.intern(repr(choice)) for choice in choices if choice is not None]
+    for path in attribute_paths(module.graph):
+        try:
+            value = attribute(module, path)
+        except AttributeError:
+            return [object()]
+        if isinstance(value, GraphModule):
+            parts += _identity(value)
+        elif isinstance(value, Tensor):
+            parts += [value, pipeline.write_count(value)]
+        else:
+            parts.append(object() if callable(value) else value)  # a module has no cheap identity
+    return parts
+
+
+def _same_objects(left: list[Any], right: list[Any]) -> bool:
+    return len(left) == len(right) and all(map(operator.is_, left, right))
