@@ -25,8 +25,8 @@ class Region:
     """Values that stand for each other. One of a pair may be a surviving node."""
     inputs: list[Pair] = field(default_factory=list)
     """Surviving nodes and other regions' outputs. Either side may leave one unused."""
-    readers: list[Pair] = field(default_factory=list)
-    """The surviving nodes that read an output."""
+    readers: list[tuple[Pair, Pair]] = field(default_factory=list)
+    """Each surviving node that reads an output, with that output."""
     tangled: bool = False
     """True if a surviving node may lie between two of its nodes."""
 
@@ -39,7 +39,7 @@ def cut(matching: Matching, type_of: TypeOf) -> list[Region]:
 def fingerprint(matching: Matching, region: Region) -> tuple[Hashable, ...]:
     """Equal for regions that make the same calls, wired in the same way."""
     parts: list[Hashable] = []
-    for which, side in enumerate((matching.before, matching.after)):
+    for which, side in enumerate(matching.sides):
         local = {pair[which]: ~number for number, pair in enumerate(region.inputs)}
         local.update((position, number) for number, position in enumerate(region.nodes[which]))
         for position in region.nodes[which]:
@@ -65,7 +65,7 @@ class _Cone:
 class _Cutter:
     def __init__(self, matching: Matching, type_of: TypeOf) -> None:
         self.matching, self.type_of = matching, type_of
-        self.sides = matching.before, matching.after
+        self.sides = matching.sides
         self.owners = [[NONE] * len(side.entries) for side in self.sides]
         self.seams: tuple[dict[int, Pair], dict[int, Pair]] = {}, {}
         self.regions: list[Region] = []
@@ -86,11 +86,11 @@ class _Cutter:
 
     def _cut_at(self, operand: Pair, writer: Pair, reader: Pair) -> None:
         seam = not self.matching.agree(operand)
-        if seam or any(self._is_free(which, end) for which, end in enumerate(writer)):
+        if seam or any(self._is_changed(which, end) for which, end in enumerate(writer)):
             region = self._claim([operand, writer], self.sides[0].depths[reader[0]])
             if seam:
                 self._add_output(region, operand)
-                self.regions[region].readers.append(reader)
+                self.regions[region].readers.append((reader, operand))
 
     def _loose_ends(self) -> Iterator[Pair]:
         """What no surviving node reads: a changed output, last writes and draws, and dead code."""
@@ -243,7 +243,7 @@ class _Cutter:
             region.nodes = sorted(set(region.nodes[0])), sorted(set(region.nodes[1]))
             region.outputs = list(dict.fromkeys(region.outputs))
             region.inputs = list(dict.fromkeys(self._inputs(region)))
-        return [region for region in merged.values() if any(region.nodes)]
+        return [region for region in merged.values() if any(region.nodes) or region.outputs]
 
     def _inputs(self, region: Region) -> Iterable[Pair]:
         for which, side in enumerate(self.sides):
@@ -252,19 +252,14 @@ class _Cutter:
             for position in (*read, *(pair[which] for pair in region.outputs)):
                 if position in inside:
                     continue
-                partner = side.partner[position]
-                if partner != NONE:
-                    yield (partner, position) if which else (position, partner)
+                if side.partner[position] != NONE:
+                    yield self.matching.pair_of(which, position)
                 else:
                     yield self.seams[which].get(position, NO_PAIR)
 
 
 def _last_effects(side: Side) -> dict[int, int]:
     """The last node to write each buffer; under NONE, the last ordered node."""
-    last = {}
-    for position, entry in enumerate(side.entries):
-        for operand in entry.writes:
-            last[side.buffers[operand]] = position
-        if entry.ordered:
-            last[NONE] = position
+    last = {buffer: writers[-1] for buffer, writers in side.writers.items()}
+    last.update((NONE, position) for position, entry in enumerate(side.entries) if entry.ordered)
     return last

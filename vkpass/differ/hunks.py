@@ -50,9 +50,9 @@ def _counts(outline: Outline) -> dict[str, int]:
     return dict(sorted(Counter(entry.op for entry in _ops(outline)).items()))
 
 
-def matchings(old: Outline, new: Outline, start: tuple[int, int] = (0, 0)) -> Iterator[Matching]:
+def _matchings(old: Outline, new: Outline) -> Iterator[Matching]:
     """The matching of two graphs, then of the subgraphs that it pairs."""
-    queue, seen = [start], {start}
+    queue, seen = [(0, 0)], {(0, 0)}
     for one, other in queue:
         matching = Matching(old.graphs[one], new.graphs[other])
         yield matching
@@ -64,7 +64,7 @@ def matchings(old: Outline, new: Outline, start: tuple[int, int] = (0, 0)) -> It
 
 
 def _hunks(old: Outline, new: Outline) -> Iterator[Hunk]:
-    for matching in matchings(old, new):
+    for matching in _matchings(old, new):
         hunks: dict[Hashable, Hunk] = {}
         for region in _regions(matching):
             key = fingerprint(matching, region)
@@ -78,7 +78,7 @@ def _hunks(old: Outline, new: Outline) -> Iterator[Hunk]:
 
 
 def _regions(matching: Matching) -> list[Region]:
-    sides = matching.before, matching.after
+    sides = matching.sides
     if not any(side.unmatched() for side in sides):
         return []
 
@@ -88,16 +88,31 @@ def _regions(matching: Matching) -> list[Region]:
 
     regions = cut(matching, type_of)
     for region in regions:
+        _drop_common_allocations(matching, region)
         if not all(region.nodes):  # alone, a removal or an insertion would not show its wiring
             for which, nodes in enumerate(region.nodes):
-                nodes[:] = sorted({*nodes, *(reader[which] for reader in region.readers)})
+                nodes[:] = sorted({*nodes, *(reader[which] for reader, _ in region.readers)})
     return regions
 
 
+def _drop_common_allocations(matching: Matching, region: Region) -> None:
+    """Nothing matches a buffer that only changed nodes use, yet it is no part of the change."""
+    sources = [
+        [(side.keys[p], p) for p in nodes if side.entries[p].is_op and not side.entries[p].operands]
+        for side, nodes in zip(matching.sides, region.nodes, strict=True)
+    ]
+    same = [key for key, _ in sources[0]] == [key for key, _ in sources[1]]
+    if same and all(len(nodes) > len(sources[0]) == 1 for nodes in region.nodes):
+        for nodes, ((_, position),) in zip(region.nodes, sources, strict=True):
+            nodes.remove(position)
+
+
 def place(matching: Matching, region: Region) -> str:
-    """Where a region is: its first module path, or failing that its first node."""
-    sides = zip((matching.before, matching.after), region.nodes, strict=True)
+    """Where a region is: the module of its first computation, or failing that a node's name."""
+    sides = zip(matching.sides, region.nodes, strict=True)
     entries = [side.entries[position] for side, nodes in sides for position in nodes]
+    entries += [matching.before.entries[reader[0]] for reader, _ in region.readers[:1]]
+    entries.sort(key=lambda entry: not entry.computes)
     path = next(filter(None, (entry.place for entry in entries)), entries[0].name)
     graph = matching.before.listing.name
     return f"{graph}: {path}" if graph else path

@@ -49,6 +49,29 @@ class Side:
         return [sets.find(position) for position in range(len(self.entries))]
 
     @cached_property
+    def touches(self) -> dict[int, list[int]]:
+        """The nodes that take each buffer as an operand, in order."""
+        touches: dict[int, list[int]] = defaultdict(list)
+        for position, entry in enumerate(self.entries):
+            for operand in entry.operands:
+                touches[self.buffers[operand]].append(position)
+        return touches
+
+    @cached_property
+    def writers(self) -> dict[int, list[int]]:
+        """The nodes that write each buffer, in order."""
+        writers: dict[int, list[int]] = {}
+        for position, entry in enumerate(self.entries):
+            for operand in entry.writes:
+                writers.setdefault(self.buffers[operand], []).append(position)
+        return writers
+
+    def needs(self, position: int) -> list[int]:
+        """The nodes that must run before this one, for it to see what it sees."""
+        earlier = self.follows.get(position, ())
+        return [*self.entries[position].operands, *(e for e in earlier if e != NONE)]
+
+    @cached_property
     def follows(self) -> dict[int, list[int]]:
         """The edges that only order shows, for the nodes that have any.
 
@@ -73,9 +96,8 @@ class Side:
     def depths(self) -> list[int]:
         """The length of the longest chain of nodes that leads to each node."""
         depths: list[int] = []
-        for position, entry in enumerate(self.entries):
-            earlier = (*entry.operands, *self.follows.get(position, ()))
-            depths.append(max([depths[e] + 1 for e in earlier if e != NONE], default=0))
+        for position in range(len(self.entries)):
+            depths.append(max([depths[need] + 1 for need in self.needs(position)], default=0))
         return depths
 
     @cached_property
@@ -111,7 +133,7 @@ class Matching:
 
     def __init__(self, before: Listing, after: Listing) -> None:
         keys: dict[tuple[str, str, str], int] = {}
-        self.before, self.after = Side(before, keys), Side(after, keys)
+        self.sides = self.before, self.after = Side(before, keys), Side(after, keys)
         _Search(self.before, self.after).run()
         for old, new in self.pairs():
             if any(self._moved(*edge) for edge in self.edges(old, new)):
@@ -119,6 +141,11 @@ class Matching:
 
     def pairs(self) -> list[Pair]:
         return [(old, new) for old, new in enumerate(self.before.partner) if new != NONE]
+
+    def pair_of(self, which: int, position: int) -> Pair:
+        """A node of one side (0 or 1), with its partner."""
+        partner = self.sides[which].partner[position]
+        return (partner, position) if which else (position, partner)
 
     def unmatch(self, old: int) -> None:
         if (new := self.before.partner[old]) != NONE:

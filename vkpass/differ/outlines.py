@@ -10,11 +10,13 @@ from vkpass.compat.core import OpOverload, storage_id
 from vkpass.differ.arguments import HOLE, code_digest, digest, spell_arguments, tensor_digest
 from vkpass.differ.behaviour import behaviour
 from vkpass.differ.labels import attribute, op_label, traced_value, value_label
+from vkpass.ops.effects import ALLOCATORS
 from vkpass.ops.origin import module_path, source_line
 from vkpass.results import NodeView, UsageError
 from vkpass.results.serial import LIVE
 
 _NOT_OPS = ("placeholder", "get_attr", "output")
+_ALLOCATIONS = frozenset(map(str, ALLOCATORS))
 
 
 @dataclass(slots=True)
@@ -43,6 +45,12 @@ class Entry:
     @property
     def is_op(self) -> bool:
         return self.op not in _NOT_OPS
+
+    @property
+    def computes(self) -> bool:
+        """False for a view, a copy or an allocation."""
+        copy = self.copies and "(" not in self.op
+        return self.is_op and self.reads and not copy and self.op not in _ALLOCATIONS
 
     @property
     def place(self) -> str | None:

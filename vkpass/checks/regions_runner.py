@@ -1,0 +1,178 @@
+"""Running pieces of two graphs against each other, each distinct piece once."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import GraphModule
+
+from vkpass.capture.example import Example
+from vkpass.capture.sizes import DynamicSizes
+from vkpass.capture.tensors import by_storage, is_plain
+from vkpass.checks.regions_inputs import largest_tensor, stored_elements, with_data
+from vkpass.checks.regions_tokens import FEW_TOKENS, with_fewer_tokens
+from vkpass.compat.core import storage_id
+from vkpass.differ.partition import Partition
+from vkpass.differ.pieces import Piece, extract, signature
+from vkpass.numeric.harness import Evidence, Settings, examine
+from vkpass.numeric.subjects import GraphSubject
+from vkpass.prover import prove
+from vkpass.results import Finding, Kind, Undecidable, Verdict
+
+LARGEST_PIECE = 80_000_000
+"""In elements: its inputs and its largest value. The float64 runs take some 50 bytes for each."""
+
+_LARGEST_OPTIONAL_PIECE = 8_000_000  # when the whole graph has been run already
+_WORTH_SHRINKING = 1 << 21
+
+
+def undecided(reason: object) -> Evidence:
+    return Evidence([Finding(Kind.NOT_CHECKED, str(reason), Verdict.UNKNOWN)])
+
+
+def is_clean(evidence: Evidence) -> bool:
+    return not any(finding.verdict for finding in evidence.findings)
+
+
+def examine_graphs(
+    modules: tuple[GraphModule, GraphModule],
+    example: Example,
+    settings: Settings,
+    differentiate: bool,
+) -> Evidence:
+    before, after = (
+        GraphSubject(module, settings.declarations, differentiate=differentiate)
+        for module in modules
+    )
+    return examine(before, after, example, settings)
+
+
+class Runner:
+    def __init__(
+        self, partition: Partition, whole: Example, settings: Settings, differentiate: bool
+    ) -> None:
+        self._partition, self._whole, self._settings = partition, whole, settings
+        self._differentiate = differentiate
+        self._results: dict[Hashable, Evidence] = {}
+        self._weights = self._derived_from_weights()
+
+    def key(self, piece: Piece) -> Hashable:
+        numbers = [self._partition.input_numbers.get(old, -1) for old, _ in piece.inputs]
+        domains = tuple(self._whole.domains.get(number) for number in numbers)
+        # The nodes of a window do not say which of them stand-ins replace.
+        return signature(self._partition, piece), domains, tuple(piece.stand_ins)
+
+    def run(self, piece: Piece) -> Evidence:
+        key = self.key(piece)
+        if key not in self._results:
+            try:
+                self._results[key] = self._run(piece)
+            except Undecidable as reason:
+                self._results[key] = undecided(reason)
+        return self._results[key]
+
+    def proves(self, piece: Piece) -> bool:
+        modules = extract(self._partition, piece)
+        options: dict[str, Any] = {
+            "donated": frozenset(piece.donated),
+            "declarations": self._settings.declarations,
+        }
+        return prove(*modules, **options).proved
+
+    def _run(self, piece: Piece) -> Evidence:
+        modules = extract(self._partition, piece)
+        blank, tokens = self._blank(piece, modules[0]), 0
+        replaced = [{pair[which] for pair in piece.stand_ins} for which in (0, 1)]
+        peak = largest_tensor(
+            [self._partition.values[w][p] for w in (0, 1) for p in piece.nodes[w] - replaced[w]]
+        )
+        if stored_elements(blank.values) + peak > _WORTH_SHRINKING:
+            blank, tokens = with_fewer_tokens(modules, blank)
+        size = stored_elements(blank.values) + (peak * FEW_TOKENS // tokens if tokens else peak)
+        limit = _LARGEST_OPTIONAL_PIECE if self._whole.has_data else LARGEST_PIECE
+        if size > limit:
+            raise Undecidable(f"it needs {size:,} elements at once, and the limit is {limit:,}")
+        example = with_data(modules, blank, self._settings, self._known(piece, blank))
+        if self._differentiate:
+            self._require_gradients(piece, example)
+        ignored = [*self._settings.ignore, *[Kind.STALE_METADATA] * bool(tokens)]
+        settings = replace(self._settings, ignore=ignored, internal_outputs=self._internal(piece))
+        evidence = examine_graphs(modules, example, settings, self._differentiate)
+        if tokens:
+            evidence.notes.append(f"regions ran on {FEW_TOKENS} tokens in the place of {tokens}")
+        self._name_outputs(evidence, piece)
+        return evidence
+
+    def _derived_from_weights(self) -> set[int]:
+        """The nodes that depend on parameters and buffers alone."""
+        found = {
+            old for old, n in self._partition.input_numbers.items() if n in self._whole.weights
+        }
+        for position, entry in enumerate(self._partition.sides[0].entries):
+            if entry.operands and found.issuperset(entry.operands):
+                found.add(position)
+        return found
+
+    def _blank(self, piece: Piece, module: GraphModule) -> Example:
+        numbers = [self._partition.input_numbers.get(old, -1) for old, _ in piece.inputs]
+        sizes, whole = DynamicSizes.of(module), self._whole
+        if sizes and whole.sizes:  # as they were before the pass could narrow them
+            sizes = replace(sizes, conditions=whole.sizes.conditions, replaced=whole.sizes.replaced)
+        blank = Example.without_data(module)
+        if not all(is_plain(v) or isinstance(v, int | float | None) for v in blank.values):
+            raise Undecidable("it takes a value that is neither a plain tensor nor a size")
+        pairs = zip(numbers, blank.names, strict=True)
+        return replace(
+            blank,
+            names=[whole.names[number] if number >= 0 else name for number, name in pairs],
+            weights=frozenset(i for i, (old, _) in enumerate(piece.inputs) if old in self._weights),
+            donated=frozenset(piece.donated),
+            domains={i: whole.domains[n] for i, n in enumerate(numbers) if n in whole.domains},
+            sizes=sizes,
+        )
+
+    def _known(self, piece: Piece, blank: Example) -> dict[int, Any]:
+        """The user's own tensors, for the inputs that are inputs of the graph."""
+        groups, known = by_storage(blank.values), {}
+        for position, ((old, _), twin) in enumerate(zip(piece.inputs, blank.values, strict=True)):
+            number = self._partition.input_numbers.get(old)
+            value: Any = None if number is None else self._whole.values[number]
+            fits = is_plain(value) and not value.is_meta and value.shape == twin.shape
+            if fits and len(groups[storage_id(twin)]) == 1:
+                known[position] = value.detach()
+        return known
+
+    def _require_gradients(self, piece: Piece, example: Example) -> None:
+        side = self._partition.sides[0]
+        for (old, _), value in zip(piece.inputs, example.values, strict=True):
+            floats = is_plain(value) and value.is_floating_point() and value.element_size() > 1
+            if floats and side.buffers[old] not in side.writers:
+                value.requires_grad_()
+
+    def _internal(self, piece: Piece) -> list[str]:
+        """The outputs of a piece that the graph hands only to its backward graph."""
+        side, internal = self._partition.sides[0], self._settings.internal_outputs
+        if not internal:
+            return []
+        results = side.entries[self._partition.output[0]].node.args[0]
+        saved = {node for i, node in enumerate(results) if f"output[{i}]" in internal}
+        saved -= {node for i, node in enumerate(results) if f"output[{i}]" not in internal}
+        probes = enumerate(piece.probes)
+        return [f"output[{i}]" for i, p in probes if side.entries[p.values[0]].node in saved]
+
+    def _name_outputs(self, evidence: Evidence, piece: Piece) -> None:
+        """The user has never seen the piece, so call its outputs by the names of their nodes."""
+        entries = self._partition.sides[1].entries
+
+        def named(text: str) -> str:
+            return re.sub(
+                r"\boutput\[(\d+)\]",
+                lambda m: entries[piece.probes[int(m[1])].values[1]].name,
+                text,
+            )
+
+        for finding in evidence.findings:
+            finding.message = named(finding.message)
+            if finding.counterexample and finding.counterexample.where:
+                finding.counterexample.where = named(finding.counterexample.where)
