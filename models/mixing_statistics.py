@@ -213,7 +213,7 @@ def build(
     """The arguments of `vkpass.compare`: the full size on a GPU, and a small one on a CPU."""
     small = torch.device(device).type == "cpu"
     width = width or (SMALL_WIDTH if small else FULL_WIDTH)
-    rows = rows or (vkpass.boundary_sizes(64, dense=0) if small else vkpass.boundary_sizes())
+    rows = rows or (vkpass.boundary_sizes(32, dense=0) if small else vkpass.boundary_sizes())
     return {
         "reference": split_k,
         "candidate": fused,

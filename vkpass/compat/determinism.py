@@ -1,10 +1,11 @@
 """The switches of deterministic mode, and activation checkpointing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch.utils.checkpoint
+from torch.fx import GraphModule
 
 from vkpass.compat import patched, private
 
@@ -25,18 +26,19 @@ def set_switch(owner: Any, name: str, value: bool) -> None:
 
 
 @contextmanager
-def without_recomputation(on_checkpoint: Callable[[], None]) -> Iterator[None]:
-    """Make each checkpoint a plain call that keeps its activations, and announce it.
+def without_recomputation() -> Iterator[list[bool]]:
+    """Make each checkpoint a plain call. Yields a list that gains whether each was reentrant.
 
     `checkpoint` is usually imported by name, so this patches what it looks up on each call.
     """
+    reentrant: list[bool] = []
 
     def keep_activations(*args: Any, **kwargs: Any) -> AbstractContextManager[None]:
-        on_checkpoint()
+        reentrant.append(False)
         return nullcontext()
 
     def call_plainly(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        on_checkpoint()
+        reentrant.append(True)
         return function(*args)
 
     private("torch.utils.checkpoint:_checkpoint_hook")
@@ -44,4 +46,25 @@ def without_recomputation(on_checkpoint: Callable[[], None]) -> Iterator[None]:
         patched(torch.utils.checkpoint, "_checkpoint_hook", keep_activations),
         patched(torch.utils.checkpoint.CheckpointFunction, "apply", staticmethod(call_plainly)),
     ):
-        yield
+        yield reentrant
+
+
+def inductor_backend(prepare: Callable[[GraphModule], Callable[[Any], Any]]) -> Callable[..., Any]:
+    """Inductor, after `prepare` has seen each forward and backward graph of aten ops.
+
+    `prepare` may add outputs. It returns a function that takes those off the results again.
+    """
+
+    def compiler(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        results: Any = module.graph.output_node().args[0]
+        finish = prepare(module)
+        compiled = private("torch._inductor.compile_fx:compile_fx_inner")(module, inputs)
+        context = private("torch._guards:TracingContext").try_get()
+        if context and context.output_strides:  # AOT lays out the backward graph's inputs by these
+            del context.output_strides[len(results) :]
+        return lambda *values: finish(compiled(list(values)))
+
+    return private("torch._dynamo.backends.common:aot_autograd")(
+        fw_compiler=private("torch._functorch.aot_autograd:make_boxed_compiler")(compiler),
+        decompositions=private("torch._inductor.decomposition:select_decomp_table")(),
+    )

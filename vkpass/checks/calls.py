@@ -1,0 +1,35 @@
+"""What the checks of plain callables share: seeds, and the user's line behind an event."""
+
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from vkpass.capture import invocation
+from vkpass.ops.origin import is_users_file
+from vkpass.results import UsageError
+
+_NOT_THE_USERS = ("contextlib", "triton.", "vkpass.kernels", "vkpass.numeric")
+
+
+def check_seed(seed: Any) -> None:
+    if type(seed) is not int or not 0 <= seed < 2**62:
+        raise UsageError(f"seed should be an integer from 0 to 2**62, not {seed!r}")
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The innermost line of the checked function among `frames`, which run inside out."""
+    for frame, number in frames:
+        module, path = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        if module == invocation.__name__:  # beyond it lies the caller of the check
+            break
+        if is_users_file(path) and not module.startswith(_NOT_THE_USERS):
+            return f"{Path(path).name}:{number}: {traceback.FrameSummary(path, number, '').line}"
+    return None
+
+
+def raised_at(error: BaseException) -> str | None:
+    """The line of the kernel, or else of the user's code, that raised."""
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return getattr(error, "source", None) or users_line(frames)
