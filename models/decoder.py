@@ -145,7 +145,7 @@ def build(
     return Decoder(parts, sizes, eps), (parts.indices(tokens, vocabulary), positions)
 
 
-_LLAMA_3 = {
+_LLAMA_3: dict[str, Any] = {
     "kv_heads": 8,
     "vocabulary": 128256,
     "context": 8192,

@@ -16,7 +16,6 @@ from vkpass.passes.support.effects import op_of, value
 from vkpass.passes.support.liveness import LaterUses, Trial
 from vkpass.passes.support.memory import Memory, Storage, overlaps_another_argument
 from vkpass.passes.support.returned_arguments import untangle
-from vkpass.passes.support.views import viewed
 from vkpass.passes.support.wrappers import Argument, Path, Wrapped
 
 aten = torch.ops.aten
@@ -41,7 +40,7 @@ class _Rewriter:
         untangle(self.build)
         self.memory = Memory(self.build)
         self.later = LaterUses(self.memory, list(graph.nodes))
-        self.orphans: list[Node] = []
+        self.orphans: set[Node] = set()
 
     def run(self) -> None:
         for node in self.build.graph.nodes:
@@ -50,7 +49,7 @@ class _Rewriter:
             if call and _is_fully_unpacked(call):
                 with self.build.before(node):
                     self._replace(call)
-        self._erase_unused_views()
+        self.build.erase_unused(node for node in self.build.graph.nodes if node in self.orphans)
         self.build.refresh()
 
     def _replace(self, call: Wrapped) -> None:
@@ -109,7 +108,7 @@ class _Rewriter:
     def _skip(self, round_trip: Any) -> None:
         self.later.forget(round_trip)
         self.later.replace(round_trip, round_trip.args[0])
-        self.orphans += round_trip.all_input_nodes
+        self.orphans.update(round_trip.all_input_nodes)
         self.build.graph.erase_node(round_trip)
 
     def _copy(self, tensor: Node, is_self_contained: bool) -> Node:
@@ -147,16 +146,6 @@ class _Rewriter:
             launch["kwargs"] = {name: arguments[name] for name in launch["kwargs"]}
             return self.build.call(TRITON_MUTATION, **launch)
         return self.build.call_by_name(op_of(call.node), arguments)
-
-    def _erase_unused_views(self) -> None:
-        erased: set[Node] = set()
-        present = set(self.build.graph.nodes)
-        for node in self.orphans:  # the list grows
-            is_unused = node in present and node not in erased and not node.users
-            if is_unused and viewed(node) is not None and effects.is_pure(node):
-                self.orphans += node.all_input_nodes
-                erased.add(node)
-                self.build.graph.erase_node(node)
 
 
 def _is_fully_unpacked(call: Wrapped) -> bool:

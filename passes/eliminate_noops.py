@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _VIEWS = (RESHAPES | TRANSPOSES | {aten.slice.Tensor}) - {aten.detach.default}
 
 # Each copying op, and the argument whose elements it returns.
-_COPIES = {
+_COPIES: dict[Any, str] = {
     aten.clone.default: "self",
     aten.copy.default: "src",
     aten.slice_scatter.default: "src",

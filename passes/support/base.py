@@ -10,20 +10,23 @@ from vkpass.compat import rewriting
 
 
 @dataclass(frozen=True)
-class Pass(rewriting.CustomGraphPass):  # type: ignore[name-defined]
+class Pass(rewriting.CustomGraphPass):
     """A pass that edits a `Graph` in place. Its fields are its options."""
 
-    def uuid(self) -> str:
+    def uuid(self) -> str | None:
         """Inductor's cache key. It changes with the class, the options and the source."""
-        kind = type(self)
-        identity = (kind.__qualname__, asdict(self), _source_digest(kind))
+        try:
+            source = _source_digest(inspect.getfile(type(self)))
+        except (OSError, TypeError):
+            return None  # a subclass with no file must not be cached
+        identity = (type(self).__qualname__, asdict(self), source)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
 @cache
-def _source_digest(kind: type) -> str:
+def _source_digest(own_file: str) -> str:
     shipped = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256()
-    for path in (*shipped, Path(rewriting.__file__), Path(inspect.getfile(kind))):
+    for path in (*shipped, Path(rewriting.__file__), Path(own_file)):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,7 +1,7 @@
 """Adding nodes, and keeping `meta["val"]` true."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,8 +13,15 @@ from vkpass.compat.core import FakeTensor, FakeTensorMode, OpOverload, pytree, s
 from vkpass.compat.rewriting import EAGER_ARGUMENTS_KEY, inferring, size_expression
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.passes.support import layouts
-from vkpass.passes.support.effects import WRAPPERS, is_understood, is_unpacking, op_of, value
-from vkpass.passes.support.views import VIEW_OF_SCATTER, viewed
+from vkpass.passes.support.effects import (
+    WRAPPERS,
+    is_pure,
+    is_understood,
+    is_unpacking,
+    op_of,
+    value,
+)
+from vkpass.passes.support.views import ALLOCATORS, VIEW_OF_SCATTER, viewed
 from vkpass.passes.support.wrappers import Wrapped
 
 aten = torch.ops.aten
@@ -118,6 +125,17 @@ class Builder:
         if expression.is_number:
             return int(expression)
         return self._symbols.get(expression) or self.call(query, *args)
+
+    def erase_unused(self, nodes: Iterable[Node]) -> None:
+        """Erase the views and allocations that an edit has left unused, from these nodes back."""
+        queue, erased = list(nodes), set()
+        for node in queue:  # the list grows
+            if node.users or node in erased:
+                continue
+            if node.target in ALLOCATORS or (viewed(node) is not None and is_pure(node)):
+                queue += node.all_input_nodes
+                erased.add(node)
+                self.graph.erase_node(node)
 
     def refresh(self) -> None:
         """Mend values that are missing, or whose storage or offset an edit has left behind."""

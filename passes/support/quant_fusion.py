@@ -17,12 +17,8 @@ from vkpass.models import ops
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.builder import Builder
 from vkpass.passes.support.effects import mutable_names, value
-from vkpass.passes.support.views import viewed
+from vkpass.passes.support.views import ALLOCATORS
 from vkpass.passes.support.wrappers import Wrapped, first_copy_index
-
-aten = torch.ops.aten
-
-_ALLOCATORS = (aten.empty.memory_format, aten.empty_strided.default)
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,7 @@ class _Fuser:
         needed = [_arguments(quantise)[name] for name in ("result", "scale")]
         late = [node for node in needed if not node < position]
         is_early = (all(n < position for n in node.all_input_nodes) for node in late)
-        if not all(is_early) or any(node.target not in _ALLOCATORS for node in late):
+        if not all(is_early) or any(node.target not in ALLOCATORS for node in late):
             return None
         if any(node in results for node in needed):
             return None
@@ -125,19 +121,9 @@ class _Fuser:
 
     def _erase(self, call: Wrapped) -> None:
         """With the buffer that held the intermediate, if nothing else uses it."""
-        graph = self.build.graph
         for node in (*call.node.users, call.node):
-            graph.erase_node(node)
-        for operand in set(call.operands.values()):
-            node: Any = operand
-            while node and not node.users and (node.target in _ALLOCATORS or _is_pure_view(node)):
-                source = viewed(node)
-                graph.erase_node(node)
-                node = source
-
-
-def _is_pure_view(node: Node) -> bool:
-    return viewed(node) is not None and effects.is_pure(node)
+            self.build.graph.erase_node(node)
+        self.build.erase_unused(call.operands.values())
 
 
 def _arguments(call: Wrapped) -> dict[str, Any]:

@@ -52,6 +52,15 @@ LAYOUT_READERS = frozenset(
 )
 """Ops that look at no element."""
 
+ALLOCATORS = frozenset(
+    {
+        aten.empty.memory_format,
+        aten.empty_like.default,
+        aten.empty_strided.default,
+        aten.new_empty.default,
+    }
+)
+
 _UNDECLARED_VIEWS = frozenset(
     {
         UNSAFE_VIEW,
