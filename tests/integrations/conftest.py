@@ -6,6 +6,7 @@ import pytest
 from tests.integrations.project import write_project
 from vkpass.integrations import importing
 from vkpass.integrations.cli import main
+from vkpass.integrations.suite import running
 
 
 @pytest.fixture
@@ -23,6 +24,12 @@ def project(tmp_path, monkeypatch):
     for name in sys.modules.keys() - known:
         if str(getattr(sys.modules[name], "__file__", "")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Fork on a machine with a GPU too. CPU inference allows it, and it saves importing torch."""
+    monkeypatch.setattr(running, "fork_is_safe", lambda: sys.platform == "linux")
 
 
 @pytest.fixture

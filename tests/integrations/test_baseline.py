@@ -1,5 +1,6 @@
 import codecs
 import json
+import unicodedata
 
 import pytest
 
@@ -107,9 +108,10 @@ def test_a_case_that_did_not_run_never_loses_its_record(saved):
     assert not blocks_update(skipped)
 
 
-def test_a_baseline_is_sorted_and_reads_with_a_mark_and_crlf(saved):
+def test_a_baseline_is_sorted_and_reads_with_a_mark_crlf_and_split_accents(saved):
     clean, text = Baseline.read(saved), saved.read_text("utf-8")
     assert list(json.loads(text)) == sorted(json.loads(text))
+    text = unicodedata.normalize("NFD", text)
     saved.write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
     assert Baseline.read(saved) == clean
 

@@ -12,6 +12,8 @@ from vkpass.reporting import read_reports
 
 BASELINE = Path("vkpass-baseline.json")
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 def suite(*cases):
     Path("vkpass.toml").write_text("".join(cases), "utf-8")
@@ -139,7 +141,8 @@ def test_a_case_carries_options_settings_and_other_checks(cli, project):
         "    assert torch._inductor.config.triton.cudagraphs\n"
         "    torch._inductor.config.fallback_random = True\n"
         "    torch.set_default_dtype(torch.float64)\n"
-        "    return my_models.build()\n"
+        "    model, args = my_models.build()\n"
+        "    return (lambda x, y, *, a, b: model(x * a, y * b)), args, {'a': 2}\n"
         "def plain():\n"
         "    config = torch._inductor.config\n"
         "    assert not config.triton.cudagraphs and not config.fallback_random\n"
@@ -148,6 +151,7 @@ def test_a_case_carries_options_settings_and_other_checks(cli, project):
     )
     options = """
         inductor = { triton.cudagraphs = true }
+        kwargs = { b = 3 }
         domains = { 0 = [0, 1] }
         count = [{ op = "aten.clone", before = 2, after = 0 }]
     """
@@ -182,6 +186,7 @@ def test_a_suite_runs_where_it_cannot_fork(cli, monkeypatch):
         ("ci vkpass.toml 1.json", "add --merge"),
         ("ci -k other", "no case matches"),
         ("ci -j 0", "--jobs"),
+        ("ci --memory inf", "not a positive number"),
         ("ci --baseline my_models.py --update", "my_models.py: not valid JSON"),
     ],
 )

@@ -31,7 +31,7 @@ SNAPSHOT = Path("__vkpass__/test_mine.json")
 
 
 @pytest.fixture
-def run(project, pytester, monkeypatch):
+def run(project, forked_workers, pytester, monkeypatch):
     """pytest in this process, on the user's project."""
     write_project(pytester.path)
 

@@ -38,6 +38,15 @@ def test_namesakes_in_two_folders_keep_their_own_siblings(project):
     assert b_again[0] is b[0]
 
 
+def test_a_sibling_hides_the_projects_namesake_only_from_its_own_folder(project):
+    own = "from sib import token"
+    write(project, {"sib.py": "token = ['top']", "b/sib.py": "token = ['b']", "c/sib/data": ""})
+    write(project, {f"{folder}/own.py": own for folder in "abc"})
+    a, b, c = (load(f"{folder}/own.py:token", "pass", project) for folder in "abc")
+    assert (a, b) == (["top"], ["b"])
+    assert c is a
+
+
 def test_dynamo_finds_the_globals_of_each_namesake(project):
     import torch
 

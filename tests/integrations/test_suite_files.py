@@ -1,4 +1,5 @@
 import codecs
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,7 @@ def test_pyproject_is_found_from_a_subfolder_and_paths_are_relative_to_it(projec
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: unicodedata.normalize("NFD", text),
     ],
 )
 def test_other_editors_files_read_like_clean_ones(project, save):
@@ -66,7 +68,7 @@ def test_other_editors_files_read_like_clean_ones(project, save):
         (case("c", extra="matrix = { rows = [1, 1] }"), "duplicate case name 'c[rows=1]'"),
         (f"<<<<<<< HEAD\n{case('c')}=======\n>>>>>>> other\n", "merge-conflict"),
         (case("c")[:-8], "truncated"),
-        (case("c", extra="stage = aten"), "not valid TOML"),
+        (case("c", extra="stage = aten"), "line 5, column 9): 'stage = aten'"),
         ("version = 2\nnovelty = 1", "newer"),
         (case("c", extra="dynamic = 'false'"), "dynamic should be true or false"),
         (case("c", extra="stage = 'postgrad'"), "stage should be one of"),

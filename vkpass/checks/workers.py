@@ -8,6 +8,7 @@ A forked worker inherits `work`, which may therefore close over anything, and th
 settings as they were at the fork. Tasks and results are pickled, so keep them plain data.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -21,6 +22,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -242,8 +244,10 @@ def _cause_of_death(code: int | None) -> str:
 def _tidy_stack(dump: str, shown: int = 12) -> str:
     """The innermost frames of a faulthandler dump, in the order of a traceback."""
     frames = [line for line in dump.splitlines() if line.startswith("  File ")]
-    end = next((i for i, frame in enumerate(frames) if f'"{__file__}"' in frame), len(frames))
-    frames = frames[: min(end, shown)]
+    frames = list(takewhile(lambda frame: f'"{__file__}"' not in frame, frames))
+    engine = (f'  File "{Path(__file__).parents[1]}{os.sep}', f'  File "{contextlib.__file__}')
+    # The engine's own frames are noise, unless it stopped in one.
+    frames = [*frames[:1], *(frame for frame in frames[1:] if not frame.startswith(engine))][:shown]
     return "\n".join(["Stack (most recent call last):", *reversed(frames)]) if frames else ""
 
 

@@ -8,6 +8,7 @@ time would register its ops again.
 import importlib
 import importlib.util
 import os
+import pkgutil
 import sys
 import zlib
 from collections.abc import Iterator
@@ -27,8 +28,9 @@ def import_file(path: Path, project: Path) -> ModuleType:
     root = path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent
-    sys.path += [str(folder) for folder in (path.parent, project) if str(folder) not in sys.path]
-    with _entered(root):
+    if str(path.parent) not in sys.path:  # a file in a package may still import a sibling bare
+        sys.path.append(str(path.parent))
+    with _entered(project.resolve()), _entered(root):
         if module := _already_imported(path):
             return module
         parts = path.relative_to(root).with_suffix("").parts
@@ -48,8 +50,8 @@ def _entered(root: Path) -> Iterator[None]:
     if sys.path[:1] != [str(root)]:
         sys.path[:] = [str(root), *(entry for entry in sys.path if entry != str(root))]
         importlib.invalidate_caches()
-        for name in {entry.removesuffix(".py") for entry in os.listdir(root)}:
-            _take_name(name, root)
+        for found in pkgutil.iter_modules([str(root)]):
+            _take_name(found.name, root)
     sys.modules.update(_put_aside.get(root, {}))
     _put_aside[root] = {}
     try:

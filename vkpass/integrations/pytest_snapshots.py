@@ -8,6 +8,7 @@ import pytest
 
 from vkpass.integrations.pytest_plugin import OUTBOX
 from vkpass.integrations.suite.baseline import Baseline, Update, forgive_regressions, ran
+from vkpass.integrations.suite.case import normal_name
 from vkpass.integrations.suite.records import Record, record_of
 from vkpass.reporting.summary import plural
 from vkpass.results import Report, UsageError
@@ -52,7 +53,7 @@ class Snapshots:
         self.calls += 1
         chain = self.item.listchain()
         start = next(i for i, node in enumerate(chain) if isinstance(node, pytest.File))
-        test = "::".join(node.name for node in chain[start + 1 :])
+        test = normal_name("::".join(node.name for node in chain[start + 1 :]))
         name = test if self.calls == 1 else f"{test} #{self.calls}"
         try:
             hold_to_baseline(self.item, self.path, name, report, self._vanished())

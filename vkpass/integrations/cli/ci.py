@@ -28,8 +28,8 @@ from vkpass.results import Report, UsageError
 @flags.flags(flags.only, flags.jobs)
 @click.option("--shard", metavar="I/N", help="Run part I of N, counting from 1.")
 @click.option("--merge", is_flag=True, help="Run nothing; join each shard's JSON REPORT.")
-@click.option("--timeout", type=flags.POSITIVE, metavar="S", help="The limit for each case.")
-@click.option("--memory", type=flags.POSITIVE, metavar="GIB", help="The limit for each worker.")
+@click.option("--timeout", type=flags.positive, metavar="S", help="The limit for each case.")
+@click.option("--memory", type=flags.positive, metavar="GIB", help="The limit for each worker.")
 @flags.flags(flags.device, flags.seed)
 @reported
 def ci(

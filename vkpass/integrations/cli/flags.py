@@ -1,6 +1,7 @@
 """The flags that commands share, and the case that they describe."""
 
 import ast
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,12 @@ from vkpass.integrations.suite.case import STAGES, Case
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flag = Callable[[Any], Any]
 
-POSITIVE = click.FloatRange(min=0, min_open=True)
+
+def positive(text: str) -> float:
+    """A flag's type. `click.FloatRange` would let NaN and infinity through."""
+    if not 0 < float(text) < math.inf:
+        raise ValueError(f"{text} is not a positive number")
+    return float(text)
 
 
 def flags(*members: Flag) -> Callable[[Command], Command]:

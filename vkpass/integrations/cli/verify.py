@@ -63,8 +63,8 @@ def _shipped_cases(model: str | None) -> list[Case]:
 @click.argument("model")
 @flags.flags(flags.tracing, flags.judging)
 @click.option("--programs", type=click.IntRange(1), metavar="N", help="Default: 300.")
-@click.option("--seconds", type=flags.POSITIVE, metavar="S", help="Stop after this long.")
-@click.option("--timeout", type=flags.POSITIVE, metavar="S", help="The limit for one program.")
+@click.option("--seconds", type=flags.positive, metavar="S", help="Stop after this long.")
+@click.option("--timeout", type=flags.positive, metavar="S", help="The limit for one program.")
 @flags.jobs
 @reported
 def fuzz(model: str, output: Output, **values: Any) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vkpass.integrations.specs import suggestion
+from vkpass.integrations.suite.case import normal_name
 from vkpass.integrations.suite.records import PassRecord, Record, changes, record_of
 from vkpass.reporting.files import MIB, blaming, read_json, write_atomically
 from vkpass.results import Finding, Kind, Report, UsageError
@@ -37,7 +38,8 @@ class Baseline:
         with blaming(path):
             check_format(document, FORMAT, VERSION)
             _refuse_unknown_keys(document)
-            return from_plain(cls, document, "baseline")
+            stored = from_plain(cls, document, "baseline")
+        return cls(stored.torch, {normal_name(name): r for name, r in stored.cases.items()})
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": VERSION, **to_plain(self)}

@@ -1,5 +1,6 @@
 """One check of one model, as plain data. A suite file and the command line both make these."""
 
+import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,18 @@ from vkpass.integrations.specs import check_spec
 DEFAULT_TIMEOUT = 600.0
 STAGES = ("aten", "functional", "pre_grad", "post_grad")
 
+_CALL_OPTIONS = ("seed", "kwargs")
 _PASS_OPTIONS = (
-    *("stage", "dynamic", "backward", "exact", "allow_unchanged", "seed", "reproducers"),
+    *_CALL_OPTIONS,
+    *("stage", "dynamic", "backward", "exact", "allow_unchanged", "reproducers"),
     *("donated", "domains", "stateful", "references", "waive"),
     *("present", "absent", "count"),
 )
+
+
+def normal_name(name: str) -> str:
+    """One spelling for each accent, or an editor could part a case from its baseline."""
+    return unicodedata.normalize("NFC", name)
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,10 @@ class Check:
 CHECKS = {
     "verify": Check("verify", _PASS_OPTIONS, takes_passes=True),
     "fuzz": Check("fuzz", (*_PASS_OPTIONS, "programs", "seconds"), takes_passes=True),
-    "memory": Check("check_memory", ("seed",)),
-    "triton": Check("check_triton", ("seed",)),
-    "determinism": Check("check_determinism", ("seed", "backward")),
-    "compare": Check("compare", ("seed", "exact", "sweep"), role="comparison"),
+    "memory": Check("check_memory", _CALL_OPTIONS),
+    "triton": Check("check_triton", _CALL_OPTIONS),
+    "determinism": Check("check_determinism", (*_CALL_OPTIONS, "backward")),
+    "compare": Check("compare", (*_CALL_OPTIONS, "exact", "sweep"), role="comparison"),
 }
 
 

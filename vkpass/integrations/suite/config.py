@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vkpass.integrations.specs import suggestion
-from vkpass.integrations.suite.case import CHECKS, DEFAULT_TIMEOUT, STAGES, Case
+from vkpass.integrations.suite.case import CHECKS, DEFAULT_TIMEOUT, STAGES, Case, normal_name
 from vkpass.reporting.files import MIB, blaming, read_text
 from vkpass.results import UsageError
 
@@ -88,6 +89,7 @@ _CASE_KEYS: dict[str, Rule] = {
     "known_failure": (_is_text, "the reason, as a string"),
 }
 _OPTION_KEYS: dict[str, Rule] = {
+    "kwargs": _TABLE,
     "stage": _one_of(*STAGES),
     "dynamic": _FLAG,
     "backward": _FLAG,
@@ -131,7 +133,7 @@ def find_suite(place: Path | None) -> Path:
 
 
 def read_suite(path: Path) -> Suite:
-    text = read_text(path, SIZE_LIMIT)
+    text = read_text(path, SIZE_LIMIT).replace("\r", "\n")
     with blaming(path):
         table = _suite_table(text, path)
         version = table.get("version")
@@ -148,6 +150,7 @@ def select(cases: list[Case], patterns: tuple[str, ...]) -> list[Case]:
     """The cases whose name holds one of `patterns`, or matches it as a glob. All, for none."""
 
     def matches(case: Case, pattern: str) -> bool:
+        pattern = normal_name(pattern)
         return pattern in case.name or fnmatchcase(case.name, pattern)
 
     for pattern in patterns:
@@ -161,8 +164,11 @@ def _suite_table(text: str, path: Path) -> dict[str, Any]:
     try:
         document = tomllib.loads(text)
     except ValueError as error:
-        cause = "truncated" if "end of document" in str(error) else "not valid"
-        raise UsageError(f"{cause} TOML: {error}") from None
+        if "(at end of document)" in str(error):
+            raise UsageError(f"truncated TOML: {error}") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        raise UsageError(f"not valid TOML: {error}: {line!r:.100}") from None
     tools = document.get("tool")
     if isinstance(tools, dict) and isinstance(tools.get("vkpass"), dict):
         if "case" in document:
@@ -229,7 +235,7 @@ def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
     options = {key: value for key, value in table.items() if key in _OPTION_KEYS}
     options.update({key: _flat(table[key]) for key in ("domains", "references") if key in table})
     return Case(
-        name=table["name"],
+        name=normal_name(table["name"]),
         model=table["model"],
         folder=folder,
         check=kind,
@@ -259,7 +265,7 @@ def _expand(
     for values in itertools.product(*(matrix[axis] for axis in axes)):
         point = dict(zip(axes, values, strict=True))
         label = ",".join(f"{axis}={value}" for axis, value in point.items())
-        name = f"{case.name}[{label}]" if label else case.name
+        name = normal_name(f"{case.name}[{label}]") if label else case.name
         member = replace(case, name=name, arguments={**case.arguments, **point})
         yield member
         if budget is not None:

@@ -59,6 +59,9 @@ def prepared(case: Case) -> Iterator[Call]:
                 built = _build(function, case)
                 call = _comparison(built, case) if case.check == "compare" else _model(built, case)
                 args = (*call.args, passes) if check.takes_passes else call.args
+                if given := options.get("kwargs"):
+                    live = {key: _live_value(value) for key, value in given.items()}
+                    options["kwargs"] = {**(call.options.get("kwargs") or {}), **live}
                 yield Call(args, {**call.options, **options})
 
 
