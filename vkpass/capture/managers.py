@@ -25,14 +25,20 @@ def is_manager(function: Any) -> bool:
 @contextmanager
 def members_recorded(recorder: Recorder, outermost: Any) -> Iterator[None]:
     """Make a pass of its own of each member that `outermost` calls, however it holds them."""
-    calling = [outermost]
+    calling = [getattr(outermost, "__wrapped__", outermost)]
 
     def run(member: Any, subject: Any, call: Callable[[], Any], adopt: bool) -> Any:
-        if member is calling[-1] or not recorder.follows(subject):
+        function = getattr(member, "__wrapped__", member)
+        if function is calling[-1] or not recorder.follows(subject):
             return call()
-        calling.append(member)
+        calling.append(function)
+
+        def noting_its_matcher() -> Any:
+            recorder.uses(getattr(function, "__self__", None))
+            return call()
+
         try:
-            return recorder.run(name_of(member), call, own=False, adopt=adopt)
+            return recorder.run(name_of(member), noting_its_matcher, own=False, adopt=adopt)
         finally:
             calling.pop()
 

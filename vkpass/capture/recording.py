@@ -15,6 +15,7 @@ from vkpass.capture.sizes import DynamicSizes
 from vkpass.capture.snapshot import attribute, attribute_paths, snapshot
 from vkpass.compat import patterns, pipeline
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
+from vkpass.compat.inductor import is_pattern_pass
 
 
 @dataclass
@@ -111,7 +112,7 @@ class Recorder:
         return call()
 
     def uses(self, matcher: Any) -> None:
-        if isinstance(matcher, patterns.matching.PatternMatcherPass):
+        if is_pattern_pass(matcher):
             self._running[-1].matchers.append(matcher)
 
     def pattern(self, entry: Any, match: Any, node: Node, call: Callable[[], Any]) -> Any:

@@ -1,0 +1,270 @@
+"""Listening to a real Inductor compile: its stages, its passes and the code that it makes."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch.fx import GraphModule, Node
+
+from vkpass.compat import inductor, optional, patched, private
+from vkpass.results import UnsupportedVersion
+
+_COMPILE_FX = "torch._inductor.compile_fx"  # slow to import, and `verify` may not need it
+_PASSES = "torch._inductor.fx_passes"
+
+Restart = private("torch._dynamo.exc:RestartAnalysis")
+"""Dynamo gives up a compile with this, and begins it again."""
+
+_STAGES = {
+    "_recursive_pre_grad_passes": "pre_grad",
+    "_recursive_joint_graph_passes": "joint",
+    "_recursive_post_grad_passes": "post_grad",
+}
+
+# Passes that Inductor calls without its observer, by the module whose global it reads. One that
+# is missing here is still judged, under the name of its stage.
+_PLAIN_CALLS = {
+    _COMPILE_FX: ("view_to_reshape",),
+    f"{_PASSES}.pre_grad": (
+        "numpy_compat_normalization",
+        "fuse_fx",
+        "sink_cat_after_pointwise",
+        "linear_permute_fusion",
+        "permute_linear_fusion",
+        "permute_matmul_fusion",
+        "remove_identity",
+        "fuse_conv_bn",
+    ),
+    f"{_PASSES}.joint_graph": (
+        "canonicalize_aten_ir_passes",
+        "remove_no_ops",
+        "remove_redundant_views",
+        "replace_random_passes",
+    ),
+    f"{_PASSES}.post_grad": ("micro_pipeline_tp_pass",),
+}
+
+# Outputs that AOTAutograd makes anew as views, whatever the graph returned for them.
+_REGENERATED = re.compile("is_input|alias_of_.*")
+
+
+class Listener(Protocol):
+    """Each method makes the call that it is handed, once, and returns its result."""
+
+    def stage(self, stage: str, module: GraphModule, call: Callable[[], Any]) -> Any:
+        """All passes of one stage on one graph. Those of its subgraphs come first, inside."""
+
+    def graph_pass(self, name: str, subject: Any, call: Callable[[], Any], hook: Any) -> Any:
+        """One pass on a graph or module. `hook` is the user's callable, or None for Inductor's."""
+
+    def partition(self, call: Callable[[], Any]) -> Any:
+        """The joint stage and the split into a forward and a backward module."""
+
+    def generate(self, call: Callable[[], Any]) -> Any:
+        """Post-grad passes and code generation, before any CUDA graph wraps the code."""
+
+
+def compiles_routed(handler: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send each Inductor compile to `handler(compile, module, inputs, inner_compile)`.
+
+    It should return `compile(inner_compile)`, where it may wrap the latter.
+    """
+    main = private(f"{_COMPILE_FX}:_compile_fx_main")
+
+    def routed(module: Any, inputs: Any, inner_compile: Any, *args: Any, **kwargs: Any) -> Any:
+        def compile(inner: Any) -> Any:
+            return main(module, inputs, inner, *args, **kwargs)
+
+        # `verify` borrows the pipeline, and judges those passes itself.
+        if _unwrapped(inner_compile).__module__ == inductor.__name__:
+            return compile(inner_compile)
+        return handler(compile, module, inputs, inner_compile)
+
+    return patched(private(_COMPILE_FX), "_compile_fx_main", routed)
+
+
+def _unwrapped(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+@contextmanager
+def passes_routed(listener: Listener) -> Iterator[None]:
+    """Show `listener` every pass. Cache lookups miss, since a hit would skip the passes."""
+    observer = private("torch.fx.passes.graph_transform_observer:GraphTransformObserver")
+    cache, driver = private("torch._inductor.codecache:GuardedCache"), private(_COMPILE_FX)
+
+    def on_stage(stage: str, call: Callable[[], Any], module: Any, *_: Any, **__: Any) -> Any:
+        return listener.stage(stage, module, call)
+
+    def on_plain(name: str, call: Callable[[], Any], subject: Any, *_: Any, **__: Any) -> Any:
+        return listener.graph_pass(name, subject, call, None)
+
+    def on_observed(call: Callable[[], Any], self: Any, pass_fn: Any) -> Any:
+        name, function = self.passname, _unwrapped(pass_fn)
+        if getattr(function, "__name__", None) == "group_batch_fusion_passes":
+            name = function.__name__  # Inductor files it under the name of a user's hook
+        return listener.graph_pass(name, self.gm, call, function if "custom" in name else None)
+
+    routes: list[tuple[Any, str, Callable[..., Any]]] = [
+        (cache, "iterate_over_candidates", lambda *_, **__: iter(())),
+        (observer, "apply_graph_pass", on_observed),
+        (observer, "apply_gm_pass", on_observed),
+        (driver, "min_cut_rematerialization_partition", _passing(listener.partition)),
+        (driver, "fx_codegen_and_compile", _passing(listener.generate)),
+        *((driver, f, functools.partial(on_stage, stage)) for f, stage in _STAGES.items()),
+    ]
+    for path, names in _PLAIN_CALLS.items():
+        present = (name for name in names if optional(f"{path}:{name}"))
+        routes += [(private(path), name, functools.partial(on_plain, name)) for name in present]
+    with ExitStack() as stack:
+        for owner, name, route in routes:
+            stack.enter_context(around(owner, name, route))
+        yield
+
+
+def _passing(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda call, *_, **__: method(call)
+
+
+def around(owner: Any, name: str, route: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace a function by `route(call, *args, **kwargs)`, where `call()` runs the original."""
+    original = getattr(owner, name, None)
+    if original is None:
+        raise UnsupportedVersion(f"vkpass needs {name}, which torch {torch.__version__} lacks")
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return route(lambda: original(*args, **kwargs), *args, **kwargs)
+
+    return patched(owner, name, replacement)
+
+
+def forget_compiled_frames() -> None:
+    """Make Dynamo compile every frame again. What it has learnt about dynamic sizes stays."""
+    frames = private("torch._dynamo.convert_frame")
+    reset_code = private("torch._C._dynamo.eval_frame:reset_code")
+    with frames.compile_lock:
+        for reference in frames.input_codes.seen:
+            if code := reference():
+                reset_code(code)
+
+
+def before_kernels_are_forgotten(action: Callable[[], None]) -> AbstractContextManager[None]:
+    """Run `action` before a reset of Dynamo empties the table that Triton nodes refer to."""
+    table = private("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
+
+    def route(call: Callable[[], None]) -> None:
+        action()
+        call()
+
+    return around(table, "reset_table", route)
+
+
+def on_first_call(compiled: Any, route: Callable[[Callable[..., Any], Any], Any]) -> Any:
+    """Send the first call of an inner compile's result to `route(function, inputs)`."""
+    if (function := getattr(compiled, "current_callable", None)) is not None:
+
+        def once(inputs: Any) -> Any:
+            compiled.current_callable = function
+            return route(function, inputs)
+
+        compiled.current_callable = once
+        return compiled
+    if not (callable(compiled) and getattr(compiled, "_boxed_call", False)):
+        return compiled  # ahead-of-time code, which this process does not run
+    routes = [route]
+
+    def boxed(inputs: Any) -> Any:
+        return routes.pop()(compiled, inputs) if routes else compiled(inputs)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
+
+
+def callers_outputs(*, joint: bool) -> frozenset[int] | None:
+    """The outputs of the AOT graph in hand that reach the caller as the graph made them."""
+    context = private("torch._guards:TracingContext").try_get()
+    if (metadata := getattr(context, "fw_metadata", None)) is None:
+        return None
+    first = metadata.num_mutated_inp_runtime_indices + (len(metadata.tokens) if joint else 0)
+    kinds = [info.output_type.name for info in metadata.output_info]
+    kinds += ["base"] * metadata.num_intermediate_bases
+    return frozenset(first + i for i, kind in enumerate(kinds) if not _REGENERATED.fullmatch(kind))
+
+
+def is_inference_graph() -> bool:
+    """For a post-grad hook, which is not told: true unless autograd split the graph in hand."""
+    context = private("torch._guards:TracingContext").try_get()
+    return not getattr(getattr(context, "fw_metadata", None), "traced_tangents", None)
+
+
+def forward_outputs() -> int:
+    """How many outputs of the joint graph in hand are no gradients."""
+    return private("torch._guards:TracingContext").get().fw_metadata.num_forward_returns
+
+
+def draws_own_random() -> bool:
+    """True unless Inductor has been told to keep the random stream of eager mode."""
+    return not inductor.config.fallback_random
+
+
+def users_name(placeholder: Node) -> str:
+    """What the user's code calls an input of a Dynamo graph, such as "self.head.weight"."""
+    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", None)
+    if not isinstance(name := name() if callable(name) else name, str):
+        return placeholder.name
+    name = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", name)
+    return re.sub(r"\b[LG]\['([^']*)'\]", r"\1", name)
+
+
+def compile_fx(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
+    """Unlike `options=`, this takes passes among the settings without copying them."""
+    return private(f"{_COMPILE_FX}:compile_fx")(module, inputs, config_patches=settings)
+
+
+def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """What `torch.compile(mode=mode, options=options)` hands its graphs to."""
+    return private("torch:_TorchCompileInductorWrapper")(mode, options, None)
+
+
+def settle_order(manager: Any) -> None:
+    """Let one of FX's two pass managers sort or check its members now, as its next call would."""
+    if not manager._validated:
+        (getattr(manager, "solve_constraints", None) or manager.validate)()
+
+
+def is_registered(op: Any) -> bool:
+    """False once the library that defined an operator has been destroyed."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+@contextmanager
+def plain_eager() -> Iterator[None]:
+    """Leave the modes that the user's call runs under, which must neither see nor sway a check."""
+    with (
+        private("torch.utils._python_dispatch:_disable_current_modes")(),
+        private("torch._dynamo.variables.torch_function:TorchFunctionModeStackStateManager")(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
+    ):
+        yield
+
+
+def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function)
+
+
+def graph_identity(nodes: Sequence[Node]) -> list[Any]:
+    """Objects that FX replaces, and never edits, whenever one of these nodes changes."""
+    return [part for node in nodes for part in (node, node.target, node._args, node._kwargs)]
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

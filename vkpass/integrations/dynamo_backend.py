@@ -1,0 +1,33 @@
+"""`torch.compile(backend="vkpass")`: Inductor, with a verdict on each pass."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from vkpass.compat import pipeline
+from vkpass.integrations.watching import Watcher
+from vkpass.numeric.harness import Settings
+from vkpass.results import Report, Verdict
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Each graph's verdicts go to stderr when it is first called. A refutation also warns."""
+    inductor = pipeline.inductor_backend(mode, options)
+    with Watcher(Settings(), on_steps=_announce).borrowed():
+        return inductor(module, inputs)
+
+
+def _announce(report: Report) -> None:
+    print(f"vkpass {report}", file=sys.stderr)
+    if refuted := [step.name for step in report.steps if step.verdict == Verdict.REFUTED]:
+        message = f"vkpass refuted {', '.join(refuted)}; the report is on stderr"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,284 @@
+"""One Inductor compile: what each pass did to each graph, and the first call of its code."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from vkpass.capture import vllm
+from vkpass.capture.calling import name_of
+from vkpass.capture.edit import internal_fault
+from vkpass.capture.managers import members_recorded
+from vkpass.capture.recording import Recorder
+from vkpass.capture.snapshot import placeholders
+from vkpass.compat import patterns, pipeline
+from vkpass.integrations.watching import lowerings
+from vkpass.integrations.watching.inputs import Call, InputNames
+from vkpass.results import Finding
+
+
+@dataclass(eq=False)
+class Track:
+    """One graph on its way through the passes."""
+
+    role: str
+    """One of pre_grad, joint, forward and backward."""
+    recorder: Recorder
+    parent: "Track | None" = None
+    path: str = ""
+    """A subgraph's attribute name in its parent."""
+    visible: frozenset[int] | None = None
+    """The outputs whose layout and aliasing the caller sees. None for all."""
+    donated: frozenset[int] = frozenset()
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    autocast: dict[str, torch.dtype] = field(default_factory=lambda: _autocast())
+    own_random_stream: bool = field(default_factory=pipeline.draws_own_random)
+    call: Call | None = None
+    """Real inputs, by placeholder name."""
+    code: Callable[[list[Any]], Any] | None = None
+    """What Inductor made of it in the end."""
+    compared: int | None = None
+    """How many of the graph's outputs `code` gives, if not all."""
+
+
+def _autocast() -> dict[str, torch.dtype]:
+    devices = (device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
+    return {device: torch.get_autocast_dtype(device) for device in devices}
+
+
+class Audience(Protocol):
+    """One who wants the verdicts."""
+
+    listening: bool
+
+    def recorded(self, compilation: "Compilation", tracks: Sequence[Track]) -> None:
+        """These graphs have been through their passes, and may or may not be called."""
+
+    def called(self, tracks: Sequence[Track]) -> None:
+        """Their code has run for the first time."""
+
+    def failed(self, finding: Finding) -> None:
+        """Part of the compile was lost to a fault of vkpass."""
+
+
+class Compilation:
+    """Listens to one Dynamo graph's compile, and to that of its backward graph."""
+
+    def __init__(self, audience: Sequence[Audience]) -> None:
+        self._audience = audience
+        self.names = InputNames()
+        self.stand_ins: dict[Any, Graph | None] = {}
+        self.awaits_backward = False
+        self._thread = threading.get_ident()
+        self._fresh: list[Track] = []
+        """Not yet handed to the audience."""
+        self._open: list[Track] = []
+        self._unsettled: set[Track] = set()
+        self._joint: Track | None = None
+        self._pre_grad: Track | None = None
+        self._inner: Track | None = None
+        self._given: Sequence[Any] | None = None
+
+    def run(self, compile: Callable[[Any], Any], module: Any, inputs: Any, inner: Any) -> Any:
+        self._given = inputs
+        with self._contained():
+            self.names = InputNames.of(module, inputs)
+        try:
+            with self._listening():
+                compiled = compile(lambda *args, **kwargs: self._compile(inner, *args, **kwargs))
+        except pipeline.Restart:
+            self._fresh.clear()
+            raise
+        finally:
+            self._given = None
+            self._hand_over()
+        if self._pre_grad and callable(compiled):
+            self._pre_grad.code = lambda inputs: compiled(*inputs)
+        self._pre_grad = None
+        return compiled
+
+    def _listeners(self) -> list[Audience]:
+        return [listener for listener in self._audience if listener.listening]
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
+        with pipeline.passes_routed(self), patterns.matches_routed(self):
+            yield
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            for listener in self._listeners():
+                listener.failed(internal_fault(error))
+
+    def _hand_over(self) -> list[Track]:
+        tracks, self._fresh = self._fresh, []
+        for listener in self._listeners():
+            listener.recorded(self, tracks)
+        return tracks
+
+    def _compile(self, inner: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
+        """Post-grad passes and code generation. For a backward graph that may be much later."""
+        backward = options.get("is_backward", False)
+        if not self._listeners():
+            return inner(module, inputs, **options)
+        self.awaits_backward = not (backward or options.get("is_inference"))
+        names = [node.name for node in placeholders(module)]
+        track = self._inner = self._begin_inner(module, backward)
+        lazily = self._given is None
+        try:
+            with self._listening() if lazily else nullcontext(), self._following(track):
+                compiled = inner(module, inputs, **options)
+        finally:
+            self._inner = None
+            tracks = self._hand_over()
+        self._lend_code(track, names)
+
+        def first_call(function: Callable[[Any], Any], values: Any) -> Any:
+            if not self._listeners():
+                return function(values)
+            with self._contained():
+                call = Call.before(
+                    track.recorder, dict(zip(names, values, strict=True)), self.names
+                )
+                for waiting in tracks:
+                    waiting.call = waiting.call or call
+            outputs = function(values)
+            for listener in self._listeners():
+                listener.called(tracks)
+            return outputs
+
+        return pipeline.on_first_call(compiled, pipeline.unseen_by_dynamo(first_call))
+
+    def _lend_code(self, track: Track, names: Sequence[str]) -> None:
+        """The forward graph's code is also the joint graph's, but for the gradients."""
+        joint, self._joint = self._joint, None
+        if not (joint and joint.recorder.first and (code := track.code)):
+            return
+        own = [node.name for node in placeholders(joint.recorder.first)]
+        if set(names) <= set(own):
+            positions = [own.index(name) for name in names]
+            joint.code = lambda inputs: code([inputs[position] for position in positions])
+            if self.awaits_backward:
+                joint.compared = pipeline.forward_outputs()
+
+    def _begin_inner(self, module: GraphModule, backward: bool) -> Track:
+        joint = self._joint
+        if joint and joint.recorder.follows(module):  # an inference graph is not partitioned
+            joint.recorder.outside = "compile_fx"
+            joint.recorder.catch_up("after the joint passes")
+            joint.visible = pipeline.callers_outputs(joint=False)
+        role = "backward" if backward else "forward"
+        known = joint.recorder.latest if joint and joint.recorder.follows(module) else None
+        track = Track(role, Recorder(module, role, known))
+        with self._contained():
+            # Autograd copies a gradient that is not its own, and fixes its layout.
+            track.visible = frozenset() if backward else pipeline.callers_outputs(joint=False)
+        self._fresh.append(track)
+        return track
+
+    @contextmanager
+    def _following(self, track: Track) -> Iterator[None]:
+        self._open.append(track)
+        try:
+            yield
+        finally:
+            self._open.pop()
+
+    def _current(self) -> Recorder | None:
+        if not self._open or threading.get_ident() != self._thread:
+            return None
+        track = self._open[-1]
+        if track in self._unsettled:  # its subgraphs have changed, and have their own steps
+            self._unsettled.remove(track)
+            track.recorder.start_afresh()
+        return track.recorder
+
+    def stage(self, stage: str, module: GraphModule, call: Callable[[], Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return call()
+        track = self._track_for(stage, module)
+        track.recorder.outside = f"{stage}_passes"
+        with self._following(track):
+            result = call()
+            recorder = self._current() or track.recorder
+            recorder.module = result if isinstance(result, GraphModule) else module
+            recorder.catch_up("at the end")
+        if track.parent:
+            self._unsettled.add(track.parent)
+        elif track.role != "backward":
+            track.donated = vllm.donated_positions()
+        if track is self._pre_grad:
+            with self._contained():
+                track.call = Call.at_compile_time(track.recorder, self._given or (), self.names)
+        return result
+
+    def _track_for(self, stage: str, module: GraphModule) -> Track:
+        parent = self._open[-1] if self._open else None
+        if parent and parent.recorder.follows(module):
+            return parent
+        if parent:
+            if parent not in self._unsettled:
+                parent.recorder.catch_up("before its subgraphs")
+            children = parent.recorder.module.named_children()
+            path = next((name for name, child in children if child is module), "subgraph")
+            recorder = Recorder(module, f"{parent.recorder.graph}/{path}")
+            track = Track(parent.role, recorder, parent, path)
+        else:
+            track = Track(stage, Recorder(module, stage))
+            if stage == "pre_grad":
+                self._pre_grad = track
+            else:
+                self._joint = track
+                with self._contained():
+                    track.visible = pipeline.callers_outputs(joint=True)
+        self._fresh.append(track)
+        return track
+
+    def graph_pass(self, name: str, subject: Any, call: Callable[[], Any], hook: Any) -> Any:
+        recorder = self._current()
+        if recorder is None or not recorder.follows(subject):
+            return call()
+        if hook is None:
+            return recorder.run(name, call, own=True, adopt=self._open[-1].role == "pre_grad")
+
+        def users() -> Any:
+            recorder.uses(getattr(hook, "__self__", None))
+            with members_recorded(recorder, hook):
+                return call()
+
+        return recorder.run(": ".join(filter(None, [name, name_of(hook)])), users, own=False)
+
+    def partition(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+    def generate(self, call: Callable[[], Any]) -> Any:
+        compiled = call()
+        if self._inner and threading.get_ident() == self._thread:
+            self._inner.code = getattr(compiled, "current_callable", None)
+        return compiled
+
+    def matcher(self, matcher: Any, subject: Any, call: Callable[[], Any]) -> Any:
+        recorder = self._current()
+        return recorder.matcher(matcher, subject, call) if recorder else call()
+
+    def pattern(self, entry: Any, match: Any, node: Node, call: Callable[[], Any]) -> Any:
+        recorder = self._current()
+        if recorder is None:
+            return call()
+        if not patterns.makes_lowering(entry):
+            return recorder.pattern(entry, match, node, call)
+        stand_in, following = None, node.next
+        with self._contained():
+            stand_in = lowerings.matched_part(match, node)
+        result = recorder.pattern(entry, match, node, call)
+        if patterns.is_lowering(following.prev.target):
+            self.stand_ins[following.prev.target] = stand_in
+        return result

@@ -1,0 +1,252 @@
+"""Verdicts on the steps of one watched graph, at a cost that a real compile can bear."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from vkpass.capture.edit import Edit, internal_fault
+from vkpass.capture.example import Example, traced_size
+from vkpass.capture.sizes import DynamicSizes
+from vkpass.capture.snapshot import traced_value
+from vkpass.capture.tensors import tensors_in
+from vkpass.checks.judge import Judge
+from vkpass.checks.why_not import why_not
+from vkpass.compat import pipeline
+from vkpass.differ import diff
+from vkpass.integrations.watching import draws, lowerings, screening
+from vkpass.integrations.watching.compilation import Track
+from vkpass.integrations.watching.inputs import LIGHT_BYTES, example_for, size_in_bytes
+from vkpass.integrations.watching.result import LAYOUT, CompiledResult
+from vkpass.numeric.harness import Settings
+from vkpass.numeric.recipes import ALL_TRIALS, FEW_TRIALS, GIVEN
+from vkpass.ops.effects import is_collective, is_custom
+from vkpass.results import Finding, Kind, Step, Verdict, worst
+
+_SHALLOW_NODES = 160
+"""A graph up to this size gets every hard input as a whole. A deeper one gets them by region."""
+_LIGHT_WORK_BYTES = 1 << 26
+_AFFORDABLE_BYTES = 1 << 30
+"""The most input for which a suspicion is worth a full comparison."""
+
+
+def operators(module: GraphModule) -> set[Any]:
+    """The custom ops of a graph and its subgraphs, also inside wrappers."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    nodes = (node for graph in graphs for node in graph.nodes)
+    return {op for node in nodes for op in (node.target, *node.args[:2]) if is_custom(op)}
+
+
+class TrackJudge:
+    def __init__(
+        self, track: Track, stand_ins: Mapping[Any, Graph | None], settings: Settings
+    ) -> None:
+        self._track, self._untouched = track, track.recorder.first
+        self._runnable = cache(lambda module: lowerings.without_lowerings(module, stand_ins))
+        self._counts = cache(lambda module: diff(module, module))
+        self._given_settings = settings
+        self.inherited: list[Finding] = []
+
+    def steps(self, wanted: Callable[[Edit], bool]) -> Iterator[tuple[Edit, Step]]:
+        for edit in filter(wanted, self._track.recorder.edits):
+            try:
+                with pipeline.plain_eager():
+                    step = self._step(edit)
+            except Exception as error:
+                step = Step(edit.name, Verdict.UNCHANGED, before=edit.before, after=edit.after)
+                if edit.fired:
+                    step.add(internal_fault(error))
+            yield edit, step
+
+    @cached_property
+    def _settings(self) -> Settings:
+        assert self._untouched is not None
+        declared = self._given_settings.declarations
+        declared = replace(declared, references={**draws.REFERENCES, **declared.references})
+        results, visible = self._untouched.graph.output_node().args[0], self._track.visible
+        count = len(results) if isinstance(results, list | tuple) and visible is not None else 0
+        internal = [f"output[{i}]" for i in range(count) if i not in (visible or ())]
+        return replace(self._given_settings, declarations=declared, internal_outputs=internal)
+
+    @cached_property
+    def _example(self) -> Example:
+        assert self._untouched is not None
+        track = self._track
+        call = None if track.parent else track.call
+        return example_for(self._untouched, call, self._settings.declarations, track.donated)
+
+    @cached_property
+    def _blank(self) -> Example:
+        """The same inputs with no weights."""
+        assert self._untouched is not None
+        return replace(self._example, values=Example.without_data(self._untouched).values)
+
+    @cached_property
+    def _is_light(self) -> bool:
+        assert self._untouched is not None
+        values = tensors_in([traced_value(node) for node in self._untouched.graph.nodes])
+        largest = max((traced_size(v.numel()) * v.element_size() for v in values), default=0)
+        return size_in_bytes(self._example.values) <= LIGHT_BYTES and largest <= _LIGHT_WORK_BYTES
+
+    @cached_property
+    def _result(self) -> CompiledResult | None:
+        track = self._track
+        if track.code is None or self._untouched is None or not self._may_run(self._untouched):
+            return None
+        if size_in_bytes(self._example.values) > _AFFORDABLE_BYTES:
+            return None
+        code = self._under_callers_modes(track.code) if track.role == "pre_grad" else track.code
+        return CompiledResult(code, self._untouched, self._example, self._settings, track.compared)
+
+    def _under_callers_modes(self, code: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        def call(inputs: list[Any]) -> Any:
+            with torch.set_grad_enabled(self._track.grad_enabled), self._autocast():
+                return code(inputs)
+
+        return call
+
+    def _autocast(self) -> ExitStack:
+        """Only a pre-grad graph depends on the autocast around it."""
+        stack = ExitStack()
+        if self._track.role == "pre_grad":
+            for device, dtype in self._track.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        return stack
+
+    def _may_run(self, module: GraphModule) -> bool:
+        """A run too many would hang the other ranks, or corrupt the state that an op keeps."""
+        declared = self._settings.declarations
+        return not any(
+            (is_collective(op) or declared.is_stateful(op) or not pipeline.is_registered(op))
+            and not declared.reference_for(op)
+            for op in operators(module)
+        )
+
+    def _step(self, edit: Edit) -> Step:
+        if edit.after is None:
+            return Judge()(edit, Example([], []))
+        if not edit.fired:
+            notes = [] if edit.own else why_not(edit)
+            counts = self._counts(edit.before)
+            sides = {"before": edit.before, "after": edit.after}
+            return Step(edit.name, Verdict.UNCHANGED, diff=counts, notes=notes, **sides)
+        before, after = self._runnable(edit.before), self._runnable(edit.after)
+        notes, lost = [], False
+        if edit.own and self._track.own_random_stream and draws.moves_the_stream(before, after):
+            lost = not draws.pairs_up(before, after)
+            before, after = draws.with_own_seeds(before, after)
+            notes.append("Inductor draws its own random numbers, so both sides got the same seeds")
+        # Dynamo checks every guard, also those that came after this pass.
+        sizes = DynamicSizes.of(before)
+        judged = replace(edit, before=before, after=after, notes=notes, sizes=sizes)
+        with self._autocast():
+            step = self._despite_restored_layouts(judged)
+        if lost:
+            _excuse_other_draws(step)
+        if (before, after) != (edit.before, edit.after):
+            step.before, step.after = edit.before, edit.after
+            step.diff = diff(edit.before, edit.after)
+        if step.verdict == Verdict.REFUTED:
+            step.notes.append(self._whether_it_shows(step, before))
+        elif len(lowerings.lowering_nodes(edit.after)) > len(lowerings.lowering_nodes(edit.before)):
+            self._judge_lowering(step)
+        return step
+
+    def _despite_restored_layouts(self, edit: Edit) -> Step:
+        settings, notes = self._settings, []
+        if self._track.visible == frozenset():
+            settings = replace(settings, ignore=LAYOUT)
+        while True:
+            step = self._within_budget(edit, settings)
+            finding = next((f for f in step.findings if f.verdict == Verdict.REFUTED), None)
+            if finding is None or finding.kind in settings.ignore or not self._is_restored(finding):
+                step.notes += notes
+                return step
+            notes.append(f"{finding.message}, but the compiled result is as before")
+            settings = replace(settings, ignore=(*settings.ignore, finding.kind))
+
+    def _is_restored(self, finding: Finding) -> bool:
+        where = finding.counterexample.where if finding.counterexample else None
+        if finding.kind not in LAYOUT:
+            return False
+        if self._track.parent or where in self._settings.internal_outputs:
+            return finding.kind == Kind.STRIDES or not self._track.parent
+        changes = self._result.layout_changes if self._result else None
+        if changes is None:  # code generation undoes what happens to strides after the joint stage
+            return finding.kind == Kind.STRIDES and self._track.role == "forward"
+        return (finding.kind, where) not in changes
+
+    def _judge(self, edit: Edit, example: Example, settings: Settings, trials: Any) -> Step:
+        differentiate = (
+            self._track.role == "pre_grad"
+            and self._track.grad_enabled
+            and any(tensor.requires_grad for tensor in tensors_in(self._example.values))
+        )
+        judge = Judge(replace(settings, trials=trials), differentiate, guards_are_checked=True)
+        step = judge(edit, example)
+        # A graph may hand unwritten memory to the next one, and only that one knows if it matters.
+        self.inherited += [f for f in judge.inherited if f.kind != Kind.UNINITIALISED]
+        return step
+
+    def _within_budget(self, edit: Edit, settings: Settings) -> Step:
+        assert edit.after is not None
+        modules, example = (edit.before, edit.after), self._example
+        may_run = all(map(self._may_run, modules))
+        if may_run and self._is_light and len(edit.before.graph.nodes) <= _SHALLOW_NODES:
+            return self._judge(edit, example, settings, ALL_TRIALS)
+        step = self._judge(edit, self._blank, settings, ALL_TRIALS)
+        if not may_run or step.verdict in (Verdict.PROVED, Verdict.REFUTED):
+            return step
+        if step.verdict == Verdict.UNKNOWN and self._is_light:
+            return self._judge(edit, example, settings, ALL_TRIALS)
+        if screening.agree(modules, example.values, settings.declarations, settings.seed):
+            step.runs.append(GIVEN)
+        elif size_in_bytes(example.values) > _AFFORDABLE_BYTES:
+            message = "the results differ on the call's inputs, which are too large to look closer"
+            step.add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+        else:
+            whole = self._judge(edit, example, settings, FEW_TRIALS if self._is_light else [GIVEN])
+            if whole.verdict == Verdict.REFUTED:
+                return whole
+            step.runs += whole.runs
+        return step
+
+    def _whether_it_shows(self, step: Step, before: GraphModule) -> str:
+        finding = next(f for f in step.findings if f.verdict == Verdict.REFUTED)
+        if self._result is None:
+            return "the compiled result was not compared"
+        try:
+            return self._result.shows(finding, before)
+        except Exception:  # the refutation stands without it
+            return "the compiled result could not be compared"
+
+    def _judge_lowering(self, step: Step) -> None:
+        """What such a pattern does exists only in the generated code."""
+        final = self._track.recorder.latest
+        step.assumptions.clear()
+        step.verdict = worst([step.verdict, Verdict.TESTED])
+        step.notes.append("a pattern left its work to code generation, so that code was compared")
+        if not (self._result and final and self._is_light) or draws.is_random(final):
+            message = "the generated code cannot be compared with the graph here"
+            step.add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+            return
+        example = replace(self._example, sizes=DynamicSizes.of(final))
+        evidence = self._result.compare(self._runnable(final), example, ALL_TRIALS)
+        step.runs += [f"generated code, {run}" for run in evidence.runs]
+        step.add(*evidence.findings)
+        if evidence.refuted:
+            step.notes.append("the fault shows in the compiled result")
+
+
+def _excuse_other_draws(step: Step) -> None:
+    """Values that rest on numbers which another op now draws can be neither right nor wrong."""
+    chance = (Kind.VALUE, Kind.PRECISION, Kind.GRADIENT, Kind.RANDOM_STREAM)
+    refuted = [finding for finding in step.findings if finding.verdict == Verdict.REFUTED]
+    if refuted and all(finding.kind in chance for finding in refuted):
+        message = "another op draws the random numbers now, so values cannot be compared"
+        step.verdict, step.findings = Verdict.TESTED, []
+        step.add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))

@@ -1,0 +1,124 @@
+"""The code that Inductor generated, held against the graphs that it came from."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from vkpass import kernels
+from vkpass.capture.example import Example
+from vkpass.capture.invocation import GRADIENT, label_outputs
+from vkpass.integrations.watching import draws
+from vkpass.numeric import structure
+from vkpass.numeric.conditions import Conditions
+from vkpass.numeric.harness import Evidence, Settings, examine
+from vkpass.numeric.interpreter import Observer
+from vkpass.numeric.machine import Machine
+from vkpass.numeric.recipes import GIVEN
+from vkpass.numeric.subjects import GraphSubject, Subject, random_state_kept
+from vkpass.results import Finding, Kind, Verdict
+
+LAYOUT = (Kind.STRIDES, Kind.ALIASING)
+
+# Generated code checks less than eager ops do, and could take the user's process down.
+_UNSAFE_TO_RUN = (Kind.EXCEPTION, Kind.OUT_OF_BOUNDS, Kind.SHAPE, Kind.DTYPE, Kind.PINNED_SIZE)
+
+Code = Callable[[list[Any]], Any]
+
+
+class _Generated(Subject):
+    can_widen = False
+
+    def __init__(self, code: Code, outputs: int | None) -> None:
+        super().__init__()
+        self._code, self._outputs = code, outputs
+
+    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+        return label_outputs(list(self._code(list(machine.outcome.inputs)))[: self._outputs])
+
+
+class _FirstOutputs(GraphSubject):
+    outputs: int | None = None
+
+    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+        return dict(list(super().execute(machine, observer).items())[: self.outputs])
+
+
+class CompiledResult:
+    """The end of one graph's compile. `outputs` limits it to the first few results."""
+
+    def __init__(
+        self,
+        code: Code,
+        untouched: GraphModule,
+        example: Example,
+        settings: Settings,
+        outputs: int | None = None,
+    ) -> None:
+        self._generated, self._outputs = _Generated(code, outputs), outputs
+        self._untouched, self._example, self._settings = untouched, example, settings
+
+    def _subject(self, module: GraphModule) -> Subject:
+        subject = _FirstOutputs(module, self._settings.declarations)
+        subject.outputs = self._outputs
+        return subject
+
+    @cached_property
+    def layout_changes(self) -> set[tuple[Kind, str | None]] | None:
+        """The strides and aliases that differ from the untouched graph's. None if unknown."""
+        example, internal = self._example, self._settings.internal_outputs
+        with random_state_kept(), kernels.cpu_triton():
+            subjects = self._subject(self._untouched), self._generated
+            runs = [subject.run(example.values, Conditions()) for subject in subjects]
+        if any(run.error for run in runs):
+            return None
+        mismatches = [
+            *structure.layout_mismatches(runs[0].outputs, runs[1].outputs),
+            *structure.aliasing_mismatches(runs[0], runs[1], example, internal),
+        ]
+        return {(m.kind, m.where) for m in mismatches if m.where not in internal}
+
+    def compare(self, module: GraphModule, example: Example, trials: Collection[str]) -> Evidence:
+        ignore = {Kind.STRIDES, *([Kind.RANDOM_STREAM] if draws.is_random(module) else [])}
+        settings = replace(self._settings, exact=False, trials=trials, ignore=ignore)
+        return examine(self._subject(module), self._generated, example, settings)
+
+    def shows(self, finding: Finding, before: GraphModule) -> str:
+        """Whether a step's fault reaches the user, as a sentence."""
+        where = finding.counterexample.where if finding.counterexample else None
+        if finding.kind in LAYOUT and self.layout_changes:
+            return "the fault also shows in the compiled result"
+        if finding.kind in _UNSAFE_TO_RUN:
+            return "the compiled code was not run on these inputs, as it might not survive them"
+        if draws.is_random(before):
+            return "the compiled result draws other random numbers, so it was not compared"
+        if self._outputs is not None and where and _is_gradient(where, self._outputs):
+            return "the backward graph was not compiled yet, so its result was not compared"
+        evidence = self.compare(before, self._on(finding), [GIVEN])
+        for found in evidence.findings:
+            if found.verdict == Verdict.REFUTED:
+                return f"the fault also shows in the compiled result: {found.message}"
+        if evidence.runs and not any(found.verdict for found in evidence.findings):
+            return "the fault does not show in the compiled result on these inputs"
+        return "the compiled result could not be compared"
+
+    def _on(self, finding: Finding) -> Example:
+        """The counterexample, unless it is one for a region alone."""
+        values: Sequence[Any] = finding.counterexample.inputs if finding.counterexample else ()
+        own = self._example.values
+        whole = len(values) == len(own) and all(map(_alike, values, own))
+        return replace(self._example, values=values) if whole else self._example
+
+
+def _alike(left: Any, right: Any) -> bool:
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        return (left.dtype, left.dim(), left.device) == (right.dtype, right.dim(), right.device)
+    return type(left) is type(right)
+
+
+def _is_gradient(label: str, forward_outputs: int) -> bool:
+    position = label.removeprefix("output[").partition("]")[0]
+    return label.startswith(GRADIENT) or (position.isdigit() and int(position) >= forward_outputs)

@@ -1,0 +1,72 @@
+"""Which earlier pass prepared the nodes that a refuted pass then got wrong."""
+
+from collections.abc import Sequence
+
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from vkpass.capture.edit import Edit
+from vkpass.compat.core import CLONED_ARGUMENTS_KEY
+from vkpass.differ import op_label
+from vkpass.results import Step, Verdict
+
+_MOST_SUSPECTS = 8  # a pass that rewrote more has touched something of every earlier pass
+
+
+def show_traps(earlier: Sequence[tuple[Edit, Step]], guilty: Edit, step: Step) -> None:
+    """Note on both steps that one rewired a node, and the other then rewrote it wrongly."""
+    assert guilty.after is not None
+    suspects = _suspects(guilty.before, guilty.after, step)
+    for edit, trap in reversed(earlier):
+        if not edit.fired or edit.after is None or trap.verdict == Verdict.REFUTED:
+            continue
+        old, new = _by_name(edit.before), _by_name(edit.after)
+        for name in (name for name in suspects if name in new):
+            if change := _describe(old.get(name), new[name]):
+                step.notes.append(f"{trap.name} may have set the trap: it {change}")
+                trap.notes.append(f"this may have set the trap that {step.name} sprang")
+                break
+
+
+def _by_name(module: GraphModule) -> dict[str, Node]:
+    return {node.name: node for node in module.graph.nodes}
+
+
+def _operands(node: Node) -> list[str]:
+    names: list[str] = []
+    map_arg((node.args, node.kwargs), lambda operand: names.append(operand.name))
+    return names
+
+
+def _suspects(before: GraphModule, after: GraphModule, step: Step) -> list[str]:
+    """The nodes that the guilty pass replaced or marked: those at the fault, if there are many."""
+    new = _by_name(after)
+    changed = [
+        node
+        for node in before.graph.nodes
+        if node.name not in new
+        or node.target != new[node.name].target
+        or node.meta.get(CLONED_ARGUMENTS_KEY) != new[node.name].meta.get(CLONED_ARGUMENTS_KEY)
+    ]
+    if len(changed) > _MOST_SUSPECTS:
+        blamed = [new.get((finding.node or "").partition(" in ")[0]) for finding in step.findings]
+        near = {
+            n.name for node in blamed if node for n in (node, *node.users, *node.all_input_nodes)
+        }
+        changed = [
+            node
+            for node in changed
+            if near & {n.name for n in (node, *node.users, *node.all_input_nodes)}
+        ]
+    return [node.name for node in changed]
+
+
+def _describe(old: Node | None, new: Node) -> str | None:
+    if old is None:
+        return f"made {new.name} ({op_label(new)})"
+    for was, now in zip(_operands(old), _operands(new), strict=False):
+        if was != now:
+            return f"made {new.name} read {now} in place of {was}"
+    if old.meta.get(CLONED_ARGUMENTS_KEY) != new.meta.get(CLONED_ARGUMENTS_KEY):
+        return f"chose which arguments of {new.name} to copy"
+    return None
