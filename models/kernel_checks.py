@@ -18,7 +18,7 @@ FLAGS = ("bias", "gate", "store_mean", "norm_before_gate")
 
 
 @triton.jit
-def add_rms_norm_kernel(X, Residual, Weight, columns, eps, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def add_rms_norm_kernel(X, Residual, Weight, columns, eps, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
     inside, offsets = column < columns, tl.program_id(0) * columns + column
     total = tl.load(X + offsets, mask=inside, other=0.0).to(tl.float32)

@@ -80,6 +80,27 @@ def test_a_triton_op_passes(x):
     vkpass.check_triton(add, (x,)).assert_ok()
 
 
+class Added(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return adder(add_kernel, BLOCK=16)(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return adder(add_kernel, BLOCK=32)(gradient.contiguous())
+
+
+@pytest.mark.parametrize("check", [vkpass.check_triton, vkpass.check_memory])
+def test_weights_gradients_and_random_ops(check, x):
+    linear = torch.nn.Linear(48, 48).to(x.device)
+
+    def fn(x, *, scale):
+        y = Added.apply(linear(x) + torch.rand_like(x) * scale)
+        return y, torch.autograd.grad(y.square().sum(), x), int(y.argmax())
+
+    check(fn, (x.requires_grad_(),), kwargs={"scale": 2}, seed=3).assert_ok()
+
+
 def test_tuning_an_in_place_kernel_needs_restore_value(x):
     (finding,) = faults(vkpass.check_triton(adder(tuned(16, 32)), (x,))).values()
     assert finding.kind == "launch-path" and "restore_value" in finding.message
@@ -150,12 +171,11 @@ def twice_kernel(A, B):
 
 
 def test_aliased_arguments_break_under_functionalization(x):
-    assert vkpass.check_triton(lambda a, b: twice_kernel[(1,)](a, b), (x, x.clone())).steps
+    def fn(a, b):
+        twice_kernel[(1,)](a, b, num_warps=1)
 
-    def fn(x):
-        twice_kernel[(1,)](x, x, num_warps=1)
-
-    assert kinds(vkpass.check_triton(fn, (x,))) == {"functionalized graph": "launch-path"}
+    vkpass.check_triton(fn, (x, x.clone())).assert_ok()
+    assert kinds(vkpass.check_triton(fn, (x, x))) == {"functionalized graph": "launch-path"}
 
 
 def test_a_launch_that_the_trace_misses(x):

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from triton.language import load as bare_load
 from triton.language.extra import libdevice
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import vkpass
 from vkpass.results import Undecidable
@@ -244,6 +245,43 @@ def random_words(x, y):
 def test_philox_gives_the_published_first_word(device):
     words = apply(random_words, torch.zeros(16, dtype=torch.int32, device=device))
     assert words[0].item() == 0x6627E8D5
+
+
+@triton.jit
+def hinted(x, y):
+    i = tl.max_contiguous(tl.multiple_of(tl.arange(0, 16), 16), 16)
+    tl.assume(tl.sum(x) > 0)
+    for step in tl.range(2, 0, -1, num_stages=2):
+        weight: tl.constexpr = 4
+        x += step * weight
+    return tl.gather(x, 15 - i, 0)
+
+
+def test_hints_and_loops(device):
+    x = torch.arange(16.0, device=device)
+    assert_same(apply(hinted, x), x.flip(0) + 12)
+
+
+def test_a_false_assumption_is_the_kernels_error():
+    with pytest.raises(RuntimeError, match=r"tl\.assume is false"):
+        apply(hinted, -torch.ones(16))
+
+
+def test_an_error_of_the_interpreter_is_not_blamed_on_the_kernel(monkeypatch):
+    monkeypatch.setattr("vkpass.compat.triton_builder.Builder.create_fadd", None)
+    with pytest.raises(Undecidable, match="compiles, but the interpreter raised"):
+        apply(add, normal(N))
+
+
+@triton.jit
+def descriptor_kernel(source, target):
+    target.store([0, 0], source.load([0, 0]) * 2)
+
+
+def test_tensor_descriptors():
+    x, out = normal(3, 8), torch.empty(3, 8)
+    descriptor_kernel[(1,)](*(TensorDescriptor.from_tensor(t, [4, 8]) for t in (x, out)))
+    assert_same(out, 2 * x)
 
 
 @triton.jit

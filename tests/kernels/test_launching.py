@@ -176,6 +176,13 @@ def test_every_patch_is_undone_after_an_exception():
     assert state() == before and tuned.cache == cache
 
 
+def test_the_stock_interpreter_is_refused(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    kernel = triton.jit(scale_kernel.fn)
+    with kernels.cpu_triton(), pytest.raises(Undecidable, match="unset TRITON_INTERPRET"):
+        doubler(kernel)(torch.ones(4))
+
+
 def test_without_triton_the_rest_still_works():
     script = """
 import sys

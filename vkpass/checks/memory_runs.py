@@ -98,7 +98,7 @@ class Subject:
         gpus = sorted({device for device in self._devices if device.type != "cpu"}, key=str)
         names = [_device_name(device) for device in gpus] or ["cpu"]
         for step in self.report.steps:
-            step.device = ", ".join(names + ["Triton interpreter"] * self._interpreted)
+            step.device = ", ".join(names + ["Triton interpreted"] * self._interpreted)
         if self._interpreted:
             self.report.notes.append("kernels were interpreted; their bits on a GPU may differ")
 

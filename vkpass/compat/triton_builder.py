@@ -1,7 +1,7 @@
 """Triton's NumPy builder, with a GPU's arithmetic and with every memory access checked."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +14,8 @@ from vkpass.results import Undecidable
 tl = private("triton.language")
 Handle = private("triton.runtime.interpreter:TensorHandle")
 _Stock = private("triton.runtime.interpreter:InterpreterBuilder")
-_numpy_dtype = private("triton.runtime.interpreter:_get_np_dtype")
+_Options = private("triton.runtime.interpreter:InterpreterOptions")
+_numpy_dtype = cache(private("triton.runtime.interpreter:_get_np_dtype"))
 _ir = private("triton._C.libtriton:ir")
 
 _ATOMICS: dict[str, Callable[..., np.ndarray]] = {
@@ -33,6 +34,10 @@ _ATOMICS: dict[str, Callable[..., np.ndarray]] = {
 
 def _viewed(kind: str, op: Callable[..., np.ndarray], *operands: np.ndarray) -> np.ndarray:
     return op(*(x.view(f"{kind}{x.itemsize}") for x in operands)).view(operands[0].dtype)
+
+
+class FailedAssertion(AssertionError):
+    """From `tl.device_assert` or `tl.assume`."""
 
 
 class Memory(Protocol):
@@ -72,7 +77,7 @@ def _to_integers(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 class Builder(_Stock):  # type: ignore[misc, valid-type]
     def __init__(self, memory: Memory, module_map: dict[str, Any], *, debug: bool) -> None:
         super().__init__()
-        self.options = replace(self.options, debug=debug, sanitize_overflow=debug)
+        self.options = _Options(debug=debug, sanitize_overflow=debug)
         self.memory = memory
         self.module_map = module_map
 
@@ -80,6 +85,13 @@ class Builder(_Stock):  # type: ignore[misc, valid-type]
         if name.startswith(("create_", "get_")):
             raise Undecidable(f"the interpreter lacks {name.partition('_')[2]}")
         raise AttributeError(name)
+
+    def create_assert(self, condition: Any, message: str) -> None:
+        if not condition.data.all():
+            raise FailedAssertion(message)
+
+    def create_assume(self, condition: Any) -> None:
+        self.create_assert(condition, "tl.assume is false")
 
     def create_inline_asm(self, *_: Any) -> Any:
         raise Undecidable("the interpreter cannot run inline assembly")

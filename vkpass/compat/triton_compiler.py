@@ -58,11 +58,28 @@ class Build:
         source = private("triton.compiler.compiler:ASTSource")(call.kernel, *parts)
         return cls(call.kernel, target, f"{entries} {call.options}", source, options)
 
+    def intermediate(self) -> Any:
+        """Triton's first IR, or None if the front end rejects the kernel."""
+        ir, backend = private("triton._C.libtriton:ir"), backend_for(self.target)
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        parts = backend.get_codegen_implementation(self.options), backend.get_module_map()
+        try:
+            with gpu_target():
+                return self.source.make_ir(self.target, self.options, *parts, context)
+        except private("triton.compiler.errors:CompilationError"):
+            return None
+
     def compile(self) -> None:
         """Build the GPU binary. Raises what the compiler raises."""
         with gpu_target():
             triton = private("triton")
             triton.compile(self.source, target=self.target, options=vars(self.options))
+
+
+def front_end_accepts(call: KernelCall) -> bool:
+    return Build.of(call).intermediate() is not None
 
 
 def is_rejected_config(error: BaseException) -> bool:
@@ -90,18 +107,7 @@ def writes_unseen(call: KernelCall) -> bool:
 
 @lru_cache(maxsize=256)
 def _writes_unseen(build: Build) -> bool:
-    ir, backend = private("triton._C.libtriton:ir"), backend_for(build.target)
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    generators = backend.get_codegen_implementation(build.options)
-    try:
-        with gpu_target():
-            module = build.source.make_ir(
-                build.target, build.options, generators, backend.get_module_map(), context
-            )
-    except private("triton.compiler.errors:CompilationError"):
-        return False  # it cannot run either, and the launch will say why
+    module = build.intermediate()  # if there is none, the launch will say why
     if "tt.int_to_ptr" not in str(module):
         return False
     try:

@@ -18,9 +18,10 @@ import numpy as np
 
 from vkpass.compat import patched, private
 from vkpass.compat.core import no_dispatch_modes
-from vkpass.compat.triton_builder import Builder, Handle, Memory, rounded, tl
+from vkpass.compat.triton_builder import Builder, FailedAssertion, Handle, Memory, rounded, tl
 from vkpass.compat.triton_compiler import (
     backend_for,
+    front_end_accepts,
     is_rejected_config,
     kernel_line,
     specialisation,
@@ -34,7 +35,6 @@ _Generator = private("triton.compiler.code_generator:CodeGenerator")
 _JITFunction = private("triton.runtime.jit:JITFunction")
 _CompilationError = private("triton.compiler.errors:CompilationError")
 _Value = private("triton.language.core:base_value")
-_plain = private("triton.language.core:_unwrap_if_constexpr")
 _TRITON = str(Path(private("triton").__file__).parent)
 _RETURNS_CONSTANTS = hasattr(_Generator, "decide_return_type")  # from Triton 3.7
 
@@ -75,7 +75,7 @@ def interpret(call: KernelCall, memory: Memory, programs: Iterable[tuple[int, ..
             try:
                 evaluator.call_JitFunction(call.kernel, arguments, {})
             except Exception as error:
-                raise _located(error, call, program, evaluator.source_line()) from None
+                raise _located(error, call, program, evaluator.source_line()) from error
 
 
 def _located(
@@ -87,9 +87,13 @@ def _located(
         return error
     if isinstance(error, OutOfBounds):
         return OutOfBounds(f"kernel {call.name}, program {program}, {error}", source)
-    if isinstance(error, Undecidable | NotImplementedError):
+    if isinstance(error, Undecidable):
         return Undecidable(f"kernel {call.name} needs a GPU: {error} ({source})")
     reason = getattr(error, "error_message", None) or brief(error)
+    if not isinstance(error, FailedAssertion) and front_end_accepts(call):
+        return Undecidable(
+            f"kernel {call.name} compiles, but the interpreter raised {reason} ({source})"
+        )
     return KernelError(f"kernel {call.name} raised {reason} ({source})", source)
 
 
@@ -143,6 +147,10 @@ def _argument(semantic: Any, name: str, value: Any, kind: Any) -> Any:
             return tl.tensor(Handle(memory.pointers_from(np.array([value], "u8")), dtype), dtype)
         return tl.tensor(Handle(np.array([memory.pointer_to(name)], np.uint64), dtype), dtype)
     return tl.tensor(rounded(np.array([value]), dtype), dtype)
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else value
 
 
 def _constant(value: Any) -> Any:
@@ -208,7 +216,8 @@ class _Evaluator(_Generator):  # type: ignore[misc, valid-type]
     def visit(self, node: Any) -> Any:
         if node is None:
             return None
-        return getattr(self, f"visit_{type(node).__name__}", self.generic_visit)(node)
+        visitor: Any = getattr(self, f"visit_{type(node).__name__}", self.generic_visit)
+        return visitor(node)
 
     def visit_compound_statement(self, statements: list[ast.stmt]) -> None:
         for statement in statements:

@@ -1,5 +1,6 @@
 """The patches that route every Triton launch: into a graph, or to a function that runs it."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -122,10 +123,20 @@ def launches_routed(run: Runner) -> Iterator[None]:
             (detection, "has_triton", _present_for_dynamo(detection.has_triton, stack)),
         ):
             stack.enter_context(patched(owner, name, replacement))
+        if private("triton:knobs").runtime.interpret:
+            for owner in (private("triton.runtime.interpreter:InterpretedFunction"), autotuner):
+                stack.enter_context(patched(owner, "run", _refuse_stock_interpreter))
         for operator in (TRITON_MUTATION, TRITON_FUNCTIONAL):  # for models without weights
             keys = operator.non_fallthrough_keys.remove(torch._C.DispatchKey.AutogradMeta)
             stack.enter_context(patched(operator, "non_fallthrough_keys", keys))
         yield
+
+
+def _refuse_stock_interpreter(*args: Any, **kwargs: Any) -> None:
+    raise Undecidable(
+        "unset TRITON_INTERPRET: with it, launches cannot be traced, and bf16 and fp8 come out "
+        "wrong; vkpass runs kernels on a CPU without it"
+    )
 
 
 def _present_for_dynamo(has_triton: Callable[[], bool], stack: ExitStack) -> Callable[[], bool]:
@@ -187,15 +198,15 @@ def as_node_kwargs(
     """The keywords of the node that `wrap_triton` makes of a launch."""
     name = jit_function(kernel).__name__
     given = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
-    if given.get("num_ctas") == 1:  # the default, which torch refuses to be told
-        del given["num_ctas"]
     for parameter, value in given.items():
         if not isinstance(value, torch.Tensor) and any(named_tensors({parameter: value})):
             raise Undecidable(
                 f"a graph cannot hold argument {parameter} of kernel {name}: "
                 f"its tensors are inside a {type(value).__name__}"
             )
-    given.update(omitted_defaults(kernel, given))
+    keywords = {**kwargs, **omitted_defaults(kernel, given)}
+    if keywords.get("num_ctas") == 1:  # the default, which torch refuses to be told
+        del keywords["num_ctas"]
     found: dict[str, Any] = {}
 
     def keep(**launch: Any) -> None:
@@ -204,7 +215,9 @@ def as_node_kwargs(
     try:
         wrapper = _wrap.TraceableTritonKernelWrapper(kernel, None, grid)
         with patched(_wrap, "triton_kernel_wrapper_mutation", keep):
-            _wrap.tracing_triton_hopifier_singleton.call_triton_kernel(wrapper, (), given, None)
+            _wrap.tracing_triton_hopifier_singleton.call_triton_kernel(
+                wrapper, args, keywords, None
+            )
     except RuntimeError as error:  # torch supports only part of `triton.autotune`
         raise Undecidable(f"a graph cannot hold a launch of kernel {name}: {error}") from error
     return found
@@ -242,8 +255,9 @@ def _run_jit(
 def _run_tuned(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run one config once, and leave the autotuner's cache alone. Only a GPU can time them."""
     named = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
-    with patched(tuner, "nargs", dict(zip(tuner.arg_names, args, strict=False))):
-        configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
+    pruner = copy.copy(tuner)
+    pruner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    configs = list(pruner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
     chosen = _overrides.choose(tuner, configs)
     if chosen is None and not _on_cpu(dict(named_tensors(named))):
         return original(tuner, *args, **kwargs)

@@ -2,10 +2,12 @@
 
 import logging
 import re
+import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import torch
@@ -129,7 +131,8 @@ class _Specialisation:
     """What Triton's front end needs of a launch. Launches that compile alike compare equal."""
 
     def __init__(self, node_kwargs: Mapping[str, Any], *, widened: bool = False) -> None:
-        self.launch = launch = read_launch(node_kwargs)
+        launch = read_launch(node_kwargs)
+        self.kernel, self.name = launch.kernel, launch.name
         self.descriptors = node_kwargs.get("tma_descriptor_metadata") or {}
         parameters = {p.name: p for p in jit_function(launch.kernel).params}
         given = {**launch.arguments, **launch.constants}
@@ -180,23 +183,22 @@ def _stand_in(value: Any, is_constexpr: bool, widened: bool) -> Any:
 @lru_cache(maxsize=1024)
 def _inferred_writes(special: _Specialisation) -> tuple[str, ...]:
     table = _wrap.kernel_side_table
-    indices = table.add_kernel(special.launch.kernel), table.add_constant_args({})
-    failures: list[logging.LogRecord] = []
-    logger = logging.Logger("analysis", logging.WARNING)
-    logger.addFilter(failures.append)
+    indices = table.add_kernel(special.kernel), table.add_constant_args({})
+    logger, failures = logging.Logger("analysis", logging.WARNING), BufferingHandler(sys.maxsize)
+    logger.addHandler(failures)
     # When the analysis fails, torch logs a warning and says that everything is written.
     with gpu_target(), no_dispatch_modes(), patched(_wrap, "log", logger):
         written = _infer_writes(*indices, dict(special.values), special.descriptors)
-    for failure in failures:
+    for failure in failures.buffer:
         if failure.exc_info:
-            raise _unanalysable(special.launch.name, failure.exc_info[1])
+            raise _unanalysable(special.name, failure.exc_info[1])
     return tuple(written)
 
 
 @lru_cache(maxsize=256)
 def _intermediate(special: _Specialisation) -> tuple[str, ...]:
     """Triton's IR for each autotune config."""
-    kernel, texts = special.launch.kernel, []
+    kernel, texts = special.kernel, []
     function = jit_function(kernel)
     for tuned in [config.kwargs for config in getattr(kernel, "configs", ())] or [{}]:
         values = {k: v for k, v in {**special.values, **tuned}.items() if k in function.arg_names}
@@ -204,7 +206,7 @@ def _intermediate(special: _Specialisation) -> tuple[str, ...]:
             with gpu_target(), no_dispatch_modes():
                 module = _wrap.generate_ttir(function, values, special.descriptors)[0]
         except Exception as error:
-            raise _unanalysable(special.launch.name, error) from error
+            raise _unanalysable(special.name, error) from error
         texts.append(re.sub(r'"[^"\n]*"', "", str(module)))  # file and variable names
     return tuple(texts)
 

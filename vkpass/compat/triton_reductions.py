@@ -32,6 +32,11 @@ class Semantic(_Stock):  # type: ignore[misc, valid-type]
     call: Callable[..., Any]
     """Evaluates a `@triton.jit` function."""
 
+    def multiple_of(self, value: Any, _: Any) -> Any:
+        return value  # a hint for the compiler
+
+    max_contiguous = max_constancy = multiple_of
+
     def reduction(self, inputs: Sequence[Any], axis: int | None, _: Any) -> tuple[Any, ...]:
         combine = self._combiner(inputs)
         arrays = [_along(tensor, axis) for tensor in inputs]

@@ -14,7 +14,14 @@ from vkpass.compat.core import no_dispatch_modes
 
 def traced(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> GraphModule:
     """Trace on real tensors, so that a launcher may look at their values and addresses."""
-    return make_fx(function, _error_on_data_dependent_ops=False)(*tensors)
+    module = make_fx(function, _error_on_data_dependent_ops=False)(*tensors)
+    # What `item` returned is a constant of the graph. The call would only stop fake tensors.
+    read_item = torch.ops.aten._local_scalar_dense.default
+    for node in module.graph.find_nodes(op="call_function", target=read_item):
+        if not node.users:
+            module.graph.erase_node(node)
+    module.recompile()
+    return module
 
 
 def functionalized(module: GraphModule, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
