@@ -75,7 +75,7 @@ CONVENTIONS = [
     (InferenceAware(), "InferenceAware"),
     (ModulePass(), "ModulePass"),
     (FxPass(), "FxPass"),
-    (PassManager([FxPass()]), "PassManager"),
+    (PassManager([FxPass()]), "PassManager: FxPass"),
     (annotated, "annotated"),
     (returns_new_module, "returns_new_module"),
     (vkpass.on_module(lambda gm: spoil(gm.graph)), "<lambda>"),

@@ -176,8 +176,11 @@ def test_post_grad_is_the_graph_that_a_real_compile_gives_its_hook():
     class Seen(BaseException):
         pass
 
+    def calls(graph):
+        return [node.target for node in graph.nodes if node.op == "call_function"]
+
     def hook(graph):
-        raise Seen([str(node.target) for node in graph.nodes])
+        raise Seen(calls(graph))
 
     def model(x, w):
         return torch.nn.functional.silu(x.view(2, 2, 8) @ w).clone()[:]
@@ -187,7 +190,7 @@ def test_post_grad_is_the_graph_that_a_real_compile_gives_its_hook():
     with config.patch(settings), pytest.raises(Seen) as real:
         torch.compile(model)(*args)
     traced = vkpass.trace(model, args, stage="post_grad")
-    assert [str(node.target) for node in traced.graph.nodes] == real.value.args[0]
+    assert calls(traced.graph) == real.value.args[0]
 
 
 def test_ambient_inductor_settings_apply():

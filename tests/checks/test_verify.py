@@ -40,6 +40,11 @@ def test_a_real_fault_is_refuted_and_its_repair_is_not(case):
         run(case, case.build_benign, case.sound).assert_ok()
 
 
+def test_a_change_of_rounding_inside_nested_custom_ops_passes_without_exact():
+    case = CASES["norm_quant_skips_rounding"]
+    vkpass.verify(*case.build(), [case.faulty], stage="post_grad").assert_ok()
+
+
 def check(passes, **options):
     return vkpass.verify(lambda x: x.sin() + 1, (randn(4, 8),), passes, **options)
 

@@ -15,8 +15,8 @@ from torch.fx.node import map_arg
 from vkpass.capture.editing import refuse_if_huge
 from vkpass.capture.invocation import GRADIENT, Invocation, differentiable
 from vkpass.capture.reachable import Reach
-from vkpass.capture.snapshot import attribute, attribute_paths, placeholders
-from vkpass.compat.tracing import fake_inputs, lazy_module, node_of, rename, trace_fakes
+from vkpass.capture.snapshot import attribute, attribute_paths, name_inputs
+from vkpass.compat.tracing import fake_inputs, lazy_module, node_of, trace_fakes
 from vkpass.ops.origin import is_users_file
 
 
@@ -109,12 +109,10 @@ def trace_aten(
 
 
 def _flatten(module: GraphModule, names: Sequence[str]) -> None:
-    """Name the placeholders after the user's tensors, and return a plain tuple."""
+    """Name the placeholders, and return a plain tuple."""
     graph = module.graph
     graph.set_codegen(torch.fx.graph.CodeGen())
-    for node, name in zip(placeholders(module), names, strict=True):
-        rename(node, "".join(c if c.isalnum() else "_" for c in name).strip("_") or "input")
-        node.target, node.args = node.name, ()
+    name_inputs(module, names)
     output = graph.output_node()
     output.args = (tuple(output.args[0]),)  # type: ignore[arg-type]
 

@@ -2,7 +2,8 @@
 
 import copy
 import operator
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx.node import map_arg
 from vkpass.capture.tensors import copy_values, same_bits
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY, FakeTensor, no_dispatch_modes
 from vkpass.compat.inductor import sort_topologically
-from vkpass.compat.tracing import lazy_module
+from vkpass.compat.tracing import lazy_module, rename
 
 
 class InvalidGraph(Exception):
@@ -37,6 +38,15 @@ def subgraphs(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
 
 def placeholders(module: GraphModule) -> list[Node]:
     return list(module.graph.find_nodes(op="placeholder"))
+
+
+def name_inputs(module: GraphModule, names: Sequence[str]) -> None:
+    """Name the placeholders after the user's tensors, as findings do."""
+    for node, name in zip(placeholders(module), names, strict=True):
+        identifier = re.sub(r"\W+", "_", name).strip("_") or "input"
+        if identifier != node.name:
+            rename(node, "self_" if identifier == "self" else identifier)
+        node.target = node.name
 
 
 def traced_value(node: Node) -> Any:

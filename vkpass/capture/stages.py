@@ -16,7 +16,7 @@ from vkpass.capture.editing import History, run_passes
 from vkpass.capture.example import Example, meta_twin
 from vkpass.capture.failures import tracing_errors
 from vkpass.capture.invocation import GRADIENT, Invocation, gradients, tangents_for
-from vkpass.capture.snapshot import placeholders, snapshot, subgraphs, traced_value
+from vkpass.capture.snapshot import name_inputs, placeholders, snapshot, subgraphs, traced_value
 from vkpass.capture.tensors import is_plain, whole_storage
 from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
@@ -232,6 +232,9 @@ class _Recorder:
         module = graph.history.untouched
         if graph.example is None:
             graph.example = self._example(graph, inputs)
+            edits = graph.history.edits
+            for version in {module, *(m for edit in edits for m in (edit.before, edit.after) if m)}:
+                name_inputs(version, graph.example.names)
         if graph.example.has_data and self._result.example.has_data:
             try:
                 return self._runtime.execute(module, inputs)

@@ -11,6 +11,7 @@ from vkpass.capture.editing import Edit
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import DynamicSizes
 from vkpass.checks.regions import check_regions
+from vkpass.checks.why_not import why_not
 from vkpass.differ import diff
 from vkpass.numeric.harness import Evidence, Settings, examine
 from vkpass.numeric.recipes import FEW_TRIALS
@@ -38,6 +39,7 @@ class Judge:
             step.add(edit.crash)
             return step
         step.diff = diff(edit.before, edit.after)
+        step.notes += why_not(edit)
         if edit.fired:
             self._compare(step, edit, replace(example, sizes=self._sizes(edit)))
         if edit.new_guards and not self.guards_are_checked and step.verdict != Verdict.REFUTED:
@@ -54,7 +56,7 @@ class Judge:
     def _compare(self, step: Step, edit: Edit, example: Example) -> None:
         before, after = step.before, step.after
         new_guards = () if self.guards_are_checked else edit.new_guards
-        internal = _saved_for_backward(before)
+        internal = [*self.settings.internal_outputs, *_saved_for_backward(before)]
         settings = replace(self.settings, new_guards=new_guards, internal_outputs=internal)
         proved = self._prove(step, edit, example)
         step.verdict = Verdict.PROVED if proved else Verdict.TESTED

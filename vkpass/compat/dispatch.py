@@ -38,6 +38,12 @@ def call_kernel(
 
 
 @cache
+def is_composite(op: Any) -> bool:
+    """An op that is defined by the ops that it calls."""
+    return op.has_kernel_for_dispatch_key(_DispatchKey.CompositeImplicitAutograd)
+
+
+@cache
 def is_written_in_python(op: Any) -> bool:
     """False for a compiled kernel, which may misread a dtype that it does not expect."""
     if op.name() in private("torch._library.custom_ops:OPDEFS"):

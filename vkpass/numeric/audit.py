@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vkpass import kernels
 from vkpass.capture.example import describe
 from vkpass.capture.tensors import (
     by_storage,
@@ -34,6 +35,8 @@ def call_between_bands(
 ) -> tuple[Any, list[Complaint]]:
     """Make the call once, on banded copies, then give the real arguments what it wrote."""
     named = [(name, t) for name, value in arguments.items() for t in tensors_in(value)]
+    if kernels.address_tables([tensor for _, tensor in named]):  # moving would leave them stale
+        return call(dict(arguments)), []
     groups = by_storage(tensor for _, tensor in named)
     bands = {
         key: Banded.around(group[0], varied_poison(poison, position))

@@ -31,12 +31,14 @@ def _summary(value: Any) -> str:
 
 def locate(example: Counterexample, label: str, expected: Any, actual: Any, error: Tensor) -> None:
     """Add the worst element of one tensor, and a picture of where its error lies."""
-    index = tuple(int(i) for i in torch.unravel_index(error.argmax(), error.shape))
+    expected, actual = (as_real(torch.as_tensor(value)) for value in (expected, actual))
+    # The error may be that of the float64 runs, so prefer an element where it shows natively.
+    shown = torch.where(expected != actual, error, 0)
+    worst = (shown if shown.any() else error).argmax()
+    index = tuple(int(i) for i in torch.unravel_index(worst, error.shape))
     example.where, example.index = label, list(index)
-    example.expected, example.actual = (
-        repr(as_real(torch.as_tensor(value))[index].item()) for value in (expected, actual)
-    )
+    example.expected, example.actual = (repr(side[index].item()) for side in (expected, actual))
     rows = error.double().reshape(-1, error.shape[-1] if error.dim() else 1)
     size = tuple(map(min, rows.shape, _MAP_SIZE))
     cells = adaptive_max_pool2d(rows[None] / rows.max().clamp(min=1e-300), size)[0]
-    example.error_map = [[round(cell, 3) for cell in row] for row in cells.nan_to_num(1).tolist()]
+    example.error_map = ((cells.nan_to_num(1) * 1000).ceil() / 1000).tolist()

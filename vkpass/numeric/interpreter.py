@@ -1,7 +1,6 @@
 """Runs a graph node by node on a `Machine`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from vkpass.capture.snapshot import attribute, attribute_paths
 from vkpass.capture.tensors import copy_values, is_plain, same_bits, tensors_in
 from vkpass.compat import triton_nodes
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY, HigherOrderOperator
-from vkpass.compat.dispatch import CLONE_OPTIONS
+from vkpass.compat.dispatch import CLONE_OPTIONS, is_composite
 from vkpass.numeric.machine import Machine
 from vkpass.numeric.widening import widen
 from vkpass.ops.effects import is_operator
@@ -102,9 +101,6 @@ def _goes_direct(target: Any) -> bool:
     """Autograd, autocast and composite ops reach the machine through the dispatcher."""
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled():
         return False
-    return isinstance(target, HigherOrderOperator) or (is_operator(target) and _is_leaf(target))
-
-
-@cache
-def _is_leaf(op: Any) -> bool:
-    return not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return isinstance(target, HigherOrderOperator) or (
+        is_operator(target) and not is_composite(target)
+    )

@@ -27,7 +27,13 @@ from vkpass.compat.core import (
     no_dispatch_modes,
     pytree,
 )
-from vkpass.compat.dispatch import call_kernel, dense_kernel, is_written_in_python, launch_keywords
+from vkpass.compat.dispatch import (
+    call_kernel,
+    dense_kernel,
+    is_composite,
+    is_written_in_python,
+    launch_keywords,
+)
 from vkpass.kernels import KernelCall
 from vkpass.numeric import audit
 from vkpass.numeric.conditions import FLOAT32, FLOAT64, NATIVE, Conditions, Outcome
@@ -117,7 +123,7 @@ class Machine(TorchDispatchMode):
         result = _run(op, lambda: op(*args, **kwargs))
         if op in ALLOCATORS and is_plain(result) and not result.is_meta:
             poison = self.conditions.poison
-            whole_storage(result).fill_(poison % 2 if result.dtype == torch.bool else poison)
+            whole_storage(result).fill_(poison > 0x7F if result.dtype == torch.bool else poison)
         return result
 
     def _custom(self, op: Any, args: Any, kwargs: Any, reference: Callable[..., Any] | None) -> Any:
@@ -201,6 +207,9 @@ class Machine(TorchDispatchMode):
                 return self._native(op, *arguments)
             if op is torch.ops.aten.view.dtype:
                 raise NotPromotable(str(op))
+            if op.is_view and is_composite(op):  # such as `to`, which may copy instead
+                with self:
+                    return op.decompose(*arguments[0], **arguments[1])
             if op.is_view:
                 return op(*arguments[0], **arguments[1])
             kept = {id(tensor) for tensor in tensors_in(writes)}

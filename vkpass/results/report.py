@@ -95,6 +95,7 @@ class Report:
     @property
     def never_fired(self) -> list[str]:
         fired = {step.name for step in self.steps if step.verdict != Verdict.UNCHANGED}
+        fired |= {name.partition(": ")[0] for name in fired}  # "manager: member"
         return [name for name in self.must_fire if name not in fired]
 
     @property
