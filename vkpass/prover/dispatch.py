@@ -15,7 +15,8 @@ from vkpass.prover.machine import Machine
 from vkpass.prover.operators import call_operator
 from vkpass.prover.regions import call_region, opaque_region
 from vkpass.prover.sizes import SYMBOLIC
-from vkpass.prover.values import Refusal, Tensor, signature, substitute
+from vkpass.prover.subgraphs import call_with_subgraphs
+from vkpass.prover.values import Tensor, signature, substitute
 
 _RULES = {**higher_order.RULES, opaque_region: call_region}
 
@@ -41,7 +42,7 @@ def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping
     if rule := _RULES.get(target):
         return rule(machine, *args, **kwargs)
     if isinstance(target, HigherOrderOperator):
-        raise Refusal(f"{target} is not modelled")
+        return call_with_subgraphs(machine, target, args, kwargs)
     if is_packet(target):
         return call_operator(machine, _overload(machine, target, args, kwargs), args, kwargs)
     if target in _ARITHMETIC and not kwargs and all(map(_is_scalar, args)):

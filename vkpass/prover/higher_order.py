@@ -109,12 +109,13 @@ def _with_effects(machine: Machine, token: Tensor, op: Any, /, *args: Any, **kwa
 
 
 def _launch(machine: Machine, **kwargs: Any) -> None:
-    arguments = dict(sorted(kwargs["kwargs"].items()))
+    kwargs["kwargs"] = dict(sorted(kwargs["kwargs"].items()))
+    launch = triton_nodes.read_launch(kwargs)
     operands: list[Tensor] = []
-    key = ("launch", signature({**kwargs, "kwargs": arguments}, operands))
+    key = ("launch", launch.key, signature((launch.grid, launch.arguments), operands))
     memo = machine.session.memo
     if key not in memo:
-        memo[key] = _describe_launch(machine, {**kwargs, "kwargs": arguments})
+        memo[key] = _describe_launch(machine, kwargs)
     machine.perform(memo[key], operands)
 
 

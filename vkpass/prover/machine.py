@@ -133,7 +133,7 @@ class Machine:
             self._paths.setdefault(id(value), f"{path}.")
         return self.constant(path, value) if isinstance(value, torch.Tensor) else value
 
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.session.dispatch(self, target, args, kwargs)
 
     def perform(self, call: Call, operands: Sequence[Tensor]) -> Term:

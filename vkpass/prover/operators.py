@@ -4,6 +4,8 @@ Everything that follows from the op and the layouts of its operands is worked ou
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
@@ -65,6 +67,7 @@ class _Site:
 
     def __post_init__(self) -> None:
         self.name = traits.name_of(self.op)
+        self.bound = substitute(self.bound, Tensor, copy)  # an op such as `t_` changes a Tensor
         self.operands: list[Tensor] = members(self.bound, Tensor)
         numbers = count()
         self.positions = {
@@ -91,7 +94,10 @@ class _Site:
 def _plan(machine: Machine, site: _Site) -> Plan:
     if view := traits.viewed_by(site.op):
         return _view_copy(site, view)
-    inferred = site.infer(machine)
+    twin = traits.functional_twin(site.op)
+    # With a twin, inference only checks that the call is legal. The twin's gives the layouts.
+    with machine.sizes.shapes.env.suppress_guards() if twin else nullcontext():
+        inferred = site.infer(machine)
     results: list[Result] = members(inferred.results, Result)
     if site.name in traits.RELAYOUTS:
         return _relayout(inferred)
@@ -112,7 +118,6 @@ def _plan(machine: Machine, site: _Site) -> Plan:
         if _is_copy(site, results[0]):
             return _copy(results[0])
     opaque = _opaque(machine, site, inferred)
-    twin = traits.functional_twin(site.op)
     if twin is None or machine.session.declarations.is_stateful(site.op):
         return opaque
     return _through_twin(machine, site, twin, inferred, opaque)
@@ -253,10 +258,11 @@ def _opaque(machine: Machine, site: _Site, inferred: Inferred) -> Plan:
 
 def _check(machine: Machine, site: _Site, call: Call) -> Plan:
     """A run-time check stays in the graph, and what it checks is known from there on."""
-    if site.name == "aten::_assert_scalar" and site.bound["self"] is True:
+    condition = site.bound["self"] if site.name == "aten::_assert_scalar" else None
+    if condition is True:
         return lambda machine, operands: None
-    if site.name == "aten::_assert_scalar" and isinstance(site.bound["self"], torch.SymBool):
-        machine.sizes.assume(site.bound["self"])
+    if isinstance(condition, torch.SymBool) and not machine.memory.branch:
+        machine.sizes.assume(condition)
 
     def plan(machine: Machine, operands: list[Tensor]) -> None:
         machine.perform(call, operands)
@@ -281,13 +287,15 @@ def materialise(machine: Machine, results: Any, term: Term, operands: Sequence[T
 def _describe(machine: Machine, site: _Site, inferred: Inferred) -> Call:
     session, op, writes = machine.session, site.op, site.written()
     custom, random = effects.is_custom(op), site.draws_random()
-    sees_strides = session.exact or random or not traits.ignores_strides(op)
+    reads = range(site.name in traits.IGNORE_FIRST_VALUES, len(site.operands))
+    sees_strides = session.exact or not traits.ignores_strides(op)
+    sees_strides |= random and (len(reads) > 0 or len(writes) > 0)
 
     def seen(tensor: Tensor) -> Hashable:
         return session.number(tensor.layout.physical() if sees_strides else tensor.layout.logical())
 
     constants = signature(substitute(site.bound, Tensor, lambda t: ("tensor", seen(t))), [])
-    # A generator fills its result in memory order, and that order can hang on strides of size 1.
+    # A generator fills its result in memory order.
     filled = [r.layout.physical() for r in members(inferred.results, Result) if random]
     foreign = custom and not effects.is_collective(op)
     if custom:
@@ -295,7 +303,7 @@ def _describe(machine: Machine, site: _Site, inferred: Inferred) -> Call:
     return Call(
         name=str(op),
         head=session.number((op, constants, *filled)),
-        reads=range(site.name in traits.IGNORE_FIRST_VALUES, len(site.operands)),
+        reads=reads,
         writes=writes,
         sees_offsets=foreign or session.exact,
         advances=(Stream.RANDOM,) * random + _ordering(machine, site, inferred),

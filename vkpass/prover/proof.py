@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from vkpass.compat.inference import expression_of
 from vkpass.ops.declarations import Declarations
 from vkpass.prover.boundary import Constants, Inputs, symbolic_scalars, traced_inputs
 from vkpass.prover.dispatch import dispatch
@@ -89,10 +88,11 @@ class _Attempt:
             old = self._run(self.before, "before", constants_by_name)
             conditions = self.sizes.shapes.conditions()
             new = self._run(after, "after", constants_by_name)
+            if added := set(self.sizes.shapes.conditions()).difference(conditions):
+                needed = _listed(set(map(str, added)))
+                raise Refusal(f"after the pass, the graph holds only for sizes with {needed}")
             if not (old.writes_constants or new.writes_constants):
                 break
-        for condition in set(self.sizes.shapes.conditions()).difference(conditions):
-            raise Refusal(f"after the pass, the graph holds only for sizes with {condition}")
         self._check_gradients(old.machine, new.machine)
         refined = compare(old, new)
         return self._assumptions(conditions, refined, old.machine, new.machine)
@@ -131,13 +131,10 @@ class _Attempt:
         shared = [" and ".join(self.names[i] for i in g) for g in self.inputs.groups if len(g) > 1]
         sharing = f"share memory only as {'; '.join(shared)} do" if shared else "share no memory"
         lines = [f"the inputs have the traced strides and offsets, and {sharing}"]
-        if self.symbols and any(expression_of(size).free_symbols for size in self.symbols):
-            guards = _listed({str(condition) for condition in conditions})
-            lines.append(
-                "dynamic sizes keep their traced ranges" + (f", with {guards}" * bool(guards))
-            )
-        elif self.symbols:
-            lines.append("the sizes are the traced ones, as guards pin every dynamic size")
+        if conditions:
+            lines.append(f"dynamic sizes satisfy {_listed(set(map(str, conditions)))}")
+        if self.symbols:
+            lines.append("dynamic sizes stay in their traced ranges, which leave out 0 and 1")
         if self.donated:
             donated = _listed({self.names[i] for i in self.donated})
             lines.append(f"nothing reads these donated inputs after the call: {donated}")

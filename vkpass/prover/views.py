@@ -66,7 +66,7 @@ def _clamp(machine: Machine, index: Size, low: Size, high: Size) -> Size:
         return index
     if type(index) is int and type(high) is not int:
         # Tracing x[:16] on 8 rows guards on rows <= 16, but some runtimes drop their guards.
-        return high if index >= _NO_END else tidy(Min(index, high))
+        return tidy(Min(index, high))
     return high if at_most(high, index) else tidy(Min(index, high))
 
 
@@ -76,7 +76,8 @@ def _slice(machine: Machine, tensor: Tensor, dim: int, start: Any, end: Any, ste
     size = tensor.layout.shape[dim]
     if not machine.sizes.at_most(1, step):
         raise Refusal("the step of a slice must be positive")
-    start, end = tidy(0 if start is None else start), size if end is None else tidy(end)
+    start, end = tidy(0 if start is None else start), tidy(_NO_END if end is None else end)
+    end = size if end == _NO_END else end
     start = _clamp(machine, _from_the_front(machine, start, size), 0, size)
     end = _clamp(machine, _from_the_front(machine, end, size), start, size)
     length = tidy(end - start)
