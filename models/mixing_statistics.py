@@ -33,7 +33,7 @@ Statistics = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @triton.jit
-def slice_sums(  # type: ignore[no-untyped-def]
+def slice_sums(
     X, W, row, live, stride, start, K: tl.constexpr, SLICE: tl.constexpr, K_TILE: tl.constexpr
 ):
     """The sums over one slice of K, 16 columns each: 8 gates, the matrix, and the squares."""
@@ -53,19 +53,19 @@ def slice_sums(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def row_sums(matrix):  # type: ignore[no-untyped-def]
+def row_sums(matrix):
     pairs = tl.reshape(matrix, (matrix.shape[0], 4, 2, 2))
     return tl.sum(tl.sum(pairs, 3), 2)[:, :, None]
 
 
 @triton.jit
-def column_sums(matrix):  # type: ignore[no-untyped-def]
+def column_sums(matrix):
     pairs = tl.reshape(matrix, (matrix.shape[0], 2, 2, 4))
     return tl.sum(tl.sum(pairs, 2), 1)[:, None, :]
 
 
 @triton.jit
-def store_statistics(  # type: ignore[no-untyped-def]
+def store_statistics(
     gates, matrix, squares, Scales, Bias, Pre, Post, Mix, row, live, K: tl.constexpr
 ):
     column = tl.arange(0, 16)[None, :]
@@ -86,7 +86,7 @@ def store_statistics(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["rows"])
-def fused_kernel(  # type: ignore[no-untyped-def]
+def fused_kernel(
     X, W, Scales, Bias, Pre, Post, Mix, rows, stride,
     K: tl.constexpr, SLICE: tl.constexpr, ROW_TILE: tl.constexpr, K_TILE: tl.constexpr,
 ):  # fmt: skip
@@ -103,7 +103,7 @@ def fused_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["rows"])
-def split_kernel(  # type: ignore[no-untyped-def]
+def split_kernel(
     X, W, Partial, rows, stride,
     K: tl.constexpr, SLICE: tl.constexpr, ROW_TILE: tl.constexpr, K_TILE: tl.constexpr,
 ):  # fmt: skip
@@ -117,7 +117,7 @@ def split_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["rows"])
-def reduce_kernel(  # type: ignore[no-untyped-def]
+def reduce_kernel(
     Partial, Scales, Bias, Pre, Post, Mix, rows,
     K: tl.constexpr, SLICE: tl.constexpr, ROW_TILE: tl.constexpr,
 ):  # fmt: skip

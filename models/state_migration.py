@@ -29,14 +29,14 @@ class State(NamedTuple):
 
 
 @triton.jit
-def copy_span(source, destination, count, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+def copy_span(source, destination, count, TILE: tl.constexpr):
     offsets = tl.arange(0, TILE)
     values = tl.load(source + offsets, mask=offsets < count)
     tl.store(destination + offsets, values, mask=offsets < count)
 
 
 @triton.jit
-def migrate_kernel(  # type: ignore[no-untyped-def]
+def migrate_kernel(
     ConvAddresses, TemporalAddresses, BlockTable, Sources, Destinations, Biases, table_stride,
     WINDOW: tl.constexpr, CHANNELS: tl.constexpr, TEMPORAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip

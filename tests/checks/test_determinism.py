@@ -215,6 +215,12 @@ def test_a_function_that_raises_is_reported_with_its_line():
     assert finding.verdict == "crashed" and "x.view(7)" in finding.source
 
 
+@pytest.mark.parametrize("x", [torch.ones(4), torch.ones(4, requires_grad=True) * 2])
+def test_an_input_that_may_be_written_in_place_still_may_with_backward(x):
+    options = {"backward": True, "inductor": False}
+    assert vkpass.check_determinism(lambda x: x.mul_(2).sin(), (x,), **options).ok
+
+
 def test_the_model_and_the_random_state_are_left_alone():
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())
     x = torch.randn(8, 4, requires_grad=True)

@@ -1,4 +1,4 @@
-"""What the checks of plain callables share: seeds, and the user's line behind an event."""
+"""What the checks of plain callables share: seeds, gradients, and the user's source lines."""
 
 import traceback
 from collections.abc import Iterable
@@ -6,7 +6,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
+
 from vkpass.capture import invocation
+from vkpass.compat.core import has_internal_overlap
 from vkpass.ops.origin import is_users_file
 from vkpass.results import UsageError
 
@@ -16,6 +19,16 @@ _NOT_THE_USERS = ("contextlib", "triton.", "vkpass.kernels", "vkpass.numeric")
 def check_seed(seed: Any) -> None:
     if type(seed) is not int or not 0 <= seed < 2**62:
         raise UsageError(f"seed should be an integer from 0 to 2**62, not {seed!r}")
+
+
+def leaf_behind(copy: torch.Tensor) -> torch.Tensor:
+    """Give `copy` a gradient, yet let it be written, which a leaf may not be. Returns its leaf."""
+    if has_internal_overlap(copy):  # nothing can write to it anyway
+        return copy.requires_grad_()
+    leaf = copy.requires_grad_(False).clone().requires_grad_()
+    with torch.enable_grad():
+        copy.copy_(leaf)
+    return leaf
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:

@@ -119,7 +119,7 @@ class _Comparison:
         plans = [
             [hard[(n * share + i) % len(hard)] for i in range(share)] for n in range(len(grid))
         ]
-        examined = []
+        examined: list[tuple[Point, Evidence]] = []
         for point, plan in zip(grid, plans, strict=True):
             announce(f"comparing {label(point)}".strip(), len(examined), len(grid))
             evidence = self._examine(point, plan)

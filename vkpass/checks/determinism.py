@@ -1,13 +1,12 @@
 """`check_determinism`: outputs and gradients must repeat bit for bit."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.utils.deterministic
 from torch import Tensor
 
 from vkpass import kernels
@@ -21,7 +20,7 @@ from vkpass.checks.determinism_log import (
     logging_inductor,
     logging_ops,
 )
-from vkpass.checks.determinism_mode import deterministic
+from vkpass.checks.determinism_mode import deterministic, unfilled_memory
 from vkpass.checks.determinism_runs import ALERT, Results, Runner
 from vkpass.compat.determinism import without_recomputation
 from vkpass.compat.inductor import private_compile, root_cause
@@ -46,6 +45,7 @@ from vkpass.results.progress import announce
 __all__ = ["check_determinism", "deterministic"]
 
 LoggedRun = Callable[[int], tuple[list[Entry], Results]]
+Logging = Callable[[], AbstractContextManager[LoggedRun]]
 
 
 def check_determinism(
@@ -96,14 +96,14 @@ class _Check:
 
     def uncompiled(self) -> None:
         with self._step("uncompiled", self.runner) as step:
-            # Some of torch's own ops leave part of a result unwritten. Deterministic mode fills
-            # it, so this run goes without, and first, before freed memory is full of that filling.
-            with _unfilled():
+            # This run has other bytes in unwritten memory. Inside torch's own ops that takes going
+            # without deterministic mode's filling, before freed memory is full of it.
+            with unfilled_memory():
                 unfilled = self._first_run(step)
             first = self._repeat(step, self.runner, self._logged)
             if step.verdict.clean and (finding := self._difference(first, unfilled)):
                 again = self._difference(first, self.runner.run(poison=POISONS[1]))
-                with _unfilled():
+                with unfilled_memory():
                     again = again or self._difference(first, self.runner.run())
                 step.add(_unwritten(finding) if again else _first_call_only(finding))
 
@@ -158,10 +158,11 @@ class _Check:
         except Exception as error:
             step.add(self._failure(root_cause(error), compiled=runner.compiled is not None))
         step.device = self.device + ", Triton interpreted" * self.interpreted
-        for alert in list(dict.fromkeys(runner.alerts))[:1]:
-            step.add(self._finding(Kind.NONDETERMINISM, f"it warns: {alert.splitlines()[0]}"))
+        if runner.alerts:
+            alert = runner.alerts[0].strip().splitlines()[0]
+            step.add(self._finding(Kind.NONDETERMINISM, f"it warns: {alert}"))
 
-    def _repeat(self, step: Step, runner: Runner, logged: Any) -> Results:
+    def _repeat(self, step: Step, runner: Runner, logged: Logging) -> Results:
         first = runner.run()
         step.runs.append("run 1")
         for number in range(1, self.runs):
@@ -220,11 +221,11 @@ class _Check:
         for label, value in expected.items():
             if not isinstance(value, Tensor | float):
                 continue
-            pair = [_as_tensor(side) for side in (value, actual[label])]
-            if fault := bit_fault(*pair, None):
+            wanted, found = _as_tensor(value), _as_tensor(actual[label])
+            if fault := bit_fault(wanted, found, None):
                 finding = self._finding(Kind.NONDETERMINISM, f"{label} {fault.message}")
                 assert finding.counterexample is not None
-                locate(finding.counterexample, label, *pair, fault.error)
+                locate(finding.counterexample, label, wanted, found, fault.error)
                 return finding
         return None
 
@@ -256,15 +257,6 @@ class _Check:
 
 def _as_tensor(value: Tensor | float) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-
-
-@contextmanager
-def _unfilled() -> Iterator[None]:
-    torch.utils.deterministic.fill_uninitialized_memory = False
-    try:
-        yield
-    finally:
-        torch.utils.deterministic.fill_uninitialized_memory = True
 
 
 def _unwritten(finding: Finding) -> Finding:

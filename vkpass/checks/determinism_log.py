@@ -29,7 +29,7 @@ class Entry:
     source: str | None
     scalars: str
     read: list[int]
-    """A checksum of each storage. A view has that of its base, so writes through it can be traced."""
+    """A checksum of each storage. A view has its base's, so writes through it can be traced."""
     made: list[int]
     """The same for what the op returned or wrote."""
 
@@ -48,7 +48,7 @@ def _users_line() -> str | None:
     return users_line(traceback.walk_stack(inspect.currentframe()))
 
 
-class _Logger(TorchDispatchMode):  # type: ignore[misc,valid-type]
+class _Logger(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, log: list[Entry]) -> None:
@@ -93,11 +93,13 @@ def logging_inductor(log: list[Entry]) -> Callable[..., Any]:
         module.recompile()
         # An op with several results shows them through the `getitem`s that follow it.
         makers = [n.all_input_nodes[0] if n.target is operator.getitem else n for n in nodes]
-        places = [(str(node.target), source_line(node)) for node in makers]
 
         def record(values: Sequence[Any]) -> Sequence[Any]:
-            for (op, source), value in zip(places, values[len(results) :], strict=True):
-                log.append(Entry(op, source, "", [], checksums(value.clone())))  # less any padding
+            packed = (value.clone() for value in values[len(results) :])  # less any padding
+            made = dict(zip(nodes, map(checksums, packed), strict=True))
+            for node, maker in zip(nodes, makers, strict=True):
+                read = [number for n in maker.all_input_nodes for number in made.get(n, ())]
+                log.append(Entry(str(maker.target), source_line(maker), "", read, made[node]))
             return values[: len(results)]
 
         return record
@@ -112,7 +114,7 @@ def first_variation(
 
     Following the results back passes over scratch memory and outputs that nothing reads.
     """
-    varying = []
+    varying: list[tuple[Entry, Entry]] = []
     for one, other in zip(first, second, strict=False):
         if one.op != other.op:
             if varying:

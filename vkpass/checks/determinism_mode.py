@@ -15,11 +15,12 @@ _VARIABLES = {
     "TORCHINDUCTOR_DETERMINISTIC": ("1",),  # for the processes that the block starts
 }
 
+_FILLING = torch.utils.deterministic, "fill_uninitialized_memory"
 _SWITCHES = (
     (torch.backends.cudnn, "deterministic", True),
     (torch.backends.cudnn, "benchmark", False),
     (torch.backends.mkldnn, "deterministic", True),
-    (torch.utils.deterministic, "fill_uninitialized_memory", True),
+    (*_FILLING, True),
 )
 
 
@@ -46,6 +47,16 @@ def deterministic() -> Iterator[None]:
         )
         torch.use_deterministic_algorithms(True)
         yield
+
+
+@contextmanager
+def unfilled_memory() -> Iterator[None]:
+    """Inside `deterministic`, leave new memory as the allocator hands it out."""
+    set_switch(*_FILLING, False)
+    try:
+        yield
+    finally:
+        set_switch(*_FILLING, True)
 
 
 def _set_variable(name: str, value: str | None) -> None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.capture.example import Example
 from vkpass.capture.invocation import (
     GRADIENT,
     Invocation,
@@ -19,11 +18,13 @@ from vkpass.capture.invocation import (
     label_outputs,
     tangents_for,
 )
+from vkpass.checks.calls import leaf_behind
 from vkpass.numeric import structure
 from vkpass.numeric.conditions import POISONS, Conditions
 from vkpass.numeric.interpreter import Observer
 from vkpass.numeric.machine import Machine
-from vkpass.numeric.subjects import CallSubject, Subject, fresh_copies
+from vkpass.numeric.subjects import CallSubject, Subject
+from vkpass.ops.declarations import Declarations
 from vkpass.results import UsageError
 
 ALERT = re.compile(r"not have a deterministic|not deterministic|non-?determinis", re.IGNORECASE)
@@ -52,13 +53,6 @@ class Runner:
     alerts: list[str] = field(default_factory=list)
     """The warnings about nondeterminism that the runs raised."""
 
-    def __post_init__(self) -> None:
-        self.inputs = self.invocation.tensors
-        if self.backward and not differentiable(self.inputs):
-            self.inputs = fresh_copies(self.inputs)
-            for tensor in self.inputs:
-                tensor.requires_grad_(tensor.is_floating_point())
-
     def run(
         self,
         number: int = 0,
@@ -76,26 +70,39 @@ class Runner:
         order = kernels.shuffled_programs(hash((self.seed, number))) if number else nullcontext()
         with order, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            outcome = subject.run(self.inputs, Conditions(seed=self.seed, poison=poison))
+            outcome = subject.run(
+                self.invocation.tensors, Conditions(seed=self.seed, poison=poison)
+            )
         self.alerts += [str(w.message) for w in caught if ALERT.search(str(w.message))]
         if outcome.error is not None:
             raise outcome.error
-        return structure.observed(outcome, Example(self.inputs, self.invocation.names))
+        return structure.observed(outcome, self.invocation.example(Declarations()))
 
     def _call(self, tensors: Sequence[Tensor]) -> Results:
         function = self.compiled or self.invocation.model
+        if not self.backward:
+            return self.invocation.call(tensors, function)
+        leaves = self._leaves(tensors)
         gradients: Results = {}
 
         # The backward pass may run the forward again, so it needs the same stand-ins.
         def forward_and_backward(*args: Any, **kwargs: Any) -> Any:
             with torch.enable_grad():
                 result = function(*args, **kwargs)
-            inputs = dict(zip(self.invocation.names, tensors, strict=True))
-            gradients.update(_gradients(differentiable(label_outputs(result).values()), inputs))
+            gradients.update(_gradients(differentiable(label_outputs(result).values()), leaves))
             return result
 
-        results = self.invocation.call(tensors, forward_and_backward if self.backward else function)
-        return {**results, **gradients}
+        return {**self.invocation.call(tensors, forward_and_backward), **gradients}
+
+    def _leaves(self, copies: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Where gradients arrive. If no tensor asks for one, every floating-point argument does."""
+        invocation, leaves = self.invocation, {}
+        none_asks = not differentiable(copies)
+        for position, (original, copy) in enumerate(zip(invocation.tensors, copies, strict=True)):
+            added = none_asks and copy.is_floating_point() and position not in invocation.weights
+            leaf = leaf_behind(copy) if added or not original.is_leaf else copy
+            leaves[invocation.names[position]] = leaf
+        return leaves
 
 
 def _gradients(outputs: list[Tensor], inputs: dict[str, Tensor]) -> Results:

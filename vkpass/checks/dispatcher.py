@@ -41,6 +41,7 @@ def checked_dispatch(
         if not (isinstance(tolerance, int | float) and tolerance >= 0):
             raise UsageError(f"{name} should be a number of at least 0, not {tolerance!r}")
     checking = threading.Lock()
+    chosen: Function  # takes the eligible calls
 
     def unchecked(*args: Any, **kwargs: Any) -> Any:
         # A call that arrives during the check, from another thread or by recursion, does not wait.
@@ -65,7 +66,7 @@ def checked_dispatch(
             warnings.warn(message, FallbackWarning, stacklevel=4)
         return call.result
 
-    chosen: Function = unchecked
+    chosen = unchecked
 
     @functools.wraps(stock, updated=())
     def dispatch(*args: Any, **kwargs: Any) -> Any:

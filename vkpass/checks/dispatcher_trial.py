@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from vkpass.capture.tensors import as_words, copy_values, covered_bytes, is_plain, whole_storage
+from vkpass.checks.calls import leaf_behind
 from vkpass.checks.compare_addresses import escaping_table
 from vkpass.checks.dispatcher_arguments import leaves, rebuilt, tensors_in
-from vkpass.compat.core import FakeTensor, has_internal_overlap, storage_id
+from vkpass.compat.core import FakeTensor, storage_id
 from vkpass.kernels import Relocation
 from vkpass.results import Undecidable, brief
 
@@ -44,9 +45,8 @@ class _Copy:
         copies = copy_values(originals)
         self.relocation = Relocation(originals, copies).apply()
         for original, copy in zip(originals, copies, strict=True):
-            if copy.is_leaf and not original.is_leaf and not has_internal_overlap(copy):
-                # Autograd allows writes to the original, but not to a leaf.
-                copy.requires_grad_(False).copy_(copy.clone().requires_grad_())
+            if copy.is_leaf and not original.is_leaf:
+                leaf_behind(copy)
         self.call: Call = rebuilt(call, originals, copies)
         self._random_state = _random_state()
 

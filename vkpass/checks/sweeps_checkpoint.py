@@ -41,7 +41,7 @@ def checkpoint_weights(
         if name not in homes:
             nearest = difflib.get_close_matches(str(name), homes, cutoff=0)
             raise UsageError(f"{path} has no tensor {name!r}; the nearest are {', '.join(nearest)}")
-    loaded = {}
+    loaded: dict[str, torch.Tensor] = {}
     for shard in dict.fromkeys(homes[name] for name in wanted):
         with _opened(shard) as file:
             loaded |= {name: file.get_tensor(name) for name in wanted if homes[name] == shard}
