@@ -19,7 +19,7 @@ lint: install
 	$(BIN)/lint-imports
 
 suite: install  ## hold the shipped suite to its committed baseline
-	$(BIN)/vkpass ci models/suite.toml -j 2
+	$(BIN)/vkpass ci models/suite.toml -j 2 --baseline models/suite-baseline.json
 
 baseline: install
 	$(BIN)/vkpass ci models/suite.toml -j 2 --update

@@ -91,6 +91,12 @@ def test_every_calling_convention_reaches_the_graph(member, name, stage):
     assert [(step.name, step.verdict) for step in report.steps] == [(name, "refuted")]
 
 
+@pytest.mark.parametrize("stage", ["aten", "post_grad"])
+def test_a_pattern_fires_with_no_weights(stage):
+    args = (torch.empty(4, 8, device="meta"),)
+    assert vkpass.verify(lambda x: x.sin() + 1, args, [patterns], stage=stage).verdict == "refuted"
+
+
 def check(*passes, **options):
     return vkpass.verify(lambda x, y: x.sin() + y, (randn(4, 8), randn(8)), passes, **options)
 

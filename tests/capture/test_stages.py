@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -250,3 +252,16 @@ def test_a_model_that_raises_gets_a_short_error(stage):
     with pytest.raises(vkpass.UsageError, match="cannot trace") as caught:
         vkpass.verify(model, (randn(4, 8),), [add_dead_clone], stage=stage)
     assert "return x @ x" in str(caught.value) and len(str(caught.value).splitlines()) < 5
+
+
+def test_a_capture_keeps_nothing_alive():
+    report = vkpass.verify(Counting(), (randn(5, 8),), [add_dead_clone], stage="post_grad")
+    graph = weakref.ref(report.steps[0].before)
+    del report
+    gc.collect()
+    assert graph() is None
+
+
+def test_with_no_weights_inductor_keeps_the_whole_graph():
+    args = (torch.empty(4, 8, device="meta"),)
+    assert "aten.sin" in vkpass.trace(lambda x: x.sin() + 1, args, stage="post_grad").code

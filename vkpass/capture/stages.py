@@ -113,6 +113,7 @@ def capture(
     dynamic: bool = False,
     backward: bool = False,
     one_graph: bool = False,
+    frontend: Callable[..., Any] = inductor.private_compile,
 ) -> Iterator[Capture]:
     """Trace the model, run the passes on each graph, and run the untouched graphs once."""
     if stage not in STAGES:
@@ -123,6 +124,8 @@ def capture(
     announce(f"tracing to {stage}")
     with ExitStack() as stack:
         stack.enter_context(vllm.pass_context())
+        if not example.has_data:
+            stack.enter_context(inductor.meta_tensors_taken_for_real())
         tensors = runtime.copy(example.values)
         with tracing_errors(stage), result._strangers_restored():
             if stage in _PREPARATION:
@@ -131,7 +134,7 @@ def capture(
                 compiler = _Compiler(result, passes)
                 options = {"dynamic": dynamic, "fullgraph": one_graph}
                 backend = _BACKENDS[stage](compiler)
-                compiling = inductor.private_compile(invocation.model, backend=backend, **options)
+                compiling = frontend(invocation.model, backend=backend, **options)
                 compiled = stack.enter_context(compiling)
                 result._compiled = lambda tensors: result.call_model(tensors, compiled)
             result._select = _Recorder(result, tensors, runtime)

@@ -27,13 +27,13 @@ def captured(
     dynamic: bool = False,
     backward: bool = False,
     declarations: Declarations | None = None,
-    one_graph: bool = False,
+    **options: Any,
 ) -> Iterator[Capture]:
-    """The model's graphs around each pass, not yet judged."""
+    """The model's graphs around each pass, not yet judged. Further options go to `capture`."""
     declarations = declarations or Declarations()
     invocation, members = Invocation(model, args, kwargs), resolve_passes(passes)
     example, runtime = invocation.example(declarations), PlainRuntime(declarations)
-    options = {"dynamic": dynamic, "backward": backward, "one_graph": one_graph}
+    options.update(dynamic=dynamic, backward=backward)
     with (
         random_state_kept(),
         kernels.cpu_triton(),

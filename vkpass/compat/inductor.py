@@ -64,6 +64,8 @@ def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Ca
         stack.enter_context(private("torch._functorch.config").patch(_AUTOGRAD_SETTINGS))
         stack.enter_context(private("torch._dynamo.config").patch(_DYNAMO_SETTINGS))
         stack.enter_context(patched(frames, "add", lambda code: seen.setdefault(id(code), code)))
+        # Dynamo keeps each backend for good, and with it the model.
+        stack.enter_context(patched(private("torch._dynamo.eval_frame"), "cached_backends", {}))
         # The sizes seen here must not turn the user's later compiles dynamic.
         blank = copy.copy(pgo.get_code_state())
         blank.clear()
@@ -144,6 +146,33 @@ def advance_to_post_grad(
 def hook_surroundings(fake_mode: Any) -> Iterator[None]:
     """What a pass finds in an Inductor hook: a fake mode that is set, but not active."""
     with _V.set_fake_mode(fake_mode), _guards.tracing(_guards.TracingContext(fake_mode)):
+        yield
+
+
+@contextmanager
+def meta_tensors_taken_for_real() -> Iterator[None]:
+    """Inductor matches no pattern on meta tensors, and deletes whatever computes a meta output."""
+    lowering = private("torch._inductor.lowering")
+    joint_graph = private("torch._inductor.fx_passes.joint_graph")
+    is_unsupported = private("torch._inductor.lowering:unsupported_input_tensor")
+    remove_no_ops = private("torch._inductor.fx_passes.joint_graph:remove_no_ops")
+
+    def unsupported(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+        return not tensor.is_meta and is_unsupported(tensor, *args, **kwargs)
+
+    def with_output_hidden(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        find_nodes = module.graph.find_nodes
+
+        def find(*, op: str, **query: Any) -> Any:
+            return [] if op == "output" else find_nodes(op=op, **query)
+
+        with patched(module.graph, "find_nodes", find):
+            return remove_no_ops(module, *args, **kwargs)
+
+    with (
+        patched(lowering, "unsupported_input_tensor", unsupported),
+        patched(joint_graph, "remove_no_ops", with_output_hidden),
+    ):
         yield
 
 
