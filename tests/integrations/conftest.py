@@ -43,3 +43,23 @@ def cli(project, capfd):
         return SimpleNamespace(code=exit.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def run_pytest(project, forked_workers, pytester, monkeypatch):
+    """pytest in this process, on the user's project."""
+    write_project(pytester.path)
+
+    # pytester forgets the modules that a run imports, and torch's cannot be imported twice.
+    class Kept:
+        def __init__(self, preserve=None):
+            self.known = set(sys.modules)
+
+        def restore(self):
+            for name in sys.modules.keys() - self.known:
+                if str(getattr(sys.modules[name], "__file__", "")).startswith(str(pytester.path)):
+                    del sys.modules[name]
+
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot", Kept)
+    monkeypatch.setattr(pytester, "_sys_modules_snapshot", Kept())
+    return lambda *args: pytester.runpytest_inprocess("-p", "no:cacheprovider", *args)

@@ -37,6 +37,7 @@ def test_help_and_the_plugin_import_no_torch():
         ("--pass my_passes.py:idle --allow-unchanged", 0, "unchanged"),
         (f"{GOOD} --pass cleanup --optional cleanup", 0, "cleanup"),
         (f"{GOOD} --absent aten.clone --count aten.clone=-2 --count aten.add=1:1", 0, "proved"),
+        (f"{GOOD} --pass my_passes.py:idle --optional my_passes.py:idle", 0, "idle"),
         (f"{GOOD} --present aten.clone", 1, "unmet expectation"),
         ("--pass my_passes.py:subtract --waive value=meant --domain 0=0,1", None, "meant"),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.integrations.project import case, write_project
+from tests.integrations.project import case
 
 TESTS = """
 import pytest
@@ -30,81 +30,61 @@ def test_faulty(verify_pass):
 SNAPSHOT = Path("__vkpass__/test_mine.json")
 
 
-@pytest.fixture
-def run(project, forked_workers, pytester, monkeypatch):
-    """pytest in this process, on the user's project."""
-    write_project(pytester.path)
-
-    # pytester forgets the modules that a run imports, and torch's cannot be imported twice.
-    class Kept:
-        def __init__(self, preserve=None):
-            self.known = set(sys.modules)
-
-        def restore(self):
-            for name in sys.modules.keys() - self.known:
-                if str(getattr(sys.modules[name], "__file__", "")).startswith(str(pytester.path)):
-                    del sys.modules[name]
-
-    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot", Kept)
-    monkeypatch.setattr(pytester, "_sys_modules_snapshot", Kept())
-    return lambda *args: pytester.runpytest_inprocess("-p", "no:cacheprovider", *args)
-
-
-def test_the_fixture_fails_a_test_that_never_looks_at_the_report(run):
+def test_the_fixture_fails_a_test_that_never_looks_at_the_report(run_pytest):
     Path("test_mine.py").write_text(TESTS)
-    result = run("--vkpass-seed", "7")
+    result = run_pytest("--vkpass-seed", "7")
     result.assert_outcomes(passed=2, failed=1)
     result.stdout.fnmatch_lines(["vkpass: seed 7", "*refuted*seed=7*"])
     assert not SNAPSHOT.exists()
 
 
-def test_snapshots_are_written_held_to_and_pruned(run, monkeypatch):
+def test_snapshots_are_written_held_to_and_pruned(run_pytest, monkeypatch):
     Path("test_mine.py").write_text(TESTS)
-    run("--vkpass-update").assert_outcomes(passed=2, failed=1)
+    run_pytest("--vkpass-update").assert_outcomes(passed=2, failed=1)
     names = ["TestTwice::test_it[1]", "TestTwice::test_it[1] #2", "test_sound"]
     assert list(json.loads(SNAPSHOT.read_text())["cases"]) == names
 
     monkeypatch.setenv("CLONES", "1")
-    result = run("-k", "sound")
+    result = run_pytest("-k", "sound")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*fires less*"])
 
     Path("test_mine.py").write_text(TESTS.replace("test_sound", "test_renamed"))
-    run("-k", "renamed", "--vkpass-update").assert_outcomes(passed=1)
+    run_pytest("-k", "renamed", "--vkpass-update").assert_outcomes(passed=1)
     assert list(json.loads(SNAPSHOT.read_text())["cases"]) == [*names[:2], "test_renamed"]
 
     SNAPSHOT.write_text("{")
-    result = run("-k", "renamed", "--vkpass-update")
+    result = run_pytest("-k", "renamed", "--vkpass-update")
     result.stdout.fnmatch_lines(["*test_mine.json: truncated*"])
     assert SNAPSHOT.read_text() == "{"
 
 
-def test_a_suite_is_collected_and_each_case_fails_alone(run, monkeypatch):
+def test_a_suite_is_collected_and_each_case_fails_alone(run_pytest, monkeypatch):
     cases = case("good"), case("dies", "segfaults"), case("skips", model="skipped")
     Path("vkpass.toml").write_text("".join(cases))
-    result = run("--vkpass-update")
+    result = run_pytest("--vkpass-update")
     result.assert_outcomes(passed=1, failed=1, skipped=1)
     result.stdout.fnmatch_lines(["*SIGSEGV*"])
     assert list(json.loads(Path("vkpass-baseline.json").read_text())["cases"]) == ["good"]
     monkeypatch.setenv("CLONES", "1")
-    result = run("vkpass.toml::good")
+    result = run_pytest("vkpass.toml::good")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*fires less*", "*new case: dies*"])
 
 
-def test_a_bad_suite_is_a_collection_error_and_other_toml_is_ignored(run):
+def test_a_bad_suite_is_a_collection_error_and_other_toml_is_ignored(run_pytest):
     Path("pyproject.toml").write_text("[project]\nname = 'mine'")
     Path("other.toml").write_text("[[case]]")
-    assert run().ret == pytest.ExitCode.NO_TESTS_COLLECTED
+    assert run_pytest().ret == pytest.ExitCode.NO_TESTS_COLLECTED
     Path("pyproject.toml").write_text("[[tool.vkpass.case]]\nnmae = 'c'")
-    result = run()
+    result = run_pytest()
     result.assert_outcomes(errors=1)
     result.stdout.fnmatch_lines(["*pyproject.toml: *did you mean 'name'*"])
 
 
 @pytest.mark.parametrize("option", ["--vkpass-seed=x", "--vkpass-pass=p"])
-def test_a_bad_option_is_a_usage_error(run, option):
-    assert run(option).ret == pytest.ExitCode.USAGE_ERROR
+def test_a_bad_option_is_a_usage_error(run_pytest, option):
+    assert run_pytest(option).ret == pytest.ExitCode.USAGE_ERROR
 
 
 def test_the_deterministic_fixture_switches_the_mode_on(deterministic):

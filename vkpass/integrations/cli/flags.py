@@ -91,7 +91,6 @@ jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Worker processes. Default: 1."
 )
 only = _repeated("-k", "only", metavar="TEXT", help="Only the cases whose name holds TEXT.")
-waive = table("--waive", metavar="KIND=REASON", parse=str, help="Accept one kind of finding.")
 
 model = flags(
     table(
@@ -125,11 +124,7 @@ expectations = flags(
         help="Expect N after the last pass. Also OP=BEFORE:AFTER, OP=+N and OP=-N.",
     ),
 )
-judging = flags(
-    exact,
-    _switch("--allow-unchanged", "Accept any pass that never fires."),
-    _repeated("--optional", metavar="NAME", help="Accept that this pass never fires."),
-    expectations,
+declarations = flags(
     _repeated("--donated", metavar="INPUT", help="A pass may overwrite this name or position."),
     table(
         "--domain",
@@ -148,7 +143,14 @@ judging = flags(
         parse=str,
         help="Run this function in place of OP.",
     ),
-    waive,
+    table("--waive", metavar="KIND=REASON", parse=str, help="Accept one kind of finding."),
+)
+judging = flags(
+    exact,
+    _switch("--allow-unchanged", "Accept any pass that never fires."),
+    _repeated("--optional", metavar="PASS", help="Accept that this pass never fires."),
+    expectations,
+    declarations,
     click.option(
         "--reproducers",
         metavar="FOLDER",
@@ -168,6 +170,8 @@ def case_from(check: str, model: str, values: dict[str, Any]) -> Case:
     options = given(values)
     if optional := options.pop("optional", None):
         options.setdefault("allow_unchanged", list(optional))
+    if options.pop("no_shrink", False):
+        options["shrink"] = False
     if donated := options.get("donated"):
         options["donated"] = [int(name) if name.isdecimal() else name for name in donated]
     on_device = options.pop("device", None)

@@ -1,5 +1,6 @@
 """Where results go: text to the terminal, reports to files, and nothing else to stdout."""
 
+import atexit
 import ctypes
 import functools
 import os
@@ -70,6 +71,8 @@ class Output:
     def write(self, reports: Report | Sequence[Report]) -> None:
         for format, path in self.paths.items():
             reporting.write(reports, format, path)
+        if self.takes_stdout:  # the user's exit handlers may print too, and they run after this
+            atexit.register(os.dup2, 2, 1)
 
 
 def say(text: str) -> None:

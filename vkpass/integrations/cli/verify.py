@@ -19,7 +19,9 @@ _SUITE_FLAGS = {"device", "seed", "dynamic", "exact", "reproducers"}
 
 @click.command(short_help="Judge each pass on a model, or run the shipped suite.")
 @click.argument("model", required=False)
-@flags.flags(flags.tracing, flags.judging, flags.only, flags.jobs)
+@flags.flags(flags.tracing, flags.judging)
+@click.option("--no-shrink", is_flag=True, help="Do not look for a smaller counterexample.")
+@flags.flags(flags.only, flags.jobs)
 @reported
 def verify(
     model: str | None, only: tuple[str, ...], jobs: int | None, output: Output, **values: Any
@@ -65,6 +67,7 @@ def _shipped_cases(model: str | None) -> list[Case]:
 @click.option("--programs", type=click.IntRange(1), metavar="N", help="Default: 300.")
 @click.option("--seconds", type=flags.positive, metavar="S", help="Stop after this long.")
 @click.option("--timeout", type=flags.positive, metavar="S", help="The limit for one program.")
+@click.option("--keep-going", is_flag=True, help="Do not stop at the first miscompile.")
 @flags.jobs
 @reported
 def fuzz(model: str, output: Output, **values: Any) -> int:

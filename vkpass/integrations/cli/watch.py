@@ -15,6 +15,7 @@ import vkpass
 from vkpass.integrations.cli import flags
 from vkpass.integrations.cli.output import INTERRUPTED, Output, prints_to_stderr, reported
 from vkpass.integrations.cli.runs import finish_one
+from vkpass.integrations.specs import load
 from vkpass.results import Finding, Kind, UsageError, Verdict, brief
 
 _ALSO_AFTER_THE_SCRIPT = ("--json", "--junit", "--markdown", "--html", "--pass", "--waive")
@@ -43,7 +44,7 @@ class _ScriptCommand(click.Command):
 @click.argument("script", type=click.Path(dir_okay=False, path_type=Path))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.option("--pass", "passes", metavar="NAME", multiple=True, help="Judge only these passes.")
-@flags.flags(flags.seed, flags.waive)
+@flags.flags(flags.seed, flags.declarations)
 @reported
 def watch(script: Path, args: tuple[str, ...], output: Output, **values: Any) -> int:
     """Run SCRIPT, and judge every graph pass of each torch.compile in it.
@@ -60,7 +61,7 @@ def watch(script: Path, args: tuple[str, ...], output: Output, **values: Any) ->
     # No progress bar: the script has the terminal.
     with (
         prints_to_stderr() if output.takes_stdout else nullcontext(),
-        vkpass.watch(**flags.given(values)) as watcher,
+        vkpass.watch(**_live(flags.given(values))) as watcher,
     ):
         ending = _run(script, args)
     report = watcher.report
@@ -72,6 +73,12 @@ def watch(script: Path, args: tuple[str, ...], output: Output, **values: Any) ->
         report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
     code = finish_one(report, output)
     return INTERRUPTED if isinstance(ending, KeyboardInterrupt) else code
+
+
+def _live(options: dict[str, Any]) -> dict[str, Any]:
+    if specs := options.get("references"):
+        options["references"] = {op: load(s, "reference", Path.cwd()) for op, s in specs.items()}
+    return options
 
 
 def _run(script: Path, args: tuple[str, ...]) -> BaseException | None:

@@ -53,7 +53,7 @@ def prepared(case: Case) -> Iterator[Call]:
         load(case.model, check.role, case.folder)
         with inductor_settings(case.inductor):
             passes = load_passes(case.passes, case.folder)
-            options = _live_options(case)
+            options = _live_options(case, passes)
             function = load(case.model, check.role, case.folder)  # its folder gets the names back
             with _seeded_and_restored(case.options.get("seed", 0)):
                 built = _build(function, case)
@@ -74,11 +74,14 @@ def expectations(options: Mapping[str, Any]) -> list[Any]:
     ]
 
 
-def _live_options(case: Case) -> dict[str, Any]:
+def _live_options(case: Case, passes: list[Any]) -> dict[str, Any]:
     handled_apart = ("present", "absent", "count", "sweep")
     options = {key: value for key, value in case.options.items() if key not in handled_apart}
     if expect := expectations(case.options):
         options["expect"] = expect
+    if isinstance(allowed := options.get("allow_unchanged"), list):  # by name, or by spec
+        by_spec = dict(zip(case.passes, passes, strict=True))
+        options["allow_unchanged"] = [by_spec.get(name, name) for name in allowed]
     if domains := options.get("domains"):  # a key of a table is text, even a position
         options["domains"] = {int(k) if k.isdecimal() else k: v for k, v in domains.items()}
     if specs := options.get("references"):
