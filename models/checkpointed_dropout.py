@@ -25,7 +25,7 @@ class Checkpointed(nn.Module):
 def build(
     *, device: str = "cpu", through: str = "checkpoint", preserve_rng_state: bool = True
 ) -> tuple[nn.Module, tuple[torch.Tensor]]:
-    """`through` is "checkpoint" or "checkpoint_wrapper"."""
+    """Dropout under activation checkpointing, `through` "checkpoint" or "checkpoint_wrapper"."""
     if through == "checkpoint":
         wrap = Checkpointed
     elif through == "checkpoint_wrapper":

@@ -210,7 +210,7 @@ def build(
     checkpoint: str | None = None,
     prefix: str = "",
 ) -> dict[str, Any]:
-    """The arguments of `vkpass.compare`: the full size on a GPU, and a small one on a CPU."""
+    """A fused mixing-statistics kernel against split-K: full size on a GPU, small on a CPU."""
     small = torch.device(device).type == "cpu"
     width = width or (SMALL_WIDTH if small else FULL_WIDTH)
     rows = rows or (vkpass.boundary_sizes(32, dense=0) if small else vkpass.boundary_sizes())

@@ -110,7 +110,7 @@ def inputs(requests: int, bias: int, *, device: str = "cpu") -> tuple[Any, ...]:
 
 
 def build(*, device: str = "cpu") -> dict[str, Any]:
-    """The arguments of `vkpass.compare`."""
+    """A kernel that moves recurrent state through address tables, against plain indexing."""
     return {
         "reference": reference,
         "candidate": migrate,

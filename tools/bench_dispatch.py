@@ -22,7 +22,11 @@ def plain(x, weight):
     return x
 
 
-def eligible(x, weight):
+def same_parameters(x, weight):
+    return x.dtype is torch.bfloat16 and x.shape[0] >= 8
+
+
+def variadic(x, *args, **kwargs):
     return x.dtype is torch.bfloat16 and x.shape[0] >= 8
 
 
@@ -33,23 +37,27 @@ def seconds_per_call(statements, names):
     return [min(times) / CALLS for times in zip(*rounds, strict=True)]
 
 
-def main():
+def overhead(predicate, arguments):
     x = torch.zeros(16, 8, dtype=torch.bfloat16)
-    guard = vkpass.checked_dispatch(plain, plain, eligible=eligible)
+    guard = vkpass.checked_dispatch(plain, plain, eligible=predicate)
     guard(x, x)
     assert guard.state == "fast"
-    names = {"plain": plain, "eligible": eligible, "guard": guard, "x": x}
+    names = {"plain": plain, "predicate": predicate, "guard": guard, "x": x}
+    calls = [f"{function}{arguments}" for function in ("plain", "predicate", "guard")]
+    call, tested, guarded = seconds_per_call(calls, names)
+    added = (guarded - tested - call) / call
+    print(
+        f"{predicate.__name__:16}{arguments:15}overhead {added:4.1f} plain calls of "
+        f"{call * 1e9:.0f} ns; the predicate itself takes {tested / call:.1f}"
+    )
+    return added
 
-    overheads = []
-    for arguments in ("(x, x)", "(x, weight=x)"):
-        calls = [f"{function}{arguments}" for function in ("plain", "eligible", "guard")]
-        call, predicate, guarded = seconds_per_call(calls, names)
-        overheads.append((guarded - predicate - call) / call)
-        print(
-            f"{arguments:14} overhead {overheads[-1]:.1f} plain calls of {call * 1e9:.0f} ns; "
-            f"the predicate on rows and dtype takes {predicate / call:.1f} more"
-        )
-    return int(max(overheads) > BUDGET)
+
+def main():
+    worst = max(overhead(same_parameters, "(x, x)"), overhead(same_parameters, "(x, weight=x)"))
+    worst = max(worst, overhead(variadic, "(x, x)"))
+    overhead(variadic, "(x, weight=x)")  # the slowest way to use it, shown but not budgeted
+    return int(worst > BUDGET)
 
 
 if __name__ == "__main__":

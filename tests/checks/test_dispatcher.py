@@ -177,6 +177,32 @@ def test_threads_that_share_a_buffer_get_one_check_and_right_results(step, state
     assert len(caught) == (state == "stock")
 
 
+def scaled(x, /, scale=2, *, shift=0):
+    return x * scale + shift
+
+
+@pytest.mark.parametrize(
+    "eligible", [lambda x, /, scale, *, shift: len(x) > 1, lambda x, *_, **__: len(x) > 1]
+)
+def test_defaults_and_keywords_are_passed_on(eligible):
+    guard = vkpass.checked_dispatch(scaled, scaled, eligible=eligible)
+    assert guard(torch.ones(1), shift=1).tolist() == [3] and guard.state == "unchecked"
+    x = torch.ones(2)
+    calls = [guard(x), guard(x, 3), guard(x, scale=4), guard(x, shift=5, scale=1)]
+    assert [int(result[0]) for result in calls] == [2, 3, 4, 6] and guard.state == "fast"
+
+
+def test_compiled_code_takes_the_stock_function_until_the_check_has_run():
+    guard = vkpass.checked_dispatch(double, lambda x: x + x)
+    graphs = []
+    compiled = torch.compile(
+        lambda x: guard(x), backend=lambda gm, _: graphs.append(gm.code) or gm, fullgraph=True
+    )
+    for function in (compiled, guard, compiled):
+        assert function(torch.ones(1)) == 2
+    assert ["* 2" in code for code in graphs] == [True, False]
+
+
 def test_it_binds_as_a_method():
     class Layer(torch.nn.Linear):
         forward = vkpass.checked_dispatch(torch.nn.Linear.forward, torch.nn.Linear.forward)

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
+from vkpass.checks.dispatcher_entry import Function, entry
 from vkpass.checks.dispatcher_trial import Call, Trial
 from vkpass.results import UsageError
-
-Function = Callable[..., Any]
 
 
 class FallbackWarning(RuntimeWarning):
@@ -41,40 +40,31 @@ def checked_dispatch(
         if not (isinstance(tolerance, int | float) and tolerance >= 0):
             raise UsageError(f"{name} should be a number of at least 0, not {tolerance!r}")
     checking = threading.Lock()
-    chosen: Function  # takes the eligible calls
 
     def unchecked(*args: Any, **kwargs: Any) -> Any:
         # A call that arrives during the check, from another thread or by recursion, does not wait.
         if torch.compiler.is_compiling() or not checking.acquire(blocking=False):
             return stock(*args, **kwargs)
         try:
-            if chosen is unchecked and (call := Call(args, kwargs)).can_be_checked:
+            if chosen[0] is unchecked and (call := Call(args, kwargs)).can_be_checked:
                 return check(call)
         finally:
             checking.release()
         return stock(*args, **kwargs)
 
     def check(call: Call) -> Any:
-        nonlocal chosen
         trial = Trial(call, rtol=rtol, atol=atol)
         call.result = stock(*call.args, **call.kwargs)
         objection = trial.objection(stock, fast)
-        chosen = stock if objection else fast
+        chosen[0] = stock if objection else fast
         vars(dispatch)["state"] = "stock" if objection else "fast"
         if objection:
             message = f"using {_name(stock)} instead of {_name(fast)} from now on: {objection}"
             warnings.warn(message, FallbackWarning, stacklevel=4)
         return call.result
 
-    chosen = unchecked
-
-    @functools.wraps(stock, updated=())
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            return (chosen if not eligible or eligible(*args, **kwargs) else stock)(*args, **kwargs)
-        # Passing on an empty `**kwargs` would cost as much as a call.
-        return (chosen if not eligible or eligible(*args) else stock)(*args)
-
+    chosen: list[Function] = [unchecked]  # what takes the eligible calls
+    dispatch = functools.update_wrapper(entry(stock, fast, eligible, chosen), stock, updated=())
     vars(dispatch)["state"] = "unchecked"
     return dispatch
 
