@@ -18,6 +18,7 @@ from torch.fx import Graph
 
 from vkpass.capture import registry
 from vkpass.prover import prove
+from vkpass.results import UsageError, brief
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -38,14 +39,18 @@ def matrix(models=None):
         for keywords, dynamic, v2, (stage, passes) in itertools.product(
             choices, (False, True), (False, True), PIPELINES.values()
         ):
-            with inductor_config.patch(enable_auto_functionalized_v2=v2):
-                made = edits(*build(**keywords, **depth), passes, stage=stage, dynamic=dynamic)
+            case = f"{name} {keywords} {stage} {dynamic=} {v2=}"
+            try:
+                with inductor_config.patch(enable_auto_functionalized_v2=v2):
+                    made = edits(*build(**keywords, **depth), passes, stage=stage, dynamic=dynamic)
+            except UsageError as error:
+                print(f"skipped {case}: {brief(error)}", flush=True)
+                continue
             for edit, example in made:
                 proof = proof_of(edit, example)
                 fired[edit.name] += 1
                 proved[edit.name] += proof.proved
                 if not proof.proved:
-                    case = f"{name} {keywords} {stage} {dynamic=} {v2=}"
                     print(f"{edit.name} on {case}: {proof.reason} ({proof.node})", flush=True)
     print(tabulate([(n, fired[n], proved[n]) for n in fired], ["pass", "fired", "proved"]))
     return fired == proved

@@ -3,6 +3,7 @@
 The tests take a quick slice of these, and tools/prover_mutants.py takes many.
 """
 
+import functools
 import itertools
 import operator
 import random
@@ -273,7 +274,7 @@ def functionalized(graph, layouts, v2):
 def behaviour(graph, layouts, seed, poison):
     """What a caller sees of a real run, or None if it raises."""
     buffers, inputs = make_inputs(layouts, seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     try:
         outputs = execute(graph, inputs, poison)
     except Exception:
@@ -288,6 +289,9 @@ def behaviour(graph, layouts, seed, poison):
         place = (home, output.storage_offset() - start, steps) if output.numel() else None
         seen.append((output.shape, output.dtype, place, repr(output.tolist())))
     return seen, repr([buffer.tolist() for buffer in buffers]), torch.rand(1).item()
+
+
+expected_behaviour = functools.lru_cache(16)(behaviour)
 
 
 def _calls(graph):
@@ -406,7 +410,7 @@ class Tally:
 def is_equal(before, after, layouts):
     """Whether real runs agree. None if `before` raises or reads uninitialised memory."""
     for seed in (1, 2):
-        expected = behaviour(before, layouts, seed, 1000)
+        expected = expected_behaviour(before, tuple(layouts), seed, 1000)
         if expected is None:
             return None
         if behaviour(after, layouts, seed, -2000) != expected:

@@ -45,7 +45,7 @@ def test_triton_launches_are_proved_and_their_writes_seen():
 
     def other_grid(graph):
         (node,) = calls(graph, TRITON_FUNCTIONAL)
-        node.update_kwarg("grid", [(1, 1, 1)])
+        node.update_kwarg("grid", [(7, 1, 1)])
 
     def write_over_an_input(graph):
         (node,) = calls(graph, TRITON_FUNCTIONAL)

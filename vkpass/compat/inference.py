@@ -19,6 +19,8 @@ FloorDiv = private("torch.utils._sympy.functions:FloorDiv")
 has_registered_effect = private("torch._higher_order_ops.effects:has_effects")
 no_autocast = private("torch._C:_DisableAutocast")
 python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+log_api_usage = private("torch._C:_log_api_usage_once")
 _SymNode = private("torch.fx.experimental.sym_node:SymNode")
 _resolve_packet = private("torch._C:_jit_resolve_packet")
 _fake_log = logging.getLogger("torch._subclasses.fake_tensor")
@@ -66,6 +68,13 @@ class PrivateShapes:
     def surely(self, condition: Any) -> bool:
         """True if a sympy condition follows from what is known. Adds no guard."""
         return bool(self.env._maybe_evaluate_static(condition))
+
+    def has_symbols(self) -> bool:
+        return bool(self.env.var_to_range)
+
+    def unguarded(self) -> Any:
+        """A context in which a question about sizes is answered from their hints alone."""
+        return self.env.suppress_guards()
 
     def conditions(self) -> list[Any]:
         """Every guard and run-time assertion so far."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import HigherOrderOperator, OpOverload
-from vkpass.compat.inference import is_packet, overload_for
+from vkpass.compat.inference import is_packet, log_api_usage, overload_for
 from vkpass.prover import higher_order
 from vkpass.prover.lowering import call_function
 from vkpass.prover.machine import Machine
@@ -18,7 +18,7 @@ from vkpass.prover.sizes import SYMBOLIC
 from vkpass.prover.subgraphs import call_with_subgraphs
 from vkpass.prover.values import Tensor, signature, substitute
 
-_RULES = {**higher_order.RULES, opaque_region: call_region}
+_RULES = {**higher_order.RULES, opaque_region: call_region, log_api_usage: lambda *_: None}
 
 _ARITHMETIC = frozenset(
     {

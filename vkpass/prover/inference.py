@@ -3,8 +3,8 @@
 Recorded `meta["val"]` is never used for this: a pass can leave it stale.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,8 +13,9 @@ import torch
 
 from vkpass.compat.core import storage_id
 from vkpass.compat.inference import fake_mode_for, faking, no_autocast
+from vkpass.ops.effects import is_custom
 from vkpass.prover.sizes import Size, Sizes
-from vkpass.prover.values import Layout, Refusal, Tensor, byte_offset, substitute
+from vkpass.prover.values import Layout, Refusal, Tensor, byte_offset, signature, substitute
 from vkpass.results import brief
 
 
@@ -39,6 +40,11 @@ class Inferred:
     data_dependent: bool
 
 
+_REMEMBERED = 8192
+_static_answers: dict[Hashable, Inferred] = {}
+"""Shared by all proofs. Only torch's own ops are here, as a custom op can get another fake."""
+
+
 class Inference:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -49,9 +55,8 @@ class Inference:
 
     @contextmanager
     def faking(self) -> Iterator[None]:
-        shapes = self.sizes.shapes
         try:
-            with faking(self._mode, symbolic=bool(shapes.env.var_to_range)):
+            with faking(self._mode, symbolic=not self.sizes.are_static):
                 yield
         except Refusal:
             raise
@@ -63,6 +68,21 @@ class Inference:
         layout, scalar = tensor.layout, self.sizes.scalar
         shape, strides = list(map(scalar, layout.shape)), list(map(scalar, layout.strides))
         return torch.empty_strided(shape, strides, dtype=layout.dtype, device=layout.device)
+
+    def infer_operator(self, op: Any, bound: dict[str, Any], guarded: bool) -> Inferred:
+        def call(arguments: dict[str, Any]) -> Any:
+            return op(**arguments)
+
+        if not self.sizes.are_static:
+            with nullcontext() if guarded else self.sizes.shapes.unguarded():
+                return self.infer(call, bound)
+        key = (op, signature(bound, []), torch.get_default_dtype())
+        inferred = _static_answers.get(key) or self.infer(call, bound)
+        if self.sizes.are_static and not is_custom(op):
+            if len(_static_answers) > _REMEMBERED:
+                _static_answers.clear()
+            _static_answers[key] = inferred
+        return inferred
 
     def infer(self, function: Callable[..., Any], arguments: Any) -> Inferred:
         """Run `function(arguments)`, with a fake for each tensor in `arguments`."""

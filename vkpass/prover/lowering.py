@@ -147,6 +147,9 @@ def _record(
     if machine.sizes.shapes.take_fresh_symbols():
         raise Refusal("a size that depends on data is modelled only for operators")
     name = target if isinstance(target, str) else target.__name__
+    addresses = any("as_strided" in str(step.op) for step in recorder.steps)
+    if addresses and not ("as_strided" in name or target in generalized_scatters()):
+        raise Refusal(f"{name} computes a storage offset, which a stand-in would get wrong")
     is_query = target is getattr or name in _LAYOUT_QUERIES
     if not (recorder.steps or members(returned, torch.Tensor) or is_query):
         raise Refusal(f"what {name} does is not modelled")

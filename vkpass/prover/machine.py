@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.immutable_collections import immutable_list
 
 from vkpass.ops.declarations import Declarations
 from vkpass.prover.inference import Inference
 from vkpass.prover.memory import Memory
 from vkpass.prover.sizes import SYMBOLIC
 from vkpass.prover.terms import UNDEFINED, Term
-from vkpass.prover.values import Refusal, Tensor, substitute
+from vkpass.prover.values import PLAIN, Refusal, Tensor, substitute
 from vkpass.results import brief
+
+_AS_THEY_ARE = PLAIN | {bool, float}
+_LOADED = (Node, torch.Tensor, *SYMBOLIC)
 
 
 class Stream(Enum):
@@ -94,9 +98,11 @@ class Machine:
             kind = type(argument)
             if kind is Node:
                 return values[argument]
-            if kind is int:
+            if kind in _AS_THEY_ARE:
                 return argument
-            return substitute(argument, (Node, torch.Tensor, *SYMBOLIC), load_member)
+            if kind is immutable_list:
+                return [item if type(item) is int else load(item) for item in argument]
+            return substitute(argument, _LOADED, load_member)
 
         def load_member(member: Any) -> Any:
             if isinstance(member, Node):
@@ -110,8 +116,9 @@ class Machine:
             try:
                 if node.op in ("call_function", "call_method"):
                     args = [load(argument) for argument in node.args]
-                    literal = node.target in self.session.literal_keywords
-                    kwargs = {k: v if literal else load(v) for k, v in node.kwargs.items()}
+                    kwargs = node.kwargs
+                    if kwargs and node.target not in self.session.literal_keywords:
+                        kwargs = {name: load(argument) for name, argument in kwargs.items()}
                     values[node] = dispatch(self, node.target, args, kwargs)
                 elif node.op == "get_attr":
                     values[node] = self._attribute(module, str(node.target))

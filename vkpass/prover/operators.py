@@ -4,7 +4,6 @@ Everything that follows from the op and the layouts of its operands is worked ou
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.compat.inference import has_registered_effect
+from vkpass.compat.inference import UNSAFE_VIEW, has_registered_effect
 from vkpass.ops import effects
 from vkpass.prover import traits, views
 from vkpass.prover.inference import Inferred, Result
@@ -23,6 +22,8 @@ from vkpass.prover.sizes import SYMBOLIC, divide, tidy
 from vkpass.prover.terms import Term
 from vkpass.prover.values import PLAIN, Refusal, Tensor, members, signature, substitute
 
+aten = torch.ops.aten
+
 Plan = Callable[[Machine, list[Tensor]], Any]
 
 HONEST_OPS = "these ops touch only their arguments' elements, as their schemas and fakes say"
@@ -30,6 +31,7 @@ COLLECTIVES = "every rank runs the same graph, and these collectives finish in p
 
 
 def call_operator(machine: Machine, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    op = aten.view.default if op is UNSAFE_VIEW else op  # its schema hides that it is a view
     rule = _checked_rule(op, len(args), tuple(kwargs))
     bound = effects.bind(op, args, kwargs)
     if rule and (value := rule(machine, *bound.values())) is not NotImplemented:
@@ -53,9 +55,10 @@ def _checked_rule(op: Any, given: int, keywords: tuple[str, ...]) -> Callable[..
         or any(a.name not in keywords and not a.has_default_value() for a in left)
     ):
         raise Refusal(f"its arguments do not fit {schema_of(op)}")
-    if traits.name_of(op) in traits.UNMODELLED:
+    rule, name = views.RULES.get(str(op)), traits.name_of(op)
+    if name in traits.UNMODELLED or ("as_strided" in name and not (rule or traits.viewed_by(op))):
         raise Refusal(f"{op} changes or inspects a storage in a way that is not modelled")
-    return views.RULES.get(str(op))
+    return rule
 
 
 @dataclass
@@ -78,14 +81,19 @@ class _Site:
     def infer(self, machine: Machine) -> Inferred:
         if not schema_of(self.op).returns and effects.is_custom(self.op):
             return Inferred(None, {}, False)  # it needs no fake
-        return machine.session.inference.infer(lambda bound: self.op(**bound), self.bound)
+        # With a twin this only checks that the call is legal: the twin's call adds the guards.
+        guarded = traits.functional_twin(self.op) is None
+        return machine.session.inference.infer_operator(self.op, self.bound, guarded)
 
     def written(self) -> list[int]:
         if self.name in traits.WAITS:
             return [0]
         if not schema_of(self.op).is_mutable and self.bound.get("training") is False:
             return []  # batch norm, whose undeclared writes happen only in training
-        return [i for name in effects.written_arguments(self.op) for i in self.positions[name]]
+        names = effects.written_arguments(self.op)
+        if self.name in traits.UPDATE_STATISTICS and not names:
+            names = ("running_mean", "running_var")
+        return [i for name in names for i in self.positions[name]]
 
     def draws_random(self) -> bool:
         return self.name in traits.UNTAGGED_RANDOM or effects.draws_random(self.op, (), self.bound)
@@ -94,10 +102,7 @@ class _Site:
 def _plan(machine: Machine, site: _Site) -> Plan:
     if view := traits.viewed_by(site.op):
         return _view_copy(site, view)
-    twin = traits.functional_twin(site.op)
-    # With a twin, inference only checks that the call is legal. The twin's gives the layouts.
-    with machine.sizes.shapes.env.suppress_guards() if twin else nullcontext():
-        inferred = site.infer(machine)
+    inferred = site.infer(machine)
     results: list[Result] = members(inferred.results, Result)
     if site.name in traits.RELAYOUTS:
         return _relayout(inferred)
@@ -118,6 +123,7 @@ def _plan(machine: Machine, site: _Site) -> Plan:
         if _is_copy(site, results[0]):
             return _copy(results[0])
     opaque = _opaque(machine, site, inferred)
+    twin = traits.functional_twin(site.op)
     if twin is None or machine.session.declarations.is_stateful(site.op):
         return opaque
     return _through_twin(machine, site, twin, inferred, opaque)
@@ -137,6 +143,8 @@ def _view(site: _Site, results: Any) -> Plan:
 
     def plan(machine: Machine, operands: list[Tensor]) -> Any:
         machine.detaches |= detaches
+        if type(results) is Result:
+            return view_of(operands[results.operand or 0], results)
         return substitute(results, Result, lambda result: view_of(operands[result.operand], result))
 
     return plan
@@ -157,7 +165,7 @@ def _relayout(inferred: Inferred) -> Plan:
 def _view_copy(site: _Site, view: Any) -> Plan:
     def plan(machine: Machine, operands: list[Tensor]) -> Any:
         def packed(tensor: Tensor) -> Tensor:
-            return machine.call(torch.ops.aten.clone.default, tensor, memory_format=packing)
+            return machine.call(aten.clone.default, tensor, memory_format=packing)
 
         packing = torch.contiguous_format
         return substitute(machine.call(view, **{**site.bound, "self": operands[0]}), Tensor, packed)

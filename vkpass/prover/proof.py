@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.ops.declarations import Declarations
@@ -14,7 +15,7 @@ from vkpass.prover.machine import Machine, Session
 from vkpass.prover.memory import Memory
 from vkpass.prover.outcome import Outcome, compare, observe
 from vkpass.prover.regions import opaque_region
-from vkpass.prover.sizes import Sizes
+from vkpass.prover.sizes import SYMBOLIC, Sizes
 from vkpass.prover.values import Refusal
 from vkpass.results import brief
 
@@ -86,9 +87,9 @@ class _Attempt:
         """Refuses if there is no proof."""
         for constants_by_name in (False, True):
             old = self._run(self.before, "before", constants_by_name)
-            conditions = self.sizes.shapes.conditions()
+            conditions = self.sizes.conditions()
             new = self._run(after, "after", constants_by_name)
-            if added := set(self.sizes.shapes.conditions()).difference(conditions):
+            if added := set(self.sizes.conditions()).difference(conditions):
                 needed = _listed(set(map(str, added)))
                 raise Refusal(f"after the pass, the graph holds only for sizes with {needed}")
             if not (old.writes_constants or new.writes_constants):
@@ -134,7 +135,14 @@ class _Attempt:
         if conditions:
             lines.append(f"dynamic sizes satisfy {_listed(set(map(str, conditions)))}")
         if self.symbols:
-            lines.append("dynamic sizes stay in their traced ranges, which leave out 0 and 1")
+            lines.append("dynamic sizes stay in the ranges that they were traced with")
+        fixed = {
+            node.name
+            for node, value in zip(self.placeholders, self.traced, strict=True)
+            if node.users and not isinstance(value, (torch.Tensor, *SYMBOLIC))
+        }
+        if fixed:
+            lines.append(f"these inputs keep their example values: {_listed(fixed)}")
         if self.donated:
             donated = _listed({self.names[i] for i in self.donated})
             lines.append(f"nothing reads these donated inputs after the call: {donated}")

@@ -54,21 +54,28 @@ class Sizes:
 
     def __init__(self, example: Any) -> None:
         self._example = example
-        self._signs: dict[Size, bool] = {}
+        self._order: dict[tuple[Size, Size], bool] = {}
         self._hints: dict[Size, int] = {}
 
     @cached_property
     def shapes(self) -> PrivateShapes:
         return PrivateShapes(self._example)
 
+    @property
+    def are_static(self) -> bool:
+        """True while there is no symbol: none in the inputs, and none that depends on data."""
+        return self._example is None and not ("shapes" in vars(self) and self.shapes.has_symbols())
+
+    def conditions(self) -> list[Any]:
+        return [] if self.are_static else self.shapes.conditions()
+
     def at_most(self, low: Size, high: Size) -> bool:
         """True if low <= high at every size that the graph allows."""
-        gap = high - low
-        if type(gap) is int:
-            return gap >= 0
-        if gap not in self._signs:
-            self._signs[gap] = self._not_negative(tidy(gap))
-        return self._signs[gap]
+        if type(low) is int and type(high) is int:
+            return low <= high
+        if (low, high) not in self._order:
+            self._order[low, high] = self._not_negative(tidy(high - low))
+        return self._order[low, high]
 
     def _not_negative(self, gap: Size) -> bool:
         if type(gap) is int:
@@ -115,4 +122,4 @@ class Sizes:
 
     def assume(self, condition: torch.SymBool) -> None:
         self.shapes.assume(condition)
-        self._signs = {gap: known for gap, known in self._signs.items() if known}
+        self._order = {pair: known for pair, known in self._order.items() if known}

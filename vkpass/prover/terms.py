@@ -6,6 +6,7 @@ leaves the term as it is. `get` and `put` stand for every view and every write.
 
 from collections.abc import Hashable
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any
 
 from vkpass.prover.maps import IndexMap, Maps
@@ -14,6 +15,7 @@ from vkpass.prover.sizes import Size
 WINDOW = 24
 """How many of a buffer's latest writes the rules look at. It keeps the cost per write constant."""
 
+_SORTED = 8  # how many writes a new one may pass, each of which is then built anew
 _DEEPEST = 24  # nested rewrites; beyond it a term is left as it is, which only loses proofs
 
 
@@ -26,6 +28,8 @@ class Kind(Enum):
 
 UNDEFINED, APPLY, GET, PUT = Kind
 
+_partly_undefined = attrgetter("partly_undefined")
+
 
 class Term:
     __slots__ = ("children", "head", "kind", "length", "partly_undefined")
@@ -36,9 +40,7 @@ class Term:
         """The function of an APPLY, or the map of a GET or a PUT."""
         self.children = children
         self.length = length
-        self.partly_undefined: bool = kind is UNDEFINED or any(
-            [child.partly_undefined for child in children]  # noqa: C419 (a list is faster)
-        )
+        self.partly_undefined: bool = kind is UNDEFINED or any(map(_partly_undefined, children))
 
 
 class Terms:
@@ -152,7 +154,11 @@ class Terms:
         while rest.kind is PUT and len(kept) < WINDOW:
             if maps.disjoint(rest.head, where):
                 kept.append(rest)
-                if commutes and hint(rest.head.offset) > hint(where.offset):
+                if (
+                    commutes
+                    and len(kept) <= _SORTED
+                    and hint(rest.head.offset) > hint(where.offset)
+                ):
                     passed = len(kept)
             elif maps.locate(rest.head, where):
                 erased = True

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.ops.effects import is_collective, is_custom, written_arguments
+from vkpass.ops.effects import is_custom, written_arguments
 
 
 def _named(namespace: str, names: str) -> frozenset[str]:
@@ -58,8 +58,8 @@ RELAYOUTS = _named("aten", "t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims
 
 UNMODELLED = (
     _named("aten", "set_ set resize_ resize resize_as_ resize_as _resize_output_ _resize_output")
-    | _named("aten", "set_data is_set_to as_strided_ _reshape_alias_copy _lazy_clone")
-    | _named("prims", "resize as_strided_scatter")
+    | _named("aten", "set_data is_set_to _reshape_alias_copy _lazy_clone")
+    | _named("prims", "resize")
     | _named("inductor", "resize_storage_bytes_ _reinterpret_tensor _alloc_from_pool")
     | _named("inductor", "accumulate_grad_")
 )
@@ -72,6 +72,15 @@ CHECKS = _named(
     sym_constrain_range_for_size
     """,
 )
+
+UPDATE_STATISTICS = _named(
+    "aten",
+    """
+    _batch_norm_impl_index batch_norm_update_stats batch_norm_gather_stats
+    batch_norm_gather_stats_with_counts
+    """,
+)
+"""These write their running mean and variance, though their schemas do not say so."""
 
 UNTAGGED_RANDOM = _named("prims", "normal uniform inductor_random inductor_randint")
 """Inductor's prims ignore their seed when they are run eagerly, and use the global generator."""
@@ -151,7 +160,7 @@ def functional_twin(op: Any) -> Any:
     A custom op has none: that `foo_` and `foo` agree would be a guess.
     """
     written = written_arguments(op)
-    if not written or (is_custom(op) and not is_collective(op)):
+    if not written or op.namespace not in ("aten", "prims", "_c10d_functional"):
         return None
     name, arguments = name_of(op), schema_of(op).arguments
     if written == tuple(argument.name for argument in arguments if argument.is_out):

@@ -74,6 +74,7 @@ class Tensor:
 PLAIN = frozenset(
     {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+_SEQUENCES, _NUMBERS = (list, tuple), (bool, float, complex)
 
 
 class _Identity:
@@ -97,9 +98,12 @@ def signature(value: Any, tensors: list[Tensor]) -> Hashable:
         return value.layout
     if kind in PLAIN:
         return value
-    if isinstance(value, list | tuple):
-        return ("list", *[signature(item, tensors) for item in value])
-    if isinstance(value, bool | float | complex):
+    if isinstance(value, _SEQUENCES):
+        return (
+            "list",
+            *[item if type(item) is int else signature(item, tensors) for item in value],
+        )
+    if isinstance(value, _NUMBERS):
         return kind, repr(value)  # as 1 == 1.0 == True, and 0.0 == -0.0
     if isinstance(value, SYMBOLIC):
         return tidy(value) if kind is torch.SymInt else (kind, expression_of(value))
@@ -116,6 +120,8 @@ def substitute(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with `change` applied to each member of type `kind`, in the order of `signature`."""
     if isinstance(value, kind):
         return change(value)
+    if type(value) in PLAIN:
+        return value
     if isinstance(value, list):
         return [substitute(item, kind, change) for item in value]
     if isinstance(value, tuple):

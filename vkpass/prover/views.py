@@ -113,11 +113,6 @@ def _as_strided(
     return Tensor(tensor.storage, layout, offset)
 
 
-@_rule("aten._unsafe_view.default")
-def _unsafe_view(machine: Machine, tensor: Tensor, shape: Any) -> Tensor:
-    return machine.call(aten.view.default, tensor, shape)  # its schema hides that it is a view
-
-
 @_rule("aten.copy_.default")
 def copy_into(machine: Machine, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
     memory = machine.memory
