@@ -12,13 +12,14 @@ from torch.fx import GraphModule
 
 from vkpass import kernels
 from vkpass.capture.example import Example, meta_twin
-from vkpass.capture.snapshot import traced_value
+from vkpass.capture.snapshot import same_graph, traced_value
 from vkpass.checks.regions_inputs import largest_tensor, stored_elements, with_data
 from vkpass.checks.regions_replay import shows_in_whole_graph
 from vkpass.checks.regions_runner import Runner, examine_graphs, is_clean, undecided
 from vkpass.differ.borders import Border
 from vkpass.differ.cutting import Region
 from vkpass.differ.partition import Partition
+from vkpass.differ.pieces import Piece
 from vkpass.differ.remainder import remainder
 from vkpass.differ.walls import find_walls
 from vkpass.differ.windows import Window, Windows
@@ -109,6 +110,7 @@ class _Check:
         # Without a module, nothing says which of a function's arguments are its weights.
         weights = example.weights or frozenset(range(len(example.values)))
         self.walls = find_walls(partition, weights - example.domains.keys())
+        self._wall_results = {wall.result[0] for wall in self.walls.values()}
 
     def run(self) -> Evidence:
         partition, optional = self._partition, self._example.has_data
@@ -158,7 +160,12 @@ class _Check:
             declarations=settings.declarations,
             exact=settings.exact,
         )
-        return None if proof.proved else str(proof.reason)
+        # The prover may not know every op, but that is no matter where nothing else has changed.
+        if proof.proved or (
+            all(b.is_self_contained() for b in marked) and same_graph(before, after)
+        ):
+            return None
+        return str(proof.reason)
 
     def _test(self, group: list[Border]) -> list[tuple[Border, Evidence]]:
         """Run one of some equal regions. Returns those that are left in doubt."""
@@ -171,15 +178,18 @@ class _Check:
         # A sound rewrite may rely on its producers, as abs(relu(x)) -> relu(x) does.
         fed: dict[Hashable, list[Border]] = {}
         for border in group:
-            fed.setdefault(self._runner.key(border.piece(_PRODUCER_RINGS)), []).append(border)
+            fed.setdefault(self._runner.key(self._fed(border)), []).append(border)
         failing = []
         for number, borders in enumerate(fed.values()):
             tried = number < _MOST_WINDOWS and not group[0].doubt
-            if tried and is_clean(evidence := self._runner.run(borders[0].piece(_PRODUCER_RINGS))):
+            if tried and is_clean(evidence := self._runner.run(self._fed(borders[0]))):
                 self._record(evidence, borders)
             else:
                 failing += [(border, alone) for border in borders]
         return failing
+
+    def _fed(self, border: Border) -> Piece:
+        return border.piece(_PRODUCER_RINGS, self._wall_results)
 
     def _confirm(self, failing: list[tuple[Border, Evidence]]) -> None:
         """Judge each failing region in its window, the first of each kind before any second."""
@@ -191,25 +201,28 @@ class _Check:
                 self._unknown(f"{self._name(border)} was not run: {_reason(alone)}")
         if not suspects:
             return
-        regions = [border.region for border, _ in suspects]
-        windows = Windows(self._partition, self.walls, regions, self._example.donated)
+        closed = Windows(self._partition, self.walls, self._example.donated)
+        opened = closed.through_walls_between([border.region for border, _ in suspects])
         firsts = {id(alone): border for border, alone in reversed(suspects)}
         suspects.sort(key=lambda pair: firsts[id(pair[1])] is not pair[0])
+        budget = _MOST_WINDOWS
         for number, (border, alone) in enumerate(suspects):
             announce("confirming a failure", number, len(suspects))
-            why = "too many others were tried first"
             try:
-                if number < _MOST_WINDOWS:
-                    why = self._judge(border, alone, windows.around(border.region))
+                window = closed.around(border.region)
+                budget -= not self._runner.has_run(window.piece)
+                if budget >= 0 and self._runner.run(window.piece).refuted:
+                    window = opened.around(border.region)
+                why = self._judge(border, alone, window) if budget >= 0 else "too many others do"
             except Undecidable as reason:
                 why = str(reason)
-            if self._evidence.refuted:
-                return
             if why:
                 self._unknown(
                     f"{self._name(border)} differs when run alone "
                     f"({border.doubt or _reason(alone)}), but that is not confirmed: {why}"
                 )
+            if self._evidence.refuted or budget < 0:
+                return
 
     def _judge(self, border: Border, alone: Evidence, window: Window) -> str:
         """Record what a window shows. Returns why that settles nothing, or "" if it does."""

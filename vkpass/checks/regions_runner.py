@@ -60,8 +60,10 @@ class Runner:
     def key(self, piece: Piece) -> Hashable:
         numbers = [self._partition.input_numbers.get(old, -1) for old, _ in piece.inputs]
         domains = tuple(self._whole.domains.get(number) for number in numbers)
-        # The nodes of a window do not say which of them stand-ins replace.
-        return signature(self._partition, piece), domains, tuple(piece.stand_ins)
+        return signature(self._partition, piece), domains
+
+    def has_run(self, piece: Piece) -> bool:
+        return self.key(piece) in self._results
 
     def run(self, piece: Piece) -> Evidence:
         key = self.key(piece)

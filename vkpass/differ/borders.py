@@ -25,7 +25,8 @@ class Border:
         self._inside = set(region.nodes[0]), set(region.nodes[1])
         self.written = [self._written(which) for which in _SIDES]
         """On each side, the places of the inputs that the region may write."""
-        self.donated = {i for i in {*self.written[0], *self.written[1]} if self._is_dead(i)}
+        written = {*self.written[0], *self.written[1]}
+        self.donated = {i for i in written if self._is_dead(0, i) and self._is_dead(1, i)}
         self.handed_back: list[dict[int, int]] = [{}, {}]
         """On each side, the outputs that only this side leaves in one of the inputs."""
         self.copied: set[int] = set()
@@ -46,20 +47,15 @@ class Border:
         inputs = enumerate(self.region.inputs)
         return [number for number, pair in inputs if side.buffers[pair[which]] in buffers]
 
-    def _is_dead(self, number: int) -> bool:
-        """True if neither graph, nor its caller, looks at an input again."""
-        for which, side in enumerate(self.partition.sides):
-            buffer, nodes = (
-                side.buffers[self.region.inputs[number][which]],
-                self.region.nodes[which],
-            )
-            owners = self.partition.input_buffers[which].get(buffer, ())
-            if any(owner not in self._graph_donated for owner in owners):
-                return False
-            outside = (p for p in reversed(side.touches[buffer]) if p not in self._inside[which])
-            if next(outside, NONE) > (nodes[0] if nodes else NONE):
-                return False
-        return True
+    def _is_dead(self, which: int, number: int) -> bool:
+        """True if neither one side's graph nor its caller looks at an input again."""
+        side, nodes = self.partition.sides[which], self.region.nodes[which]
+        buffer = side.buffers[self.region.inputs[number][which]]
+        owners = self.partition.input_buffers[which].get(buffer, ())
+        if any(owner not in self._graph_donated for owner in owners):
+            return False
+        outside = (p for p in reversed(side.touches[buffer]) if p not in self._inside[which])
+        return next(outside, NONE) <= (nodes[0] if nodes else NONE)
 
     def _sharers(self, which: int, number: int) -> tuple[list[int], list[int]]:
         """The inputs, and the outputs, that share the storage of an output."""
@@ -97,11 +93,13 @@ class Border:
         pair = self.region.outputs[number]
         inputs, outputs = self._sharers(which, number)
         if len(inputs) == len(outputs) == 1 and inputs[0] in self.written[which]:
+            dead = self._is_dead(1 - which, inputs[0])
             base = self._value(which, self.region.inputs[inputs[0]])
-            if layout_key(base) == layout_key(self._value(which, pair)):
+            if dead and layout_key(base) == layout_key(self._value(which, pair)):
                 self.handed_back[which][number] = inputs[0]
                 self.donated.add(inputs[0])
                 return True
+            return False
         for other, side in enumerate(self.partition.sides):
             writers = side.writers.get(side.buffers[pair[other]], ())
             if writers and writers[-1] > pair[other] and writers[-1] not in self._inside[other]:
@@ -118,8 +116,19 @@ class Border:
                     if is_plain(value) and not _fills_storage(value):
                         self.doubt = "it may reach memory outside its inputs"
 
-    def piece(self, depth: int = 0) -> Piece:
-        """The region, behind up to `depth` rings of the surviving nodes that feed it."""
+    def is_self_contained(self) -> bool:
+        """True if the marker is right whatever the nodes before and after the region may do."""
+        if self.copied or self.donated or self.doubt:
+            return False
+        for side, nodes in zip(self.partition.sides, self.region.nodes, strict=True):
+            among = side.entries[nodes[0] : nodes[-1]] if nodes else []
+            # Only the labels of torch's own functions and of operators have a dot.
+            if any(entry.is_op and "." not in entry.op for entry in among):
+                return False
+        return True
+
+    def piece(self, depth: int = 0, stops: Collection[int] = ()) -> Piece:
+        """The region, behind up to `depth` rings of the nodes that feed it, short of `stops`."""
         partition = self.partition
         nodes = set(self._inside[0]), set(self._inside[1])
         inputs: list[Pair] = []
@@ -128,8 +137,8 @@ class Border:
             if pair in inputs or (pair[0] in nodes[0] and pair[1] in nodes[1]):
                 continue
             several = isinstance(self._value(0, pair), SEVERAL)
-            near = (ring < depth or several) and self._is_plain_producer(pair)
-            if near or is_constant(partition, pair):
+            near = (ring < depth or several) and pair[0] not in stops
+            if (near and self._is_plain_producer(pair)) or is_constant(partition, pair):
                 nodes[0].add(pair[0])
                 nodes[1].add(pair[1])
                 queue += [(operand, ring + 1) for operand in partition.matching.operands(*pair)]

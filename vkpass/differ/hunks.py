@@ -97,14 +97,14 @@ def _regions(matching: Matching) -> list[Region]:
 
 def _drop_common_allocations(matching: Matching, region: Region) -> None:
     """Nothing matches a buffer that only changed nodes use, yet it is no part of the change."""
-    sources = [
-        [(side.keys[p], p) for p in nodes if side.entries[p].is_op and not side.entries[p].operands]
-        for side, nodes in zip(matching.sides, region.nodes, strict=True)
-    ]
-    same = [key for key, _ in sources[0]] == [key for key, _ in sources[1]]
-    if same and all(len(nodes) > len(sources[0]) == 1 for nodes in region.nodes):
-        for nodes, ((_, position),) in zip(region.nodes, sources, strict=True):
-            nodes.remove(position)
+    sides = list(zip(matching.sides, region.nodes, strict=True))
+    found = [[p for p in nodes if side.entries[p].allocates] for side, nodes in sides]
+    if all(len(nodes) > len(own) == 1 for own, nodes in zip(found, region.nodes, strict=True)):
+        (old,), (new,) = found
+        same_call = matching.before.keys[old] == matching.after.keys[new]
+        if same_call and all(map(matching.agree, matching.operands(old, new))):
+            region.nodes[0].remove(old)
+            region.nodes[1].remove(new)
 
 
 def place(matching: Matching, region: Region) -> str:

@@ -83,11 +83,10 @@ class Side:
         last_write: dict[int, int] = {}
         last_ordered = NONE
         for position, entry in enumerate(self.entries):
-            if entry.reads:
-                earlier = [last_write.get(buffers[operand], NONE) for operand in entry.operands]
-                earlier.append(last_ordered if entry.ordered else NONE)
-                if max(earlier) != NONE:
-                    follows[position] = earlier
+            earlier = [last_write.get(buffers[operand], NONE) for operand in entry.operands]
+            earlier.append(last_ordered if entry.ordered else NONE)
+            if max(earlier) != NONE:
+                follows[position] = earlier
             last_write.update((buffers[operand], position) for operand in entry.writes)
             last_ordered = position if entry.ordered else last_ordered
         return follows
@@ -159,7 +158,9 @@ class Matching:
         """Each operand of a pair with its last writer, and last the ordered node before it."""
         operands = self.operands(old, new)
         earlier, later = self.before.follows.get(old), self.after.follows.get(new)
-        if not (earlier or later):
+        # A view may move across a write, and cares for its operand's writer only at a seam.
+        unmoved = not self.before.entries[old].reads and all(map(self.agree, operands))
+        if unmoved or not (earlier or later):
             return zip(operands, repeat(NO_PAIR))
         nothing = [NONE] * (len(operands) + 1)
         order = zip(earlier or nothing, later or nothing, strict=True)
@@ -281,7 +282,8 @@ class _Search:
             while candidates and self.before.partner[old] == NONE:
                 self._offer(old, candidates.popleft())
             self._spread()
-        if len(call) > 1:  # two allocations have nothing in common but their call
+        # Two allocations or two constants have nothing in common but their call.
+        if len(call) > 1 and not self.before.entries[olds[0]].allocates:
             olds = [old for old in olds if self.before.partner[old] == NONE]
             news = [new for new in news if self.after.partner[new] == NONE]
             for pair in zip(olds, news, strict=False):

@@ -47,10 +47,14 @@ class Entry:
         return self.op not in _NOT_OPS
 
     @property
+    def allocates(self) -> bool:
+        return self.op in _ALLOCATIONS
+
+    @property
     def computes(self) -> bool:
         """False for a view, a copy or an allocation."""
         copy = self.copies and "(" not in self.op
-        return self.is_op and self.reads and not copy and self.op not in _ALLOCATIONS
+        return self.is_op and self.reads and not copy and not self.allocates
 
     @property
     def place(self) -> str | None:

@@ -17,7 +17,6 @@ from vkpass.differ.matcher import NO_PAIR, NONE, Matching, Side
 from vkpass.differ.outlines import Entry, live_outline
 from vkpass.differ.values import SEVERAL, layout_key, propagate, type_key
 from vkpass.ops.declarations import Declarations
-from vkpass.ops.effects import ALLOCATORS
 from vkpass.results import Undecidable
 
 
@@ -77,7 +76,7 @@ class Partition:
         if isinstance(one, GraphModule):
             return not (isinstance(other, GraphModule) and same_graph(one, other))
         several = isinstance(one, SEVERAL)
-        if not several and self.sides[0].entries[old].node.target not in ALLOCATORS:
+        if not several and not self.sides[0].entries[old].allocates:
             return False
         changed = [
             [side.partner[user] == NONE for user, _ in side.uses[position]]

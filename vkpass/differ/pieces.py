@@ -1,8 +1,9 @@
 """A part of both graphs, lifted out as two small graphs that take the same inputs."""
 
+from bisect import bisect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +19,13 @@ from vkpass.differ.partition import Partition
 from vkpass.differ.values import layout_key
 from vkpass.results import Undecidable
 
-StandIn = Callable[[Graph, int, dict[int, Node], list[Node]], Node]
-"""Adds nodes in the place of one. Gets the side, the nodes so far by position, and the inputs."""
+
+class StandIn(NamedTuple):
+    """Nodes to put in the place of one."""
+
+    kind: Hashable
+    add: Callable[[Graph, int, dict[int, Node], list[Node]], Node]
+    """Gets the side, the nodes so far by position, and the inputs."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ def signature(partition: Partition, piece: Piece) -> Hashable:
         tuple(probe.copied for probe in piece.probes),
         frozenset(piece.donated),
         tuple(subgraphs),
+        tuple((bisect(nodes[0], old), each.kind) for (old, _), each in piece.stand_ins.items()),
+        tuple(bisect(nodes[0], probe.at[0]) for probe in piece.probes),
     )
 
 
@@ -83,7 +91,7 @@ def extract(partition: Partition, piece: Piece) -> tuple[GraphModule, GraphModul
 
 def _extract(partition: Partition, piece: Piece, which: int) -> GraphModule:
     entries, graph = partition.sides[which].entries, Graph()
-    stand_ins = {pair[which]: make for pair, make in piece.stand_ins.items()}
+    stand_ins = {pair[which]: each.add for pair, each in piece.stand_ins.items()}
     made: dict[int, Node] = {}
     inputs = []
     for pair in piece.inputs:

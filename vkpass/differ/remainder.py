@@ -66,9 +66,12 @@ def _mark(
     call = graph.call_function(marker, (key, inputs), options)
     results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(border.results))]
     # The test did not compare these, so each side gets other garbage, which no proof can use.
-    if clobbered := [inputs[i] for i in border.written[which] if i in border.donated]:
-        garbage = {"results": (), "writes": tuple(range(len(clobbered))), "ordered": False}
-        graph.call_function(marker, (f"garbage {key} {which}", clobbered), garbage)
+    for number in sorted(border.donated):
+        like = {"results": (border.partition.values[0][border.region.inputs[number][0]],)}
+        both = [graph.call_function(marker, ((key, number, w), []), like) for w in (0, 1)]
+        if number in border.written[which]:
+            garbage = graph.call_function(operator.getitem, (both[which], 0))
+            graph.call_function(torch.ops.aten.copy_.default, (inputs[number], garbage))
     for output, home in border.handed_back[which].items():
         graph.call_function(torch.ops.aten.copy_.default, (inputs[home], results[output]))
         results[output] = inputs[home]

@@ -19,7 +19,7 @@ from vkpass.differ.matcher import NONE, Pair, Side
 from vkpass.differ.outlines import Entry
 from vkpass.differ.partition import Partition, callee
 from vkpass.differ.values import SEVERAL
-from vkpass.ops.effects import ALLOCATORS, is_custom
+from vkpass.ops.effects import is_custom
 
 LARGE_WEIGHT = 1 << 20
 
@@ -112,7 +112,7 @@ def _wall(partition: Partition, node: Pair, weights: list[int]) -> Wall | None:
 def _is_blank(side: Side, operand: int, reader: int) -> bool:
     """True for memory that nothing has written yet, such as the destination of a product."""
     first_write = side.writers.get(side.buffers[operand], [reader])[0]
-    return side.entries[operand].node.target in ALLOCATORS and first_write >= reader
+    return side.entries[operand].allocates and first_write >= reader
 
 
 def _result(partition: Partition, node: Pair) -> Pair | None:

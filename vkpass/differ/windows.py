@@ -43,20 +43,25 @@ class Window:
 
 
 class Windows:
+    """Makes windows. They reach through the walls at the positions `opened`."""
+
     def __init__(
         self,
         partition: Partition,
         walls: dict[int, Wall],
-        failing: Sequence[Region],
         donated: Collection[int],
+        opened: Collection[int] = (),
     ) -> None:
         self._partition, self._walls, self._donated = partition, walls, donated
-        self._open: set[int] = set()
-        # A change on one side of a wall may make up for one on the other, as when a scale moves.
-        seeds = [sorted({p for region in failing for p in region.nodes[w]}) for w in (0, 1)]
-        outputs = [pair for region in failing for pair in region.outputs]
-        reached = {pair[0] for pair, _ in self._ends(seeds, outputs)}
-        self._open = reached & {wall.node[0] for wall in self._cones(seeds)[1]}
+        self._open = opened
+
+    def through_walls_between(self, regions: Sequence[Region]) -> "Windows":
+        """A change on one side of a wall may make up for one on the other, as when a scale moves."""
+        seeds = [sorted({p for region in regions for p in region.nodes[w]}) for w in (0, 1)]
+        outputs = [pair for region in regions for pair in region.outputs]
+        after_one = {pair[0] for pair, _ in self._ends(seeds, outputs)}
+        before_one = {wall.node[0] for wall in self._cones(seeds)[1]}
+        return Windows(self._partition, self._walls, self._donated, after_one & before_one)
 
     def around(self, region: Region) -> Window:
         partition = self._partition
@@ -195,7 +200,7 @@ class Windows:
             args = made[operand[which]], traced_size(result.shape[-1]), result.dtype
             return _deliver(graph, wall, which, made, graph.call_function(selection_product, args))
 
-        return make
+        return StandIn((wall.operand, layout_key(result)), make)
 
 
 def _is_thinned(wall: Wall) -> bool:
@@ -207,7 +212,7 @@ def _source(wall: Wall, number: int, silenced: bool) -> StandIn:
         op = aten.zeros_like.default if silenced else aten.clone.default
         return _deliver(graph, wall, which, made, graph.call_function(op, (inputs[number],)))
 
-    return make
+    return StandIn((number, silenced), make)
 
 
 def _deliver(graph: Graph, wall: Wall, which: int, made: dict[int, Node], value: Node) -> Node:
