@@ -20,8 +20,8 @@ from vkpass.compat.rewriting import can_auto_functionalize, prefers_v2
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.base import Pass
-from vkpass.passes.support.builder import Builder, tensors_in
-from vkpass.passes.support.effects import named_arguments, nodes_in, value
+from vkpass.passes.support.builder import Builder
+from vkpass.passes.support.effects import named_arguments, nodes_in, tensors_in, value
 from vkpass.passes.support.memory import Memory, Storage, overlaps_another_argument
 from vkpass.passes.support.twins import functional_twin, out_names
 from vkpass.passes.support.versions import Versions

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from vkpass.compat.core import FakeTensor, FakeTensorMode, OpOverload, pytree, schema_of, storage_id
+from vkpass.compat.core import FakeTensor, FakeTensorMode, OpOverload, pytree, schema_of
 from vkpass.compat.rewriting import EAGER_ARGUMENTS_KEY, inferring, size_expression
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.passes.support import layouts
@@ -19,6 +19,8 @@ from vkpass.passes.support.effects import (
     is_understood,
     is_unpacking,
     op_of,
+    storages_of,
+    tensors_in,
     value,
 )
 from vkpass.passes.support.views import ALLOCATORS, VIEW_OF_SCATTER, viewed
@@ -35,12 +37,6 @@ _PROVENANCE = (
     "seq_nr",
     "custom",
 )
-
-
-def tensors_in(result: Any) -> list[Tensor]:
-    if isinstance(result, Tensor):
-        return [result]
-    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
 
 
 class Builder:
@@ -151,6 +147,8 @@ class Builder:
 
     def _adopt(self, tensor: Tensor) -> Tensor:
         """Tracing with real tensors gives each value a fake mode of its own."""
+        if tensor.layout != torch.strided:
+            return tensor
         with inferring(self._mode):
             return _laid_out_like(tensor)
 
@@ -166,8 +164,7 @@ def _values(args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def shares_storage(node: Node, source: Node) -> bool:
-    storages = {storage_id(t) for t in tensors_in(value(source))}
-    return all(storage_id(t) in storages for t in tensors_in(value(node)))
+    return storages_of([node]) <= storages_of([source])
 
 
 def _is_stale(node: Node) -> bool:

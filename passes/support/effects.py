@@ -1,6 +1,7 @@
 """What a node may do besides computing its value. Anything unknown may do everything."""
 
 import operator
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,9 @@ from vkpass.compat.core import (
     COND,
     TRITON_FUNCTIONAL,
     OpOverload,
+    pytree,
     schema_of,
+    storage_id,
 )
 from vkpass.compat.triton_nodes import is_launch, writes_through_pointers, written_by
 
@@ -34,6 +37,17 @@ _BATCH_NORMS = frozenset(
 
 def value(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        return [result]
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def storages_of(nodes: Iterable[Node]) -> set[int]:
+    tensors = (tensor for node in nodes for tensor in tensors_in(value(node)))
+    return {storage_id(tensor) for tensor in tensors if tensor.layout == torch.strided}
 
 
 def nodes_in(argument: Any) -> list[Node]:
@@ -162,7 +176,14 @@ def _is_analysable(launch: Node) -> bool:
 
 
 def _is_pure_branch(branch: Any) -> bool:
+    """True if it has no effect and returns none of the memory that it is given."""
     module = getattr(branch.graph.owning_module, branch.target, None)
-    return isinstance(module, GraphModule) and all(
-        node.op in ("placeholder", "output") or is_pure(node) for node in module.graph.nodes
+    if not isinstance(module, GraphModule):
+        return False
+    *nodes, output = module.graph.nodes
+    given = [node for node in nodes if node.op in ("placeholder", "get_attr")]
+    return (
+        all("val" in node.meta for node in output.all_input_nodes)
+        and storages_of(given).isdisjoint(storages_of(output.all_input_nodes))
+        and all(node.op == "placeholder" or is_pure(node) for node in nodes)
     )

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vkpass.compat.core import OpOverload, storage_id
+from vkpass.compat.core import COND, OpOverload, storage_id
 from vkpass.passes.support import layouts
-from vkpass.passes.support.builder import Builder, shares_storage, tensors_in
+from vkpass.passes.support.builder import Builder, shares_storage
 from vkpass.passes.support.effects import (
     is_understood,
     is_unpacking,
     mutable_names,
     nodes_in,
     reaches_any_memory,
+    storages_of,
+    tensors_in,
     value,
 )
 from vkpass.passes.support.views import RESHAPES, returns_alias, viewed
@@ -46,6 +48,11 @@ class Memory:
             self._place(node)
             if self._is_untracked(node):
                 self._make_opaque([node, *node.all_input_nodes])
+        strided = builder.graph.find_nodes(op="call_function", target=aten.as_strided.default)
+        if any(self._is_untracked(node) for node in strided):
+            # It may read the gaps of a tensor, which scatters and wrappers hand on.
+            roots = [storage.root for storage in self._storages.values()]
+            self._make_opaque([root for root in roots if not _is_whole(value(root))])
         if any(reaches_any_memory(node) for node in builder.graph.nodes):
             self._make_opaque([node for node, s in self._storages.items() if s.is_callers])
 
@@ -78,6 +85,8 @@ class Memory:
         source = viewed(node)
         if source is not None and source in self and shares_storage(node, source):
             self._storages[node] = self[source]
+        elif isinstance(value(node), Tensor) and value(node).layout != torch.strided:
+            self._storages[node] = Storage(node, opaque=True)
         elif isinstance(value(node), Tensor):
             # Inputs can share memory with each other, and so can the results of one op.
             if node.op in ("placeholder", "get_attr"):
@@ -94,7 +103,8 @@ class Memory:
             return True
         if node.op != "call_function":
             return not is_understood(node) or _is_exotic(value(node))
-        if not is_understood(node) or any("val" not in n.meta for n in node.all_input_nodes):
+        operands = nodes_in(node.args[3]) if node.target is COND else node.all_input_nodes
+        if not is_understood(node) or any("val" not in operand.meta for operand in operands):
             return True
         if not isinstance(node.target, OpOverload):
             return not is_unpacking(node) and _aliases_an_input(node)
@@ -118,9 +128,8 @@ class Memory:
             if node in self:
                 self[node].opaque = True
             elif _is_several(node):
-                for tensor in tensors_in(value(node)):
-                    key = (_producer(node), storage_id(tensor))
-                    self._roots.setdefault(key, Storage(node)).opaque = True
+                for storage in storages_of([node]):
+                    self._roots.setdefault((_producer(node), storage), Storage(node)).opaque = True
 
 
 def overlaps_another_argument(memory: Memory, tensors: list[Node], others: Any) -> bool:
@@ -147,13 +156,16 @@ def _is_several(node: Node) -> bool:
     return isinstance(value(node), list | tuple | dict)
 
 
+def _is_whole(result: Any) -> bool:
+    return isinstance(result, Tensor) and not _is_exotic(result) and layouts.is_whole(result)
+
+
 def _is_exotic(result: Any) -> bool:
     return any(t.layout != torch.strided or t.is_conj() or t.is_neg() for t in tensors_in(result))
 
 
 def _aliases_an_input(node: Node) -> bool:
-    inputs = {storage_id(t) for n in node.all_input_nodes for t in tensors_in(value(n))}
-    return any(storage_id(t) in inputs for t in tensors_in(value(node)))
+    return not storages_of([node]).isdisjoint(storages_of(node.all_input_nodes))
 
 
 def _is_known_copy(node: Node) -> bool:

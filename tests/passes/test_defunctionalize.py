@@ -145,6 +145,14 @@ def test_a_copy_does_not_rely_on_the_traced_offset():
     assert "bump" in p.calls(p.apply(gm, [x], Defunctionalize()))
 
 
+def test_a_copy_keeps_the_gaps_that_a_later_view_reads():
+    def program(x):
+        new = p.v1(p.bump, x=x)[1]
+        return new.slice_scatter(x[:1], 0, 0, 1).as_strided((9,), (1,), 1)
+
+    assert "bump" in calls_after(program, p.grid(5, 8, start=1)[1:, 2:])
+
+
 def test_a_wrapper_that_is_used_whole_stays():
     gm = p.trace(lambda x: p.v1(p.bump, x=x)[1], p.grid())
     wrapper = next(node for node in gm.graph.nodes if node.op == "call_function")

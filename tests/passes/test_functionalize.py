@@ -90,6 +90,27 @@ def test_what_has_no_safe_functional_form_stays(program, version):
     assert p.leaves_alone(Functionalize(version), program, p.grid())
 
 
+def test_writes_around_a_cond():
+    def program(x):
+        y = x + 1
+        p.bump(y)
+        z = torch.cond(x.sum() > 0, lambda y: y.cos(), lambda y: y.sin(), (y,))
+        p.bump(z)
+        return z
+
+    assert "bump" not in p.calls(p.after(program, [p.grid()], Functionalize()))
+
+
+def test_a_sparse_tensor_is_left_alone():
+    def program(x):
+        y = x + 1
+        p.bump(y)
+        return x.to_sparse().mul_(2).to_dense() + y
+
+    names = p.calls(p.after(program, [p.grid()], Functionalize(), mode="real"))
+    assert "mul_" in names and "bump" not in names
+
+
 def test_inputs_that_share_memory_stay_in_place():
     x = p.grid()
     assert p.leaves_alone(Functionalize(), lambda a, b: (p.bump(a), b * 2), x[:3], x[1:])

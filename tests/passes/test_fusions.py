@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -138,3 +140,37 @@ def test_a_write_between_the_two_is_refused(wrap):
 
     x, _, _, scale = arguments()
     assert p.leaves_alone(FuseActQuant(), program, x, scale)
+
+
+def near_miss(seed):
+    """A producer and its quantisation, with odd layouts, shared tensors and stray uses."""
+    rng = random.Random(seed)
+    layouts = [lambda x: x, lambda x: x, lambda x: x + 1, lambda x: x.t().contiguous().t()]
+    layouts += [lambda x: x.repeat(2, 2)[1:5, 3:11], lambda x: x[:1].expand(4, 8), torch.rand_like]
+    strays = [lambda x: None] * 6 + [lambda x: x, lambda x: x * 2, lambda x: x[0], p.bump]
+    producer, is_shared = rng.choice(list(PRODUCERS)), rng.random() < 0.2
+    first, second = rng.choices(layouts, k=2)
+    early, middle, late = ((rng.choice(strays), rng.randrange(4)) for _ in range(3))
+
+    def program(x, residual, weight, scale):
+        x = first(x)
+        residual = x if is_shared else second(residual)
+        seen = [early[0]((x, residual, weight, scale)[early[1]])]
+        y = producer(x, residual, weight)
+        seen.append(middle[0]((x, residual, y, scale)[middle[1]]))
+        result = quantised(y, scale)
+        return result, *seen, late[0]((x, residual, y, weight)[late[1]])
+
+    return program
+
+
+def test_near_misses_keep_their_behaviour():
+    fused = 0
+    for seed in range(80):
+        program = near_miss(seed)
+        try:
+            program(*arguments())
+        except RuntimeError:  # a write to an expanded tensor
+            continue
+        fused += "static_fp8_quant" not in fused_calls(program, arguments(), 1 + seed % 2)
+    assert fused > 30

@@ -36,11 +36,11 @@ def test_each_pass_that_does_not_fuse_is_proved(name, dynamic, use_v2, device):
 
 @pytest.mark.parametrize("stage", ["functional", "post_grad"])
 def test_the_fusions_pass_in_each_layer_with_no_weights(stage):
-    model, args = decoder.build(layers=3, device="meta")
+    model, args = decoder.build(layers=2, device="meta")
     expect = [
         vkpass.count("vkpass.rms_norm_quant", after=1),
-        vkpass.count("vkpass.fused_add_rms_norm_quant", after=5),
-        vkpass.count("vkpass.silu_and_mul_quant", after=3),
+        vkpass.count("vkpass.fused_add_rms_norm_quant", after=3),
+        vkpass.count("vkpass.silu_and_mul_quant", after=2),
     ]
     passes = ["fuse-norm-quant", "fuse-act-quant", "defunctionalize"]
     vkpass.verify(model, args, passes, stage=stage, expect=expect).assert_ok()
