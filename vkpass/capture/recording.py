@@ -16,6 +16,7 @@ from vkpass.capture.snapshot import attribute, attribute_paths, snapshot
 from vkpass.compat import patterns, pipeline
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.compat.inductor import is_pattern_pass
+from vkpass.results import Finding, Kind, Undecidable, Verdict
 
 
 @dataclass
@@ -102,6 +103,17 @@ class Recorder:
         """Record what has changed since the last pass ended."""
         name = self._name() if self._running else f"{self.outside} ({when})"
         self._record(name, even_unchanged=False)
+
+    def record_copy(self, name: str, make: Callable[[GraphModule], GraphModule]) -> None:
+        """Record a pass that leaves this graph behind, and whose result `make` builds from it."""
+        edit = self._begin(name)
+        try:
+            edit.after = make(edit.before)
+        except Undecidable as reason:
+            edit.crash = Finding(Kind.NOT_CHECKED, str(reason), Verdict.UNKNOWN)
+        except Exception as error:
+            edit.crash = internal_fault(error)
+        self.edits.append(edit)
 
     def matcher(self, matcher: Any, subject: Any, call: Callable[[], Any]) -> Any:
         if not self.follows(subject):

@@ -63,6 +63,9 @@ class Listener(Protocol):
     def partition(self, call: Callable[[], Any]) -> Any:
         """The joint stage and the split into a forward and a backward module."""
 
+    def freeze(self, module: GraphModule, call: Callable[[], Any]) -> Any:
+        """Under `freezing`, the parameters of the joint graph become its constants."""
+
     def generate(self, call: Callable[[], Any]) -> Any:
         """Post-grad passes and code generation, before any CUDA graph wraps the code."""
 
@@ -101,6 +104,9 @@ def passes_routed(listener: Listener) -> Iterator[None]:
     def on_stage(stage: str, call: Callable[[], Any], module: Any, *_: Any, **__: Any) -> Any:
         return listener.stage(stage, module, call)
 
+    def on_freeze(call: Callable[[], Any], module: Any, *_: Any, **__: Any) -> Any:
+        return listener.freeze(module, call)
+
     def on_plain(name: str, call: Callable[[], Any], subject: Any, *_: Any, **__: Any) -> Any:
         return listener.graph_pass(name, subject, call, None)
 
@@ -114,7 +120,8 @@ def passes_routed(listener: Listener) -> Iterator[None]:
         (cache, "iterate_over_candidates", lambda *_, **__: iter(())),
         (observer, "apply_graph_pass", on_observed),
         (observer, "apply_gm_pass", on_observed),
-        (driver, "min_cut_rematerialization_partition", _passing(listener.partition)),
+        (driver, "partition_fn", _passing(listener.partition)),
+        (private("torch._inductor.freezing"), "replace_params_with_constants", on_freeze),
         (driver, "fx_codegen_and_compile", _passing(listener.generate)),
         *((driver, f, functools.partial(on_stage, stage)) for f, stage in _STAGES.items()),
     ]

@@ -18,6 +18,7 @@ from vkpass.capture.snapshot import placeholders
 from vkpass.compat import patterns, pipeline
 from vkpass.integrations.watching import lowerings
 from vkpass.integrations.watching.inputs import Call, InputNames
+from vkpass.integrations.watching.partitions import rejoined
 from vkpass.results import Finding
 
 
@@ -172,8 +173,7 @@ class Compilation:
     def _begin_inner(self, module: GraphModule, backward: bool) -> Track:
         joint = self._joint
         if joint and joint.recorder.follows(module):  # an inference graph is not partitioned
-            joint.recorder.outside = "compile_fx"
-            joint.recorder.catch_up("after the joint passes")
+            joint.recorder.catch_up("before the post-grad passes")
             joint.visible = pipeline.callers_outputs(joint=False)
         role = "backward" if backward else "forward"
         known = joint.recorder.latest if joint and joint.recorder.follows(module) else None
@@ -257,7 +257,25 @@ class Compilation:
         return recorder.run(": ".join(filter(None, [name, name_of(hook)])), users, own=False)
 
     def partition(self, call: Callable[[], Any]) -> Any:
-        return call()
+        halves = call()
+        if threading.get_ident() == self._thread and self._joint:
+            recorder = self._joint.recorder
+            recorder.record_copy("partitioner", lambda joint: rejoined(joint, *halves))
+        return halves
+
+    def freeze(self, module: GraphModule, call: Callable[[], Any]) -> Any:
+        """The graph takes fewer inputs from here on, so it starts a track of its own."""
+        joint = self._joint
+        if threading.get_ident() != self._thread or not (joint and joint.recorder.follows(module)):
+            return call()
+        joint.recorder.catch_up("before freezing")
+        with self._contained():
+            joint.call = Call.at_compile_time(joint.recorder, self._given or (), self.names)
+        result = call()
+        self._joint = Track("joint", Recorder(module, "frozen"), visible=joint.visible)
+        self._joint.recorder.outside = "freezing"
+        self._fresh.append(self._joint)
+        return result
 
     def generate(self, call: Callable[[], Any]) -> Any:
         compiled = call()

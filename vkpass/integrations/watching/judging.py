@@ -189,7 +189,9 @@ class TrackJudge:
         judge = Judge(replace(settings, trials=trials), differentiate, guards_are_checked=True)
         step = judge(edit, example)
         # A graph may hand unwritten memory to the next one, and only that one knows if it matters.
-        self.inherited += [f for f in judge.inherited if f.kind != Kind.UNINITIALISED]
+        # A pre-grad pass may replace an op that breaks its word, before anything relies on that.
+        if self._track.role != "pre_grad":
+            self.inherited += [f for f in judge.inherited if f.kind != Kind.UNINITIALISED]
         return step
 
     def _within_budget(self, edit: Edit, settings: Settings) -> Step:

@@ -1,0 +1,29 @@
+"""vLLM and transformers: without them a test is skipped, except in CI, where it fails."""
+
+import importlib
+import os
+
+import pytest
+
+from tests.cases import vllm_passes
+
+
+def _missing(reason):
+    if os.environ.get("CI", "").lower() in ("true", "1"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def need_vllm():
+    """vLLM's real passes, by name."""
+    try:
+        return vllm_passes.load()
+    except FileNotFoundError as error:
+        _missing(str(error))
+
+
+def need_transformers():
+    try:
+        return importlib.import_module("transformers")
+    except ImportError as error:
+        _missing(f"transformers cannot be imported: {error}")

@@ -1,0 +1,67 @@
+"""Compiles for the tests of `watch`, and passes to plant in them."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import compile_fx
+from torch._inductor.virtualized import V
+
+aten = torch.ops.aten
+
+
+@contextmanager
+def no_code_generation():
+    """Every pass runs, and the final graph is then interpreted: a C++ compile takes seconds."""
+
+    def inner(module, inputs, **options):
+        compile_fx.view_to_reshape(module)
+        with torch.no_grad():
+            fake_mode = compile_fx.fake_tensor_prop(module, inputs)
+        with V.set_fake_mode(fake_mode):
+            compile_fx._recursive_post_grad_passes(module, is_inference=options["is_inference"])
+        return make_boxed_func(torch.fx.Interpreter(module).run)
+
+    with (
+        mock.patch.object(compile_fx, "_compile_fx_inner", inner),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+def swap(old, new):
+    def swap_ops(graph):
+        for node in list(graph.nodes):
+            if node.target is old:
+                node.target = new
+
+    return swap_ops
+
+
+def sin_to_cos(graph):
+    swap(aten.sin.default, aten.cos.default)(graph)
+
+
+def commute(graph):
+    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        if all(isinstance(operand, torch.fx.Node) for operand in node.args):
+            node.args = node.args[::-1]
+
+
+def wave(x, y):
+    return x.sin() * y
+
+
+def waves(grad=False):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(4, 8, generator=generator).requires_grad_(grad) for _ in range(2)]
+
+
+def named(report, verdict):
+    return [step.name for step in report.steps if step.verdict == verdict]
+
+
+def step_named(report, part):
+    (step,) = [step for step in report.steps if part in step.name]
+    return step
