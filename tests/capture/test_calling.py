@@ -21,7 +21,7 @@ class GraphPass(custom_graph_pass.CustomGraphPass):
         return None
 
 
-class InferenceAware(custom_graph_pass.CustomInferenceAwareGraphPass):
+class InferenceAware(getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", GraphPass)):
     def __call__(self, graph, is_inference):
         if is_inference:
             spoil(graph)

@@ -15,7 +15,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 from vkpass.capture import registry
 from vkpass.compat.inductor import (
     CustomGraphModulePass,
-    CustomInferenceAwareGraphPass,
+    is_inference_aware,
     is_pattern_pass,
 )
 from vkpass.results import UsageError, brief
@@ -96,9 +96,8 @@ def _resolve(given: Any) -> NamedPass:
         raise UsageError(f"a pass should be a callable or a shipped name, not {given!r}")
     name = given if isinstance(given, str) else name_of(function)
     parameters = _parameters(function)
-    flagged = isinstance(function, CustomInferenceAwareGraphPass) or any(
-        p.name == "is_inference" and p.default is p.empty for p in parameters[1:]
-    )
+    flagged = any(p.name == "is_inference" and p.default is p.empty for p in parameters[1:])
+    flagged = flagged or is_inference_aware(function)
     wants_module = isinstance(function, _MODULE_PASSES) or _asks_for_module(parameters)
     return NamedPass(name, given, function, wants_module, flagged)
 
@@ -111,10 +110,8 @@ def name_of(function: Any) -> str:
         return name_of(function.func)
     if inspect.ismethod(function) and function.__name__ in ("apply", "__call__", "forward"):
         return name_of(function.__self__)
-    for label in ("__name__", "pass_name"):
-        if isinstance(name := getattr(function, label, None), str):
-            return name
-    return type(function).__name__
+    name = getattr(function, "pass_name" if is_pattern_pass(function) else "__name__", None)
+    return name if isinstance(name, str) else type(function).__name__
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

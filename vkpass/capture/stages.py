@@ -141,7 +141,9 @@ def capture(
             labels = result._compiled(tensors)
             if stage in _BACKENDS:
                 compiler.close()
-        if backward and not any(label.startswith(GRADIENT) for label in labels):
+        # With no weights a pre-grad graph is not run, so its outputs have no history.
+        blind = stage == "pre_grad" and not example.has_data
+        if backward and not blind and not any(label.startswith(GRADIENT) for label in labels):
             raise UsageError("backward=True, but no output has a gradient for any input")
         _number(result.graphs)
         yield result

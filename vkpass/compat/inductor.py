@@ -9,14 +9,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from vkpass.compat import patched, private
+from vkpass.compat import optional, patched, private
 from vkpass.results import UsageError
 
 config = private("torch._inductor.config")
 CustomGraphModulePass = private("torch._inductor.custom_graph_pass:CustomGraphModulePass")
-CustomInferenceAwareGraphPass = private(
-    "torch._inductor.custom_graph_pass:CustomInferenceAwareGraphPass"
-)
 _V = private("torch._inductor.virtualized:V")
 _guards = private("torch._guards")
 
@@ -178,6 +175,11 @@ def meta_tensors_taken_for_real() -> Iterator[None]:
 
 def sort_topologically(graph: Graph) -> None:
     private("torch._inductor.pattern_matcher:stable_topological_sort")(graph)
+
+
+def is_inference_aware(value: Any) -> bool:
+    kind = optional("torch._inductor.custom_graph_pass:CustomInferenceAwareGraphPass")
+    return kind is not None and isinstance(value, kind)
 
 
 def is_pattern_pass(value: Any) -> bool:
