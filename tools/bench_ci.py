@@ -50,9 +50,9 @@ class Run:
 
 
 def proportional_megabytes(pid: int) -> float:
-    """Of a process and its children. A page that they share counts once."""
+    """The heap of a process and its children. A page that they share counts once."""
     lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    own = next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+    own = next(int(line.split()[1]) for line in lines if line.startswith("Pss_Anon:")) / 1024
     parents = {path.parent.name: parent_of(path) for path in Path("/proc").glob("[0-9]*/stat")}
     children = [int(child) for child, parent in parents.items() if parent == pid]
     return own + sum(map(proportional_megabytes, children))

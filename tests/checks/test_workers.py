@@ -177,3 +177,9 @@ def test_the_other_ways_to_start(start):
 def test_bad_limits_are_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         Pool(abs, **options)
+
+
+def test_jobs_run_at_the_same_time():
+    meeting = multiprocessing.get_context("fork").Barrier(2)
+    with Pool(lambda _: meeting.wait(60), jobs=2) as pool:
+        assert sorted(results(pool, range(2))) == [0, 1]
