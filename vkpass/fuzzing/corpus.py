@@ -1,0 +1,74 @@
+"""Which program to try next. It depends only on the seed and on earlier results, in their order."""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import chain, zip_longest
+from typing import Any
+
+from vkpass.fuzzing.mutations import at_random, systematic
+from vkpass.fuzzing.preconditions import Preconditions
+from vkpass.fuzzing.printing import annotated_source
+from vkpass.fuzzing.probing import Probe
+from vkpass.fuzzing.program import Program
+
+MOST_CHANGES = 3
+
+_SINGLES_FIRST = 128
+_SINGLES_LATER = 0.65
+_MOST_CALLS = 40
+_MOST_PARENTS = 512
+_GIVE_UP_AFTER = 200
+_NOVELTY_WEIGHT, _FIRING_WEIGHT, _UNFIRED_NOVELTY_WEIGHT = 12.0, 1.0, 3.0
+
+
+class Corpus:
+    def __init__(
+        self,
+        origins: Sequence[Program],
+        custom_ops: Sequence[Any],
+        preconditions: Preconditions,
+        seed: int,
+    ) -> None:
+        self._custom_ops, self._preconditions = custom_ops, preconditions
+        self._rng = random.Random(seed)
+        streams = (systematic(origin, custom_ops) for origin in origins)
+        self._singles: Iterator[Program] = filter(None, chain.from_iterable(zip_longest(*streams)))
+        self._parents, self._weights = list(origins), [_FIRING_WEIGHT] * len(origins)
+        self._origins = len(origins)
+        self._seen = {hash(annotated_source(origin)) for origin in origins}
+        self._reached: set[Any] = set()
+        self._valid = 0
+
+    def next_program(self) -> Program | None:
+        """None once no new program turns up."""
+        for _ in range(_GIVE_UP_AFTER):
+            single = self._valid < _SINGLES_FIRST or self._rng.random() < _SINGLES_LATER
+            program = (next(self._singles, None) if single else None) or self._combination()
+            if program is None or not program.inputs or not 0 < len(program.calls) <= _MOST_CALLS:
+                continue
+            key = hash(annotated_source(program))
+            if key not in self._seen and self._preconditions.hold_for(program):
+                self._seen.add(key)
+                return program
+        return None
+
+    def _combination(self) -> Program | None:
+        [parent] = self._rng.choices(self._parents, self._weights)
+        return at_random(parent, self._custom_ops, self._rng)
+
+    def learn(self, result: Probe) -> None:
+        """Keep a program to change further, the more gladly if it took a pass somewhere new."""
+        assert result.program is not None
+        self._valid += 1
+        novel = not result.reached <= self._reached
+        self._reached |= result.reached
+        depth = len(result.program.changes)
+        if not 0 < depth < MOST_CHANGES or result.faults or not (novel or result.judged):
+            return
+        weight = _NOVELTY_WEIGHT if novel else _FIRING_WEIGHT
+        self._parents.append(result.program)
+        self._weights.append((weight if result.judged else _UNFIRED_NOVELTY_WEIGHT) / depth)
+        if len(self._parents) > _MOST_PARENTS:
+            changed = range(self._origins, len(self._parents))
+            dropped = min(self._rng.sample(changed, 2), key=self._weights.__getitem__)
+            del self._parents[dropped], self._weights[dropped]

@@ -1,0 +1,130 @@
+"""From a program that shows a fault to a reported step: confirm, shrink, and write the test."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vkpass.checks.workers import Failure
+from vkpass.fuzzing import shrinking
+from vkpass.fuzzing.job import Job
+from vkpass.fuzzing.laboratory import Laboratory
+from vkpass.fuzzing.preconditions import Preconditions
+from vkpass.fuzzing.printing import annotated_source
+from vkpass.fuzzing.probing import Confirmation, Fault, Probe, faults_of
+from vkpass.fuzzing.program import Program
+from vkpass.fuzzing.reproducers import write_reproducer
+from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, SIZES
+from vkpass.results import Counterexample, Finding, Kind, Report, Step, Verdict
+from vkpass.results.progress import announce
+
+FATAL = (Kind.HANG, Kind.PROCESS_DIED)
+_ATTEMPTS_AT_A_HANG = 6
+
+
+@dataclass
+class Find:
+    fault: Fault
+    program: Program
+    evidence: Confirmation | Failure
+
+    def as_step(self) -> tuple[Step, Finding]:
+        """The step of the real `verify` on the program, and its finding for this fault."""
+        if isinstance(self.evidence, Failure):
+            finding = self.evidence.finding()
+            return Step(self.fault.step, Verdict.CRASHED, [finding]), finding
+        step, finding = faults_of(Report.from_dict(self.evidence.report))[self.fault]
+        if finding.counterexample:
+            witness = self.evidence.witnesses.get(self.fault, {})
+            finding.counterexample.inputs = tuple(witness.values())
+        return step, finding
+
+
+def fatal_fault(job: Job, failure: Failure) -> Fault:
+    """A dead process cannot say which of several passes was running."""
+    names = ", ".join(dict.fromkeys(member.name for member in job.passes))
+    return Fault(names, failure.kind, Verdict.CRASHED)
+
+
+def confirmed(lab: Laboratory, program: Program, fault: Fault) -> Find | None:
+    evidence = lab.confirm(program)
+    if isinstance(evidence, Failure):
+        return Find(fault, program, evidence) if evidence.kind == fault.kind else None
+    if evidence and fault in faults_of(Report.from_dict(evidence.report)):
+        return Find(fault, program, evidence)
+    return None
+
+
+class _OutOfBudget(Exception):
+    pass
+
+
+class Shrinker:
+    """Holds the smallest program so far, so that running out of budget loses nothing."""
+
+    def __init__(
+        self,
+        lab: Laboratory,
+        preconditions: Preconditions,
+        fault: Fault,
+        *,
+        attempts: int,
+        seconds: float | None = None,
+    ) -> None:
+        self._lab, self._preconditions, self._fault = lab, preconditions, fault
+        self._budget = _ATTEMPTS_AT_A_HANG if fault.kind == Kind.HANG else attempts
+        self._spent = 0
+        self._deadline = time.monotonic() + (seconds or float("inf"))
+        self._trials: tuple[str, ...] = ALL_TRIALS
+
+    def smallest(self, program: Program) -> Find | None:
+        """The smallest program that is confirmed. `program` must have run."""
+        smaller = self._run(program, shrinking.STRUCTURE)
+        find = confirmed(self._lab, smaller, self._fault)
+        if find is None or not isinstance(find.evidence, Confirmation):
+            return find
+        # From here on the given inputs should show the fault, with no help from hard ones.
+        witness = find.evidence.witnesses.get(self._fault)
+        self._trials = (GIVEN, SIZES)
+        with suppress(_OutOfBudget):
+            smaller = self.still_fails(shrinking.with_values(smaller, witness or {})) or smaller
+        simpler = self._run(smaller, shrinking.VALUES)
+        if simpler is find.program:
+            return find
+        return confirmed(self._lab, simpler, self._fault) or find
+
+    def _run(self, program: Program, phases: tuple[shrinking.Phase, ...]) -> Program:
+        with suppress(_OutOfBudget):
+            for smaller in shrinking.shrink(program, phases, self.still_fails):
+                program = smaller
+        return program
+
+    def still_fails(self, program: Program) -> Program | None:
+        if self._spent >= self._budget or time.monotonic() > self._deadline:
+            raise _OutOfBudget
+        if not self._preconditions.hold_for(program):
+            return None
+        announce(f"shrinking: {len(program.calls)} calls", self._spent, self._budget)
+        untouched = None
+        if self._fault.kind in FATAL:  # the process that could tell the values will not live
+            untouched = self._lab.probe(program, (GIVEN,), with_passes=False)
+            if not isinstance(untouched, Probe) or untouched.program is None:
+                return None
+        result = self._lab.probe(program, self._trials)
+        self._spent += isinstance(result, Failure) or result.program is not None
+        if isinstance(result, Failure):
+            return untouched.program if untouched and result.kind == self._fault.kind else None
+        return result.program if self._fault in result.faults else None
+
+
+def attach(finding: Finding, find: Find, job: Job, folder: Path | None) -> list[str]:
+    """Put the program and its test file on a finding. Returns notes on what the file lacks."""
+    example = finding.counterexample = finding.counterexample or Counterexample(GIVEN, job.seed)
+    example.program = annotated_source(find.program)
+    if folder is None:
+        return []
+    path, gaps = write_reproducer(
+        folder, job, replace(find.program, values={}), find.fault, finding
+    )
+    example.reproducer, finding.reproduce = str(path), f"pytest {path}"
+    return [f"{gap} cannot be imported by name: fill in the marked line of {path}" for gap in gaps]

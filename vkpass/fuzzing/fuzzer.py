@@ -1,0 +1,158 @@
+"""`fuzz`: search the programs near a model for one that a pass gets wrong."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vkpass.capture.calling import name_of, resolve_passes
+from vkpass.capture.invocation import Invocation
+from vkpass.checks.verify import verify
+from vkpass.checks.workers import Failure
+from vkpass.differ import Count
+from vkpass.fuzzing import laboratory
+from vkpass.fuzzing.finds import attach, fatal_fault
+from vkpass.fuzzing.job import Job
+from vkpass.fuzzing.origins import programs_of
+from vkpass.fuzzing.reproducers import checked_folder
+from vkpass.fuzzing.search import Budget, Results, Search
+from vkpass.ops.declarations import Declarations, Domain, InputName
+from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
+from vkpass.results.progress import announce
+
+DEFAULT_PROGRAMS = 300
+_LARGEST_MODEL = 1 << 25
+
+
+class _Default(int):
+    """The default budget, which gives way to `seconds`."""
+
+
+def fuzz(
+    model: Any,
+    args: Sequence[Any],
+    passes: Any,
+    *,
+    programs: int | None = _Default(DEFAULT_PROGRAMS),
+    seconds: float | None = None,
+    jobs: int = 1,
+    timeout: float = laboratory.DEFAULT_TIMEOUT,
+    keep_going: bool = False,
+    reproducers: str | os.PathLike[str] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    stage: str = "aten",
+    dynamic: bool = False,
+    backward: bool = False,
+    exact: bool = False,
+    expect: Iterable[Count] = (),
+    allow_unchanged: bool | Iterable[str] = False,
+    seed: int = 0,
+    donated: Iterable[InputName] = (),
+    domains: Mapping[InputName, Domain] | None = None,
+    stateful: Iterable[Any] = (),
+    references: Mapping[Any, Callable[..., Any]] | None = None,
+    waive: Mapping[str, str] | Iterable[str] | None = None,
+) -> Report:
+    """Verify the passes on the model, then on near misses of it, and shrink what they get wrong.
+
+    It stops after `programs` valid programs, after `seconds`, or at the first miscompile unless
+    `keep_going`. The options from `kwargs` on are those of `verify`. See docs/fuzzing.md.
+    """
+    budget = _checked_budget(programs, seconds, jobs, timeout, keep_going)
+    folder = checked_folder(reproducers)
+    declarations = Declarations.checked(
+        donated=donated, domains=domains, stateful=stateful, references=references, waive=waive
+    )
+    members = resolve_passes(passes)
+    job = Job(model, members, stage, dynamic, backward, exact, seed, declarations)
+    options = {"kwargs": kwargs, "expect": expect, "allow_unchanged": allow_unchanged}
+    options |= {"stage": stage, "dynamic": dynamic, "backward": backward, "exact": exact}
+    options |= {"seed": seed, **vars(declarations)}
+    report, results = _verify_the_model(job, args, options, timeout), Results()
+    died = [f for f in report.findings if f.kind in (Kind.HANG, Kind.PROCESS_DIED)]
+    try:
+        if originals := [] if died else programs_of(job, args, kwargs, largest=_LARGEST_MODEL):
+            with laboratory.Laboratory(job, originals[0], jobs=jobs, timeout=timeout) as lab:
+                Search(job, lab, budget, results).run(originals)
+    except KeyboardInterrupt:
+        message = f"the search was interrupted after {results.figures['valid']} programs"
+        report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+    _add_results(report, results, job, folder)
+    return report
+
+
+def _checked_budget(
+    programs: Any, seconds: Any, jobs: Any, timeout: Any, keep_going: bool
+) -> Budget:
+    if isinstance(programs, _Default):
+        programs = int(programs) if seconds is None else None
+    elif programs is None and seconds is None:
+        raise UsageError("a search needs a budget: give programs or seconds")
+    for name, count in (("programs", 1 if programs is None else programs), ("jobs", jobs)):
+        if type(count) is not int or count < 1:
+            raise UsageError(f"{name} should be a positive integer, not {count!r}")
+    for name, span in (("seconds", 1 if seconds is None else seconds), ("timeout", timeout)):
+        if type(span) not in (int, float) or not span > 0:
+            raise UsageError(f"{name} should be a positive number, not {span!r}")
+    return Budget(programs, time.monotonic() + (seconds or math.inf), keep_going)
+
+
+def _verify_the_model(job: Job, args: Any, options: dict[str, Any], timeout: float) -> Report:
+    """In a worker, as every run of a pass is. This also checks the options."""
+    start = laboratory.start_method(job, Invocation(job.model, args, options["kwargs"]).tensors)
+    announce("verifying the model")
+    laboratory.warm_up(job.stage)
+
+    def attempt(passes: Any, **changes: Any) -> Any:
+        def work() -> Any:
+            try:
+                return verify(job.model, args, passes, **(options | changes)).to_dict()
+            except UsageError as error:
+                return str(error)
+
+        return laboratory.in_fresh_process(work, start, timeout)
+
+    outcome = attempt(job.passes)
+    if isinstance(outcome, str):
+        raise UsageError(outcome)
+    if not isinstance(outcome, Failure):
+        report = Report.from_dict(outcome)
+    else:
+        report = Report("", name_of(job.model), options={"stage": job.stage}, seed=job.seed)
+        blameless = {"allow_unchanged": True, "expect": ()}
+        if outcome.kind == Kind.INTERNAL or isinstance(attempt([id], **blameless), Failure):
+            report.findings.append(outcome.finding())
+        else:
+            name = fatal_fault(job, outcome).step
+            report.steps.append(Step(name, Verdict.CRASHED, [outcome.finding()]))
+    report.check = "fuzz"
+    return report
+
+
+def _add_results(report: Report, results: Results, job: Job, folder: Path | None) -> None:
+    fired_on_the_model = {step.name for step in report.steps if step.verdict != Verdict.UNCHANGED}
+    for find in results.finds.values():
+        step, finding = find.as_step()
+        step.graph, step.findings = "a nearby program", [finding]
+        step.verdict = find.fault.verdict
+        if find.program.changes:
+            step.notes.append(f"found where {'; '.join(find.program.changes)}")
+        else:
+            step.graph = "the model, shrunk"
+        finding.reproduce = "verify(program, ...), with the program above"
+        step.notes += attach(finding, find, job, folder)
+        report.steps.append(step)
+    failed = {fault.step for fault in results.finds}
+    for name, runs in results.judged.items():
+        if name not in failed:
+            report.steps.append(Step(name, Verdict.TESTED, graph="nearby programs", runs=runs))
+    searched = {part for name in (*results.judged, *failed) for part in (name, *name.split(": "))}
+    for name in report.must_fire:
+        if name in fired_on_the_model and name not in searched and not results.finds:
+            message = f"{name} fired on the model, but was judged on no program of the search"
+            report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+    report.findings += results.warnings.values()
+    report.notes += dict.fromkeys(results.notes)
+    report.figures = dict(results.figures)

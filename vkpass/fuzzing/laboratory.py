@@ -1,0 +1,127 @@
+"""Runs the work on programs in worker processes, where a hang or a segfault loses nothing."""
+
+import logging
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from vkpass.checks.verify import verify
+from vkpass.checks.workers import Failure, Pool, Start, fork_is_safe
+from vkpass.fuzzing.job import Job
+from vkpass.fuzzing.probing import Canary, Confirmation, Probe, add_dead_node, confirm, probe
+from vkpass.fuzzing.program import Program, pack, unpack
+from vkpass.numeric.recipes import ALL_TRIALS
+from vkpass.results import Kind, progress
+
+DEFAULT_TIMEOUT = 60.0
+
+_TAINTED = "an earlier program changed the state of an op"
+_SHORTEST_TIMEOUT = 2.0
+
+Request = tuple[Program, Collection[str]]
+"""A program, and the trials to run it on."""
+
+
+def start_method(job: Job, tensors: Iterable[torch.Tensor]) -> Start:
+    """A forked process can use no GPU and, on a machine that has one, perhaps no autograd."""
+    simple = all(tensor.is_cpu or tensor.is_meta for tensor in tensors) and not job.backward
+    can_fork = fork_is_safe() or (simple and torch.cuda.device_count() > 0)
+    return "fork" if can_fork else "inline"
+
+
+@cache
+def warm_up(stage: str) -> None:
+    """torch loads much on first use. Once here is cheaper than once in each worker."""
+    with _quiet():
+        verify(lambda x: x.sin(), [torch.ones(2, device="cpu")], [add_dead_node], stage=stage)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Many programs are wrong on purpose, and torch logs and warns about each."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), progress.listening(None):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def in_fresh_process(work: Callable[[], Any], start: Start, timeout: float | None) -> Any:
+    """The result of `work`, or a `Failure`. Whatever state it changes is gone afterwards."""
+
+    def packed(_: None) -> Any:
+        return work() if start == "inline" else pack(work())
+
+    with Pool(packed, timeout=timeout, start=start) as pool:
+        [outcome] = pool.run([None])
+    return unpack(outcome.result) if isinstance(outcome.result, bytes) else outcome.result
+
+
+class Laboratory:
+    def __init__(self, job: Job, original: Program, *, jobs: int, timeout: float) -> None:
+        self._job, self._canary = job, Canary(job, original)
+        self._start = start_method(job, original.tensors)
+        self._pool = Pool(self._work, jobs=jobs, timeout=timeout, start=self._start)
+        self._timeout, self._slowest = timeout, 0.0
+
+    def __enter__(self) -> "Laboratory":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._pool.__exit__()
+
+    def probes(self, requests: Iterable[Request]) -> Iterator[Probe | Failure]:
+        """In the order of `requests`, however many workers there are."""
+        tasks = (pack((replace(program, values={}), trials, True)) for program, trials in requests)
+        early, due = {}, 0
+        for outcome in self._pool.run(tasks):
+            early[outcome.index] = self._received(outcome.task, outcome.result)
+            while due in early:
+                yield early.pop(due)
+                due += 1
+
+    def probe(
+        self, program: Program, trials: Collection[str] = ALL_TRIALS, *, with_passes: bool = True
+    ) -> Probe | Failure:
+        return self._attempt(pack((replace(program, values={}), trials, with_passes)))
+
+    def confirm(self, program: Program) -> Confirmation | Failure | None:
+        """In a process where no other program has run, as neither has in the user's test."""
+
+        def work() -> Confirmation | None:
+            with _quiet():
+                return confirm(self._job, program)
+
+        return in_fresh_process(work, self._start, self._timeout)
+
+    def expect_hangs(self) -> None:
+        """One hang is known, so stop waiting the whole timeout for each further one."""
+        self._pool.timeout = min(self._timeout, max(_SHORTEST_TIMEOUT, 4 * self._slowest))
+
+    def _attempt(self, task: bytes) -> Probe | Failure:
+        [outcome] = self._pool.run([task])
+        return self._received(task, outcome.result)
+
+    def _received(self, task: bytes, result: Any) -> Probe | Failure:
+        if isinstance(result, Failure):  # the pool has replaced that worker
+            return self._attempt(task) if result.message == _TAINTED else result
+        seconds, answer = unpack(result)
+        self._slowest = max(self._slowest, seconds)
+        return answer
+
+    def _work(self, task: bytes) -> bytes | Failure:
+        started = time.monotonic()
+        with _quiet():
+            if not self._canary.is_well():
+                return Failure(Kind.INTERNAL, _TAINTED)
+            answer = probe(self._job, *unpack(task))
+        return pack((time.monotonic() - started, answer))

@@ -1,0 +1,160 @@
+"""Changes to the dtypes, sizes and layouts of tensors."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, zip_longest
+
+import torch
+
+from vkpass.fuzzing.drafts import Draft, Operand, Site, changed, resized, scaled_sizes, sizes_in
+from vkpass.fuzzing.program import Program, Ref
+from vkpass.fuzzing.slots import slots, with_argument
+from vkpass.fuzzing.tensors import LAYOUTS, cast, refitted
+
+_OTHER_DTYPES = {
+    torch.float32: (torch.float16, torch.float64, torch.int64, torch.bfloat16, torch.bool),
+    torch.float64: (torch.float32, torch.int64, torch.float16),
+    torch.float16: (torch.float32, torch.bfloat16, torch.float64, torch.int64),
+    torch.bfloat16: (torch.float32, torch.float16, torch.float64, torch.int64),
+    torch.int64: (torch.float32, torch.int32, torch.uint8, torch.bool),
+    torch.int32: (torch.float32, torch.int64, torch.uint8, torch.bool),
+}
+_FALLBACK_DTYPES = (torch.float32, torch.int64)
+
+
+def other_dtype(site: Site, operand: Operand) -> Iterator[Program]:
+    name = operand.ref.name
+    readers = sum(call.operands.count(name) for call in site.program.calls)
+    for dtype in _OTHER_DTYPES.get(operand.tensor.dtype, _FALLBACK_DTYPES):
+        draft = site.draft()
+        if name in draft.inputs and readers == 1:
+            draft.change_input(name, partial(cast, dtype=dtype))
+        else:
+            draft.feed(operand, draft.add_before(".to", operand.ref, dtype))
+        yield draft.done(f"{operand} is {dtype} in {site}")
+
+
+def other_dtypes(program: Program) -> Iterator[Program]:
+    """Every input of one dtype, and every argument that names it, gets another."""
+
+    def recast(old: torch.dtype) -> Iterator[Program]:
+        for new in _OTHER_DTYPES.get(old, _FALLBACK_DTYPES):
+            draft = Draft(program)
+            for name in (n for n, given in program.inputs.items() if given.tensor.dtype == old):
+                draft.change_input(name, partial(cast, dtype=new))
+            calls = []
+            for call in program.calls:
+                for slot in (slot for slot in slots(call) if slot.value is old):
+                    call = with_argument(call, slot.key, new)
+                calls.append(call)
+            yield changed(program, f"all {old} is {new}", inputs=draft.inputs, calls=tuple(calls))
+
+    return _in_turn(map(recast, dict.fromkeys(tensor.dtype for tensor in program.tensors)))
+
+
+def broadcast(site: Site, operand: Operand) -> Iterator[Program]:
+    """One operand gets smaller or larger than the others."""
+    shape, ref = list(operand.tensor.shape), operand.ref
+    ways: list[tuple[list[int], Callable[[Draft], Ref]]] = [
+        ([2, *shape], lambda d: d.add_before("torch.stack", [ref, d.add_input_like(ref)]))
+    ]
+    if shape:
+        ways.insert(0, (shape[1:], lambda d: d.add_before(".select", ref, 0, 0)))
+        ways.append(([1, *shape], lambda d: d.add_before(".unsqueeze", ref, 0)))
+    for dim in reversed(range(len(shape))):
+        narrow = partial(_narrowed, ref=ref, dim=dim)
+        ways.insert(2, ([*shape[:dim], 1, *shape[dim + 1 :]], narrow))
+    others = (list(other.tensor.shape) for other in site.operands)
+    wider = [other for other in (*others, *_result_shapes(site)) if len(other) > len(shape)]
+    for other in (*wider[:1], *([*w[:-1], 1] for w in wider[:1])):
+        ways.insert(1, (other, partial(Draft.add_input_like, ref=ref, shape=other)))
+    ways.append(([], lambda d: d.add_input_like(ref, [])))
+    for wanted, make in ways:
+        if wanted != shape:
+            draft = site.draft()
+            if ref.name in draft.inputs:
+                draft.change_input(ref.name, partial(refitted, shape=wanted))
+            else:
+                draft.feed(operand, make(draft))
+            yield draft.done(f"{operand} has shape {wanted} in {site}")
+
+
+def _narrowed(draft: Draft, ref: Ref, dim: int) -> Ref:
+    return draft.add_before(".narrow", ref, dim, 0, 1)
+
+
+def _result_shapes(site: Site) -> list[list[int]]:
+    return [list(site.tensor(ref).shape) for ref in site.results]
+
+
+def other_sizes(program: Program) -> Iterator[Program]:
+    """A size becomes that of another dimension, 1, odd, or larger, wherever it appears."""
+    sizes = sizes_in(program)[:6]
+
+    def replacing(old: int) -> Iterator[Program]:
+        square = [size for size in sizes if size != old and size <= 4 * old]
+        for new in (*square[:1], 1, old + 1 + old % 2, *square[1:], 3, old * 2):
+            yield resized(program, {old: new}, f"size {old} is {new}")
+            yield resized(program, scaled_sizes(program, old, new), f"size {old} is {new}")
+
+    return _in_turn(map(replacing, sizes))
+
+
+def other_ranks(program: Program) -> Iterator[Program]:
+    """The inputs of the highest rank gain or lose a leading dimension."""
+    rank = max((tensor.dim() for tensor in program.tensors), default=0)
+    names = [name for name, given in program.inputs.items() if given.tensor.dim() == rank]
+    for chosen in (names, names[:1]):
+        for lead in ([3], None, [1], [2, 3]):
+            draft = Draft(program)
+            for name in chosen:
+                shape = program.inputs[name].tensor.shape
+                wanted = shape[1:] if lead is None else [*lead, *shape]
+                draft.change_input(name, partial(refitted, shape=wanted))
+            how = f"gain the leading sizes {lead}" if lead else "lose a dimension"
+            yield draft.done(f"the inputs {', '.join(chosen)} {how}")
+
+
+def dynamic_sizes(program: Program) -> Iterator[Program]:
+    if not program.dynamic:
+        yield changed(program, "sizes are dynamic", dynamic=True)
+
+
+def other_layout(site: Site, operand: Operand) -> Iterator[Program]:
+    if not operand.tensor.dim():
+        return
+    for layout, rearrange in LAYOUTS.items():
+        if layout == "transposed" and operand.tensor.dim() == 1:
+            continue
+        draft = site.draft()
+        if operand.ref.name in draft.inputs:
+            draft.change_input(operand.ref.name, rearrange)
+        else:
+            draft.feed(operand, _in_layout(draft, operand, layout))
+        yield draft.done(f"{operand} is {layout} in {site}")
+    if not operand.tensor.is_contiguous():
+        draft = site.draft()
+        draft.feed(operand, draft.add_before(".contiguous", operand.ref))
+        yield draft.done(f"{operand} is contiguous in {site}")
+    if operand.tensor.dim() > 1:
+        draft = site.draft()
+        draft.feed(operand, draft.add_before(".transpose", operand.ref, -1, -2))
+        yield draft.done(f"the last two dimensions of {operand} are swapped in {site}")
+
+
+def _in_layout(draft: Draft, operand: Operand, layout: str) -> Ref:
+    """The calls that give an intermediate the layout."""
+    add, ref, shape = draft.add_before, operand.ref, list(operand.tensor.shape)
+    if layout == "transposed":
+        return add(".transpose", add(".contiguous", add(".transpose", ref, 0, -1)), 0, -1)
+    if layout == "expanded":
+        return add(".expand", add(".narrow", ref, 0, 0, 1), shape)
+    pair = [draft.add_input_like(ref), ref]
+    if layout == "sliced":
+        return add(".narrow", add("torch.cat", pair[::-1], -1), -1, 0, shape[-1])
+    dim = 0 if layout == "offset" else -1
+    return add(".select", add("torch.stack", pair, dim), dim, 1)
+
+
+def _in_turn(groups: Iterator[Iterator[Program]]) -> Iterator[Program]:
+    return filter(None, chain.from_iterable(zip_longest(*groups)))

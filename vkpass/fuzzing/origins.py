@@ -1,0 +1,89 @@
+"""The programs that a search starts from: the user's model, or the part that a pass touches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from vkpass import kernels
+from vkpass.capture.invocation import Invocation
+from vkpass.checks.trace import captured
+from vkpass.fuzzing.drafts import carved
+from vkpass.fuzzing.job import Job
+from vkpass.fuzzing.program import Program
+from vkpass.fuzzing.transcribing import transcribe
+from vkpass.numeric.subjects import random_state_kept
+from vkpass.results import UsageError
+
+SMALL = 16
+"""A program of more calls is cut down to the neighbourhoods of the touched ones."""
+
+_NEIGHBOURHOOD = 10
+_MOST_NEIGHBOURHOODS = 6
+
+
+def programs_of(
+    job: Job, args: Sequence[Any], kwargs: Mapping[str, Any] | None, *, largest: int
+) -> list[Program]:
+    """One program for each graph. `largest` limits the elements of the model's tensors."""
+    tensors = Invocation(job.model, args, kwargs).tensors
+    advice = "use a small configuration of the model"
+    if any(tensor.is_meta for tensor in tensors):
+        raise UsageError(f"a search needs real tensors, and these are on the meta device; {advice}")
+    if (elements := sum(tensor.numel() for tensor in tensors)) > largest:
+        raise UsageError(f"the model has {elements:,} elements, over {largest:,}; {advice}")
+    # A pre-grad pass looks for torch functions and methods, which an aten trace has lost.
+    try:
+        return _transcribed(job, args, kwargs, "pre_grad" if job.stage == "pre_grad" else "aten")
+    except UsageError:
+        if job.stage != "post_grad":
+            raise
+        return _transcribed(job, args, kwargs, "pre_grad")  # which gets past graph breaks
+
+
+def _transcribed(job: Job, args: Any, kwargs: Any, stage: str) -> list[Program]:
+    options: dict[str, Any] = {"kwargs": kwargs, "stage": stage, "dynamic": job.dynamic}
+    with captured(job.model, args, declarations=job.declarations, **options) as capture:
+        graphs = [(g.history.untouched, g.example) for g in capture.graphs if g.example]
+    with random_state_kept(), kernels.cpu_triton():
+        programs = [transcribe(*graph, job.declarations) for graph in graphs]
+    return [replace(p, dynamic=job.dynamic) for p in programs if p.calls and p.inputs]
+
+
+def aimed(program: Program) -> Program:
+    """If no touched call is known, as when a pass only moves nodes, any might matter."""
+    if any(call.touched for call in program.calls):
+        return program
+    return replace(program, calls=tuple(replace(call, touched=True) for call in program.calls))
+
+
+def neighbourhoods(program: Program) -> list[Program]:
+    """Small programs, each around some of the touched calls of a large one that has run."""
+    found: dict[tuple[str, ...], Program] = {}
+    covered: set[int] = set()
+    for at, call in enumerate(program.calls):
+        if call.touched and at not in covered and len(found) < _MOST_NEIGHBOURHOODS:
+            near = _around(program, at)
+            covered |= near
+            part = carved(program, near, "")
+            found.setdefault(tuple(c.op for c in part.calls), replace(part, changes=()))
+    return list(found.values())
+
+
+def _around(program: Program, centre: int) -> set[int]:
+    """The calls nearest to `centre` in the flow of data, the touched ones first."""
+    names = [
+        {n for n in (*call.operands, *call.results) if isinstance(program.values[n], Tensor)}
+        for call in program.calls
+    ]
+    distances = {centre: 0.0}
+    near: set[int] = set()
+    while distances and len(near) < _NEIGHBOURHOOD:
+        at = min(distances, key=lambda other: (distances[other], abs(other - centre)))
+        distance = distances.pop(at)
+        near.add(at)
+        for other, call in enumerate(program.calls):
+            if other not in near and names[at] & names[other]:
+                distances.setdefault(other, distance + (0.6 if call.touched else 1))
+    return near

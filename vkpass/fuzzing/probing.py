@@ -1,0 +1,187 @@
+"""The work on one program: run it, take it to the stage, run the passes, and judge them."""
+
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph
+
+from vkpass.capture.tensors import by_storage, same_bits
+from vkpass.checks.trace import captured
+from vkpass.checks.verify import judge_capture, verify
+from vkpass.compat.fuzzing import compile_without_dynamo
+from vkpass.fuzzing.coverage import Line, TracedPass
+from vkpass.fuzzing.job import Job
+from vkpass.fuzzing.printing import call_behind, function_of, module_of
+from vkpass.fuzzing.program import Program
+from vkpass.fuzzing.running import Invalid, run
+from vkpass.fuzzing.slots import is_opaque
+from vkpass.numeric.harness import Settings
+from vkpass.numeric.recipes import ALL_TRIALS
+from vkpass.ops.declarations import Declarations
+from vkpass.results import Kind, Report, Step, Undecidable, UsageError, Verdict
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What has to stay the same for two programs to show the same finding."""
+
+    step: str
+    kind: Kind
+    verdict: Verdict
+    raised_at: str | None = None
+
+
+@dataclass
+class Probe:
+    program: Program | None = None
+    """As it ran, with its values and its touched calls. None if it is not valid."""
+    why_invalid: str = ""
+    judged: list[str] = field(default_factory=list)
+    """The steps that fired and got a verdict."""
+    undecided: bool = False
+    faults: list[Fault] = field(default_factory=list)
+    reached: set[Any] = field(default_factory=set)
+    """The lines of the passes, and the ops that they added and removed."""
+
+
+@dataclass
+class Confirmation:
+    report: dict[str, Any]
+    """From `Report.to_dict`."""
+    witnesses: dict[Fault, dict[str, Any]]
+    """For each fault, the inputs that showed it, by name."""
+
+
+def faults_of(report: Report) -> dict[Fault, tuple[Step, Any]]:
+    found = {}
+    for step in report.steps:
+        for finding in step.findings:
+            if finding.verdict in (Verdict.REFUTED, Verdict.CRASHED):
+                place = finding.source if finding.kind == Kind.PASS_RAISED else None
+                fault = Fault(step.name, finding.kind, finding.verdict, place)
+                found[fault] = step, finding
+    return found
+
+
+def probe(
+    job: Job, program: Program, trials: Collection[str] = ALL_TRIALS, with_passes: bool = True
+) -> Probe:
+    """The quick judgement, which guides the search and the shrinker, and is never reported."""
+    lines: set[Line] = set()
+    passes = [TracedPass.of(member, lines) for member in job.passes if with_passes]
+    try:
+        program = run(program, job.declarations)
+        report = _judged(job, program, passes, trials)
+    except (Invalid, UsageError, Undecidable) as error:
+        return Probe(why_invalid=str(error))
+    if reasons := [finding.message for finding in report.findings if finding.verdict]:
+        return Probe(why_invalid=reasons[0])
+    result = Probe(faults=list(faults_of(report)), reached=set(lines))
+    touched = set()
+    for step in report.steps:
+        result.undecided |= step.verdict == Verdict.UNKNOWN
+        if step.verdict not in (Verdict.UNCHANGED, Verdict.UNKNOWN):
+            result.judged.append(step.name)
+        if step.diff:
+            result.reached.add((step.name, *step.diff.delta.items()))
+            touched |= _touched_calls(step)
+    calls = [replace(c, touched=c.touched or at in touched) for at, c in enumerate(program.calls)]
+    result.program = replace(program, calls=tuple(calls))
+    return result
+
+
+def _judged(job: Job, program: Program, passes: list[Any], trials: Collection[str]) -> Report:
+    options = job.options_for(program)
+    inputs = {"donated": tuple(options["donated"]), "domains": options["domains"]}
+    declarations: Declarations = replace(job.declarations, **inputs)
+    tracing = {name: options[name] for name in ("stage", "dynamic", "backward")}
+    if _can_skip_dynamo(job, program):
+        tracing["frontend"] = partial(compile_without_dynamo, module_of(program))
+    report, function = Report("fuzz"), function_of(program)
+    with captured(
+        function, program.tensors, passes, declarations=declarations, **tracing
+    ) as graphs:
+        judge_capture(
+            report, graphs, Settings(job.exact, job.seed, declarations, trials), job.stage
+        )
+    return report
+
+
+def _can_skip_dynamo(job: Job, program: Program) -> bool:
+    """Dynamo would only copy the calls into a graph."""
+    plain = all(":" not in call.op and call.stem != "size" for call in program.calls)
+    apart = len(by_storage(program.tensors)) == len(program.tensors)
+    tensors = all(isinstance(program.values[name], Tensor) for name in program.outputs)
+    static_inference = not (program.dynamic or job.backward)
+    return job.stage == "post_grad" and static_inference and plain and apart and tensors
+
+
+def _touched_calls(step: Step) -> set[int]:
+    assert step.diff is not None
+    nodes = {node.name: node for node in step.before.graph.nodes}
+    names = []
+    for hunk in step.diff.hunks:
+        names += [view.name for view in hunk.before] or [n for v in hunk.after for n in v.inputs]
+    found = (call_behind(nodes[name]) for name in names if name in nodes)
+    return {at for at in found if at is not None}
+
+
+def confirm(job: Job, program: Program) -> Confirmation | None:
+    """The real `verify` on the printed source. None if the program is to blame, not a pass."""
+    function, options = function_of(program), job.options_for(program)
+    try:
+        if any(map(is_opaque, program.calls)):
+            # An op that keeps state can make a graph differ from its own copy.
+            control = verify(function, program.tensors, [add_dead_node], **options)
+            if not control.verdict.clean:
+                return None
+        report = verify(function, program.tensors, job.passes, allow_unchanged=True, **options)
+    except (UsageError, Undecidable):
+        return None
+    if any(finding.verdict for finding in report.findings):
+        return None
+    return confirmation_of(report)
+
+
+def confirmation_of(report: Report) -> Confirmation:
+    witnesses = {}
+    for fault, (_, finding) in faults_of(report).items():
+        if (example := finding.counterexample) and len(example.described) == len(example.inputs):
+            names = (line.partition(": ")[0] for line in example.described)
+            witnesses[fault] = dict(zip(names, example.inputs, strict=True))
+    return Confirmation(report.to_dict(), witnesses)
+
+
+def add_dead_node(graph: Graph) -> None:
+    with graph.inserting_before(graph.output_node()):
+        graph.call_function(operator.add, (0, 0))
+
+
+class Canary:
+    """Notices that a program has changed state which the user's ops keep between calls."""
+
+    def __init__(self, job: Job, original: Program | None) -> None:
+        self._job = job
+        self._original = original if original and any(map(is_opaque, original.calls)) else None
+        self._first: list[Any] | None = None
+
+    def is_well(self) -> bool:
+        """Running the original also puts back whatever state that writes."""
+        if self._original is None:
+            return True
+        try:
+            values = run(self._original, self._job.declarations).values
+            now = [values.get(name) for name in self._original.outputs]
+        except Invalid:
+            now = []
+        first, self._first = self._first, now
+        return first is None or (len(first) == len(now) and all(map(_same, first, now)))
+
+
+def _same(left: Any, right: Any) -> bool:
+    tensors = isinstance(left, Tensor) and isinstance(right, Tensor)
+    return same_bits(left, right) if tensors else left is right or repr(left) == repr(right)

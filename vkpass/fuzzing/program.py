@@ -1,0 +1,147 @@
+"""A program: a short list of calls that a user could have written."""
+
+import io
+import keyword
+import re
+import sys
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vkpass.ops.declarations import Domain
+
+RESERVED = frozenset({"aten", "math", "operator", "program", "self", "torch"})
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An input, or a result of an earlier call."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    tensor: Tensor
+    """Nothing may write to it."""
+    domain: Domain | None = None
+    donated: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    op: str
+    """"aten.add.Tensor", "torch.cat", "operator.mul", ".method" or "module:function".
+
+    For a Triton kernel, the first of `args` is the grid.
+    """
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    results: tuple[str, ...] = ()
+    unpacks: bool = False
+    """The call returns a sequence, and `results` names its members."""
+    touched: bool = False
+    """A pass changed it, or the call that it is a copy of."""
+    edited: bool = False
+    """The last change wrote it, so the program is pointless without it."""
+
+    @property
+    def operands(self) -> list[str]:
+        return [ref.name for ref in refs_in((self.args, self.kwargs))]
+
+    @property
+    def stem(self) -> str:
+        """The op's bare name, such as "add"."""
+        parts = re.split("[.:]", self.op)
+        return parts[-2] if self.op.startswith(("aten.", "torch.ops.")) else parts[-1]
+
+    def renamed(self, names: Mapping[str, str]) -> "Call":
+        """With other operands."""
+        args, kwargs = map_refs((self.args, self.kwargs), lambda r: Ref(names.get(r.name, r.name)))
+        return replace(self, args=args, kwargs=kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    inputs: Mapping[str, Input]
+    calls: tuple[Call, ...]
+    outputs: tuple[str, ...]
+    dynamic: bool = False
+    changes: tuple[str, ...] = ()
+    """What was done to the user's model, in words."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """What each name held when it was defined. Empty until the program has run."""
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(given.tensor for given in self.inputs.values())
+
+    @property
+    def used(self) -> set[str]:
+        return {*self.outputs, *(name for call in self.calls for name in call.operands)}
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.inputs, *(name for call in self.calls for name in call.results)}
+
+
+def refs_in(value: Any) -> Iterator[Ref]:
+    found: list[Ref] = []
+    map_refs(value, found.append)
+    return iter(found)
+
+
+def map_refs(value: Any, function: Callable[[Ref], Any]) -> Any:
+    if isinstance(value, Ref):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_refs(item, function) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: map_refs(item, function) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*map_refs((value.start, value.stop, value.step), function))
+    return value
+
+
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    stem = re.sub(r"\W+", "_", wanted, flags=re.ASCII).strip("_")
+    stem = stem if stem[:1].isalpha() else f"t{stem}"
+    name, number = stem, 0
+    while name in taken or name in RESERVED or keyword.iskeyword(name):
+        number += 1
+        name = f"{stem}_{number}"
+    return name
+
+
+@cache
+def callee(op: str) -> Any:
+    """The function that `op` spells. A method gets its tensor as the first argument."""
+    if op.startswith("."):
+        return lambda subject, *args, **kwargs: getattr(subject, op[1:])(*args, **kwargs)
+    root, _, path = op.partition(":" if ":" in op else ".")
+    start = torch.ops.aten if root == "aten" else sys.modules[root]
+    return reduce(getattr, path.split("."), start)
+
+
+def spell_operator(op: Any) -> str:
+    return str(op) if op.namespace == "aten" else f"torch.ops.{op}"
+
+
+def is_kernel(op: str) -> bool:
+    return ":" in op and type(callee(op)).__module__.startswith("triton.")
+
+
+def pack(value: Any) -> bytes:
+    """For another process. Tensors keep their strides and their shared storage."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def unpack(packed: bytes) -> Any:
+    return torch.load(io.BytesIO(packed), weights_only=False)  # only ever what `pack` made

@@ -1,0 +1,81 @@
+"""Inputs for changed programs. They stay close to the user's values, which are valid."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def dressed(data: Tensor, like: Tensor) -> Tensor:
+    """`data` as a leaf that is a parameter, and needs a gradient, if `like` does."""
+    needs_gradient = like.requires_grad and data.is_floating_point()
+    if isinstance(like, torch.nn.Parameter):
+        return torch.nn.Parameter(data.detach(), requires_grad=needs_gradient)
+    return data.detach().requires_grad_(needs_gradient)
+
+
+def packed(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def refitted(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same values, cropped or repeated to fill `shape`."""
+    data = tensor.detach()
+    if not data.numel():
+        return data.new_zeros(tuple(shape))
+    while data.dim() > len(shape):
+        data = data[0]
+    data = data.reshape((1,) * (len(shape) - data.dim()) + data.shape)
+    for dim, size in enumerate(shape):
+        picks = torch.arange(size, device=data.device) % data.shape[dim]
+        data = data[(slice(None),) * dim + (picks,)]
+    return packed(data)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    data = tensor.detach()
+    if data.is_floating_point() and not (dtype.is_floating_point or dtype.is_complex):
+        data = (data.float().nan_to_num(0, 0, 0) * 3).round()
+    return data.to(dtype)
+
+
+def similar(tensor: Tensor, shape: Sequence[int] | None = None, seed: int = 0) -> Tensor:
+    """Other floats, which are positive if all of `tensor` is. Integers may be indices, and stay."""
+    shape = tensor.shape if shape is None else shape
+    if not tensor.is_floating_point():
+        return refitted(tensor, shape)
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(tuple(shape), generator=generator, device="cpu")
+    positive = not tensor.is_meta and bool((tensor.detach().float() > 0).all())
+    device = "cpu" if tensor.is_meta else tensor.device
+    return ((noise * 0.4).exp() if positive else noise).to(device, tensor.dtype)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    return packed(tensor.transpose(0, -1)).transpose(0, -1)
+
+
+def _sliced(tensor: Tensor) -> Tensor:
+    return refitted(tensor, (*tensor.shape[:-1], tensor.shape[-1] + 3))[..., : tensor.shape[-1]]
+
+
+def _stepped(tensor: Tensor) -> Tensor:
+    return packed(tensor.unsqueeze(-1).expand(*tensor.shape, 2))[..., 0]
+
+
+def _offset(tensor: Tensor) -> Tensor:
+    return packed(tensor.expand(2, *tensor.shape))[1]
+
+
+def _expanded(tensor: Tensor) -> Tensor:
+    return packed(tensor[:1]).expand(tensor.shape)
+
+
+LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "transposed": _transposed,
+    "expanded": _expanded,
+    "sliced": _sliced,
+    "offset": _offset,
+    "stepped": _stepped,
+}
+"""For tensors of at least one dimension. All but "expanded" keep the values."""

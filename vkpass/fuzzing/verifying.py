@@ -1,0 +1,106 @@
+"""`verify`, with each refutation shrunk to a small program and written as a test."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vkpass.capture.calling import resolve_passes
+from vkpass.checks.verify import verify as verify_whole
+from vkpass.differ import Count
+from vkpass.fuzzing.finds import Find, Shrinker, attach
+from vkpass.fuzzing.job import Job
+from vkpass.fuzzing.laboratory import DEFAULT_TIMEOUT, Laboratory
+from vkpass.fuzzing.origins import programs_of
+from vkpass.fuzzing.preconditions import Preconditions
+from vkpass.fuzzing.probing import Fault, Probe, faults_of
+from vkpass.fuzzing.program import Program
+from vkpass.fuzzing.reproducers import checked_folder
+from vkpass.ops.declarations import Declarations, Domain, InputName
+from vkpass.results import Report, UsageError, Verdict, VkpassError
+
+_LARGEST_MODEL = 1 << 22
+_MOST_NODES = 500
+_MOST_FAULTS = 3
+_ATTEMPTS, _SECONDS = 24, 4.0
+_ATTEMPTS_FOR_A_FILE = 100
+
+
+def verify(
+    model: Any,
+    args: Sequence[Any],
+    passes: Any,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    stage: str = "aten",
+    dynamic: bool = False,
+    backward: bool = False,
+    exact: bool = False,
+    expect: Iterable[Count] = (),
+    allow_unchanged: bool | Iterable[str] = False,
+    seed: int = 0,
+    donated: Iterable[InputName] = (),
+    domains: Mapping[InputName, Domain] | None = None,
+    stateful: Iterable[Any] = (),
+    references: Mapping[Any, Callable[..., Any]] | None = None,
+    waive: Mapping[str, str] | Iterable[str] | None = None,
+    shrink: bool = True,
+    reproducers: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Give a verdict on each pass, for each graph that `model(*args, **kwargs)` makes at `stage`.
+
+    The model, its tensors and the random state are left as they were. docs/first-test.md
+    describes the options, and docs/verdicts.md the declarations from `donated` to `waive`.
+    With `shrink`, a refutation also gets a small program that shows it, and with `reproducers`
+    a pytest file in that folder. Neither changes a verdict.
+    """
+    folder, members = checked_folder(reproducers), resolve_passes(passes)
+    declarations = Declarations.checked(
+        donated=donated, domains=domains, stateful=stateful, references=references, waive=waive
+    )
+    options: dict[str, Any] = {"stage": stage, "dynamic": dynamic, "backward": backward}
+    options |= {"exact": exact, "expect": expect, "allow_unchanged": allow_unchanged, "seed": seed}
+    report = verify_whole(model, args, members, kwargs=kwargs, **options, **vars(declarations))
+    if shrink or folder:
+        job = Job(model, members, stage, dynamic, backward, exact, seed, declarations)
+        _shrink_findings(report, job, args, kwargs, folder)
+    return report
+
+
+def _shrink_findings(report: Report, job: Job, args: Any, kwargs: Any, folder: Path | None) -> None:
+    """Without a folder this is a courtesy: it is quick, and says nothing if it cannot be done."""
+    faults = faults_of(report)
+    wanted = [fault for fault in faults if folder or fault.verdict == Verdict.REFUTED]
+    wanted = wanted[: _MOST_FAULTS if folder else 1]
+    if not wanted:
+        return
+    notes = report.notes if folder else []
+    try:
+        if any(len(faults[fault][0].before.graph.nodes) > _MOST_NODES for fault in wanted):
+            raise UsageError(f"the graph has over {_MOST_NODES} nodes")
+        programs = programs_of(job, args, kwargs, largest=_LARGEST_MODEL)
+    except VkpassError as error:
+        notes.append(f"no reproducer was written: {error}")
+        return
+    for fault in wanted:
+        step, finding = faults[fault]
+        finds = (_smallest(job, program, fault, thorough=bool(folder)) for program in programs)
+        if find := next(filter(None, finds), None):
+            step.notes += attach(finding, find, job, folder)
+        else:
+            notes.append(
+                f"no reproducer was written for {step.name}: the {fault.kind} finding does not "
+                "show on a plain function of the model's calls"
+            )
+
+
+def _smallest(job: Job, program: Program, fault: Fault, *, thorough: bool) -> Find | None:
+    with Laboratory(job, program, jobs=1, timeout=DEFAULT_TIMEOUT) as lab:
+        first = lab.probe(program)
+        if not isinstance(first, Probe) or first.program is None or fault not in first.faults:
+            return None
+        attempts, seconds = (_ATTEMPTS_FOR_A_FILE, None) if thorough else (_ATTEMPTS, _SECONDS)
+        shrinker = Shrinker(
+            lab, Preconditions([program]), fault, attempts=attempts, seconds=seconds
+        )
+        return shrinker.smallest(first.program)
