@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vkpass.compat.inductor import root_cause
-from vkpass.ops.origin import is_users_file
+from vkpass.ops.origin import is_engine_file, is_users_file
 from vkpass.results import UsageError, VkpassError, brief
 
 _USERS_FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*\n\s*([^\n]*)')
@@ -19,9 +19,18 @@ def tracing_errors(stage: str) -> Iterator[None]:
         yield
     except Exception as wrapped:
         error = root_cause(wrapped)
-        if isinstance(error, VkpassError):
+        if isinstance(error, VkpassError) or _is_our_fault(error):
             raise error from None
         raise UsageError(_explain(error, stage)) from wrapped
+
+
+def _is_our_fault(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames:
+        return False
+    # These two only call the model, which may be a built-in or may not take such arguments.
+    calls_model = frames[-1].name in ("call", "entry")
+    return is_engine_file(frames[-1].filename) and not calls_model
 
 
 def _explain(error: BaseException, stage: str) -> str:
@@ -39,9 +48,7 @@ def _explain(error: BaseException, stage: str) -> str:
         for frame in traceback.extract_tb(error.__traceback__)
     ]
     frames += _USERS_FRAME.findall(text.partition("from user code:")[2])
-    if own := [
-        frame for frame in frames if is_users_file(frame[0]) and "contextlib" not in frame[0]
-    ]:
+    if own := [frame for frame in frames if is_users_file(frame[0])]:
         lines.append("  at {}:{}: {}".format(*own[-1]))
     if any(sign in type(error).__name__ + text for sign in _DATA_DEPENDENT):
         lines.append(

@@ -105,13 +105,13 @@ def _copy_graph(source: Graph, sort: bool) -> Graph:
     outputs = graph.find_nodes(op="output")
     if len(outputs) != 1:
         raise InvalidGraph(f"the graph has {len(outputs)} output nodes")
-    if early or outputs[0] is not next(reversed(graph.nodes)):
+    if early or outputs[0] is not next(iter(reversed(graph.nodes))):
         _put_in_order(graph, sort)
     return graph
 
 
 def _put_in_order(graph: Graph, sort: bool) -> None:
-    output, last = graph.output_node(), next(reversed(graph.nodes))
+    output, last = graph.output_node(), next(iter(reversed(graph.nodes)))
     if last is not output:
         if not sort:
             raise InvalidGraph(f"{last.name} comes after the output")

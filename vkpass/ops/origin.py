@@ -1,5 +1,7 @@
 """Where in the user's model a node came from."""
 
+import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -8,12 +10,18 @@ from torch.fx import Node
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*\n?(?P<code>[^\n]*)')
 _TORCH = str(Path(torch.__file__).parent)
-_ENGINE = tuple(str(Path(__file__).parents[1] / part) for part in ("capture", "checks", "compat"))
+_PACKAGE = Path(__file__).parents[1]
+_SHIPPED = (str(_PACKAGE / "models"), str(_PACKAGE / "passes"))
 _SEARCHED_NEIGHBOURS = 16
 
 
+def is_engine_file(path: str) -> bool:
+    return path.startswith(f"{_PACKAGE}{os.sep}") and not path.startswith(_SHIPPED)
+
+
 def is_users_file(path: str) -> bool:
-    return not path.startswith((_TORCH, *_ENGINE, "<eval_with_key>"))
+    library = path.startswith((f"{_TORCH}{os.sep}", "<eval_with_key>", contextlib.__file__))
+    return not (library or is_engine_file(path))
 
 
 def source_line(node: Node) -> str | None:
