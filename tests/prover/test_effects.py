@@ -243,6 +243,11 @@ def test_a_pre_grad_graph_keeps_its_detach():
     assert not prove(graph_of(True), graph_of(False), inputs=[matrix().requires_grad_()]).proved
 
 
+def test_a_factory_is_not_taken_for_a_detach():
+    graph = built(lambda call, x: (call(operator.add, x, call(torch.arange, 6)),), "x")
+    assert prove(graph, graph, inputs=[matrix().requires_grad_()]).proved
+
+
 def _never_called(x):
     raise AssertionError("the prover ran a function that it does not know")
 

@@ -125,6 +125,10 @@ def test_purity_is_listed_by_name_when_the_proof_needs_it():
     assert assumes(moved, "no state", "prover_programs.recall", "prover_programs.remember")
     dropped = assert_proved(lambda x: _in_order(x)[1], recall, matrix())
     assert assumes(dropped, "no state", "prover_programs.remember")
+    drawn_first = assert_proved(
+        lambda x: (recall(x), torch.rand(2))[::-1], lambda x: (torch.rand(2), recall(x)), matrix()
+    )
+    assert assumes(drawn_first, "no state", "prover_programs.recall")
     untouched = assert_proved(_in_order, lambda x: _in_order(x.clone()), matrix())
     assert not assumes(untouched, "no state")
 

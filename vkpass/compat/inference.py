@@ -56,7 +56,7 @@ class PrivateShapes:
         for name in _KNOWLEDGE:
             if name in known:
                 setattr(self.env, name, copy.copy(known[name]))
-        self.hints = vars(self.env).get("backed_var_to_val", vars(self.env).get("var_to_val"))
+        self.hints: Any = vars(self.env).get("backed_var_to_val", vars(self.env).get("var_to_val"))
 
     def scalar(self, expression: Any, kind: type = int) -> Any:
         """The SymInt, SymFloat or SymBool for a sympy expression."""

@@ -51,7 +51,8 @@ class Inputs:
         self._count = len(traced)
         self.views: dict[int, tuple[Layout, Size]] = {}
         """The layout and the offset of each tensor input, by position."""
-        groups, self._owners = UnionFind(), {}
+        self._owners: dict[int, int] = {}
+        groups: Any = UnionFind()
         for i, value in enumerate(traced):
             if i not in self._scalars:
                 example = examples[i] if examples is not None else value
@@ -120,7 +121,8 @@ class Constants:
             self._session.rely_on(SAME_CONSTANTS, name)
             identity: Hashable = ("constant", name)
         else:
-            identity = ("constant", name if self._by_name else None, _digest(constant))
+            may_change = self._by_name or isinstance(constant, torch.nn.Parameter)
+            identity = ("constant", name if may_change else None, _digest(constant))
         storage = Storage(self._session.memory.terms.apply(identity, (), size), size)
         self.identities[storage] = name, identity
         return storage

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,11 @@ from vkpass.prover.sizes import SYMBOLIC
 from vkpass.prover.subgraphs import call_with_subgraphs
 from vkpass.prover.values import Tensor, signature, substitute
 
-_RULES = {**higher_order.RULES, opaque_region: call_region, log_api_usage: lambda *_: None}
+_RULES: dict[Any, Callable[..., Any]] = {
+    **higher_order.RULES,
+    opaque_region: call_region,
+    log_api_usage: lambda *_: None,
+}
 
 _ARITHMETIC = frozenset(
     {

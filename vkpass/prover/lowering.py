@@ -15,6 +15,7 @@ import torch
 from vkpass.compat.core import FakeTensor, TorchDispatchMode
 from vkpass.compat.inference import generalized_scatters, native_functions
 from vkpass.prover.machine import Machine
+from vkpass.prover.traits import is_factory
 from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
 
 # What these do or return is not in the operators that they reach.
@@ -49,7 +50,7 @@ class _Step:
     """Where its results go."""
 
 
-class _Recorder(TorchDispatchMode):  # type: ignore[misc,valid-type]
+class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[_Step] = []
@@ -69,14 +70,20 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc,valid-type]
             raise Refusal("it uses a tensor that no operator made")
         return tensor  # a literal, as `torch.tensor([1, 2])` makes
 
+    def _just_made(self, tensor: torch.Tensor) -> bool:
+        last = self.steps[-1] if self.steps else None
+        return last is not None and last.slots == [self.add(tensor)] and is_factory(last.op)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         returned = op(*args, **(kwargs or {}))
         if op.namespace != "prim":  # how a fake tensor is asked for its device or layout
             if op is torch.ops.aten.lift_fresh.default:
                 op = torch.ops.aten.lift_fresh_copy.default  # the literal is made anew each call
-            inputs = substitute((args, kwargs or {}), torch.Tensor, self.slot)
+            if op is torch.ops.aten.detach.default and self._just_made(args[0]):
+                op = torch.ops.aten.alias.default  # every factory ends so under a dispatch mode
+            args, kwargs = substitute((args, kwargs or {}), torch.Tensor, self.slot)
             slots = [self.add(tensor) for tensor in members(returned, torch.Tensor)]
-            self.steps.append(_Step(op, *inputs, slots))
+            self.steps.append(_Step(op, args, kwargs, slots))
         return returned
 
 

@@ -81,7 +81,8 @@ class Machine:
         self.node: Node | None = None
         self.calls: dict[tuple[Hashable, Term], Node | None] = {}
         """Every computation, used or not, with the `cond` branch that it is in."""
-        self.foreign_calls: list[tuple[str, Term]] = []
+        self.history: list[tuple[str | None, Term]] = []
+        """The calls that have state, and by name those that might have, in order."""
         self.detaches = False
         self._paths: dict[int, str] = {}
 
@@ -163,8 +164,8 @@ class Machine:
         self.calls.setdefault((memory.branch, term), self.node)
         for stream in call.advances:
             self.streams[stream] = term
-        if call.foreign:
-            self.foreign_calls.append((call.name, term))
+        if call.foreign or call.advances:
+            self.history.append((call.name if call.foreign else None, term))
         for i in call.writes:
             length = memory.place(operands[i].layout).count
             memory.write(operands[i], terms.apply(("written", i), (term,), length))

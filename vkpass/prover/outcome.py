@@ -103,12 +103,12 @@ PURE_OPS = "these ops keep no state outside their arguments (the pass drops, mer
 
 def _note_purity(before: Machine, after: Machine, images: dict[Term, Term]) -> None:
     """Names the custom ops in the stretch where the two sequences of calls differ."""
-    old = [(name, images.get(term, term)) for name, term in before.foreign_calls]
-    new = list(after.foreign_calls)
+    old = [(name, images.get(term, term)) for name, term in before.history]
+    new = list(after.history)
     for _ in range(2):  # the common end, and then the common start
         while old and new and old[-1] == new[-1]:
             del old[-1], new[-1]
         old.reverse()
         new.reverse()
-    if old or new:
-        before.session.rely_on(PURE_OPS, *(name for name, _ in old + new))
+    if names := [name for name, _ in old + new if name]:
+        before.session.rely_on(PURE_OPS, *names)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from vkpass.ops.declarations import Declarations
 from vkpass.prover.boundary import Constants, Inputs, symbolic_scalars, traced_inputs
@@ -117,13 +117,12 @@ class _Attempt:
             return
         if not any(getattr(value, "requires_grad", False) for value in self.traced):
             return
-        if any(machine.detaches for machine in machines):
-            raise Refusal("the graph is yet to be differentiated, and detaches a tensor")
-        outputs: list[Node] = _graph_of(self.before).output_node().all_input_nodes
+        outputs = _graph_of(self.before).output_node().all_input_nodes
         examples = [node.meta.get("example_value") for node in outputs]
-        if self.session.memory.written and any(
-            example is None or getattr(example, "requires_grad", False) for example in examples
-        ):
+        tracked = any(each is None or getattr(each, "requires_grad", False) for each in examples)
+        if any(machine.detaches for machine in machines) and (tracked or torch.is_grad_enabled()):
+            raise Refusal("the graph is yet to be differentiated, and detaches a tensor")
+        if self.session.memory.written and tracked:
             raise Refusal("the graph is yet to be differentiated, and writes to a tensor")
 
     def _assumptions(

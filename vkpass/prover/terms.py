@@ -137,7 +137,8 @@ class Terms:
 
     def _unnest(self, where: IndexMap, value: Term) -> tuple[Term, list[tuple[IndexMap, Term]]]:
         """Writing an edited sequence is writing the original, and then making each edit."""
-        core, nested = value, []
+        core = value
+        nested: list[tuple[IndexMap, Term]] = []
         while core.kind is PUT:
             place = self.maps.compose(where, core.head)
             if place is None or not self.maps.ascending(place) or len(nested) == WINDOW:

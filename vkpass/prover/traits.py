@@ -129,6 +129,12 @@ def is_pointwise(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags
 
 
+def is_factory(op: Any) -> bool:
+    """True for an op such as `arange` or `zeros_like`, whose result has no gradient."""
+    takes_options = any(argument.name == "pin_memory" for argument in schema_of(op).arguments)
+    return takes_options and name_of(op) not in COPIES and not is_custom(op)
+
+
 def ignores_strides(op: Any) -> bool:
     name = name_of(op)
     plain = is_pointwise(op) or name in _IGNORE_STRIDES or name in IGNORE_FIRST_VALUES

@@ -92,7 +92,7 @@ class _Identity:
 
 def signature(value: Any, tensors: list[Tensor]) -> Hashable:
     """A key for `value` with each tensor's layout in its place. The tensors go to `tensors`."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is Tensor:
         tensors.append(value)
         return value.layout
