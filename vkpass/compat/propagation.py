@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vkpass.compat import private
+from vkpass.compat import patched, private
 
 
 @contextmanager
@@ -15,6 +15,8 @@ def replaying(fake_mode: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(fake_mode)
+        log = private("torch._subclasses.fake_tensor:log")  # it prints a traceback for each error
+        stack.enter_context(patched(log, "disabled", True))
         if (shape_env := fake_mode.shape_env) is not None:
             stack.enter_context(private("torch._dispatch.python:enable_python_dispatcher")())
             stack.enter_context(shape_env.suppress_guards())

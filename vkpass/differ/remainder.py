@@ -63,7 +63,8 @@ def _mark(
         "writes": tuple(sorted({*border.written[0], *border.written[1]} - border.donated)),
         "ordered": any(side.entries[p].ordered for side, nodes in sides for p in nodes),
     }
-    call = graph.call_function(marker, (key, inputs), options)
+    # Dead code has been run, and leaves nothing to prove.
+    call = graph.call_function(marker, (key, inputs), options) if any(options.values()) else None
     results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(border.results))]
     # The test did not compare these, so each side gets other garbage, which no proof can use.
     for number in sorted(border.donated):
@@ -107,7 +108,10 @@ def _schedule(
         for reader, _ in region.readers:
             needs[reader[which]].add(size + number)
     needs[size - 1] = needs.keys() - {size - 1}  # the output
-    ranks = [min(region.nodes[which], default=size) for region in marked]
+    ranks = [
+        min([*region.nodes[which], *(reader[which] for reader, _ in region.readers)], default=size)
+        for region in marked
+    ]
     return _in_order(needs, lambda step: step if step < size else ranks[step - size])
 
 

@@ -54,9 +54,10 @@ class Windows:
     ) -> None:
         self._partition, self._walls, self._donated = partition, walls, donated
         self._open = opened
+        self._by_place = [{wall.place[w]: wall for wall in walls.values()} for w in (0, 1)]
 
     def through_walls_between(self, regions: Sequence[Region]) -> "Windows":
-        """A change on one side of a wall may make up for one on the other, as when a scale moves."""
+        """Changes on the two sides of a wall may cancel, as when a scale moves across it."""
         seeds = [sorted({p for region in regions for p in region.nodes[w]}) for w in (0, 1)]
         outputs = [pair for region in regions for pair in region.outputs]
         after_one = {pair[0] for pair, _ in self._ends(seeds, outputs)}
@@ -77,7 +78,7 @@ class Windows:
             at_wall = reader != partition.output
             probes.append(Probe(operand, at_wall, reader if at_wall else NO_PAIR))
             for which in (0, 1):
-                seeds[which].extend(p for p in (operand[which], writer[which]) if p != NONE)
+                seeds[which].extend((operand[which], writer[which]))
         for which, side in enumerate(partition.sides):
             for buffer, numbers in partition.input_buffers[which].items():
                 if not kept.isdisjoint(numbers):
@@ -126,26 +127,27 @@ class Windows:
 
     def _cones(self, seeds: Sequence[list[int]]) -> tuple[tuple[set[int], set[int]], list[Wall]]:
         """All that the seeds need on each side, and the walls that this stops at, in order."""
+        matching = self._partition.matching
         cones: tuple[set[int], set[int]] = set(), set()
         sources = {}
-        for which, side in enumerate(self._partition.sides):
-            stops = {wall.place[which]: wall for wall in self._walls.values()}
-            stack = list(seeds[which])
-            while stack:
-                position = stack.pop()
-                if position in cones[which]:
-                    continue
-                cones[which].add(position)
-                wall = stops.get(position)
-                if wall is None or (wall.node[0] in self._open and not _is_thinned(wall)):
-                    stack += side.needs(position)
-                    continue
-                stack += [wall.result[which]] * wall.in_place
-                if wall.node[0] in self._open:
-                    operand, writer = list(self._partition.matching.edges(*wall.node))[wall.operand]
-                    stack += [p for p in (operand[which], writer[which]) if p != NONE]
-                else:
-                    sources[wall.node[0]] = wall
+        stack = [(which, position) for which in (0, 1) for position in seeds[which]]
+        while stack:
+            which, position = stack.pop()
+            if position == NONE or position in cones[which]:
+                continue
+            cones[which].add(position)
+            side, wall = matching.sides[which], self._by_place[which].get(position)
+            # A surviving node runs on both sides or on neither, as it may draw random numbers.
+            stack.append((1 - which, side.partner[position]))
+            if wall is None or (wall.node[0] in self._open and not _is_thinned(wall)):
+                needs = side.needs(position)
+            elif wall.node[0] in self._open:
+                needs = [pair[which] for pair in list(matching.edges(*wall.node))[wall.operand]]
+            else:
+                needs, sources[wall.node[0]] = [], wall
+            if wall and wall.in_place:
+                needs.append(wall.result[which])
+            stack += [(which, need) for need in needs]
         return cones, [sources[position] for position in sorted(sources)]
 
     def _window(self, seeds: Sequence[list[int]], probes: list[Probe], kept: set[int]) -> Window:
