@@ -42,16 +42,6 @@ VIEW_OF_SCATTER = {
 }
 """`scatter(x, y, *args)` is a copy of `x`, with its strides, whose `view(x, *args)` holds `y`."""
 
-LAYOUT_READERS = frozenset(
-    {
-        aten.sym_size.int,
-        aten.sym_stride.int,
-        aten.sym_numel.default,
-        aten.sym_storage_offset.default,
-    }
-)
-"""Ops that look at no element."""
-
 ALLOCATORS = frozenset(
     {
         aten.empty.memory_format,
@@ -60,6 +50,14 @@ ALLOCATORS = frozenset(
         aten.new_empty.default,
     }
 )
+
+LAYOUT_READERS = ALLOCATORS | {
+    aten.sym_size.int,
+    aten.sym_stride.int,
+    aten.sym_numel.default,
+    aten.sym_storage_offset.default,
+}
+"""Ops that look at no element."""
 
 _UNDECLARED_VIEWS = frozenset(
     {

@@ -20,9 +20,9 @@ def arguments(dtype=torch.float16, weight_dtype=None):
     return x, x.flip(0), (x[0] + 1).to(weight_dtype or dtype), torch.tensor([0.03])
 
 
-def quantised(x, scale, kernel=ops.static_fp8_quant.default):
-    result = torch.empty(x.shape, dtype=FP8)
-    kernel(result, x, scale)
+def quantised(x, scale):
+    result = torch.empty_like(x, dtype=FP8)
+    ops.static_fp8_quant(result, x, scale)
     return result
 
 

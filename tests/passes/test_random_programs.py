@@ -48,6 +48,7 @@ STEPS = [
     lambda x, y, wrap: [x.clone()],
     lambda x, y, wrap: [x.to(torch.float64)],
     lambda x, y, wrap: [x * 2],
+    lambda x, y, wrap: [torch.empty_like(x).copy_(y)],
     lambda x, y, wrap: [x + y],
     lambda x, y, wrap: [torch.rand(x.shape)],
     lambda x, y, wrap: [x.slice_scatter(y)],
