@@ -35,8 +35,13 @@ def compile_without_dynamo(
 
 def changed_inductor_settings() -> dict[str, Any]:
     """The settings that differ from their defaults and can be written as literals."""
-    settings = inductor.config._get_dict(ignored_prefixes=["_"], skip_default=True)
-    return {name: value for name, value in sorted(settings.items()) if is_literal(value)}
+    changed = {}
+    for name, entry in sorted(inductor.config._config.items()):
+        if entry.alias is None and not name.startswith("_"):
+            value = inductor.config.__getattr__(name)
+            if is_literal(value) and value != entry.default:
+                changed[name] = value
+    return changed
 
 
 def is_literal(value: Any) -> bool:

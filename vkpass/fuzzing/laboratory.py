@@ -15,7 +15,8 @@ from vkpass.checks.verify import verify
 from vkpass.checks.workers import Failure, Pool, Start, fork_is_safe
 from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.probing import Canary, Confirmation, Probe, add_dead_node, confirm, probe
-from vkpass.fuzzing.program import Program, pack, unpack
+from vkpass.fuzzing.program import Program
+from vkpass.fuzzing.transport import pack, unpack
 from vkpass.numeric.recipes import ALL_TRIALS
 from vkpass.results import Kind, progress
 

@@ -1,6 +1,5 @@
 """A program: a short list of calls that a user could have written."""
 
-import io
 import keyword
 import re
 import sys
@@ -134,14 +133,3 @@ def spell_operator(op: Any) -> str:
 
 def is_kernel(op: str) -> bool:
     return ":" in op and type(callee(op)).__module__.startswith("triton.")
-
-
-def pack(value: Any) -> bytes:
-    """For another process. Tensors keep their strides and their shared storage."""
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()
-
-
-def unpack(packed: bytes) -> Any:
-    return torch.load(io.BytesIO(packed), weights_only=False)  # only ever what `pack` made

@@ -1,5 +1,6 @@
 """A finding as a pytest file, which fails until the pass is mended."""
 
+import io
 import os
 import re
 import sys
@@ -18,7 +19,7 @@ from vkpass.fuzzing.imports import Imports
 from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.printing import literal, source
 from vkpass.fuzzing.probing import Fault
-from vkpass.fuzzing.program import RESERVED, Program, pack
+from vkpass.fuzzing.program import RESERVED, Program
 from vkpass.fuzzing.slots import operator_of
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_custom
@@ -57,7 +58,9 @@ def write_reproducer(
     path = folder / f"test_{title}_{zlib.crc32(text.encode()):08x}.py"
     files = {path: text.encode()}
     if writer.saves_inputs:
-        files[path.with_suffix(".pt")] = pack({**INPUTS_FORMAT, "inputs": program.tensors})
+        saved = io.BytesIO()
+        torch.save({**INPUTS_FORMAT, "inputs": program.tensors}, saved)
+        files[path.with_suffix(".pt")] = saved.getvalue()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for target, data in reversed(files.items()):
