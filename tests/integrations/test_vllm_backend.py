@@ -66,7 +66,7 @@ def test_a_vllm_test_runs_unchanged_and_its_passes_are_verified(passes):
     first, second = backend.report.steps
     assert first.name.endswith(": AddRMSNormPattern") and first.verdict == "tested"
     assert second.name.endswith("PostCleanupPass")
-    with pytest.raises(vkpass.VerificationError, match="refuted .*AddRMSNormPattern"):
+    with pytest.raises(vkpass.VerificationError, match=r"refuted .*AddRMSNormPattern"):
         compile_and_call(TestBackend(*members), *case.build())
 
 

@@ -468,3 +468,12 @@ def test_cuda_graphs_are_left_alone():
         results = [compiled(x).clone() for _ in range(3)]
     assert all(torch.allclose(result, model(x).sin() * x, atol=1e-5) for result in results)
     assert watcher.report.ok, watcher.report
+
+
+def test_an_op_with_an_effect_runs_once(capfd):
+    def program(x, y):
+        aten._print("only once")
+        return wave(x, y)
+
+    assert watched(program, waves(), {POST: commute}).ok
+    assert capfd.readouterr().out.count("only once") == 1

@@ -55,10 +55,9 @@ def finish_edit(edit: Edit, live: GraphModule, sort: bool) -> None:
 
 
 def raised(error: BaseException) -> Finding:
-    frames = traceback.extract_tb(error.__traceback__)
-    while len(frames) > 1 and frames[0].filename.startswith(_ENGINE):
-        del frames[0]
-    own = [frame for frame in frames if is_users_file(frame.filename)]
+    frames = list(traceback.extract_tb(error.__traceback__))
+    frames = [frame for frame in frames if not frame.filename.startswith(_ENGINE)] or frames[-1:]
+    own = [frame for frame in frames if is_users_file(frame.filename) and frame.line]
     message = f"the pass raised {brief(error)}"
     if isinstance(error, AttributeError) and "'Graph' object" in str(error):
         message += "; if it wants the GraphModule, wrap it in vkpass.on_module"

@@ -1,6 +1,6 @@
 """Verdicts on the steps of one watched graph, at a cost that a real compile can bear."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, cached_property
@@ -18,13 +18,12 @@ from vkpass.checks.judge import Judge
 from vkpass.checks.why_not import why_not
 from vkpass.compat import pipeline
 from vkpass.differ import diff
-from vkpass.integrations.watching import draws, lowerings, screening
+from vkpass.integrations.watching import draws, effects, lowerings, screening
 from vkpass.integrations.watching.compilation import Track
 from vkpass.integrations.watching.inputs import LIGHT_BYTES, example_for, size_in_bytes
 from vkpass.integrations.watching.result import LAYOUT, CompiledResult
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.recipes import ALL_TRIALS, FEW_TRIALS, GIVEN
-from vkpass.ops.effects import is_collective, is_custom
 from vkpass.results import Finding, Kind, Step, Verdict, worst
 
 _SHALLOW_NODES = 160
@@ -32,13 +31,7 @@ _SHALLOW_NODES = 160
 _LIGHT_WORK_BYTES = 1 << 26
 _AFFORDABLE_BYTES = 1 << 30
 """The most input for which a suspicion is worth a full comparison."""
-
-
-def operators(module: GraphModule) -> set[Any]:
-    """The custom ops of a graph and its subgraphs, also inside wrappers."""
-    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    nodes = (node for graph in graphs for node in graph.nodes)
-    return {op for node in nodes for op in (node.target, *node.args[:2]) if is_custom(op)}
+_CHANCE = (Kind.VALUE, Kind.PRECISION, Kind.GRADIENT, Kind.RANDOM_STREAM)
 
 
 class TrackJudge:
@@ -47,7 +40,6 @@ class TrackJudge:
     ) -> None:
         self._track, self._untouched = track, track.recorder.first
         self._runnable = cache(lambda module: lowerings.without_lowerings(module, stand_ins))
-        self._counts = cache(lambda module: diff(module, module))
         self._given_settings = settings
         self.inherited: list[Finding] = []
 
@@ -66,7 +58,11 @@ class TrackJudge:
     def _settings(self) -> Settings:
         assert self._untouched is not None
         declared = self._given_settings.declarations
-        declared = replace(declared, references={**draws.REFERENCES, **declared.references})
+        graphs = (edit.after for edit in self._track.recorder.edits if edit.after and edit.fired)
+        refused = effects.refusals([self._untouched, *graphs], declared)
+        declared = replace(
+            declared, references=draws.REFERENCES | refused | {**declared.references}
+        )
         results, visible = self._untouched.graph.output_node().args[0], self._track.visible
         count = len(results) if isinstance(results, list | tuple) and visible is not None else 0
         internal = [f"output[{i}]" for i in range(count) if i not in (visible or ())]
@@ -118,22 +114,15 @@ class TrackJudge:
         return stack
 
     def _may_run(self, module: GraphModule) -> bool:
-        """A run too many would hang the other ranks, or corrupt the state that an op keeps."""
-        declared = self._settings.declarations
-        return not any(
-            (is_collective(op) or declared.is_stateful(op) or not pipeline.is_registered(op))
-            and not declared.reference_for(op)
-            for op in operators(module)
-        )
+        return not effects.unrepeatable(module, self._given_settings.declarations)
 
     def _step(self, edit: Edit) -> Step:
         if edit.after is None:
             return Judge()(edit, Example([], []))
         if not edit.fired:
             notes = [] if edit.own else why_not(edit)
-            counts = self._counts(edit.before)
-            sides = {"before": edit.before, "after": edit.after}
-            return Step(edit.name, Verdict.UNCHANGED, diff=counts, notes=notes, **sides)
+            sides: dict[str, Any] = {"before": edit.before, "after": edit.after}
+            return Step(edit.name, Verdict.UNCHANGED, notes=notes, **sides)
         before, after = self._runnable(edit.before), self._runnable(edit.after)
         notes, lost = [], False
         if edit.own and self._track.own_random_stream and draws.moves_the_stream(before, after):
@@ -146,7 +135,9 @@ class TrackJudge:
         with self._autocast():
             step = self._despite_restored_layouts(judged)
         if lost:
-            _excuse_other_draws(step)
+            _excuse(step, _CHANCE, "another op draws the random numbers now")
+        elif edit.own and not self._example.has_data:
+            _excuse(step, (Kind.UNINITIALISED,), "Inductor computes nothing on the meta device")
         if (before, after) != (edit.before, edit.after):
             step.before, step.after = edit.before, edit.after
             step.diff = diff(edit.before, edit.after)
@@ -201,9 +192,12 @@ class TrackJudge:
         if may_run and self._is_light and len(edit.before.graph.nodes) <= _SHALLOW_NODES:
             return self._judge(edit, example, settings, ALL_TRIALS)
         step = self._judge(edit, self._blank, settings, ALL_TRIALS)
-        if not may_run or step.verdict in (Verdict.PROVED, Verdict.REFUTED):
+        # A proof takes each op at its word, which only a custom op is likely to break.
+        trusted = not any(map(effects.custom_ops, modules))
+        settled = step.verdict == Verdict.PROVED and trusted and not self._is_light
+        if settled or not may_run or step.verdict == Verdict.REFUTED:
             return step
-        if step.verdict == Verdict.UNKNOWN and self._is_light:
+        if self._is_light and (step.verdict == Verdict.UNKNOWN or not trusted):
             return self._judge(edit, example, settings, ALL_TRIALS)
         if screening.agree(modules, example.values, settings.declarations, settings.seed):
             step.runs.append(GIVEN)
@@ -244,11 +238,9 @@ class TrackJudge:
             step.notes.append("the fault shows in the compiled result")
 
 
-def _excuse_other_draws(step: Step) -> None:
-    """Values that rest on numbers which another op now draws can be neither right nor wrong."""
-    chance = (Kind.VALUE, Kind.PRECISION, Kind.GRADIENT, Kind.RANDOM_STREAM)
+def _excuse(step: Step, kinds: Collection[Kind], reason: str) -> None:
+    """Take back a refutation that rests on values which can be neither right nor wrong."""
     refuted = [finding for finding in step.findings if finding.verdict == Verdict.REFUTED]
-    if refuted and all(finding.kind in chance for finding in refuted):
-        message = "another op draws the random numbers now, so values cannot be compared"
+    if refuted and all(finding.kind in kinds for finding in refuted):
         step.verdict, step.findings = Verdict.TESTED, []
-        step.add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+        step.add(Finding(Kind.NOT_CHECKED, f"values cannot be compared: {reason}", Verdict.UNKNOWN))

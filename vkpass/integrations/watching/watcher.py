@@ -11,7 +11,8 @@ from typing import Any
 from vkpass.capture.edit import Edit, internal_fault
 from vkpass.compat import pipeline
 from vkpass.integrations.watching.compilation import Compilation, Track
-from vkpass.integrations.watching.judging import TrackJudge, operators
+from vkpass.integrations.watching.effects import custom_ops
+from vkpass.integrations.watching.judging import TrackJudge
 from vkpass.integrations.watching.traps import show_traps
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.subjects import random_state_kept
@@ -216,7 +217,7 @@ def _precedes(earlier: Edit, edit: Edit) -> bool:
 
 def _calls_custom_ops(track: Track) -> bool:
     modules = (track.recorder.first, track.recorder.latest)
-    return any(operators(module) for module in modules if module is not None)
+    return any(custom_ops(module) for module in modules if module is not None)
 
 
 # Like the patch that they share, these hold for the whole process.
