@@ -126,6 +126,13 @@ def test_accumulating_in_half_precision_is_refuted():
     assert kinds(rewritten(lambda x: x.sum(1), running_sum, args)) == ["precision"]
 
 
+def test_a_difference_at_one_given_value_is_refuted():
+    x = randn(8, 64)
+    x[1, 1] = -100.0
+    pair = (lambda x: torch.where(x == -100, x.sin(), x), lambda x: torch.where(x == -100, 0, x))
+    assert kinds(rewritten(*pair, (x,))) == ["value"]
+
+
 def test_exact_means_bit_for_bit():
     args = arguments(torch.bfloat16)
     assert kinds(rewritten(rms, rms_fused, args, exact=True)) == ["bits"]

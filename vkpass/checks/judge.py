@@ -68,7 +68,10 @@ class Judge:
             )
             self._record(step, examine(old, new, example, replace(settings, trials=wanted)))
         if not proved and step.verdict == Verdict.TESTED:
-            self._record(step, check_regions(before, after, example, settings))
+            regions = check_regions(
+                before, after, example, settings, differentiate=self.differentiate
+            )
+            self._record(step, regions)
         if step.verdict == Verdict.TESTED and not step.runs:
             step.add(Finding(Kind.NOT_CHECKED, "not proved, and nothing ran", Verdict.UNKNOWN))
         if step.verdict != Verdict.PROVED:

@@ -110,6 +110,7 @@ class Duel:
             pure=wide and not (self._wide_expected[0].narrowed or self._wide_actual[0].narrowed),
             probe=lambda amount: self._probe(label, amount, wide=oracle is not None),
             defined=defined,
+            given=self.values is self.pair.example.values,
         )
         fault = comparison.fault(finite_inputs=finite_inputs)
         if fault and wide and fault.kind == Kind.VALUE and self._folds_constants(label, comparison):

@@ -85,6 +85,8 @@ class Comparison:
     probe: Callable[[float | None], Sequence[Tensor]]
     """The oracle again, on inputs moved by this relative amount, or else by one rounding."""
     defined: Tensor | None = None
+    given: bool = False
+    """The inputs are the user's, so a tie in them is no accident of drawing."""
 
     def _masked(self, mask: Tensor) -> Tensor:
         return mask if self.defined is None else mask & self.defined
@@ -157,14 +159,18 @@ class Comparison:
         suspect = (error > allowed) & (error <= 16 * visible)
         if not suspect.any():
             return None
-        unrounded = (own == 0) & (_l2(self._gap(self.candidate, self.wide_candidate)) == 0)
+        # At a discontinuity any probe moves the oracle. The difference is real all the same if
+        # neither side's rounding plays a part in it.
+        rounding = own + _l2(self._gap(self.candidate, self.wide_candidate))
+        settled = suspect & (rounding <= (_GROSS if self.given else 0) * error)
         for moved in self.probe(tolerance / _PROBE_FACTOR):
-            suspect &= unrounded | (error > _PROBE_FACTOR * _l2(self._gap(moved, self.oracle)))
+            suspect &= settled | (error > _PROBE_FACTOR * _l2(self._gap(moved, self.oracle)))
         if not suspect.any():
             return None
         relative = float((error / size.clamp(min=1e-300))[suspect].max())
         amount = f"by {relative:.2g} of a row's norm" if relative < 1e3 else f"in {_share(gap > 0)}"
-        return Fault(Kind.VALUE, f"differs {amount}, in float64 too", gap, self.pure)
+        certain = self.pure or (self.given and bool(settled.any()))
+        return Fault(Kind.VALUE, f"differs {amount}, in float64 too", gap, certain)
 
     def _natively(self) -> Fault | None:
         """The candidate is much further from the truth than the reference is."""
