@@ -29,6 +29,9 @@ def main():
     for seed in itertools.count(options.seed):
         if total("mutant") >= options.mutants:
             break
+        if seed % 50 == 0:
+            found = len(tally.false_proofs)
+            print(f"program {seed}: {total('mutant')} mutants, {found} false", file=sys.stderr)
         try_program(seed, MUTANTS_PER_PROGRAM, tally)
     for false_proof in tally.false_proofs:
         print("False proof:", *false_proof, sep="\n")

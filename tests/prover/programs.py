@@ -231,6 +231,8 @@ def execute(graph, inputs, poison=None):
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.nodes:
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        if any(values[operand] is None for operand in node.all_input_nodes):
+            raise TypeError("None in place of a tensor, which some kernels would crash on")
         if node.op == "output":
             return args[0]
         if node.target in _DENSE:

@@ -117,6 +117,11 @@ def faking(mode: Any, symbolic: bool) -> Iterator[None]:
         yield
 
 
+def is_composite(op: Any) -> bool:
+    """True for an op that is defined by the ops it calls, and so may return what they return."""
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def is_packet(target: Any) -> bool:
     return isinstance(target, OpOverloadPacket)
 

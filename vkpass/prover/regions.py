@@ -8,7 +8,7 @@ import torch
 from vkpass.compat import core
 from vkpass.prover.inference import Result
 from vkpass.prover.machine import Call, Machine, Stream
-from vkpass.prover.operators import view_of
+from vkpass.prover.sites import view_of
 from vkpass.prover.sizes import tidy
 from vkpass.prover.values import (
     Layout,

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.prover.inference import Result
 from vkpass.prover.machine import Call, Machine, Stream
-from vkpass.prover.operators import materialise
+from vkpass.prover.opaque import materialise
 from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
 
 # Their fakes run nothing but their subgraphs, and their results are new tensors.

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.ops.effects import is_custom, written_arguments
+from vkpass.compat.inference import is_composite
+from vkpass.ops.effects import is_custom, returns_alias, written_arguments
 
 
 def _named(namespace: str, names: str) -> frozenset[str]:
@@ -52,6 +53,8 @@ COPIES = _named(
     "aten", "clone _to_copy lift_fresh_copy contiguous reshape flatten to type_as reshape_as"
 ) | _named("prims", "clone convert_element_type copy_strided inductor_force_stride_order")
 """Unless the result is a view, it holds the first operand's elements in order, cast if need be."""
+
+_UNDECLARED_VIEWS = _named("aten", "unsafe_split unsafe_split_with_sizes")
 
 RELAYOUTS = _named("aten", "t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ detach_")
 """These change how a tensor views its storage, and nothing in the storage."""
@@ -127,6 +130,11 @@ IDENTITIES: dict[str, Callable[[Mapping[str, Any]], bool]] = {
 
 def is_pointwise(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags
+
+
+def may_view(op: Any) -> bool:
+    """False for an op that makes new tensors, even if its fake hands back an operand."""
+    return returns_alias(op) or is_composite(op) or name_of(op) in _UNDECLARED_VIEWS
 
 
 def is_factory(op: Any) -> bool:

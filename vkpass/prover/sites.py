@@ -1,0 +1,69 @@
+"""A call of an operator, as the rules see it while they make a plan."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from vkpass.compat.core import schema_of
+from vkpass.ops import effects
+from vkpass.prover import traits
+from vkpass.prover.inference import Inferred, Result
+from vkpass.prover.machine import Machine
+from vkpass.prover.sizes import divide, tidy
+from vkpass.prover.values import Refusal, Tensor, members, substitute
+
+Plan = Callable[[Machine, list[Tensor]], Any]
+
+"""Carries out any call with the same layouts and constants, given its tensor operands."""
+
+
+@dataclass
+class Site:
+    """One call of an op, standing for all calls with the same layouts and constants."""
+
+    op: Any
+    bound: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.name = traits.name_of(self.op)
+        self.bound = substitute(self.bound, Tensor, copy)  # an op such as `t_` changes a Tensor
+        self.operands: list[Tensor] = members(self.bound, Tensor)
+        numbers = count()
+        self.positions = {
+            name: [next(numbers) for _ in members(value, Tensor)]
+            for name, value in self.bound.items()
+        }
+
+    def infer(self, machine: Machine) -> Inferred:
+        if not schema_of(self.op).returns and effects.is_custom(self.op):
+            return Inferred(None, {}, False)  # it needs no fake
+        # With a twin this only checks that the call is legal: the twin's call adds the guards.
+        guarded = traits.functional_twin(self.op) is None
+        return machine.session.inference.infer_operator(self.op, self.bound, guarded)
+
+    def written(self) -> list[int]:
+        if self.name in traits.WAITS:
+            return [0]
+        if not schema_of(self.op).is_mutable and self.bound.get("training") is False:
+            return []  # batch norm, whose undeclared writes happen only in training
+        names = effects.written_arguments(self.op)
+        if self.name in traits.UPDATE_STATISTICS and not names:
+            names = ("running_mean", "running_var")
+        return [i for name in names for i in self.positions[name]]
+
+    def has_effects(self) -> bool:
+        return bool(self.written()) or self.draws_random()
+
+    def draws_random(self) -> bool:
+        return self.name in traits.UNTAGGED_RANDOM or effects.draws_random(self.op, (), self.bound)
+
+
+def view_of(operand: Tensor, result: Result) -> Tensor:
+    if result.is_operand:
+        return operand
+    offset, width = tidy(operand.offset + result.offset), result.layout.dtype.itemsize
+    if width > operand.layout.dtype.itemsize and divide(offset, width)[1] != 0:
+        raise Refusal(f"the offset may not be a multiple of the size of {result.layout.dtype}")
+    return Tensor(operand.storage, result.layout, offset)
