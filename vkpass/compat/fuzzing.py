@@ -3,13 +3,13 @@
 import ast
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from vkpass.compat import inductor, private
+from vkpass.compat import inductor, optional, patched, private
 from vkpass.compat.core import schema_of
 
 
@@ -26,10 +26,14 @@ def compile_without_dynamo(
                 compiled.append(backend(module, list(inputs)))
         return compiled[0](*inputs)
 
-    with (
-        inductor.config.patch(inductor._INDUCTOR_SETTINGS),
-        private("torch._functorch.config").patch(inductor._AUTOGRAD_SETTINGS),
-    ):
+    autograd_config = private("torch._functorch.config")
+    with ExitStack() as stack:
+        stack.enter_context(inductor.config.patch(inductor._INDUCTOR_SETTINGS))
+        stack.enter_context(autograd_config.patch(inductor._AUTOGRAD_SETTINGS))
+        tracker = optional("torch._decomp.decompositions_for_rng:PhiloxStateTracker")
+        if tracker and not autograd_config.functionalize_rng_ops:
+            # Unused without that setting, and a tenth of the cost of a small program.
+            stack.enter_context(patched(tracker, "reset", staticmethod(lambda: None)))
         yield call
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vkpass.fuzzing.program import Call, Input, Program, Ref, map_refs, unused_name
 from vkpass.fuzzing.slots import Slot, has_effects, slots, with_argument
-from vkpass.fuzzing.tensors import dressed, packed, refitted, similar
+from vkpass.fuzzing.tensors import dressed, in_layout_of, refitted, similar
 
 _NEVER_A_SIZE = ("Tensor", "number", "float", "bool")
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -233,13 +233,11 @@ def resized(program: Program, sizes: Mapping[int, int], change: str) -> Program:
         data, shape = given.tensor, other(list(given.tensor.shape))
         if shape != list(data.shape):
             data = refitted(data, shape)
-            if not given.tensor.is_contiguous():
-                order = sorted(range(data.dim()), key=lambda dim: -given.tensor.stride(dim))
-                data = packed(data.permute(order)).permute([order.index(d) for d in sorted(order)])
         if data.dtype in _INDEX_TYPES and data.numel() and not given.domain:
             shrunk = [new for old, new in sizes.items() if new <= int(data.max()) < old]
             data = data % min(shrunk) if shrunk else data  # they may be indices
         if data is not given.tensor:
+            data = in_layout_of(given.tensor, data)
             inputs[name] = replace(given, tensor=dressed(data, given.tensor))
     calls = []
     for call in program.calls:

@@ -1,6 +1,7 @@
 """Runs the work on programs in worker processes, where a hang or a segfault loses nothing."""
 
 import logging
+import os
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -56,13 +57,24 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def in_fresh_process(work: Callable[[], Any], start: Start, timeout: float | None) -> Any:
+def _mute_worker() -> None:
+    """What a pass or a kernel prints would come once for each run of each program."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)
+
+
+def in_fresh_process(
+    work: Callable[[], Any], start: Start, timeout: float, *, muted: bool = False
+) -> Any:
     """The result of `work`, or a `Failure`. Whatever state it changes is gone afterwards."""
 
     def packed(_: None) -> Any:
         return work() if start == "inline" else pack(work())
 
-    with Pool(packed, timeout=timeout, start=start) as pool:
+    with Pool(
+        packed, timeout=timeout, start=start, warm_up=_mute_worker if muted else None
+    ) as pool:
         [outcome] = pool.run([None])
     return unpack(outcome.result) if isinstance(outcome.result, bytes) else outcome.result
 
@@ -71,7 +83,9 @@ class Laboratory:
     def __init__(self, job: Job, original: Program, *, jobs: int, timeout: float) -> None:
         self._job, self._canary = job, Canary(job, original)
         self._start = start_method(job, original.tensors)
-        self._pool = Pool(self._work, jobs=jobs, timeout=timeout, start=self._start)
+        self._pool = Pool(
+            self._work, jobs=jobs, timeout=timeout, start=self._start, warm_up=_mute_worker
+        )
         self._timeout, self._slowest = timeout, 0.0
 
     def __enter__(self) -> "Laboratory":
@@ -102,7 +116,7 @@ class Laboratory:
             with _quiet():
                 return confirm(self._job, program)
 
-        return in_fresh_process(work, self._start, self._timeout)
+        return in_fresh_process(work, self._start, self._timeout, muted=True)
 
     def expect_hangs(self) -> None:
         """One hang is known, so stop waiting the whole timeout for each further one."""

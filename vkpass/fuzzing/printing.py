@@ -46,7 +46,7 @@ def literal(value: Any) -> str:
     if isinstance(value, complex):
         return f"complex{literal((value.real, value.imag))}"
     if isinstance(value, torch.device):
-        return f"torch.{value!r}"
+        return f'torch.device("{value}")'
     if value is None or value is ... or type(value) in (bool, int, float, str, *_NAMED_CONSTANTS):
         return repr(value)
     raise Unprintable(type(value).__name__)

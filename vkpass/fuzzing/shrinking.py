@@ -18,7 +18,7 @@ from vkpass.fuzzing.drafts import Draft, Site, carved, changed, resized, scaled_
 from vkpass.fuzzing.mutations.flow import fewer_outputs
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.slots import has_effects
-from vkpass.fuzzing.tensors import cast, dressed, packed
+from vkpass.fuzzing.tensors import cast, distinct, dressed, packed
 
 Test = Callable[[Program], Program | None]
 """Gives the program as it ran if it still shows the fault."""
@@ -86,7 +86,7 @@ def fewer_arguments(program: Program) -> Iterator[Program]:
     for at, call in enumerate(program.calls):
         site = Site(program, at)
         for slot in site.slots:
-            if slot.given and not slot.required and slot.name not in ("device", "dtype"):
+            if slot.given and not slot.required and slot.name != "dtype":
                 draft = site.draft()
                 if slot.key in call.kwargs:
                     rest = {key: value for key, value in call.kwargs.items() if key != slot.key}
@@ -178,8 +178,7 @@ def simpler_values(program: Program) -> Iterator[Program]:
 def _rewritten(tensor: Tensor, values: Callable[[Tensor], Tensor]) -> Tensor:
     """The same layout with other values."""
     copy = copy_values([tensor.detach()])[0]
-    distinct = copy[tuple(slice(None) if step else slice(1) for step in copy.stride())]
-    distinct.copy_(cast(values(distinct.double()).double(), tensor.dtype))
+    distinct(copy).copy_(cast(values(distinct(copy).double()).double(), tensor.dtype))
     return copy
 
 

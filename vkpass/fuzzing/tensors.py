@@ -32,6 +32,24 @@ def refitted(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return packed(data)
 
 
+def in_layout_of(original: Tensor, data: Tensor) -> Tensor:
+    """`data`, of other sizes, with the order, gaps, repeats and offset that `original` has."""
+    strides, old_reach, reach = [0] * data.dim(), 1, 1
+    for dim in sorted(reversed(range(data.dim())), key=original.stride):
+        if step := original.stride(dim):
+            strides[dim] = reach + (step > old_reach)
+            old_reach, reach = step * original.shape[dim], strides[dim] * data.shape[dim]
+    offset = min(int(original.storage_offset()), 1)
+    result = refitted(data.flatten(), [offset + reach]).as_strided(data.shape, strides, offset)
+    distinct(result).copy_(data[tuple(slice(None) if step else slice(1) for step in strides)])
+    return result
+
+
+def distinct(tensor: Tensor) -> Tensor:
+    """An expanded tensor without its repeats, so that it can be written."""
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     data = tensor.detach()
     if data.is_floating_point() and not (dtype.is_floating_point or dtype.is_complex):
