@@ -13,6 +13,7 @@ from vkpass.fuzzing.slots import Slot, has_effects, slots, with_argument
 from vkpass.fuzzing.tensors import dressed, in_layout_of, refitted, similar
 
 _NEVER_A_SIZE = ("Tensor", "number", "float", "bool")
+_SHAPES = ("size", "shape", "normalized_shape")
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
@@ -220,8 +221,13 @@ def scaled_sizes(program: Program, old: int, new: int) -> dict[int, int]:
     return {size: size // old * new for size in sizes_in(program) if size % old == 0}
 
 
-def resized(program: Program, sizes: Mapping[int, int], change: str) -> Program:
-    """Replace sizes wherever they appear: in the inputs, and in the arguments of calls."""
+def resized(
+    program: Program, sizes: Mapping[int, int], change: str, *, only_shapes: bool = False
+) -> Program:
+    """Replace sizes in the inputs and in the arguments of calls.
+
+    A bound or a section may equal a size by chance, and `only_shapes` leaves those alone.
+    """
 
     def other(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -242,7 +248,7 @@ def resized(program: Program, sizes: Mapping[int, int], change: str) -> Program:
     calls = []
     for call in program.calls:
         for slot in filter(_may_hold_sizes, slots(call)):
-            if other(slot.value) != slot.value:
+            if other(slot.value) != slot.value and (not only_shapes or slot.name in _SHAPES):
                 call = replace(with_argument(call, slot.key, other(slot.value)), edited=False)
         calls.append(call)
     return changed(program, change, inputs=inputs, calls=tuple(calls))

@@ -16,6 +16,7 @@ from torch import Tensor
 from vkpass.capture.tensors import by_storage, copy_values, same_bits
 from vkpass.fuzzing.drafts import Draft, Site, carved, changed, resized, scaled_sizes, sizes_in
 from vkpass.fuzzing.mutations.flow import fewer_outputs
+from vkpass.fuzzing.printing import source
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.slots import has_effects
 from vkpass.fuzzing.tensors import cast, distinct, dressed, packed
@@ -131,7 +132,12 @@ def smaller_sizes(program: Program) -> Iterator[Program]:
 def _resized(program: Program, sizes: Mapping[int, int]) -> Iterator[Program]:
     smaller = {old: new for old, new in sizes.items() if 0 < new < old}
     if smaller:
-        yield resized(program, smaller, f"sizes {sorted(smaller.items())}")
+        change = f"sizes {sorted(smaller.items())}"
+        everywhere = resized(program, smaller, change)
+        yield everywhere
+        in_shapes = resized(program, smaller, f"{change} in shapes", only_shapes=True)
+        if source(in_shapes) != source(everywhere):
+            yield in_shapes
 
 
 def _ones(tensor: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ def refitted(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 def in_layout_of(original: Tensor, data: Tensor) -> Tensor:
     """`data`, of other sizes, with the order, gaps, repeats and offset that `original` has."""
     strides, old_reach, reach = [0] * data.dim(), 1, 1
-    for dim in sorted(reversed(range(data.dim())), key=original.stride):
+    for dim in sorted(range(data.dim()), key=lambda dim: (original.stride(dim), -dim)):
         if step := original.stride(dim):
             strides[dim] = reach + (step > old_reach)
             old_reach, reach = step * original.shape[dim], strides[dim] * data.shape[dim]

@@ -94,8 +94,10 @@ def other_sizes(program: Program) -> Iterator[Program]:
     def replacing(old: int) -> Iterator[Program]:
         square = [size for size in sizes if size != old and size <= 4 * old]
         for new in (*square[:1], 1, old + 1 + old % 2, *square[1:], 3, old * 2):
-            yield resized(program, {old: new}, f"size {old} is {new}")
-            yield resized(program, scaled_sizes(program, old, new), f"size {old} is {new}")
+            change = f"size {old} is {new}"
+            yield resized(program, {old: new}, change, only_shapes=True)
+            yield resized(program, {old: new}, change)
+            yield resized(program, scaled_sizes(program, old, new), change)
 
     return _in_turn(map(replacing, sizes))
 
