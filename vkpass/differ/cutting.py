@@ -211,7 +211,8 @@ class _Cutter:
 
     def _repeat(self, which: int, stack: list[int], number: int) -> bool:
         """Compute a shared value again in this region, if that is small and has no effects."""
-        entries, found = self.sides[which].entries, set()
+        entries = self.sides[which].entries
+        found: set[int] = set()
         while stack:
             position = stack.pop()
             if position in found or position in self.seams[which]:

@@ -102,7 +102,7 @@ def _extract(partition: Partition, piece: Piece, which: int) -> GraphModule:
             made.setdefault(pair[which], node)
 
     def copy_of(probe: Probe) -> Node:
-        layout = {"memory_format": torch.contiguous_format}
+        layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
         return graph.call_function(
             torch.ops.aten.clone.default, (made[probe.values[which]],), layout
         )

@@ -58,7 +58,7 @@ def _mark(
     marker: Callable[..., Any],
 ) -> list[Node]:
     sides = zip(border.partition.sides, border.region.nodes, strict=True)
-    options = {
+    options: dict[str, Any] = {
         "results": tuple(border.results),
         "writes": tuple(sorted({*border.written[0], *border.written[1]} - border.donated)),
         "ordered": any(side.entries[p].ordered for side, nodes in sides for p in nodes),
@@ -68,8 +68,11 @@ def _mark(
     results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(border.results))]
     # The test did not compare these, so each side gets other garbage, which no proof can use.
     for number in sorted(border.donated):
-        like = {"results": (border.partition.values[0][border.region.inputs[number][0]],)}
-        both = [graph.call_function(marker, ((key, number, w), []), like) for w in (0, 1)]
+        like = border.partition.values[0][border.region.inputs[number][0]]
+        both = [
+            graph.call_function(marker, ((key, number, w), []), {"results": (like,)})
+            for w in (0, 1)
+        ]
         if number in border.written[which]:
             garbage = graph.call_function(operator.getitem, (both[which], 0))
             graph.call_function(torch.ops.aten.copy_.default, (inputs[number], garbage))

@@ -10,11 +10,17 @@ from torch.fx.node import map_arg
 
 from vkpass.capture.snapshot import attribute, traced_value
 from vkpass.capture.tensors import is_plain, tensors_in
-from vkpass.compat.core import CLONED_ARGUMENTS_KEY, TRITON_FUNCTIONAL, FakeTensor
+from vkpass.compat.core import (
+    CLONED_ARGUMENTS_KEY,
+    TRITON_FUNCTIONAL,
+    FakeTensor,
+    pytree,
+    storage_id,
+)
 from vkpass.compat.dispatch import CLONE_OPTIONS, dense_kernel
 from vkpass.compat.propagation import replaying
 from vkpass.compat.triton_nodes import is_launch
-from vkpass.differ.matcher import NONE, Matching
+from vkpass.differ.matcher import Matching
 from vkpass.results import Undecidable
 
 SEVERAL = (list, tuple, dict)
@@ -52,35 +58,48 @@ def _size_key(size: Any) -> Hashable:
 
 def propagate(matching: Matching, modules: tuple[GraphModule, GraphModule]) -> list[list[Any]]:
     """A value for each node on each side. Where an op raises, its recorded value stands in."""
-    before, after = matching.before, matching.after
+    before = matching.before
     inputs = [traced_value(before.entries[i].node) for i in before.find("placeholder")]
     mode = next((value.fake_mode for value in inputs if isinstance(value, FakeTensor)), None)
     if mode is None:
         raise Undecidable("the graph's inputs carry no traced values")
-    values: list[list[Any]] = []
+    values: list[list[Any]] = [[], []]
+    seen: dict[Hashable, Any] = {}  # layers repeat their calls, and fake kernels are slow
     with replaying(mode):
-        for side, module in zip((before, after), modules, strict=True):
+        for side, module, own in zip(matching.sides, modules, values, strict=True):
             known: dict[Node, Any] = {}
-            own: list[Any] = []
-            values.append(own)
             remaining = iter(inputs)
-            for position, entry in enumerate(side.entries):
-                twin = side.partner[position] if side is after else NONE
+            for key, entry in zip(side.keys, side.entries, strict=True):
+                operands = [own[operand] for operand in entry.operands]
+                plain = entry.is_op and not entry.aliases and all(map(is_plain, operands))
+                call = (key, *map(layout_key, operands)) if plain else None
                 if entry.op == "placeholder":
                     value = next(remaining)
-                elif twin != NONE and not entry.aliases and _same_call(matching, twin, values):
-                    value = values[0][twin]
+                elif call in seen:
+                    value = pytree.tree_map_only(Tensor, _fresh_like, seen[call])
                 else:
                     value = _evaluate(module, entry.node, known, mode)
+                    if call and _is_fresh(value, operands):
+                        seen[call] = value
                 known[entry.node] = value
                 own.append(value)
     return values
 
 
-def _same_call(matching: Matching, old: int, values: list[list[Any]]) -> bool:
-    pairs = matching.operands(old, matching.before.partner[old])
-    ends = ((values[0][one], values[1][other]) for one, other in pairs)
-    return bool(pairs) and all(a is b or layout_key(a) == layout_key(b) for a, b in ends)
+def _is_fresh(value: Any, operands: list[Tensor]) -> bool:
+    """True for tensors of fixed sizes, each at the start of a storage of its own."""
+    tensors = [leaf for leaf in pytree.tree_leaves(value) if leaf is not None]
+    if not all(is_plain(t) and all(type(n) is int for n in t.shape) for t in tensors):
+        return False
+    storages = set(map(storage_id, tensors)) - set(map(storage_id, operands))
+    return len(storages) == len(tensors) and all(
+        _size_key(t.storage_offset()) == 0 for t in tensors
+    )
+
+
+def _fresh_like(tensor: Tensor) -> Tensor:
+    options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+    return torch.empty_strided(tensor.shape, tensor.stride(), **options)
 
 
 def _evaluate(module: GraphModule, node: Node, known: dict[Node, Any], mode: Any) -> Any:

@@ -100,9 +100,9 @@ def _wall(partition: Partition, node: Pair, weights: list[int]) -> Wall | None:
         and not _is_blank(partition.sides[0], operand, node[0])
     )
     slot = next(slots, NONE)
-    # Only its shapes show that a custom op is a product, so it must have a true weight's size.
+    # Only its shapes show that a custom op is a product.
     opaque = is_custom(callee(entry)) or "triton" in entry.op
-    if opaque and (slot == NONE or math.prod(sizes) < LARGE_WEIGHT or out == sizes):
+    if opaque and (slot == NONE or out == sizes):
         return None
     if not opaque and _name(entry) not in _PRODUCTS | _OTHER_LAYERS:
         return None
