@@ -23,7 +23,7 @@ from tests.integrations.compiling import (
     waves,
 )
 from vkpass.capture import recording
-from vkpass.integrations.watching import judging
+from vkpass.integrations.watching import compilation, judging
 
 CASES = load_cases("inductor")
 POST = "post_grad_custom_post_pass"
@@ -131,7 +131,7 @@ def planted(updater):
 
 def test_a_fault_that_only_the_real_inputs_reach_is_found():
     def program(x, y):
-        return torch.where(x > 1e9, x.sin(), y)
+        return torch.where(x > 1e9, y.sin(), y)
 
     x, y = waves()
     x[1, 1] = 2e9
@@ -477,3 +477,33 @@ def test_an_op_with_an_effect_runs_once(capfd):
 
     assert watched(program, waves(), {POST: commute}).ok
     assert capfd.readouterr().out.count("only once") == 1
+
+
+def test_a_watch_that_sees_no_compile_is_not_ok():
+    assert watched(wave, waves(), compile={"backend": "eager"}).verdict == "unknown"
+
+
+def test_a_wrong_gradient_in_the_joint_graph_is_confirmed_by_the_backward_code():
+    hook = {"joint_custom_post_pass": swap(aten.cos.default, aten.sin.default)}
+    with config.patch(hook), vkpass.watch() as watcher:
+        result = torch.compile(wave)(*waves(grad=True))
+        step = step_named(watcher.report, "swap_ops")
+        assert step.verdict == "refuted" and "was not compiled" in step.notes[0]
+        result.sum().backward()
+    assert "also shows in the compiled result" in step.notes[0]
+
+
+def test_a_fault_that_a_later_pass_undoes_does_not_show():
+    undo = swap(aten.cos.default, aten.sin.default)
+    hooks = {"post_grad_custom_pre_pass": sin_to_cos, POST: undo}
+    with config.patch(hooks), vkpass.watch() as watcher:
+        torch.compile(wave)(*waves())
+    assert "does not show in the compiled" in step_named(watcher.report, "sin_to_cos").notes[0]
+
+
+@pytest.mark.parametrize("name", ["name_of", "members_recorded"])
+def test_a_fault_while_listening_neither_stops_the_compile_nor_hides_a_change(monkeypatch, name):
+    monkeypatch.setattr(compilation, name, None)
+    report = watched(wave, waves(), {POST: sin_to_cos})
+    assert report.verdict == "refuted"
+    assert report.findings[0].kind == "internal-error"

@@ -53,8 +53,8 @@ def members_recorded(recorder: Recorder, outermost: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for kind in _FX_MANAGERS:
             stack.enter_context(around(kind, "__call__", on_manager))
-        for kind in vllm.pass_classes():
-            stack.enter_context(around(kind, "__call__", on_vllm_pass))
+        for pass_class in vllm.pass_classes():
+            stack.enter_context(around(pass_class, "__call__", on_vllm_pass))
         held = getattr(outermost, "__dict__", {}).get("passes")
         if type(held) is list and not isinstance(outermost, _FX_MANAGERS):
             members = [_Member(each, run, False) if callable(each) else each for each in held]

@@ -189,8 +189,8 @@ class Recorder:
 
     def _blame(self, error: BaseException) -> None:
         """Only the innermost pass is charged with an exception."""
-        causes = (error, error.__cause__)
-        if not isinstance(error, pipeline.Restart) and self._blamed not in filter(None, causes):
+        charged = self._blamed is not None and self._blamed in (error, error.__cause__)
+        if not (charged or isinstance(error, pipeline.Restart)):
             edit = self._begin(self._name())
             edit.crash = raised(error)
             self.edits.append(edit)

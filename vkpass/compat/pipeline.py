@@ -57,7 +57,7 @@ class Listener(Protocol):
     def stage(self, stage: str, module: GraphModule, call: Callable[[], Any]) -> Any:
         """All passes of one stage on one graph. Those of its subgraphs come first, inside."""
 
-    def graph_pass(self, name: str, subject: Any, call: Callable[[], Any], hook: Any) -> Any:
+    def graph_pass(self, name: str, subject: Any, hook: Any, call: Callable[[], Any]) -> Any:
         """One pass on a graph or module. `hook` is the user's callable, or None for Inductor's."""
 
     def partition(self, call: Callable[[], Any]) -> Any:
@@ -108,13 +108,13 @@ def passes_routed(listener: Listener) -> Iterator[None]:
         return listener.freeze(module, call)
 
     def on_plain(name: str, call: Callable[[], Any], subject: Any, *_: Any, **__: Any) -> Any:
-        return listener.graph_pass(name, subject, call, None)
+        return listener.graph_pass(name, subject, None, call)
 
     def on_observed(call: Callable[[], Any], self: Any, pass_fn: Any) -> Any:
         name, function = self.passname, _unwrapped(pass_fn)
         if getattr(function, "__name__", None) == "group_batch_fusion_passes":
             name = function.__name__  # Inductor files it under the name of a user's hook
-        return listener.graph_pass(name, self.gm, call, function if "custom" in name else None)
+        return listener.graph_pass(name, self.gm, function if "custom" in name else None, call)
 
     routes: list[tuple[Any, str, Callable[..., Any]]] = [
         (cache, "iterate_over_candidates", lambda *_, **__: iter(())),

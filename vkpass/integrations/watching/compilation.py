@@ -1,12 +1,11 @@
 """One Inductor compile: what each pass did to each graph, and the first call of its code."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.capture import vllm
@@ -18,37 +17,9 @@ from vkpass.capture.snapshot import placeholders
 from vkpass.compat import patterns, pipeline
 from vkpass.integrations.watching import lowerings
 from vkpass.integrations.watching.inputs import Call, InputNames
-from vkpass.integrations.watching.partitions import rejoined
+from vkpass.integrations.watching.partitions import Half, chained, output_names, rejoined
+from vkpass.integrations.watching.track import Track
 from vkpass.results import Finding
-
-
-@dataclass(eq=False)
-class Track:
-    """One graph on its way through the passes."""
-
-    role: str
-    """One of pre_grad, joint, forward and backward."""
-    recorder: Recorder
-    parent: "Track | None" = None
-    path: str = ""
-    """A subgraph's attribute name in its parent."""
-    visible: frozenset[int] | None = None
-    """The outputs whose layout and aliasing the caller sees. None for all."""
-    donated: frozenset[int] = frozenset()
-    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
-    autocast: dict[str, torch.dtype] = field(default_factory=lambda: _autocast())
-    own_random_stream: bool = field(default_factory=pipeline.draws_own_random)
-    call: Call | None = None
-    """Real inputs, by placeholder name."""
-    code: Callable[[list[Any]], Any] | None = None
-    """What Inductor made of it in the end."""
-    compared: int | None = None
-    """How many of the graph's outputs `code` gives, if not all."""
-
-
-def _autocast() -> dict[str, torch.dtype]:
-    devices = (device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
-    return {device: torch.get_autocast_dtype(device) for device in devices}
 
 
 class Audience(Protocol):
@@ -66,6 +37,35 @@ class Audience(Protocol):
         """Part of the compile was lost to a fault of vkpass."""
 
 
+def _harmless(listen: Callable[..., Any]) -> Callable[..., Any]:
+    """Whatever goes wrong in a listener, the call that it is handed last is made exactly once."""
+
+    @functools.wraps(listen)
+    def method(self: "Compilation", *args: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return args[-1]()
+        results: list[Any] = []
+        errors: list[Exception] = []
+
+        def call() -> Any:
+            try:
+                results.append(args[-1]())
+            except Exception as error:
+                errors.append(error)
+                raise
+            return results[0]
+
+        try:
+            return listen(self, *args[:-1], call)
+        except Exception as error:
+            if errors:
+                raise
+            self.report_fault(error)
+        return results[0] if results else args[-1]()
+
+    return method
+
+
 class Compilation:
     """Listens to one Dynamo graph's compile, and to that of its backward graph."""
 
@@ -74,7 +74,7 @@ class Compilation:
         self.names = InputNames()
         self.stand_ins: dict[Any, Graph | None] = {}
         self.awaits_backward = False
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self._fresh: list[Track] = []
         """Not yet handed to the audience."""
         self._open: list[Track] = []
@@ -82,6 +82,8 @@ class Compilation:
         self._joint: Track | None = None
         self._pre_grad: Track | None = None
         self._inner: Track | None = None
+        self._halves: list[Half] = []
+        self._forward_outputs: int | None = None
         self._given: Sequence[Any] | None = None
 
     def run(self, compile: Callable[[Any], Any], module: Any, inputs: Any, inner: Any) -> Any:
@@ -107,17 +109,23 @@ class Compilation:
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
-        self._thread = threading.get_ident()
-        with pipeline.passes_routed(self), patterns.matches_routed(self):
+        self.thread = threading.get_ident()
+        with ExitStack() as stack:
+            with self._contained():
+                stack.enter_context(pipeline.passes_routed(self))
+                stack.enter_context(patterns.matches_routed(self))
             yield
+
+    def report_fault(self, error: Exception) -> None:
+        for listener in self._listeners():
+            listener.failed(internal_fault(error))
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            for listener in self._listeners():
-                listener.failed(internal_fault(error))
+            self.report_fault(error)
 
     def _hand_over(self) -> list[Track]:
         tracks, self._fresh = self._fresh, []
@@ -132,6 +140,7 @@ class Compilation:
             return inner(module, inputs, **options)
         self.awaits_backward = not (backward or options.get("is_inference"))
         names = [node.name for node in placeholders(module)]
+        returned = output_names(module)
         track = self._inner = self._begin_inner(module, backward)
         lazily = self._given is None
         try:
@@ -140,7 +149,8 @@ class Compilation:
         finally:
             self._inner = None
             tracks = self._hand_over()
-        self._lend_code(track, names)
+        with self._contained():
+            self._lend_code(track, names, returned)
 
         def first_call(function: Callable[[Any], Any], values: Any) -> Any:
             if not self._listeners():
@@ -158,29 +168,31 @@ class Compilation:
 
         return pipeline.on_first_call(compiled, pipeline.unseen_by_dynamo(first_call))
 
-    def _lend_code(self, track: Track, names: Sequence[str]) -> None:
-        """The forward graph's code is also the joint graph's, but for the gradients."""
-        joint, self._joint = self._joint, None
-        if not (joint and joint.recorder.first and (code := track.code)):
-            return
-        own = [node.name for node in placeholders(joint.recorder.first)]
-        if set(names) <= set(own):
-            positions = [own.index(name) for name in names]
-            joint.code = lambda inputs: code([inputs[position] for position in positions])
-            if self.awaits_backward:
-                joint.compared = pipeline.forward_outputs()
+    def _lend_code(self, track: Track, takes: list[str], returns: list[str]) -> None:
+        """The joint graph's code is the forward graph's, and in time the backward graph's too."""
+        joint = self._joint
+        if not self.awaits_backward:
+            self._joint = None
+        if joint and joint.recorder.first and track.code:
+            self._halves.append((track.code, takes, returns))
+            if track.role == "forward" and self.awaits_backward:
+                self._forward_outputs = pipeline.forward_outputs()
+            if code := chained(joint.recorder.first, self._halves, self._forward_outputs):
+                joint.code = code
+                joint.compared = self._forward_outputs if self.awaits_backward else None
 
     def _begin_inner(self, module: GraphModule, backward: bool) -> Track:
-        joint = self._joint
-        if joint and joint.recorder.follows(module):  # an inference graph is not partitioned
+        # An inference graph is not partitioned: the joint graph itself goes on.
+        joint = self._joint if self._joint and self._joint.recorder.follows(module) else None
+        if joint:
             joint.recorder.catch_up("before the post-grad passes")
-            joint.visible = pipeline.callers_outputs(joint=False)
         role = "backward" if backward else "forward"
-        known = joint.recorder.latest if joint and joint.recorder.follows(module) else None
-        track = Track(role, Recorder(module, role, known))
+        track = Track(role, Recorder(module, role, joint.recorder.latest if joint else None))
         with self._contained():
             # Autograd copies a gradient that is not its own, and fixes its layout.
             track.visible = frozenset() if backward else pipeline.callers_outputs(joint=False)
+        if joint:
+            joint.visible = track.visible
         self._fresh.append(track)
         return track
 
@@ -193,7 +205,7 @@ class Compilation:
             self._open.pop()
 
     def _current(self) -> Recorder | None:
-        if not self._open or threading.get_ident() != self._thread:
+        if not self._open:
             return None
         track = self._open[-1]
         if track in self._unsettled:  # its subgraphs have changed, and have their own steps
@@ -201,9 +213,8 @@ class Compilation:
             track.recorder.start_afresh()
         return track.recorder
 
+    @_harmless
     def stage(self, stage: str, module: GraphModule, call: Callable[[], Any]) -> Any:
-        if threading.get_ident() != self._thread:
-            return call()
         track = self._track_for(stage, module)
         track.recorder.outside = f"{stage}_passes"
         with self._following(track):
@@ -230,7 +241,7 @@ class Compilation:
             children = parent.recorder.module.named_children()
             path = next((name for name, child in children if child is module), "subgraph")
             recorder = Recorder(module, f"{parent.recorder.graph}/{path}")
-            track = Track(parent.role, recorder, parent, path)
+            track = Track(parent.role, recorder, parent)
         else:
             track = Track(stage, Recorder(module, stage))
             if stage == "pre_grad":
@@ -242,7 +253,8 @@ class Compilation:
         self._fresh.append(track)
         return track
 
-    def graph_pass(self, name: str, subject: Any, call: Callable[[], Any], hook: Any) -> Any:
+    @_harmless
+    def graph_pass(self, name: str, subject: Any, hook: Any, call: Callable[[], Any]) -> Any:
         recorder = self._current()
         if recorder is None or not recorder.follows(subject):
             return call()
@@ -251,22 +263,26 @@ class Compilation:
 
         def users() -> Any:
             recorder.uses(getattr(hook, "__self__", None))
-            with members_recorded(recorder, hook):
+            with ExitStack() as stack:
+                with self._contained():
+                    stack.enter_context(members_recorded(recorder, hook))
                 return call()
 
         return recorder.run(": ".join(filter(None, [name, name_of(hook)])), users, own=False)
 
+    @_harmless
     def partition(self, call: Callable[[], Any]) -> Any:
         halves = call()
-        if threading.get_ident() == self._thread and self._joint:
+        if self._joint:
             recorder = self._joint.recorder
             recorder.record_copy("partitioner", lambda joint: rejoined(joint, *halves))
         return halves
 
+    @_harmless
     def freeze(self, module: GraphModule, call: Callable[[], Any]) -> Any:
         """The graph takes fewer inputs from here on, so it starts a track of its own."""
         joint = self._joint
-        if threading.get_ident() != self._thread or not (joint and joint.recorder.follows(module)):
+        if not (joint and joint.recorder.follows(module)):
             return call()
         joint.recorder.catch_up("before freezing")
         with self._contained():
@@ -277,16 +293,19 @@ class Compilation:
         self._fresh.append(self._joint)
         return result
 
+    @_harmless
     def generate(self, call: Callable[[], Any]) -> Any:
         compiled = call()
-        if self._inner and threading.get_ident() == self._thread:
+        if self._inner:
             self._inner.code = getattr(compiled, "current_callable", None)
         return compiled
 
+    @_harmless
     def matcher(self, matcher: Any, subject: Any, call: Callable[[], Any]) -> Any:
         recorder = self._current()
         return recorder.matcher(matcher, subject, call) if recorder else call()
 
+    @_harmless
     def pattern(self, entry: Any, match: Any, node: Node, call: Callable[[], Any]) -> Any:
         recorder = self._current()
         if recorder is None:

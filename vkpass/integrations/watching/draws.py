@@ -99,7 +99,8 @@ def pairs_up(before: GraphModule, after: GraphModule) -> bool:
 
 
 def _give_seed(node: Node, seed: int) -> None:
-    graph, target = node.graph, node.target
+    graph = node.graph
+    target: Any = node.target
     value = next(tensors_in(traced_value(node)), None)
     if value is None or target not in (*_MODES, *REFERENCES, aten.randint.low):
         node.target = _seeded(target, seed)

@@ -19,9 +19,9 @@ from vkpass.checks.why_not import why_not
 from vkpass.compat import pipeline
 from vkpass.differ import diff
 from vkpass.integrations.watching import draws, effects, lowerings, screening
-from vkpass.integrations.watching.compilation import Track
 from vkpass.integrations.watching.inputs import LIGHT_BYTES, example_for, size_in_bytes
-from vkpass.integrations.watching.result import LAYOUT, CompiledResult
+from vkpass.integrations.watching.result import LAYOUT, NOT_YET, CompiledResult
+from vkpass.integrations.watching.track import Code, Track
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.recipes import ALL_TRIALS, FEW_TRIALS, GIVEN
 from vkpass.results import Finding, Kind, Step, Verdict, worst
@@ -41,6 +41,9 @@ class TrackJudge:
         self._track, self._untouched = track, track.recorder.first
         self._runnable = cache(lambda module: lowerings.without_lowerings(module, stand_ins))
         self._given_settings = settings
+        self._caller = track.parent and TrackJudge(track.parent, stand_ins, settings)
+        self.awaiting: list[Step] = []
+        """Steps that broke a gradient, which only the backward graph's code can confirm."""
         self.inherited: list[Finding] = []
 
     def steps(self, wanted: Callable[[Edit], bool]) -> Iterator[tuple[Edit, Step]]:
@@ -98,7 +101,7 @@ class TrackJudge:
         code = self._under_callers_modes(track.code) if track.role == "pre_grad" else track.code
         return CompiledResult(code, self._untouched, self._example, self._settings, track.compared)
 
-    def _under_callers_modes(self, code: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def _under_callers_modes(self, code: Code) -> Code:
         def call(inputs: list[Any]) -> Any:
             with torch.set_grad_enabled(self._track.grad_enabled), self._autocast():
                 return code(inputs)
@@ -124,7 +127,8 @@ class TrackJudge:
             sides: dict[str, Any] = {"before": edit.before, "after": edit.after}
             return Step(edit.name, Verdict.UNCHANGED, notes=notes, **sides)
         before, after = self._runnable(edit.before), self._runnable(edit.after)
-        notes, lost = [], False
+        notes: list[str] = []
+        lost = False
         if edit.own and self._track.own_random_stream and draws.moves_the_stream(before, after):
             lost = not draws.pairs_up(before, after)
             before, after = draws.with_own_seeds(before, after)
@@ -142,7 +146,8 @@ class TrackJudge:
             step.before, step.after = edit.before, edit.after
             step.diff = diff(edit.before, edit.after)
         if step.verdict == Verdict.REFUTED:
-            step.notes.append(self._whether_it_shows(step, before))
+            step.notes.append(self._whether_it_shows(step))
+            self.awaiting += [step] if step.notes[-1] == NOT_YET else []
         elif len(lowerings.lowering_nodes(edit.after)) > len(lowerings.lowering_nodes(edit.before)):
             self._judge_lowering(step)
         return step
@@ -164,12 +169,20 @@ class TrackJudge:
         where = finding.counterexample.where if finding.counterexample else None
         if finding.kind not in LAYOUT:
             return False
-        if self._track.parent or where in self._settings.internal_outputs:
-            return finding.kind == Kind.STRIDES or not self._track.parent
-        changes = self._result.layout_changes if self._result else None
+        if where in self._settings.internal_outputs:
+            return True
+        result = self._outermost._result
+        changes = result.layout_changes if result else None
         if changes is None:  # code generation undoes what happens to strides after the joint stage
-            return finding.kind == Kind.STRIDES and self._track.role == "forward"
+            inner = self._track.role == "forward" or self._caller is not None
+            return finding.kind == Kind.STRIDES and inner
+        if self._caller:
+            return all(kind != finding.kind for kind, _ in changes)
         return (finding.kind, where) not in changes
+
+    @property
+    def _outermost(self) -> "TrackJudge":
+        return self._caller._outermost if self._caller else self
 
     def _judge(self, edit: Edit, example: Example, settings: Settings, trials: Any) -> Step:
         differentiate = (
@@ -211,14 +224,24 @@ class TrackJudge:
             step.runs += whole.runs
         return step
 
-    def _whether_it_shows(self, step: Step, before: GraphModule) -> str:
+    def _whether_it_shows(self, step: Step) -> str:
         finding = next(f for f in step.findings if f.verdict == Verdict.REFUTED)
-        if self._result is None:
-            return "the compiled result was not compared"
+        judge, before = self._outermost, step.before
+        if self._caller:  # its counterexample is no input for the whole
+            finding, before = replace(finding, counterexample=None), judge._untouched
         try:
-            return self._result.shows(finding, before)
+            if judge._result is None:
+                return "the compiled result was not compared"
+            return judge._result.shows(finding, self._runnable(before))
         except Exception:  # the refutation stands without it
             return "the compiled result could not be compared"
+
+    def confirm_gradients(self) -> None:
+        """Call this once the backward graph has been compiled."""
+        del self._result
+        with pipeline.plain_eager():
+            for step in self.awaiting:
+                step.notes[step.notes.index(NOT_YET)] = self._whether_it_shows(step)
 
     def _judge_lowering(self, step: Step) -> None:
         """What such a pattern does exists only in the generated code."""

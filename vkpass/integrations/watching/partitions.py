@@ -1,12 +1,17 @@
 """The forward and backward graphs joined again, to compare with the graph that was cut in two."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.capture.snapshot import attribute, attribute_paths, placeholders, snapshot
 from vkpass.compat.tracing import lazy_module
+from vkpass.integrations.watching.track import Code
 from vkpass.results import Undecidable
+
+Half = tuple[Code, list[str], list[str]]
+"""The code of a forward or backward graph, with the names of what it takes and returns."""
 
 
 def rejoined(joint: GraphModule, forward: GraphModule, backward: GraphModule) -> GraphModule:
@@ -29,3 +34,29 @@ def rejoined(joint: GraphModule, forward: GraphModule, backward: GraphModule) ->
     visible = len(output.args[0]) - len(results[1])
     graph.output([*results[0][:visible], *results[1]]).meta.update(output.meta)
     return snapshot(lazy_module(attributes, graph))
+
+
+def output_names(module: GraphModule) -> list[str]:
+    returned: Any = module.graph.output_node().args[0]
+    return [getattr(node, "name", "") for node in returned]
+
+
+def chained(joint: GraphModule, halves: Sequence[Half], forward_outputs: int | None) -> Code | None:
+    """Generated code that takes the inputs of `joint`. None if a half needs something else."""
+    halves, own = list(halves), [node.name for node in placeholders(joint)]
+    known = set(own)
+    for _, takes, returns in halves:
+        if not known.issuperset(takes):
+            return None
+        known.update(returns)
+
+    def run(inputs: list[Any]) -> list[Any]:
+        values = dict(zip(own, inputs, strict=True))
+        results: list[Any] = []
+        for number, (code, takes, returns) in enumerate(halves):
+            outputs = list(code([values[name] for name in takes]))
+            values.update(zip(returns, outputs, strict=True))
+            results += outputs if number else outputs[:forward_outputs]
+        return results
+
+    return run

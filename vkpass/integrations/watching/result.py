@@ -1,6 +1,6 @@
 """The code that Inductor generated, held against the graphs that it came from."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from vkpass import kernels
 from vkpass.capture.example import Example
 from vkpass.capture.invocation import GRADIENT, label_outputs
 from vkpass.integrations.watching import draws
+from vkpass.integrations.watching.track import Code
 from vkpass.numeric import structure
 from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.harness import Evidence, Settings, examine
@@ -26,7 +27,7 @@ LAYOUT = (Kind.STRIDES, Kind.ALIASING)
 # Generated code checks less than eager ops do, and could take the user's process down.
 _UNSAFE_TO_RUN = (Kind.EXCEPTION, Kind.OUT_OF_BOUNDS, Kind.SHAPE, Kind.DTYPE, Kind.PINNED_SIZE)
 
-Code = Callable[[list[Any]], Any]
+NOT_YET = "the backward graph was not compiled, so its result was not compared"
 
 
 class _Generated(Subject):
@@ -96,20 +97,23 @@ class CompiledResult:
         if draws.is_random(before):
             return "the compiled result draws other random numbers, so it was not compared"
         if self._outputs is not None and where and _is_gradient(where, self._outputs):
-            return "the backward graph was not compiled yet, so its result was not compared"
-        evidence = self.compare(before, self._on(finding), [GIVEN])
+            return NOT_YET
+        example = self._on(finding)
+        evidence = self.compare(before, example, [GIVEN])
         for found in evidence.findings:
-            if found.verdict == Verdict.REFUTED:
+            if found.verdict == Verdict.REFUTED and found.kind != Kind.EXCEPTION:
                 return f"the fault also shows in the compiled result: {found.message}"
         if evidence.runs and not any(found.verdict for found in evidence.findings):
-            return "the fault does not show in the compiled result on these inputs"
+            inputs = "the call's" if example is self._example else "these"
+            return f"the fault does not show in the compiled result on {inputs} inputs"
         return "the compiled result could not be compared"
 
     def _on(self, finding: Finding) -> Example:
         """The counterexample, unless it is one for a region alone."""
         values: Sequence[Any] = finding.counterexample.inputs if finding.counterexample else ()
-        own = self._example.values
-        whole = len(values) == len(own) and all(map(_alike, values, own))
+        described = finding.counterexample.described if finding.counterexample else []
+        same_inputs = [line.partition(": ")[0] for line in described] == list(self._example.names)
+        whole = same_inputs and all(map(_alike, values, self._example.values))
         return replace(self._example, values=values) if whole else self._example
 
 

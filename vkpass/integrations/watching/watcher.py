@@ -10,9 +10,10 @@ from typing import Any
 
 from vkpass.capture.edit import Edit, internal_fault
 from vkpass.compat import pipeline
-from vkpass.integrations.watching.compilation import Compilation, Track
+from vkpass.integrations.watching.compilation import Compilation
 from vkpass.integrations.watching.effects import custom_ops
 from vkpass.integrations.watching.judging import TrackJudge
+from vkpass.integrations.watching.track import Track
 from vkpass.integrations.watching.traps import show_traps
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.subjects import random_state_kept
@@ -82,6 +83,7 @@ class Watcher:
         self._waiting: list[_Graph] = []
         self._compilations: dict[Compilation, int] = {}
         self._history: dict[Compilation, list[tuple[Edit, Step]]] = {}
+        self._awaiting: dict[Compilation, TrackJudge] = {}
         self._lock = threading.RLock()
         self._stack: ExitStack | None = None
         self.listening = on_steps is not None
@@ -115,7 +117,7 @@ class Watcher:
         else:
             self._judge(self._waiting)
         self._close_report()
-        self._waiting, self._compilations, self._history = [], {}, {}
+        self._waiting, self._compilations, self._history, self._awaiting = [], {}, {}, {}
 
     @property
     def report(self) -> Report:
@@ -183,7 +185,7 @@ class Watcher:
         for edit, step in judge.steps(self._wanted):
             step.graph = label
             part.steps.append(step)
-            if edit.fired and not (graph.called or track.parent):
+            if edit.fired and not (track.call or track.parent):
                 step.notes.append("the graph was never called, so its inputs were made up")
             if step.verdict == Verdict.REFUTED:
                 show_traps([pair for pair in history if _precedes(pair[0], edit)], edit, step)
@@ -192,6 +194,10 @@ class Watcher:
                         options = f"passes={[step.name]!r}, seed={part.seed}"
                         finding.reproduce = f"the same call inside vkpass.watch({options})"
             history.append((edit, step))
+        if judge.awaiting:
+            self._awaiting[compilation] = judge
+        elif track.role == "backward" and compilation in self._awaiting:
+            self._awaiting.pop(compilation).confirm_gradients()
         seen = [f.message for step in part.steps for f in step.findings]
         for finding in judge.inherited:
             if not any(finding.message in m for m in (*seen, *(f.message for f in part.findings))):
@@ -200,7 +206,8 @@ class Watcher:
     def _close_report(self) -> None:
         report = self._report
         if not self._compilations:
-            report.notes.append("nothing was compiled with Inductor inside the block")
+            message = "no graph pass ran: the code compiled nothing with Inductor"
+            report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
             return
         if count := Counter(c.awaits_backward for c in self._compilations)[True]:
             report.notes.append(f"backward graphs that were not compiled inside the block: {count}")
@@ -217,7 +224,10 @@ def _precedes(earlier: Edit, edit: Edit) -> bool:
 
 def _calls_custom_ops(track: Track) -> bool:
     modules = (track.recorder.first, track.recorder.latest)
-    return any(custom_ops(module) for module in modules if module is not None)
+    try:
+        return any(custom_ops(module) for module in modules if module is not None)
+    except Exception:  # judging will meet this fault again, and report it
+        return False
 
 
 # Like the patch that they share, these hold for the whole process.
