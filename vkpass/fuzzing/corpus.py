@@ -65,6 +65,8 @@ class Corpus:
         depth = len(result.program.changes)
         if not 0 < depth < MOST_CHANGES or result.faults or not (novel or result.judged):
             return
+        if result.program.dynamic != self._parents[0].dynamic:
+            return  # the user asked about static sizes, so one look at dynamic ones is enough
         weight = _NOVELTY_WEIGHT if novel else _FIRING_WEIGHT
         self._parents.append(result.program)
         self._weights.append((weight if result.judged else _UNFIRED_NOVELTY_WEIGHT) / depth)

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from vkpass.checks.workers import Failure
@@ -123,8 +123,9 @@ def attach(finding: Finding, find: Find, job: Job, folder: Path | None) -> list[
     example.program = annotated_source(find.program)
     if folder is None:
         return []
-    path, gaps = write_reproducer(
-        folder, job, replace(find.program, values={}), find.fault, finding
-    )
+    try:
+        path, gaps = write_reproducer(folder, job, find.program, find.fault, finding)
+    except OSError as error:  # the report must not be lost with the file
+        return [f"no reproducer was written to {folder}: {error.strerror or error}"]
     example.reproducer, finding.reproduce = str(path), f"pytest {path}"
     return [f"{gap} cannot be imported by name: fill in the marked line of {path}" for gap in gaps]

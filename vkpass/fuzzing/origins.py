@@ -30,7 +30,7 @@ def programs_of(
     tensors = Invocation(job.model, args, kwargs).tensors
     advice = "use a small configuration of the model"
     if any(tensor.is_meta for tensor in tensors):
-        raise UsageError(f"a search needs real tensors, and these are on the meta device; {advice}")
+        raise UsageError(f"programs need real tensors, and these are on the meta device; {advice}")
     if (elements := sum(tensor.numel() for tensor in tensors)) > largest:
         raise UsageError(f"the model has {elements:,} elements, over {largest:,}; {advice}")
     # A pre-grad pass looks for torch functions and methods, which an aten trace has lost.

@@ -105,6 +105,8 @@ def _judged(job: Job, program: Program, passes: list[Any], trials: Collection[st
     with captured(
         function, program.tensors, passes, declarations=declarations, **tracing
     ) as graphs:
+        for edit in (edit for graph in graphs.graphs for edit in graph.history.edits):
+            edit.matchers = []  # explaining why a pattern did not match costs more than the rest
         judge_capture(
             report, graphs, Settings(job.exact, job.seed, declarations, trials), job.stage
         )

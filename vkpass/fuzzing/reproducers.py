@@ -61,15 +61,12 @@ def write_reproducer(
         saved = io.BytesIO()
         torch.save({**INPUTS_FORMAT, "inputs": program.tensors}, saved)
         files[path.with_suffix(".pt")] = saved.getvalue()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for target, data in reversed(files.items()):
-            if not target.exists():  # the user may have filled it in
-                draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-                draft.write_bytes(data)
-                draft.replace(target)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+    folder.mkdir(parents=True, exist_ok=True)
+    for target, data in reversed(files.items()):
+        if not target.exists():  # the user may have filled it in
+            draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+            draft.write_bytes(data)
+            draft.replace(target)
     return path, writer.gaps
 
 
@@ -103,7 +100,6 @@ class _Writer:
 
     def _registrations(self) -> Iterator[str]:
         """Import what the program calls. Yields a marked line for what cannot be."""
-        homes_known = True
         for call in self._program.calls:
             if ":" in call.op:
                 module = sys.modules[call.op.partition(":")[0]]
@@ -111,11 +107,9 @@ class _Writer:
                     self.gaps.append(call.stem)
                     yield f"{call.stem} = ...  # {MARK}: it cannot be imported by name"
             elif is_custom(op := operator_of(call)) and not self._imports.register(op):
-                homes_known = False
-                missing = op.namespace
-        if not homes_known:
-            self.gaps.append(f"torch.ops.{missing}")
-            yield f"# {MARK}: import or call what defines torch.ops.{missing}"
+                home = f"torch.ops.{op.namespace}"
+                self.gaps += [home] * (home not in self.gaps)
+                yield f"# {MARK}: import or call what defines {home}"
 
     def _preamble(self, notes: list[str]) -> Iterator[str]:
         ops = {call.op.partition(".")[0] for call in self._program.calls}

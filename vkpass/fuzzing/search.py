@@ -25,8 +25,10 @@ _BATCH = 32
 _THOROUGH_PROGRAMS = 300
 _TRIES_PER_PROGRAM = 10
 _SHRINKING_ATTEMPTS = 100
+_SHRINKING_GRACE = 5.0
 _MOST_CRASHES = 3
 _MOST_CONFIRMATIONS = 8
+_ONLY_DYNAMIC = "{step} is {verdict} once sizes are dynamic, which counts only with dynamic=True"
 _UNCONFIRMED = (
     "{step} failed ({kind}) in the search, but not when verified alone in a fresh process: "
     "the pass or an op may keep state, or the program may not be valid"
@@ -161,10 +163,16 @@ class Search:
             self._results.figures["unconfirmed"] += 1
             self._warn(Kind.NOT_CHECKED, _UNCONFIRMED.format(**vars(fault)), program)
             return
+        if program.dynamic and not self._job.dynamic:
+            self._warn(fault.kind, _ONLY_DYNAMIC.format(**vars(fault)), program)
+            return
         finds[fault] = find
         if fault.kind == Kind.HANG:
             self._lab.expect_hangs()
-        shrinker = Shrinker(self._lab, self._preconditions, fault, attempts=_SHRINKING_ATTEMPTS)
+        seconds = max(self._budget.deadline - time.monotonic(), _SHRINKING_GRACE)
+        shrinker = Shrinker(
+            self._lab, self._preconditions, fault, attempts=_SHRINKING_ATTEMPTS, seconds=seconds
+        )
         finds[fault] = shrinker.smallest(program) or find
 
     def _warn(self, kind: Kind, message: str, program: Program) -> None:

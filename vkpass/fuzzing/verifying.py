@@ -17,7 +17,7 @@ from vkpass.fuzzing.probing import Fault, Probe, faults_of
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.reproducers import checked_folder
 from vkpass.ops.declarations import Declarations, Domain, InputName
-from vkpass.results import Report, UsageError, Verdict, VkpassError
+from vkpass.results import Report, Verdict, VkpassError, brief
 
 _LARGEST_MODEL = 1 << 22
 _MOST_NODES = 500
@@ -63,35 +63,34 @@ def verify(
     report = verify_whole(model, args, members, kwargs=kwargs, **options, **vars(declarations))
     if shrink or folder:
         job = Job(model, members, stage, dynamic, backward, exact, seed, declarations)
-        _shrink_findings(report, job, args, kwargs, folder)
+        try:
+            reasons = _shrink_findings(report, job, args, kwargs, folder)
+        except Exception as error:  # the verdict stands, whatever goes wrong here
+            reasons = [str(error) if isinstance(error, VkpassError) else brief(error)]
+        report.notes += [f"no reproducer was written: {why}" for why in reasons if folder]
     return report
 
 
-def _shrink_findings(report: Report, job: Job, args: Any, kwargs: Any, folder: Path | None) -> None:
-    """Without a folder this is a courtesy: it is quick, and says nothing if it cannot be done."""
+def _shrink_findings(
+    report: Report, job: Job, args: Any, kwargs: Any, folder: Path | None
+) -> list[str]:
+    """Returns why findings were left as they are. Without a folder, it only tries briefly."""
     faults = faults_of(report)
     wanted = [fault for fault in faults if folder or fault.verdict == Verdict.REFUTED]
     wanted = wanted[: _MOST_FAULTS if folder else 1]
     if not wanted:
-        return
-    notes = report.notes if folder else []
-    try:
-        if any(len(faults[fault][0].before.graph.nodes) > _MOST_NODES for fault in wanted):
-            raise UsageError(f"the graph has over {_MOST_NODES} nodes")
-        programs = programs_of(job, args, kwargs, largest=_LARGEST_MODEL)
-    except VkpassError as error:
-        notes.append(f"no reproducer was written: {error}")
-        return
+        return []
+    if any(len(faults[fault][0].before.graph.nodes) > _MOST_NODES for fault in wanted):
+        return [f"the graph has over {_MOST_NODES} nodes"]
+    programs, reasons = programs_of(job, args, kwargs, largest=_LARGEST_MODEL), []
     for fault in wanted:
         step, finding = faults[fault]
         finds = (_smallest(job, program, fault, thorough=bool(folder)) for program in programs)
         if find := next(filter(None, finds), None):
             step.notes += attach(finding, find, job, folder)
         else:
-            notes.append(
-                f"no reproducer was written for {step.name}: the {fault.kind} finding does not "
-                "show on a plain function of the model's calls"
-            )
+            reasons.append(f"{fault.kind} of {step.name} does not show on the model's bare calls")
+    return reasons
 
 
 def _smallest(job: Job, program: Program, fault: Fault, *, thorough: bool) -> Find | None:

@@ -118,7 +118,7 @@ def other_ranks(program: Program) -> Iterator[Program]:
 
 
 def dynamic_sizes(program: Program) -> Iterator[Program]:
-    if not program.dynamic:
+    if not program.dynamic and not program.changes:
         yield changed(program, "sizes are dynamic", dynamic=True)
 
 

@@ -40,7 +40,7 @@ def _drawn(program: Program, call: Call) -> Call | None:
     result = program.values[call.results[0]] if len(call.results) == 1 else None
     if not isinstance(result, torch.Tensor) or not result.is_floating_point() or call.unpacks:
         return None
-    kwargs = {"dtype": result.dtype, "device": result.device}
+    kwargs = {"dtype": result.dtype} | ({} if result.is_cpu else {"device": result.device})
     return replace(call, op="torch.rand", args=(list(result.shape),), kwargs=kwargs, edited=True)
 
 
