@@ -152,6 +152,24 @@ def test_an_output_that_becomes_a_view_is_refuted_only_if_that_shows():
     assert only_step(stack(lambda x: (x * 1.0).sin() + x), identity).verdict.clean
 
 
+def test_an_output_that_stops_viewing_a_written_input_is_refuted():
+    model, args = stack(torch.relu)
+
+    class Updating(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x):
+            return self.model(x.add_(1)), x.select(0, 1)
+
+    def of_a_copy(call, x, dim, index):
+        return call(aten.select.int, call(aten.clone.default, x), dim, index)
+
+    step = only_step((Updating(), args), replacing(aten.select.int, of_a_copy))
+    assert (step.verdict, step.findings[0].kind) == ("refuted", "aliasing")
+
+
 def test_inputs_that_share_memory_still_do_in_the_region():
     def body(x):
         x[:, 1:].sub_(x[:, :-1].sin())

@@ -79,6 +79,9 @@ class Windows:
             probes.append(Probe(operand, at_wall, reader if at_wall else NO_PAIR))
             for which in (0, 1):
                 seeds[which].extend((operand[which], writer[which]))
+                if not at_wall:  # the caller sees which input an output shares memory with
+                    buffer = partition.sides[which].buffers[operand[which]]
+                    kept.update(partition.input_buffers[which].get(buffer, ()))
         for which, side in enumerate(partition.sides):
             for buffer, numbers in partition.input_buffers[which].items():
                 if not kept.isdisjoint(numbers):
