@@ -64,9 +64,9 @@ def test_a_view_in_between():
 
 
 def test_a_constant():
-    matcher = matcher_of(lambda x, y: x.sum(0) * y)
-    text = notes(lambda x, y: x.sum(-2) * y, matcher)
-    assert "an argument is -2, and the pattern has 0" in text
+    matcher = matcher_of(lambda x, y: x.sum(0, keepdim=True) * y)
+    text = notes(lambda x, y: x.sum(1, keepdim=True) * y, matcher)
+    assert "an argument is 1, and the pattern has 0" in text
 
 
 @pytest.mark.parametrize("pair", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
@@ -95,6 +95,11 @@ def test_the_wrong_stage():
     whole = pm.PatternMatcherPass()
     pm.register_graph_pattern(pm.CallFunction(aten.silu.default, pm.Arg()), pass_dict=whole)(print)
     assert "Inductor decomposes aten.silu" in notes(silu_gate, whole)
+
+
+def test_an_op_that_inductor_only_sometimes_decomposes_is_no_sign_of_a_wrong_stage():
+    text = notes(lambda x, y: torch.addmm(x[:, :4], x, y.T), matcher_of(gate))
+    assert "the graph has no aten.mul.Tensor" in text and "stage" not in text
 
 
 @torch.library.custom_op("why_not_test::scale_", mutates_args=("x",))

@@ -56,11 +56,13 @@ def miscompiles(case):
 @pytest.mark.parametrize("name", CASES)
 def test_a_miscompile_of_inductors_is_blamed_on_its_pass(name):
     case = CASES[name]
-    if not torch.__version__.startswith("2.13") and not miscompiles(case):
-        pytest.skip("this torch compiles the case right")
+    faulty = miscompiles(case)
     function, args = case.build()
     with vkpass.watch() as watcher, torch.no_grad():
         torch.compile(function, fullgraph=True)(*args)
+    if not faulty:
+        assert not named(watcher.report, "refuted")
+        return
     guilty = next(step for step in watcher.report.steps if step.verdict == "refuted")
     assert case.GUILTY in guilty.name
     assert any("also shows in the compiled result" in note for note in guilty.notes)

@@ -30,6 +30,8 @@ _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _MATCHERS_WORDS = {
     "function_mismatch": "it has another number of arguments than the pattern",
     "args_structure": "its arguments are laid out differently from the pattern's",
+    "undeclared_kwarg": "it has a keyword argument that the pattern does not name",
+    "expected_meta": "its result has another shape, dtype or device than the pattern's",
     "kwarg mismatch": "the pattern uses one input twice, and the graph has two values there",
     "repeated pattern differs": "the pattern uses one value twice, and the graph has two there",
     "exclusive arg appears twice": "the pattern needs two different inputs, and the graph has one",
@@ -43,20 +45,18 @@ class _Miss:
     root: Node | None = None
     attempt: Attempt | None = None
 
-    @functools.cached_property
+    @property
     def calls(self) -> list[Expected]:
-        return list(near_misses.calls(self.entry))
+        return near_misses.calls(self.entry)
 
     @property
     def name(self) -> str:
         return patterns.pattern_name(self.entry) or f"the pattern for {_label(self.calls[0])}"
 
-    @property
-    def closeness(self) -> tuple[bool, int, float]:
+    def closeness(self, present: set[Any]) -> tuple[bool, int, float]:
         """Whole matches first. `getitem` is everywhere, so finding only that counts for nothing."""
         attempt = self.attempt or Attempt()
         matched = attempt.matched - (self.root is not None and self.root.target is operator.getitem)
-        present = {_inner_op(node) for node in self.module.graph.nodes}
         known = sum(call.wrapped in present for call in self.calls if is_operator(call.wrapped))
         return bool(attempt.match), matched + known, matched / len(self.calls)
 
@@ -70,7 +70,8 @@ def why_not(edit: Edit) -> list[str]:
         return ["did not fire: its pattern matcher holds no pattern"]
     try:
         misses = [_closest(entry, edit.before, _MOST_ATTEMPTS // len(entries)) for entry in entries]
-        return list(_explain(max(misses, key=lambda miss: miss.closeness)))
+        present = {_inner_op(node) for node in edit.before.graph.nodes}
+        return list(_explain(max(misses, key=lambda miss: miss.closeness(present))))
     except Exception as error:  # conditions are the user's code, and the verdict stands anyway
         return [f"did not fire, and looking for the cause raised {brief(error)}"]
 
@@ -218,11 +219,12 @@ def _missing_cast(miss: _Miss, attempt: Attempt) -> str | None:
 def _decomposition(miss: _Miss, attempt: Attempt) -> str | None:
     if attempt.reason not in ("op", ""):
         return None
-    present = {node.target for node in miss.module.graph.nodes}
-    wanted = (attempt.expected or miss.calls[0]).targets
-    if present.isdisjoint(wanted) and (gone := next(filter(near_misses.is_decomposed, wanted), 0)):
-        return f"the wrong stage: Inductor decomposes {gone} before post_grad"
-    suspects = [attempt.found] if attempt.reason else miss.module.graph.nodes
+    nodes = miss.module.graph.nodes
+    present = {node.target for node in nodes}
+    for target in (attempt.expected or miss.calls[0]).targets:
+        if target not in present and near_misses.is_decomposed(target):
+            return f"the wrong stage: Inductor decomposes {target} before post_grad"
+    suspects = [attempt.found] if attempt.reason else nodes
     for target in (getattr(node, "target", None) for node in suspects):
         if is_operator(target) and near_misses.is_decomposed(target):
             return f"the wrong stage: the graph has {target} whole, and post_grad decomposes it"

@@ -1,12 +1,15 @@
 """Running Inductor's matcher again on one node, to see how far it gets."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.fx import Node
 
 from vkpass.compat import private
+from vkpass.compat.core import OpOverload
 from vkpass.compat.inductor import hook_surroundings
 from vkpass.compat.patterns import matching
 from vkpass.compat.pipeline import around
@@ -38,6 +41,9 @@ class Attempt:
     """The one in the graph, and the one in the pattern."""
 
 
+_calls: "WeakKeyDictionary[Any, list[Expected]]" = WeakKeyDictionary()
+
+
 def entries(matcher: Any) -> list[Any]:
     return list({id(e): e for group in matcher.patterns.values() for e in group}.values())
 
@@ -51,13 +57,20 @@ def _describe(pattern: Any) -> Expected | None:
     if not isinstance(pattern, matching()._TargetExpr):
         return None
     first = next(iter(getattr(pattern, "args", ())), None)
+    first = first if isinstance(first, OpOverload) else None
     users = pattern.users if isinstance(pattern.users, int) else None
     return Expected(tuple(pattern.fns), first, users)
 
 
-def calls(entry: Any) -> Iterator[Expected]:
+def calls(entry: Any) -> list[Expected]:
     """Each call in an entry's pattern, from its result to its inputs."""
-    parts, seen = [entry.pattern], set()
+    if entry.pattern not in _calls:
+        _calls[entry.pattern] = list(_walk(entry.pattern))
+    return _calls[entry.pattern]
+
+
+def _walk(pattern: Any) -> Iterator[Expected]:
+    parts, seen = [pattern], set()
     for part in parts:
         if not isinstance(part, matching().PatternExpr) or id(part) in seen:
             continue
@@ -122,5 +135,7 @@ def spans_a_mutation(nodes: list[Node]) -> bool:
 
 
 def is_decomposed(op: Any) -> bool:
-    """True if Inductor takes this op apart before its post-grad passes."""
-    return op in private("torch._inductor.decomposition:select_decomp_table")()
+    """True if Inductor always takes this op apart before its post-grad passes."""
+    rule = private("torch._inductor.decomposition:select_decomp_table")().get(op)
+    code = getattr(rule and inspect.unwrap(rule), "__code__", None)
+    return rule is not None and "NotImplemented" not in getattr(code, "co_names", ())

@@ -27,6 +27,7 @@ class Listener(Protocol):
         """One of its entries has matched at `node`."""
 
 
+@functools.cache
 def matching() -> Any:
     """Slow to import, and only needed once there is a pass."""
     return private("torch._inductor.pattern_matcher")

@@ -47,7 +47,7 @@ class Watch:
         if refuted and (ending is None or isinstance(ending, pytest.skip.Exception)):
             pytest.fail(str(report), pytrace=False)
         if ending is not None:
-            if not report.verdict.clean:
+            if report.steps and not report.verdict.clean:
                 item.add_report_section("call", "vkpass", str(report))
             raise ending
 

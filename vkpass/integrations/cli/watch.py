@@ -68,9 +68,6 @@ def watch(script: Path, args: tuple[str, ...], output: Output, **values: Any) ->
     report.name = str(script)
     if ending is not None:
         report.findings.append(_unfinished(ending))
-    elif report.ok and not report.steps:
-        message = "no graph pass ran: the script compiled nothing with Inductor"
-        report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
     code = finish_one(report, output)
     return INTERRUPTED if isinstance(ending, KeyboardInterrupt) else code
 
