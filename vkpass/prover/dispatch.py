@@ -1,5 +1,6 @@
 """Which rule a node's target gets."""
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -22,16 +23,13 @@ _RULES: dict[Any, Callable[..., Any]] = {
     **higher_order.RULES,
     opaque_region: call_region,
     log_api_usage: lambda *_: None,
+    torch.sym_sum: lambda machine, *terms: torch.sym_sum(*terms),
 }
 
 _ARITHMETIC = frozenset(
     {
         *(getattr(operator, name) for name in operator.__all__ if name != "call"),
-        *(
-            value
-            for value in vars(math).values()
-            if callable(value) and not isinstance(value, type)
-        ),
+        *filter(inspect.isbuiltin, vars(math).values()),
         *(getattr(torch, name) for name in dir(torch) if name.startswith(("sym_", "_sym_"))),
         *(min, max, abs, round, pow),
     }
@@ -58,7 +56,7 @@ def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping
 
 
 def _is_scalar(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, tuple):  # not a list, which `+=` would change in place
         return all(map(_is_scalar, value))
     return isinstance(value, (int, float, *SYMBOLIC))
 

@@ -143,10 +143,25 @@ def _functional_launch(machine: Machine, *, tensors_to_clone: Any, **launch: Any
     # Reinplacing edits this argument itself, and nothing reads the meta key on a Triton node.
     if _names_to_clone(machine, None) not in (None, tensors_to_clone, tuple(tensors_to_clone)):
         raise Refusal("its metadata and its arguments disagree on which tensors to clone")
-    clone = machine.memory.clone_with_storage
-    copies = {name: clone(v) for name, v in launch["kwargs"].items() if name in tensors_to_clone}
+    bases, launch = triton_nodes.viewed_bases(launch), triton_nodes.mutation_keywords(launch)
+    copies = {
+        name: _copy_for_launch(machine, tensor, bases.get(name, tensor))
+        for name, tensor in launch["kwargs"].items()
+        if name in tensors_to_clone
+    }
     _launch(machine, **{**launch, "kwargs": {**launch["kwargs"], **copies}})
     return copies
+
+
+def _copy_for_launch(machine: Machine, tensor: Tensor, base: Tensor) -> Tensor:
+    memory = machine.memory
+    if triton_nodes.COPIES_DROP_OFFSET and tensor.offset != 0:
+        order = memory.maps.ascending(memory.place(tensor.layout))
+        if order is not None and order.addresses.prefix:  # dense
+            return memory.holding(tensor.layout, memory.read(tensor))
+    if base.storage is not tensor.storage:
+        raise Refusal("a kernel's argument is not a view of the base that is copied for it")
+    return memory.clone_with_storage(tensor)
 
 
 def _cond(
