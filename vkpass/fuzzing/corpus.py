@@ -15,7 +15,7 @@ MOST_CHANGES = 3
 
 _SINGLES_FIRST = 128
 _SINGLES_LATER = 0.65
-_MOST_CALLS = 40
+_MOST_CALLS = 56
 _MOST_PARENTS = 512
 _GIVE_UP_AFTER = 200
 _NOVELTY_WEIGHT, _FIRING_WEIGHT, _UNFIRED_NOVELTY_WEIGHT = 12.0, 1.0, 3.0
@@ -44,7 +44,7 @@ class Corpus:
         for _ in range(_GIVE_UP_AFTER):
             single = self._valid < _SINGLES_FIRST or self._rng.random() < _SINGLES_LATER
             program = (next(self._singles, None) if single else None) or self._combination()
-            if program is None or not program.inputs or not 0 < len(program.calls) <= _MOST_CALLS:
+            if program is None or not program.reads_an_input or len(program.calls) > _MOST_CALLS:
                 continue
             key = hash(annotated_source(program))
             if key not in self._seen and self._preconditions.hold_for(program):

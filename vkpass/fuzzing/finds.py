@@ -11,7 +11,7 @@ from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.laboratory import Laboratory
 from vkpass.fuzzing.preconditions import Preconditions
 from vkpass.fuzzing.printing import annotated_source
-from vkpass.fuzzing.probing import Confirmation, Fault, Probe, faults_of
+from vkpass.fuzzing.probing import Confirmation, Fault, faults_of
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.reproducers import write_reproducer
 from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, SIZES
@@ -105,15 +105,15 @@ class Shrinker:
         if not self._preconditions.hold_for(program):
             return None
         announce(f"shrinking: {len(program.calls)} calls", self._spent, self._budget)
-        untouched = None
+        ran = None
         if self._fault.kind in FATAL:  # the process that could tell the values will not live
             untouched = self._lab.probe(program, (GIVEN,), with_passes=False)
-            if not isinstance(untouched, Probe) or untouched.program is None:
+            if isinstance(untouched, Failure) or (ran := untouched.program) is None:
                 return None
         result = self._lab.probe(program, self._trials)
         self._spent += isinstance(result, Failure) or result.program is not None
         if isinstance(result, Failure):
-            return untouched.program if untouched and result.kind == self._fault.kind else None
+            return ran if result.kind == self._fault.kind else None
         return result.program if self._fault in result.faults else None
 
 

@@ -67,9 +67,9 @@ def fuzz(
     )
     members = resolve_passes(passes)
     job = Job(model, members, stage, dynamic, backward, exact, seed, declarations)
-    options = {"kwargs": kwargs, "expect": expect, "allow_unchanged": allow_unchanged}
+    options: dict[str, Any] = {"kwargs": kwargs, "expect": expect, "seed": seed}
     options |= {"stage": stage, "dynamic": dynamic, "backward": backward, "exact": exact}
-    options |= {"seed": seed, **vars(declarations)}
+    options |= {"allow_unchanged": allow_unchanged, **vars(declarations)}
     report, results = _verify_the_model(job, args, options, timeout), Results()
     died = [f for f in report.findings if f.kind in (Kind.HANG, Kind.PROCESS_DIED)]
     try:

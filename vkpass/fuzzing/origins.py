@@ -16,10 +16,10 @@ from vkpass.fuzzing.transcribing import transcribe
 from vkpass.numeric.subjects import random_state_kept
 from vkpass.results import UsageError
 
-SMALL = 16
+SMALL = 24
 """A program of more calls is cut down to the neighbourhoods of the touched ones."""
 
-_NEIGHBOURHOOD = 10
+_UNTOUCHED_NEIGHBOURS = 5
 _MOST_NEIGHBOURHOODS = 6
 
 
@@ -72,18 +72,18 @@ def neighbourhoods(program: Program) -> list[Program]:
 
 
 def _around(program: Program, centre: int) -> set[int]:
-    """The calls nearest to `centre` in the flow of data, the touched ones first."""
+    """The touched calls that data links to `centre`, and a few untouched ones beside them."""
     names = [
         {n for n in (*call.operands, *call.results) if isinstance(program.values[n], Tensor)}
         for call in program.calls
     ]
-    distances = {centre: 0.0}
-    near: set[int] = set()
-    while distances and len(near) < _NEIGHBOURHOOD:
-        at = min(distances, key=lambda other: (distances[other], abs(other - centre)))
-        distance = distances.pop(at)
+    near, frontier, untouched = set(), {centre}, 0
+    while frontier and len(near) < SMALL:
+        at = min(frontier, key=lambda i: (not program.calls[i].touched, abs(i - centre), i))
+        untouched += not program.calls[at].touched
+        if untouched > _UNTOUCHED_NEIGHBOURS:
+            break
         near.add(at)
-        for other, call in enumerate(program.calls):
-            if other not in near and names[at] & names[other]:
-                distances.setdefault(other, distance + (0.6 if call.touched else 1))
+        frontier |= {other for other in range(len(names)) if names[at] & names[other]}
+        frontier -= near
     return near

@@ -75,6 +75,8 @@ def probe(
     passes = [TracedPass.of(member, lines) for member in job.passes if with_passes]
     try:
         program = run(program, job.declarations)
+        if program.changes and not program.reads_an_input:
+            raise Invalid("no call that reads an input is left")
         report = _judged(job, program, passes, trials)
     except (Invalid, UsageError, Undecidable) as error:
         return Probe(why_invalid=str(error))
@@ -136,11 +138,9 @@ def confirm(job: Job, program: Program) -> Confirmation | None:
     """The real `verify` on the printed source. None if the program is to blame, not a pass."""
     function, options = function_of(program), job.options_for(program)
     try:
-        if any(map(is_opaque, program.calls)):
-            # An op that keeps state can make a graph differ from its own copy.
-            control = verify(function, program.tensors, [add_dead_node], **options)
-            if not control.verdict.clean:
-                return None
+        # An op that keeps state can make a graph differ from its own copy.
+        if not verify(function, program.tensors, [add_dead_node], **options).verdict.clean:
+            return None
         report = verify(function, program.tensors, job.passes, allow_unchanged=True, **options)
     except (UsageError, Undecidable):
         return None

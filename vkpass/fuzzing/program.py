@@ -84,6 +84,12 @@ class Program:
         return {*self.outputs, *(name for call in self.calls for name in call.operands)}
 
     @property
+    def reads_an_input(self) -> bool:
+        """If not, Dynamo makes a graph with no tensor input, or no graph at all."""
+        readers = (call for call in self.calls if call.op != ".size")
+        return any(name in self.inputs for call in readers for name in call.operands)
+
+    @property
     def names(self) -> set[str]:
         return {*self.inputs, *(name for call in self.calls for name in call.results)}
 

@@ -62,10 +62,11 @@ class Search:
     def run(self, programs: Sequence[Program]) -> None:
         self._preconditions = Preconditions(programs)
         starts = list(self._starting_points(programs))
+        starts = [(program, start) for program, start in starts if start.judged] or starts
         custom_ops = self._job.custom_ops(programs)
         corpus = Corpus([p for p, _ in starts], custom_ops, self._preconditions, self._job.seed)
-        for _, result in starts:
-            corpus.learn(result)
+        for _, start in starts:
+            corpus.learn(start)
         while starts and not self._is_over():
             batch = [program for _ in range(_BATCH) if (program := corpus.next_program())]
             if not batch:

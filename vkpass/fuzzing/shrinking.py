@@ -36,7 +36,7 @@ def shrink(program: Program, phases: tuple[Phase, ...], still_fails: Test) -> It
         candidates = _safely(phase, program)
         while (candidate := next(candidates, None)) is not None:
             step = phase, candidate.changes[-1]
-            if step in refused or not candidate.calls or not candidate.inputs:
+            if step in refused or not candidate.reads_an_input:
                 continue
             refused.add(step)
             if smaller := still_fails(replace(candidate, changes=program.changes)):

@@ -52,11 +52,11 @@ def slots(call: Call) -> list[Slot]:
     """Every argument that the call could take. Without a schema, those that it has."""
     op = operator_of(call)
     if op is None:
-        given = [*enumerate(call.args), *call.kwargs.items()][is_kernel(call.op) :]
+        given: list[tuple[Any, Any]] = [*enumerate(call.args), *call.kwargs.items()]
         writes = call.stem.endswith("_") or call.stem == "setitem"
         return [
             Slot(key, str(key), _type_of(value), value, written=writes and key == 0)
-            for key, value in given
+            for key, value in given[is_kernel(call.op) :]
         ]
     found = []
     for position, slot in enumerate(declared_slots(op)):

@@ -48,7 +48,7 @@ class _Writer:
         self.outputs: list[str] = []
         self._module, self._example = module, example
         self._positions = {node: i for i, node in enumerate(placeholders(module))}
-        self._spelt: dict[Node, Any] = {}
+        self._spelt: dict[Any, Any] = {}
         self._taken: set[str] = set()
 
     def __call__(self, node: Node, evaluate: Any, _: Any) -> Any:
@@ -59,8 +59,10 @@ class _Writer:
             map_refs(self._arguments(node.args), lambda ref: self.outputs.append(ref.name))
         elif node.op == "placeholder":
             self._spelt[node] = self._placeholder(self._positions[node], value)
-        elif node.target is operator.getitem and isinstance(self._spelt[node.args[0]], list):
-            self._spelt[node] = self._spelt[node.args[0]][node.args[1]]
+        elif node.target is operator.getitem and isinstance(
+            whole := self._spelt.get(node.args[0]), list
+        ):
+            self._spelt[node] = whole[node.args[1]]  # type: ignore[index]
         else:
             try:
                 self._spelt[node] = self._call(node, value)

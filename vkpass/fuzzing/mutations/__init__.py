@@ -55,6 +55,7 @@ _OF_AN_OPERAND: dict[Changes, float] = {
     flow.other_source: 1.5,
     flow.operand_readers: 1.5,
     flow.passed_twice: 1,
+    flow.negative_integers: 1,
     flow.operand_writes: 1,
 }
 _BY_DISTANCE = (1.0, 0.4, 0.15)

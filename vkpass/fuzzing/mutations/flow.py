@@ -1,10 +1,13 @@
 """Changes to where a call's tensors come from, and to who else reads or writes them."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
 
 from vkpass.fuzzing.drafts import Draft, Operand, Site, carved, changed
 from vkpass.fuzzing.program import Program, Ref
-from vkpass.fuzzing.slots import written_by
+from vkpass.fuzzing.slots import is_opaque, written_by
 
 
 def _read(draft: Draft, add: Callable[..., Ref], ref: Ref) -> Ref:
@@ -38,6 +41,14 @@ def other_source(site: Site, operand: Operand) -> Iterator[Program]:
     base = draft.add_before("torch.stack", [draft.add_input_like(ref), ref])
     draft.feed(operand, draft.add_before(".select", base, 0, 1)).returning(base)
     yield draft.done(f"{operand} is a part of a returned tensor in {site}")
+
+
+def negative_integers(site: Site, operand: Operand) -> Iterator[Program]:
+    """As indices they count from the end, which a built-in op checks and a kernel might not."""
+    if operand.tensor.dtype in (torch.int32, torch.int64) and not is_opaque(site.call):
+        draft = site.draft()
+        draft.feed(operand, draft.add_before(".bitwise_not", operand.ref))
+        yield draft.done(f"{operand} is negative in {site}")
 
 
 def passed_twice(site: Site, operand: Operand) -> Iterator[Program]:
@@ -210,7 +221,10 @@ def repeated_pattern(program: Program) -> Iterator[Program]:
         if getattr(tensors[output], "shape", None) == tensors[name].shape
     ]
     floats = [name for name in program.inputs if tensors[name].is_floating_point()]
-    plans = [("on the same inputs", ""), *(("chained", link) for link in links[:1])]
+    plans: list[tuple[str, Any]] = [
+        ("on the same inputs", ""),
+        *(("chained", link) for link in links[:1]),
+    ]
     plans += [(how, name) for name in floats[:3] for how in ("with another", "after a write to")]
     plans += [("chained", link) for link in links[1:3]]
     for how, subject in plans:
