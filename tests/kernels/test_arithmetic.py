@@ -1,5 +1,7 @@
 """The interpreter computes what a GPU computes. On a GPU, the same tests check that claim."""
 
+import inspect
+
 import pytest
 import torch
 import triton
@@ -173,19 +175,37 @@ def test_reductions_and_scans(function, reference, dtype, device):
 
 @triton.jit
 def dot_kernel(Out, A, B, N: tl.constexpr):
-    a = tl.make_block_ptr(A, (N, N), (N, 1), (0, 0), (N, N), (1, 0))
     grid = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
-    product = tl.dot(tl.load(a, boundary_check=(0, 1)), tl.load(B + grid).T)
+    product = tl.dot(tl.load(A + grid), tl.load(B + grid).T)
     tl.store(Out + grid, product + tl.sum(product, 1, keep_dims=True))
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float8_e4m3fn, torch.int8])
-def test_dot_block_pointers_and_row_sums(dtype, device):
+def test_dot_and_row_sums(dtype, device):
     a, b = ((normal(32, 32, device=device, seed=s) * 2).round().to(dtype) for s in (0, 1))
     out = torch.empty(32, 32, device=device)
     dot_kernel[(1,)](out, a, b, 32)
     product = a.double() @ b.double().T
     assert_same(out, product + product.sum(1, keepdim=True))
+
+
+@triton.jit
+def block_pointer_kernel(Out, A, rows, N: tl.constexpr):
+    a = tl.make_block_ptr(A, (rows, N), (N, 1), (0, 0), (N, N), (1, 0))
+    out = tl.make_block_ptr(Out, (N, N), (1, N), (0, 0), (N, N), (0, 1))
+    tl.store(out, tl.load(a, boundary_check=(0, 1), padding_option="zero"))
+
+
+@pytest.mark.skipif(
+    "have been removed" in inspect.getsource(tl.make_block_ptr),
+    reason="this Triton has no block pointers",
+)
+@pytest.mark.parametrize("dtype", [*HALVES, torch.int8])
+def test_block_pointers_pad_and_follow_strides(dtype, device):
+    a = (normal(32, 32, device=device) * 2).round().to(dtype)
+    out = torch.empty_like(a)
+    block_pointer_kernel[(1,)](out, a, 20, 32)
+    assert_same(out.float().T, torch.nn.functional.pad(a.float()[:20], (0, 0, 0, 12)))
 
 
 @triton.jit

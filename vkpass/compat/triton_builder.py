@@ -17,6 +17,7 @@ _Stock = private("triton.runtime.interpreter:InterpreterBuilder")
 _Options = private("triton.runtime.interpreter:InterpreterOptions")
 _numpy_dtype = cache(private("triton.runtime.interpreter:_get_np_dtype"))
 _ir = private("triton._C.libtriton:ir")
+_memory = private("triton._C.libtriton:interpreter")
 
 _ATOMICS: dict[str, Callable[..., np.ndarray]] = {
     "ADD": np.add,
@@ -168,20 +169,21 @@ class Builder(_Stock):  # type: ignore[misc, valid-type]
         active = np.broadcast_to(active.astype(bool, copy=False), pointers.data.shape)
         width = _numpy_dtype(pointers.get_element_ty()).itemsize
         self.memory.check(pointers.data[active], width, writing=writing)
-        addresses = self.memory.addresses_of(pointers.data)
-        return Handle(addresses, pointers.dtype), Handle(active, tl.int1)
+        return self.memory.addresses_of(pointers.data), active
 
     def create_masked_load(self, pointers: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
         if pointers.dtype.scalar.element_ty.is_ptr():
             raise Undecidable("the interpreter cannot load through a pointer to pointers")
         addresses, active = self._checked(pointers, mask, writing=False)
-        return super().create_masked_load(addresses, active, other, None, None, False)
+        dtype = pointers.get_element_ty()
+        padding = np.zeros(active.shape, _numpy_dtype(dtype)) if other is None else other.data
+        return Handle(_memory.load(addresses, active, padding, _numpy_dtype(dtype)), dtype)
 
     def create_masked_store(self, pointers: Any, values: Any, mask: Any, *_: Any) -> None:
         if values.data.itemsize != _numpy_dtype(pointers.get_element_ty()).itemsize:
             raise Undecidable(f"the interpreter would store {values.dtype} at {pointers.dtype}")
         addresses, active = self._checked(pointers, mask, writing=True)
-        super().create_masked_store(addresses, values, active, None, None)
+        _memory.store(addresses, values.data, active)
 
     def create_tensor_pointer_load(self, block: Any, checked: Any, padding: Any, *rest: Any) -> Any:
         _refuse_nan_padding(block.base, padding)
@@ -190,6 +192,9 @@ class Builder(_Stock):  # type: ignore[misc, valid-type]
     def create_descriptor_load(self, descriptor: Any, *rest: Any) -> Any:
         _refuse_nan_padding(descriptor.base, descriptor.padding)
         return super().create_descriptor_load(descriptor, *rest)
+
+    def create_atomic_poll(self, *_: Any) -> Any:
+        raise Undecidable("atomic_poll waits for another program, and only one runs at a time")
 
     def create_atomic_rmw(self, op: Any, pointers: Any, values: Any, mask: Any, *_: Any) -> Any:
         new, combine = numbers(values).ravel(), _ATOMICS[op.name]

@@ -139,15 +139,17 @@ def _refuse_stock_interpreter(*args: Any, **kwargs: Any) -> None:
     )
 
 
-def _present_for_dynamo(has_triton: Callable[[], bool], stack: ExitStack) -> Callable[[], bool]:
+def _present_for_dynamo(has_triton: Callable[..., bool], stack: ExitStack) -> Callable[..., bool]:
     """Only Dynamo may believe in a GPU. Modules imported meanwhile keep this function for good."""
     active = [True]
     stack.callback(active.clear)
 
     @wraps(has_triton)
-    def replacement() -> bool:
+    def replacement(**options: Any) -> bool:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        return bool(active and caller.startswith("torch._dynamo.variables")) or has_triton()
+        return bool(active and caller.startswith("torch._dynamo.variables")) or has_triton(
+            **options
+        )
 
     return replacement
 
