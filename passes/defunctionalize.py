@@ -9,12 +9,14 @@ import torch
 from torch.fx import Graph, Node
 
 from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION
+from vkpass.compat.triton_nodes import mutation_keywords, viewed_bases
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.base import Pass
 from vkpass.passes.support.builder import Builder
 from vkpass.passes.support.effects import op_of, value
 from vkpass.passes.support.liveness import LaterUses, Trial
 from vkpass.passes.support.memory import Memory, Storage, overlaps_another_argument
+from vkpass.passes.support.rebased_results import restore_offsets
 from vkpass.passes.support.returned_arguments import untangle
 from vkpass.passes.support.wrappers import Argument, Path, Wrapped
 
@@ -38,6 +40,7 @@ class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.build = Builder(graph)
         untangle(self.build)
+        restore_offsets(self.build)
         self.memory = Memory(self.build)
         self.later = LaterUses(self.memory, list(graph.nodes))
         self.orphans: set[Node] = set()
@@ -46,11 +49,20 @@ class _Rewriter:
         for node in self.build.graph.nodes:
             self.later.forget(node)
             call = Wrapped.read(node)
-            if call and _is_fully_unpacked(call):
+            if call and _is_fully_unpacked(call) and self._copies_its_operands(call):
                 with self.build.before(node):
                     self._replace(call)
         self.build.erase_unused(node for node in self.build.graph.nodes if node in self.orphans)
         self.build.refresh()
+
+    def _copies_its_operands(self, call: Wrapped) -> bool:
+        """False if an edit has parted a kernel's argument from the base that is copied for it."""
+        bases, memory = viewed_bases(call.node.kwargs), self.memory
+        return all(
+            bases[name] in memory and memory[bases[name]] is memory[operand]
+            for (name, *_), operand in call.operands.items()
+            if name in bases
+        )
 
     def _replace(self, call: Wrapped) -> None:
         results = call.results()
@@ -66,7 +78,7 @@ class _Rewriter:
                     copies = results.get(path, ())
                     is_tracked = not any(self.memory[copy].opaque for copy in copies)
                     is_self_contained = is_tracked and self._is_self_contained(call, path)
-                    targets[path] = self._copy(targets[path], is_self_contained)
+                    targets[path] = self._copy(call, path, is_self_contained)
                 for result in results.get(path, ()):
                     self.later.replace(result, targets[path])
             for node in round_trips or ():
@@ -80,6 +92,7 @@ class _Rewriter:
                     own = returned if is_one else self.build.call(operator.getitem, returned, *path)
                     self.later.replace(node, own)
                 self.build.graph.erase_node(node)
+        self.orphans.update(viewed_bases(call.node.kwargs).values())
         self.build.graph.erase_node(call.node)
 
     def _try_in_place(
@@ -111,9 +124,11 @@ class _Rewriter:
         self.orphans.update(round_trip.all_input_nodes)
         self.build.graph.erase_node(round_trip)
 
-    def _copy(self, tensor: Node, is_self_contained: bool) -> Node:
-        """A copy with the same strides and offset, as the wrapper makes."""
-        build, fake = self.build, value(tensor)
+    def _copy(self, call: Wrapped, path: Path, is_self_contained: bool) -> Node:
+        """A copy of an operand, with the strides and offset that the wrapper gives it."""
+        build, tensor = self.build, call.operands[path]
+        fake = call.fake_result(path) if call.node.target is TRITON_FUNCTIONAL else None
+        fake = value(tensor) if fake is None else fake
         if layouts.same_layout(build.infer(aten.clone.default, tensor), fake):
             return build.call(aten.clone.default, tensor)
         sizes, strides, offset = build.sizes(tensor), build.strides(tensor), build.offset(tensor)
@@ -142,7 +157,7 @@ class _Rewriter:
 
         arguments = call.arguments(tensor)
         if call.node.target is TRITON_FUNCTIONAL:
-            launch: Any = {k: x for k, x in call.node.kwargs.items() if k != "tensors_to_clone"}
+            launch = mutation_keywords(call.node.kwargs)
             launch["kwargs"] = {name: arguments[name] for name in launch["kwargs"]}
             return self.build.call(TRITON_MUTATION, **launch)
         return self.build.call_by_name(op_of(call.node), arguments)

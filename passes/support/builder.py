@@ -76,7 +76,7 @@ class Builder:
             return fake_args[0][fake_args[1]]
         with inferring(self._mode):
             if target in VIEW_OF_SCATTER and layouts.has_distinct_elements(fake_args[0]):
-                return _laid_out_like(fake_args[0])  # the fake kernels can drop the offset
+                return laid_out_like(fake_args[0])  # the fake kernels can drop the offset
             if isinstance(target, OpOverload) and torch.Tag.inplace_view in target.tags:
                 fake_args = (fake_args[0].detach(), *fake_args[1:])  # spare the input's value
             return target(*fake_args, **fake_kwargs)
@@ -150,10 +150,10 @@ class Builder:
         if tensor.layout != torch.strided:
             return tensor
         with inferring(self._mode):
-            return _laid_out_like(tensor)
+            return laid_out_like(tensor)
 
 
-def _laid_out_like(tensor: Tensor) -> Tensor:
+def laid_out_like(tensor: Tensor) -> Tensor:
     storage = torch.empty(layouts.end_of(tensor), dtype=tensor.dtype, device=tensor.device)
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 

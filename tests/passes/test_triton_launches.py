@@ -5,6 +5,7 @@ import torch
 
 import vkpass
 from tests.passes import programs as p
+from vkpass.compat.core import TRITON_FUNCTIONAL
 from vkpass.passes.cleanup import Cleanup
 from vkpass.passes.defunctionalize import Defunctionalize
 from vkpass.passes.functionalize import Functionalize
@@ -12,6 +13,7 @@ from vkpass.passes.wrap_triton import WrapTriton
 
 triton = pytest.importorskip("triton")
 tl = triton.language
+as_node_kwargs = pytest.importorskip("vkpass.compat.triton_launches").as_node_kwargs
 
 MUTATION, FUNCTIONAL = "triton_kernel_wrapper_mutation", "triton_kernel_wrapper_functional"
 
@@ -46,6 +48,38 @@ def test_a_launch_goes_to_its_functional_form_and_back():
     functional = p.calls(p.apply(gm, args, Functionalize(), Cleanup()))
     assert functional == ["select", FUNCTIONAL, "select_scatter", "mul", "copy_"]
     assert p.calls(p.apply(gm, args, Defunctionalize(), Cleanup())) == ["select", MUTATION, "mul"]
+
+
+@triton.jit
+def add_to_every_other_kernel(result, x, N: tl.constexpr):
+    at = tl.arange(0, N)
+    tl.store(result + 2 * at, tl.load(result + 2 * at) + tl.load(x + at))
+
+
+def add_to_a_reshaped_row(x, y):
+    add_kernel[(1,)](x[1].view(2, -1), y, N=4)
+    return x * 2
+
+
+def add_to_a_view_with_gaps(x, y):
+    add_to_every_other_kernel[(1,)](x[1, ::2], y, N=2)
+    return x * 2
+
+
+@pytest.mark.parametrize("program", [add_to_a_reshaped_row, add_to_a_view_with_gaps])
+def test_a_view_that_torch_has_functionalized_is_written_in_place(program):
+    expect = [vkpass.absent("aten.select_scatter"), vkpass.absent("aten.copy_")]
+    args = p.grid(), p.grid()
+    vkpass.verify(program, args, [Defunctionalize()], stage="post_grad", expect=expect).assert_ok()
+
+
+def test_a_result_that_is_addressed_by_its_offset_keeps_it():
+    def program(x, y):
+        launch = as_node_kwargs(add_kernel, (1,), ((x + 1)[1], y), {"N": 4})
+        row = TRITON_FUNCTIONAL(**launch, tensors_to_clone=["result"])["result"]
+        return row.as_strided((3,), (1,), 1) * 2
+
+    assert FUNCTIONAL not in p.calls(p.after(program, [p.grid(), p.grid()], Defunctionalize()))
 
 
 def test_an_unused_functional_launch_goes():

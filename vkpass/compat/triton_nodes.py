@@ -13,12 +13,15 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from vkpass.compat import patched, private
+from vkpass.compat import optional, patched, private
 from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, no_dispatch_modes
 from vkpass.results import Undecidable
 
 _wrap = private("torch._higher_order_ops.triton_kernel_wrap")
 _infer_writes = private("torch._higher_order_ops.triton_kernel_wrap:get_mutated_tensors")
+
+COPIES_DROP_OFFSET = bool(optional("torch._higher_order_ops.user_kernel_hop:clone_mutated_arg"))
+"""Whether `TRITON_FUNCTIONAL` puts its copy of a dense argument at the start of a storage."""
 
 _TRACED_SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NARROW_IR = re.compile(r"(?<![\w%@.\"])(?:\d+x)*(?:b?f16|f8E\w+)\b|tt\.dot|inline_asm")
@@ -38,6 +41,16 @@ def raw_triton_launch(**launch: Any) -> None:
 
 def is_launch(target: Any) -> bool:
     return target is raw_triton_launch or target is TRITON_MUTATION or target is TRITON_FUNCTIONAL
+
+
+def viewed_bases(node_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """By argument, the tensor whose storage `TRITON_FUNCTIONAL` copies for a view with gaps."""
+    return dict(node_kwargs.get("tensor_bases") or {})
+
+
+def mutation_keywords(node_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `TRITON_FUNCTIONAL`, less those that say what to copy."""
+    return {k: v for k, v in node_kwargs.items() if k not in ("tensors_to_clone", "tensor_bases")}
 
 
 @dataclass(frozen=True, eq=False)
