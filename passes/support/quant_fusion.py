@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from vkpass.compat.core import AUTO_FUNCTIONALIZED, schema_of
-from vkpass.compat.rewriting import pattern_matcher
+from vkpass.compat.rewriting import call_pattern, pattern_matcher
 from vkpass.models import ops
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.builder import Builder
@@ -57,9 +57,9 @@ def _patterns(fusion: Fusion, wrapper: Any) -> list[tuple[Any, Any]]:
     matcher, patterns = pattern_matcher(), []
     names = fusion.producer, "static_fp8_quant", fusion.fused
     for producer, quantise, fused in zip(*map(_overloads, names), strict=True):
-        call = matcher.CallFunction(wrapper, producer, _users=matcher.MULTIPLE)
+        call = call_pattern(wrapper, producer, users=matcher.MULTIPLE)
         output = matcher.CallFunction(operator.getitem, call, matcher.Ignored(), _users=1)
-        pattern = matcher.CallFunction(wrapper, quantise, input=output, _users=matcher.MULTIPLE)
+        pattern = call_pattern(wrapper, quantise, input=output, users=matcher.MULTIPLE)
         patterns.append((pattern, fused))
     return patterns
 
