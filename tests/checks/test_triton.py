@@ -54,6 +54,11 @@ def adder(kernel, grid=lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),), **
     return add
 
 
+def wrapped_adder(kernel, **options):
+    """Wraps at each call: `torch.compiler.reset` in another test would spoil an older wrapper."""
+    return lambda x: adder(wrap_triton(kernel), **options)(x)
+
+
 EVEN = triton.heuristics({"EVEN": lambda a: a["n"] % a["BLOCK"] == 0})
 
 
@@ -61,11 +66,11 @@ EVEN = triton.heuristics({"EVEN": lambda a: a["n"] % a["BLOCK"] == 0})
     "fn",
     [
         adder(add_kernel, BLOCK=16, num_warps=2),
-        adder(wrap_triton(add_kernel), BLOCK=16),
+        wrapped_adder(add_kernel, BLOCK=16),
         adder(EVEN(add_kernel), BLOCK=16),
         adder(tuned(16, 32, 128, restore_value=["Out"])),
         adder(tuned(16, 32, kernel=EVEN(add_kernel), restore_value=["Out"])),
-        adder(wrap_triton(tuned(16, 32, restore_value=["Out"]))),
+        wrapped_adder(tuned(16, 32, restore_value=["Out"])),
     ],
 )
 def test_sound_launches_pass(fn, x):
@@ -75,7 +80,7 @@ def test_sound_launches_pass(fn, x):
 def test_a_triton_op_passes(x):
     @torch.library.triton_op("checked::add", mutates_args=())
     def add(x: torch.Tensor) -> torch.Tensor:
-        return adder(wrap_triton(add_kernel), BLOCK=16)(x)
+        return wrapped_adder(add_kernel, BLOCK=16)(x)
 
     vkpass.check_triton(add, (x,)).assert_ok()
 

@@ -58,6 +58,8 @@ def launch_keywords(kernel: Any, arguments: Mapping[str, Any]) -> dict[str, Any]
     return {**indices, "grid": [], "kwargs": dict(arguments)}
 
 
-@cache
 def _no_constants() -> int:
-    return _SIDE_TABLE.add_constant_args({})
+    """Not cached, as `torch.compiler.reset` empties the table."""
+    empty = (index for index, constants in _SIDE_TABLE.constant_args.items() if not constants)
+    index = next(empty, None)
+    return _SIDE_TABLE.add_constant_args({}) if index is None else index
