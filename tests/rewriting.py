@@ -1,10 +1,15 @@
 """Small passes for tests."""
 
+import functools
+
 import torch
 
 import vkpass
 
 aten = torch.ops.aten
+
+# Shrinking costs seconds for each refutation, and has tests of its own.
+verify = functools.partial(vkpass.verify, shrink=False)
 
 
 def retarget(old, new):
@@ -33,7 +38,7 @@ def rewritten(original, replacement, args, **options):
         return traced
 
     traced = vkpass.trace(lambda *inputs: as_tuple(replacement(*inputs)), args, **wanted)
-    return vkpass.verify(lambda *inputs: as_tuple(original(*inputs)), args, [swap], **options)
+    return verify(lambda *inputs: as_tuple(original(*inputs)), args, [swap], **options)
 
 
 def as_tuple(result):

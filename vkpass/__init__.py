@@ -26,9 +26,8 @@ if TYPE_CHECKING:
     from vkpass.checks.sweeps import boundary_sizes, checkpoint_weights, strided_rows
     from vkpass.checks.trace import trace
     from vkpass.checks.triton import check_triton
-    from vkpass.checks.verify import verify
     from vkpass.differ import absent, count, diff, present
-    from vkpass.fuzzing import fuzz
+    from vkpass.fuzzing import fuzz, verify
     from vkpass.integrations.vllm_backend import TestBackend
     from vkpass.integrations.watching import watch
     from vkpass.kernels import cpu_triton
@@ -43,9 +42,8 @@ _HOMES = {
     "checks.sweeps": ("boundary_sizes", "checkpoint_weights", "strided_rows"),
     "checks.trace": ("trace",),
     "checks.triton": ("check_triton",),
-    "checks.verify": ("verify",),
     "differ": ("absent", "count", "diff", "present"),
-    "fuzzing": ("fuzz",),
+    "fuzzing": ("fuzz", "verify"),
     "integrations.vllm_backend": ("TestBackend",),
     "integrations.watching": ("watch",),
     "kernels": ("cpu_triton",),

@@ -8,7 +8,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import vkpass
-from tests.rewriting import add_dead_clone, aten, kinds, randn, retarget
+from tests.rewriting import add_dead_clone, aten, kinds, randn, retarget, verify
 
 spoil = retarget(aten.sin.default, aten.cos.default)
 
@@ -87,18 +87,18 @@ CONVENTIONS = [
 @pytest.mark.parametrize("stage", ["aten", "post_grad"])
 @pytest.mark.parametrize(("member", "name"), CONVENTIONS, ids=[name for _, name in CONVENTIONS])
 def test_every_calling_convention_reaches_the_graph(member, name, stage):
-    report = vkpass.verify(lambda x: x.sin() + 1, (randn(4, 8),), [member], stage=stage)
+    report = verify(lambda x: x.sin() + 1, (randn(4, 8),), [member], stage=stage)
     assert [(step.name, step.verdict) for step in report.steps] == [(name, "refuted")]
 
 
 @pytest.mark.parametrize("stage", ["aten", "post_grad"])
 def test_a_pattern_fires_with_no_weights(stage):
     args = (torch.empty(4, 8, device="meta"),)
-    assert vkpass.verify(lambda x: x.sin() + 1, args, [patterns], stage=stage).verdict == "refuted"
+    assert verify(lambda x: x.sin() + 1, args, [patterns], stage=stage).verdict == "refuted"
 
 
 def check(*passes, **options):
-    return vkpass.verify(lambda x, y: x.sin() + y, (randn(4, 8), randn(8)), passes, **options)
+    return verify(lambda x, y: x.sin() + y, (randn(4, 8), randn(8)), passes, **options)
 
 
 def test_a_pass_that_raises_is_crashed_with_its_own_traceback_and_rolled_back():
@@ -156,7 +156,7 @@ def test_an_edit_to_a_constant_is_seen():
     def model(x):
         return x * torch.tensor([1.0, 2.0])
 
-    assert vkpass.verify(model, (randn(4, 2),), [double_constants]).verdict == "refuted"
+    assert verify(model, (randn(4, 2),), [double_constants]).verdict == "refuted"
 
 
 def test_two_passes_of_one_name_must_each_fire():

@@ -8,7 +8,7 @@ import torch
 from torch._inductor import config
 
 import vkpass
-from tests.rewriting import add_dead_clone, aten, kinds, randn, retarget
+from tests.rewriting import add_dead_clone, aten, kinds, randn, retarget, verify
 
 STAGES = ("aten", "functional", "pre_grad", "post_grad")
 CLEAN = ("proved", "tested")
@@ -41,7 +41,7 @@ def test_every_stage_takes_keyword_and_nested_arguments(stage, dynamic, device):
     model = Counting().to(device)
     args = (randn(5, 8, device=device), {"bias": [randn(8, device=device)]})
     options = {"kwargs": {"gain": 3.0}, "stage": stage, "dynamic": dynamic}
-    report = vkpass.verify(model, args, [add_dead_clone, sine_to_cosine], **options)
+    report = verify(model, args, [add_dead_clone, sine_to_cosine], **options)
     sound, faulty = report.steps
     assert sound.verdict in CLEAN, report
     assert any("x.shape[0]" in run for run in sound.runs) == dynamic
@@ -60,7 +60,7 @@ def test_the_model_and_torch_are_left_as_they_were(stage):
     weight, original = model.linear.weight, x.clone()
     pending = (model.linear(x) ** 2).sum()
     state, settings = torch.get_rng_state(), config.get_config_copy()
-    vkpass.verify(model, (x,), [raises, add_dead_clone], stage=stage, backward=True)
+    verify(model, (x,), [raises, add_dead_clone], stage=stage, backward=True)
     assert model.linear.weight is weight and weight.grad is None
     assert not model.total.any() and torch.equal(x, original)
     assert torch.equal(state, torch.get_rng_state()) and torch.is_grad_enabled()
@@ -86,7 +86,7 @@ def test_a_global_tensor_is_checked_and_restored(stage):
         add_to_table(x)
         return x * 2
 
-    report = vkpass.verify(model, (randn(8),), [add_dead_clone, drop_writes], stage=stage)
+    report = verify(model, (randn(8),), [add_dead_clone, drop_writes], stage=stage)
     assert [step.verdict in CLEAN for step in report.steps] == [True, False]
     assert kinds(report) == ["mutation"]
     assert not TABLE.any()
@@ -104,9 +104,7 @@ def test_tensors_inside_objects_and_stored_on_them_count(stage):
 
     cache = Cache(randn(2, 8))
     keys = cache.keys
-    report = vkpass.verify(
-        model, (randn(1, 8), cache), [add_dead_clone, sine_to_cosine], stage=stage
-    )
+    report = verify(model, (randn(1, 8), cache), [add_dead_clone, sine_to_cosine], stage=stage)
     assert [step.verdict for step in report.steps][1] == "refuted"
     assert report.steps[0].verdict in CLEAN and not report.findings
     assert cache.keys is keys
@@ -118,8 +116,8 @@ def test_a_backward_graph_is_judged_too(stage, dynamic, device):
     cosine_to_sine = retarget(aten.cos.default, aten.sin.default)
     model, args = Counting().to(device), (randn(5, 8, device=device),)
     options = {"stage": stage, "backward": True, "dynamic": dynamic}
-    vkpass.verify(model, args, [add_dead_clone], **options).assert_ok()
-    report = vkpass.verify(model, args, [cosine_to_sine], **options)
+    verify(model, args, [add_dead_clone], **options).assert_ok()
+    report = verify(model, args, [cosine_to_sine], **options)
     steps = {step.graph: step.verdict for step in report.steps}
     assert steps == {"forward": "unchanged", "backward": "refuted"}
     assert kinds(report) == ["gradient"]
@@ -135,8 +133,8 @@ def test_a_pre_grad_pass_that_changes_only_gradients_is_refuted():
         return x * x.detach()
 
     args = (randn(4, 8).requires_grad_(),)
-    vkpass.verify(model, args, [drop_detach], stage="pre_grad").assert_ok()
-    assert kinds(vkpass.verify(model, args, [drop_detach], stage="pre_grad", backward=True)) == [
+    verify(model, args, [drop_detach], stage="pre_grad").assert_ok()
+    assert kinds(verify(model, args, [drop_detach], stage="pre_grad", backward=True)) == [
         "gradient"
     ]
 
@@ -151,7 +149,7 @@ def broken(x):
 @pytest.mark.parametrize("stage", ["pre_grad", "post_grad"])
 def test_each_graph_between_breaks_gets_a_step(stage):
     for _ in range(2):  # and no cache of the first call hides the second
-        report = vkpass.verify(broken, (randn(4, 8),), [sine_to_cosine], stage=stage)
+        report = verify(broken, (randn(4, 8),), [sine_to_cosine], stage=stage)
         steps = [(step.graph, step.verdict) for step in report.steps]
         assert steps == [("forward 1", "unchanged"), ("forward 2", "refuted")]
 
@@ -168,8 +166,8 @@ def test_the_branch_of_a_cond_that_is_not_taken_is_judged(stage):
     def model(x):
         return torch.cond(x.abs().sum() > -1, lambda x: x.exp(), lambda x: x.sin(), (x,))
 
-    vkpass.verify(model, (randn(4, 8),), [add_dead_clone], stage=stage).assert_ok()
-    report = vkpass.verify(model, (randn(4, 8),), [sine_to_cosine], stage=stage)
+    verify(model, (randn(4, 8),), [add_dead_clone], stage=stage).assert_ok()
+    report = verify(model, (randn(4, 8),), [sine_to_cosine], stage=stage)
     assert sorted(step.verdict for step in report.steps) == ["refuted", "unchanged", "unchanged"]
     assert report.steps[-1].graph == "forward"
 
@@ -214,7 +212,7 @@ def test_a_pass_is_never_copied():
 
     locked = Locked()
     for stage in STAGES:
-        vkpass.verify(torch.sin, (randn(4),), [locked], stage=stage)
+        verify(torch.sin, (randn(4),), [locked], stage=stage)
     assert locked.calls == len(STAGES)
 
 
@@ -231,16 +229,14 @@ def test_a_graph_module_is_a_model():
     module = torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()))
     relu_to_abs = retarget(aten.relu.default, aten.abs.default)
     for stage in ("aten", "post_grad"):
-        assert (
-            vkpass.verify(module, (randn(4, 8),), [relu_to_abs], stage=stage).verdict == "refuted"
-        )
+        assert verify(module, (randn(4, 8),), [relu_to_abs], stage=stage).verdict == "refuted"
 
 
 def test_marked_dimensions_alone_are_dynamic():
     x = randn(5, 8)
     torch._dynamo.mark_dynamic(x, 0)
     for stage in ("aten", "post_grad"):
-        runs = vkpass.verify(torch.sin, (x,), [add_dead_clone], stage=stage).steps[0].runs
+        runs = verify(torch.sin, (x,), [add_dead_clone], stage=stage).steps[0].runs
         assert [run for run in runs if "shape[0]" in run] and not [r for r in runs if "[1]" in r]
 
 
@@ -250,12 +246,12 @@ def test_a_model_that_raises_gets_a_short_error(stage):
         return x @ x
 
     with pytest.raises(vkpass.UsageError, match="cannot trace") as caught:
-        vkpass.verify(model, (randn(4, 8),), [add_dead_clone], stage=stage)
+        verify(model, (randn(4, 8),), [add_dead_clone], stage=stage)
     assert "return x @ x" in str(caught.value) and len(str(caught.value).splitlines()) < 5
 
 
 def test_a_capture_keeps_nothing_alive():
-    report = vkpass.verify(Counting(), (randn(5, 8),), [add_dead_clone], stage="post_grad")
+    report = verify(Counting(), (randn(5, 8),), [add_dead_clone], stage="post_grad")
     graph = weakref.ref(report.steps[0].before)
     del report
     gc.collect()

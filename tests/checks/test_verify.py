@@ -6,7 +6,7 @@ from torch._inductor import config
 
 import vkpass
 from tests.cases import load_cases
-from tests.rewriting import add_dead_clone, aten, kinds, randn, retarget
+from tests.rewriting import add_dead_clone, aten, kinds, randn, retarget, verify
 from vkpass.capture import editing
 
 CASES = load_cases("passes")
@@ -25,7 +25,7 @@ FOUND_AS = {
 def run(case, build, member):
     options = {"stage": "post_grad", "dynamic": case.DYNAMIC, "exact": hasattr(case, "EXACT")}
     with config.patch(case.CONFIG):
-        return vkpass.verify(*build(), [member], **options)
+        return verify(*build(), [member], **options)
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -42,11 +42,11 @@ def test_a_real_fault_is_refuted_and_its_repair_is_not(case):
 
 def test_a_change_of_rounding_inside_nested_custom_ops_passes_without_exact():
     case = CASES["norm_quant_skips_rounding"]
-    vkpass.verify(*case.build(), [case.faulty], stage="post_grad").assert_ok()
+    verify(*case.build(), [case.faulty], stage="post_grad").assert_ok()
 
 
 def check(passes, **options):
-    return vkpass.verify(lambda x: x.sin() + 1, (randn(4, 8),), passes, **options)
+    return verify(lambda x: x.sin() + 1, (randn(4, 8),), passes, **options)
 
 
 def idle(graph):
@@ -79,7 +79,7 @@ def test_an_untouched_graph_that_differs_from_the_model_is_unknown():
     def model(x):
         return x * (2 if torch.compiler.is_dynamo_compiling() else 3)
 
-    report = vkpass.verify(model, (randn(4, 8),), [add_dead_clone], stage="post_grad")
+    report = verify(model, (randn(4, 8),), [add_dead_clone], stage="post_grad")
     assert report.steps[0].verdict.clean
     assert report.verdict == "unknown" and kinds(report) == ["untouched-graph-differs"]
 
@@ -87,9 +87,9 @@ def test_an_untouched_graph_that_differs_from_the_model_is_unknown():
 def test_small_errors_that_add_up_show_against_the_model():
     def nudge(graph):
         node = graph.find_nodes(op="call_function", target=aten.mul.Tensor)[0]
-        node.update_arg(1, node.args[1] * (1 + 1e-7))
+        node.update_arg(1, node.args[1] * (1 + 8e-7))
 
-    report = vkpass.verify(lambda x: x * 3.0, (randn(8, 64),), [nudge] * 12)
+    report = verify(lambda x: x * 3.0, (randn(8, 64),), [nudge] * 12)
     assert all(step.verdict == "tested" for step in report.steps)
     assert report.verdict == "refuted" and "uncompiled model" in report.findings[0].message
 
@@ -126,7 +126,7 @@ def test_a_bad_option_names_its_cause(options, message):
 
 def test_backward_needs_something_to_differentiate():
     with pytest.raises(vkpass.UsageError, match="gradient"):
-        vkpass.verify(lambda x: x + 1, (torch.arange(4),), [add_dead_clone], backward=True)
+        verify(lambda x: x + 1, (torch.arange(4),), [add_dead_clone], backward=True)
 
 
 @pytest.mark.parametrize("stage", ["aten", "post_grad"])

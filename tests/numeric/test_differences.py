@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
-import vkpass
-from tests.rewriting import add_dead_clone, aten, kinds, randn, retarget, rewritten
+from tests.rewriting import add_dead_clone, aten, kinds, randn, retarget, rewritten, verify
 
 STRUCTURAL = {
     "shape": (lambda x: x.sum(0), lambda x: x.sum(0, keepdim=True)),
@@ -137,28 +136,28 @@ LIARS = {
 @pytest.mark.parametrize("kind", LIARS)
 def test_an_op_that_a_pass_brings_in_is_audited(kind, device):
     model, args = (lambda x: DOUBLE(x + 1) + 1), (randn(4, 8, device=device),)
-    assert kinds(vkpass.verify(model, args, [retarget(DOUBLE, LIARS[kind])])) == [kind]
-    vkpass.verify(model, args, [retarget(DOUBLE, HONEST)]).assert_ok()
+    assert kinds(verify(model, args, [retarget(DOUBLE, LIARS[kind])])) == [kind]
+    verify(model, args, [retarget(DOUBLE, HONEST)]).assert_ok()
 
 
 def test_an_op_that_lied_before_the_pass_is_charged_to_the_report():
-    report = vkpass.verify(lambda x: LIARS["schema"](x + 1), (randn(4, 8),), [add_dead_clone])
+    report = verify(lambda x: LIARS["schema"](x + 1), (randn(4, 8),), [add_dead_clone])
     assert report.steps[0].verdict.clean
     assert [finding.kind for finding in report.findings] == ["schema"] and not report.ok
 
 
 def test_an_op_with_no_kernel_here_needs_a_reference():
     check = (lambda x: DOUBLE(x) + 1), (randn(4, 8),), [retarget(DOUBLE, GPU_ONLY)]
-    report = vkpass.verify(*check)
+    report = verify(*check)
     assert report.verdict == "unknown" and "differences.gpu_only" in str(report)
-    report = vkpass.verify(*check, references={GPU_ONLY: _double})
+    report = verify(*check, references={GPU_ONLY: _double})
     assert report.ok and "through its reference implementation" in str(report)
-    assert vkpass.verify(*check, references={GPU_ONLY: torch.neg}).verdict == "refuted"
+    assert verify(*check, references={GPU_ONLY: torch.neg}).verdict == "refuted"
 
 
 def test_an_original_that_does_not_repeat_is_unknown_not_refuted():
     swap = retarget(aten.sub.Tensor, aten.add.Tensor)
-    report = vkpass.verify(lambda x: COUNT(x) - 0, (randn(4, 8),), [swap])
+    report = verify(lambda x: COUNT(x) - 0, (randn(4, 8),), [swap])
     assert report.verdict == "unknown"
 
 
@@ -174,7 +173,7 @@ def test_stale_metadata_alone_is_a_warning():
         node.args = (node.args[0], [-1])
         node.meta["val"] = node.args[0].meta["val"]
 
-    report = vkpass.verify(lambda x: x.sum(1), (randn(4, 8),), [copy_wrong_value])
+    report = verify(lambda x: x.sum(1), (randn(4, 8),), [copy_wrong_value])
     assert report.ok and [f.kind for f in report.steps[0].findings] == ["stale-metadata"]
 
 
@@ -193,7 +192,7 @@ def test_sizes_that_a_pass_assumed(stage):
         return x.index_select(0, torch.arange(x.shape[0], device=x.device).clamp(max=15)) * 2
 
     def check(member, model=torch.sin):
-        return vkpass.verify(model, (randn(5, 8),), [member], stage=stage, dynamic=True)
+        return verify(model, (randn(5, 8),), [member], stage=stage, dynamic=True)
 
     assert kinds(check(lambda graph: int(rows(graph)))) == ["pinned-size"]
     peeked = check(lambda graph: bool(rows(graph) > 100) or add_dead_clone(graph))
@@ -208,7 +207,7 @@ def test_the_first_diverging_node_is_named_with_the_write_that_spoilt_it():
         y = h.relu()
         return (y + h).exp()
 
-    report = vkpass.verify(model, (randn(4, 8),), [retarget(aten.relu.default, aten.relu_.default)])
+    report = verify(model, (randn(4, 8),), [retarget(aten.relu.default, aten.relu_.default)])
     finding = report.steps[0].findings[0]
     assert finding.node == "add" and "add reads mul after relu wrote to it" in finding.message
     assert "return (y + h).exp()" in finding.source

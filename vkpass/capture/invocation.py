@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -39,6 +40,8 @@ class Invocation:
         self._paths = reach.tensors
         self.result_spec: Any = None
         """The structure of what the last call returned."""
+        if any(map(torch.nn.parameter.is_lazy, self.tensors)):
+            raise UsageError("the model has lazy parameters; call it once first")
         if any(isinstance(tensor, FakeTensor) for tensor in self.tensors):
             raise UsageError("the model or its arguments hold fake tensors; use the meta device")
 
@@ -92,7 +95,12 @@ class Invocation:
 
 
 def label_outputs(result: Any) -> dict[str, Any]:
-    return Reach.of({"output": result}).leaves
+    return {
+        label: torch.tensor(leaf.copy())
+        if isinstance(leaf, numpy.ndarray | numpy.generic)
+        else leaf
+        for label, leaf in Reach.of({"output": result}).leaves.items()
+    }
 
 
 def differentiable(values: Iterable[Any]) -> list[Tensor]:

@@ -9,14 +9,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
-from vkpass.compat.core import FakeTensor
+from vkpass.compat.core import FakeTensor, no_dispatch_modes
 from vkpass.compat.tracing import MODULE_INTERNALS, MODULE_TABLES
 
 _DEEPEST = 64
+_HELD = (Tensor, torch.nn.Module, torch.Generator)
+_PLAIN = (int, float, complex, str, torch.SymInt, numpy.ndarray, numpy.generic)
 _NEVER_ENTERED = (type, types.ModuleType, logging.Logger, Graph, torch.fx.Node, str, bytes)
 
 
@@ -29,7 +32,7 @@ class _Cells(MutableMapping[str, Any]):
         self._globals = function.__globals__
         names = dict.fromkeys([*code.co_freevars, *code.co_names])
         # Lists and dicts are left alone: tests keep their own records in them.
-        self._names = [n for n in names if isinstance(self.get(n), Tensor | torch.nn.Module)]
+        self._names = [n for n in names if isinstance(self.get(n), _HELD)]
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -63,6 +66,7 @@ class Reach:
     """The paths that pass through a module."""
     holders: list[Any] = field(default_factory=list)
     """The mutable containers on the way."""
+    generators: list[torch.Generator] = field(default_factory=list)
     _entered: set[int] = field(default_factory=set)
 
     @classmethod
@@ -82,7 +86,9 @@ class Reach:
             if in_module:
                 self.owned.add(path)
             return
-        if value is None or isinstance(value, int | float | complex | str | torch.SymInt):
+        if isinstance(value, torch.Generator):
+            self.generators.append(value)
+        if value is None or isinstance(value, _PLAIN):
             if not in_object:
                 self.leaves[path] = value
             return
@@ -126,6 +132,8 @@ class Reach:
     def lending(self, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
         """Swap tensors, by `id`, for stand-ins. On exit undo that and whatever the block stored."""
         contents = [dict(_items(holder)) for holder in self.holders]
+        with no_dispatch_modes():
+            states = [(generator, generator.get_state()) for generator in self.generators]
         try:
             for holder, held in zip(self.holders, contents, strict=True):
                 for key, value in held.items():
@@ -135,6 +143,8 @@ class Reach:
         finally:
             for holder, held in zip(self.holders, contents, strict=True):
                 _restore(holder, held)
+            for generator, state in states:
+                generator.set_state(state)
 
 
 def substitute(value: Any, stand_in: Callable[[int], Tensor | None]) -> Any:

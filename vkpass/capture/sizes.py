@@ -75,6 +75,19 @@ class DynamicSizes:
             if value != traced and self.allows(values):
                 yield values
 
+    def shared(self, input_names: Sequence[str]) -> Iterator[list[str]]:
+        """Sizes that were equal in the trace, and so got one symbol."""
+        for symbol in self.symbols:
+            places = [
+                f"{name}.shape[{dim}]"
+                for name, described in zip(input_names, self.inputs, strict=True)
+                if isinstance(described, SymbolicLayout)
+                for dim, size in enumerate(described.sizes)
+                if size == symbol
+            ]
+            if len(places) > 1:
+                yield places
+
     def name(self, symbol: Any, input_names: Sequence[str]) -> str:
         """A symbol in the user's terms, such as "x.shape[0]"."""
         for name, described in zip(input_names, self.inputs, strict=True):
@@ -85,6 +98,20 @@ class DynamicSizes:
 
 def evaluate(size: Any, values: Assignment) -> int:
     return int(size.xreplace(values) if size.free_symbols else size)
+
+
+def size_for(size: torch.SymInt, module: GraphModule, inputs: Sequence[Any]) -> int:
+    """The value of a symbolic size when the graph runs on these inputs."""
+    values = traced_values(shape_env_of(size))
+    for node, value in zip(placeholders(module), inputs, strict=True):
+        traced = traced_value(node)
+        is_tensor = isinstance(traced, torch.Tensor)
+        for symbolic, real in (
+            zip(traced.shape, value.shape, strict=True) if is_tensor else [(traced, value)]
+        ):
+            if isinstance(symbolic, torch.SymInt) and expression(symbolic).is_Symbol:
+                values[expression(symbolic)] = real
+    return evaluate(expression(size), values)
 
 
 def holds(condition: Any, values: Assignment) -> bool:

@@ -24,6 +24,11 @@ def is_plain(value: Any) -> bool:
     )
 
 
+def is_packed(dtype: torch.dtype) -> bool:
+    """Two fp4 values in a byte, on which torch can do no arithmetic."""
+    return dtype == torch.float4_e2m1fn_x2
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in nested tuples, lists and dicts."""
     if isinstance(value, Tensor):
@@ -83,7 +88,7 @@ def dress_like(data: Tensor, original: Tensor) -> Tensor:
 
 def as_words(tensor: Tensor) -> Tensor:
     """The bits of each element, as integers."""
-    tensor = tensor.detach()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     return tensor.resolve_neg().view(_WORDS[tensor.element_size()])

@@ -9,10 +9,12 @@ from torch.fx import GraphModule
 
 from vkpass.capture.editing import Edit
 from vkpass.capture.example import Example
-from vkpass.capture.sizes import DynamicSizes
+from vkpass.capture.sizes import Assignment, DynamicSizes
 from vkpass.checks.regions import check_regions
 from vkpass.checks.why_not import why_not
 from vkpass.differ import diff
+from vkpass.numeric.conditions import Conditions
+from vkpass.numeric.drawing import resized
 from vkpass.numeric.harness import Evidence, Settings, examine
 from vkpass.numeric.recipes import FEW_TRIALS
 from vkpass.numeric.subjects import GraphSubject
@@ -95,6 +97,8 @@ class Judge:
             exact=self.settings.exact,
         )
         step.assumptions = [*proof.assumptions, *(f"the guard {guard} holds" for guard in added)]
+        for places in example.sizes.shared(example.names) if example.sizes else ():
+            step.assumptions.append(f"these sizes stay equal: {', '.join(places)}")
         return proof.proved
 
     def _record(self, step: Step, evidence: Evidence) -> None:
@@ -109,12 +113,20 @@ class Judge:
         known = {finding.message for finding in self.inherited}
         self.inherited += [f for f in evidence.inherited if f.message not in known]
 
+    def _runs_at(self, edit: Edit, example: Example, sizes: Assignment) -> bool:
+        """False if the original would raise at these sizes anyway, so that a pin loses nothing."""
+        values = resized(replace(example, sizes=edit.sizes), sizes) if example.has_data else None
+        original = GraphSubject(edit.before, self.settings.declarations)
+        return values is None or original.run(values, Conditions()).error is None
+
     def _guard_finding(self, edit: Edit, example: Example) -> Finding:
         assert edit.sizes is not None
         pinned = _pinned_symbols(edit.new_guards)
         for symbol in (symbol for symbol in edit.sizes.symbols if symbol in pinned):
             name, size = edit.sizes.name(symbol, example.names), edit.sizes.traced[symbol]
             for other in edit.sizes.neighbours(symbol):
+                if not self._runs_at(edit, example, other):
+                    continue
                 message = (
                     f"the pass pinned {name} to {size}: torch.compile recompiles for every other "
                     "size, and a runtime that drops guards runs code that was made for this one"

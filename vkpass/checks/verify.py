@@ -7,6 +7,7 @@ from typing import Any
 from vkpass.capture.calling import NamedPass, name_of, resolve_passes
 from vkpass.capture.editing import Edit, History
 from vkpass.capture.example import Example
+from vkpass.capture.invocation import differentiable
 from vkpass.capture.stages import Capture
 from vkpass.checks.judge import Judge
 from vkpass.checks.trace import captured
@@ -86,6 +87,8 @@ def judge_capture(report: Report, capture: Capture, settings: Settings, stage: s
     for done, (edit, example) in enumerate(work):
         announce(f"judging {edit.name} on {edit.graph}", done, len(work))
         report.steps.append(judge(edit, example))
+    if stage == "pre_grad" and not capture.backward and differentiable(capture.example.values):
+        report.notes.append("gradients were not compared; backward=True does that")
     if not capture.graphs:
         report.notes.append("Dynamo found no tensor operation to compile, so no pass ran")
     elif not capture.example.has_data:

@@ -90,6 +90,16 @@ def undeclared_aliases(arguments: Mapping[str, Any], result: Any) -> Iterator[Co
             yield Kind.SCHEMA, f"returns an alias of {name}, which its schema does not declare"
 
 
+def reused_memory(earlier: Any, result: Any) -> Iterator[Complaint]:
+    """`earlier` is what an earlier call returned, and is still alive."""
+    stores = [by_storage(t for t in tensors_in(value) if t.numel()) for value in (earlier, result)]
+    if stores[0].keys() & stores[1].keys():
+        yield (
+            Kind.ALIASING,
+            "returns the same memory each time, so a call overwrites the last result",
+        )
+
+
 def contradicted_fake(op: Any, arguments: Mapping[str, Any], result: Any) -> Iterator[Complaint]:
     real = list(tensors_in(result))
     promised = _fake_layouts(op, arguments) if real else None

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from vkpass.numeric.indices import IntegerRoles
 from vkpass.results import Finding
 
 POISONS = (0xFF, 0x7B)
@@ -59,7 +60,4 @@ class Outcome:
     """The custom ops and kernels that ran."""
     referenced: set[str] = field(default_factory=set)
     """The ops that were replaced by their reference implementations."""
-    index_inputs: set[int] = field(default_factory=set)
-    """The integer inputs that reach an op which checks them as indices."""
-    fixed_inputs: set[int] = field(default_factory=set)
-    """The integer inputs that reach an op which might trust them blindly."""
+    integers: IntegerRoles = field(default_factory=IntegerRoles)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d
 
 from vkpass.capture.example import describe
+from vkpass.capture.tensors import is_plain
 from vkpass.numeric.metrics import as_real
 from vkpass.results import Counterexample
 
@@ -23,8 +24,8 @@ def counterexample(
 
 
 def _summary(value: Any) -> str:
-    if isinstance(value, Tensor) and not value.is_meta and 0 < value.numel() <= _SHOWN_VALUES:
-        numbers = as_real(value.detach().to_dense()).flatten().tolist()
+    if is_plain(value) and not value.is_meta and 0 < value.numel() <= _SHOWN_VALUES:
+        numbers = as_real(value.detach()).flatten().tolist()
         return f"{describe(value)} = [{', '.join(f'{number:.4g}' for number in numbers)}]"
     return describe(value)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, SymbolicLayout, evaluate
-from vkpass.capture.tensors import by_storage, dress_like, extent, is_plain
+from vkpass.capture.tensors import by_storage, dress_like, extent, is_packed, is_plain
 from vkpass.compat.core import storage_id
-from vkpass.numeric.indices import is_integer
+from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.recipes import Recipe, with_specials
 from vkpass.numeric.subjects import fresh_copies
 from vkpass.numeric.widening import widened_storage
@@ -19,11 +19,14 @@ from vkpass.ops.declarations import Domain
 
 _SAMPLE = 4096
 _LARGEST_TYPICAL = 1e4  # beyond it the values are a mask, not a scale
+_LARGEST_INTEGER = 2.0**40
 _MOST_ELEMENTS = 1 << 22
 
 
 def is_float(value: Any) -> bool:
-    return is_plain(value) and value.numel() > 0 and not is_integer(value)
+    return (
+        is_plain(value) and value.numel() > 0 and not (is_integer(value) or is_packed(value.dtype))
+    )
 
 
 def activations(example: Example) -> list[int]:
@@ -58,7 +61,8 @@ class Drawer:
     def _fill(self, values: list[Any], draw: Callable[[int, Tensor], Tensor | None]) -> list[Any]:
         with torch.no_grad():
             for position, value in enumerate(values):
-                if is_plain(value) and value.numel() and position not in self._example.pinned:
+                drawable = is_plain(value) and value.numel() and not is_packed(value.dtype)
+                if drawable and position not in self._example.pinned:
                     target = _without_repeats(value)
                     drawn = draw(position, target)
                     if drawn is not None:
@@ -70,12 +74,11 @@ class Drawer:
         self,
         recipe: Recipe,
         *,
-        indices: Collection[int] = (),
-        fixed: Collection[int] = (),
+        roles: IntegerRoles | None = None,
         special: Collection[int] = (),
         values: list[Any] | None = None,
     ) -> list[Any]:
-        """`fixed` integers keep their values, and `special` floats get NaN and infinity."""
+        """The `special` floats get NaN and infinity. Without `roles`, integers are kept."""
         example = self._example
         focus = activations(example)
 
@@ -84,13 +87,24 @@ class Drawer:
             if is_integer(target):
                 if position in example.domains:
                     return torch.full_like(target, math.nan, dtype=torch.float64)
-                if not recipe.integers or position in fixed:
+                if recipe.integers == "kept" or roles is None or position in roles.fixed:
                     return None
-                return self._shuffled(target) if position in indices else self._integers(target)
+                if position in roles.indices:
+                    repeats = recipe.integers == "repeated" and position not in roles.distinct
+                    return self._shuffled(target, repeats)
+                if position in roles.bounded:
+                    return self._in_same_range(target)
+                drawn = self._integers(target, large=recipe.integers == "large")
+                if recipe.integers == "repeated" and target.dtype == torch.bool and target.dim():
+                    rows = drawn.view(-1, drawn.shape[-1])
+                    rows[-1], rows[0] = True, False
+                return drawn
             if recipe.activations and position in focus:
                 drawn = recipe.activations(self._noise(target), generator)
             else:
                 drawn = self._like(example.values[position], target, recipe.any_sign)
+                if recipe.exact_scales:
+                    drawn = drawn.sign() * drawn.abs().log2().round().exp2()
             if target.is_complex():
                 return torch.complex(drawn, self._noise(target) * drawn.abs().mean())
             largest = torch.finfo(target.dtype).max
@@ -110,29 +124,48 @@ class Drawer:
             return (noise * 0.4).exp() * scale
         return noise * (scale * 1.5 if len(sizes) else 1.0)  # the median of |randn| is 0.67
 
-    def _integers(self, target: Tensor) -> Tensor:
+    def _uniform(self, target: Tensor) -> Tensor:
+        generator = self._generator(target)
+        return torch.rand(target.shape, generator=generator, device=target.device).double()
+
+    def _integers(self, target: Tensor, *, large: bool) -> Tensor:
         if target.dtype == torch.bool:
             return self._noise(target) > 0
-        limits = torch.iinfo(target.dtype)
-        spread = min(max(float(target.double().abs().max()), 9.0), 2.0**31)
-        drawn = (self._noise(target).double() * spread / 2).round()
+        limits, noise = torch.iinfo(target.dtype), self._noise(target).double()
+        if large:  # of every magnitude
+            drawn = noise.sign() * min(limits.max, _LARGEST_INTEGER) ** self._uniform(target).sqrt()
+        else:
+            drawn = noise * min(max(float(target.double().abs().max()), 9.0), 2.0**31) / 2
+        drawn = drawn.round()
         # A zero divisor would void the whole trial, so zeros appear only where there were some.
         if bool((target != 0).all()):
             drawn[drawn == 0] = 1
         return (drawn if limits.min < 0 else drawn.abs()).clamp(limits.min, limits.max)
 
-    def _shuffled(self, target: Tensor) -> Tensor | None:
+    def _in_same_range(self, target: Tensor) -> Tensor:
+        given = target.double()
+        low, high = float(given.min()), float(given.max())
+        span = high - low + 1 if high != 0 or low != 0 else 4  # all zeros would hide anything
+        drawn = (low + self._uniform(target) * span).floor()
+        if target.dim() != 1 or bool((given.diff() < 0).any()) or low == high:
+            return drawn
+        drawn = drawn.sort().values
+        drawn[0], drawn[-1] = low, high  # as offsets need
+        return drawn
+
+    def _shuffled(self, target: Tensor, repeats: bool) -> Tensor | None:
         if not target.is_cpu:  # a bad index would leave the device unusable
             return None
         order = torch.randperm(target.numel(), generator=self._generator(target))
+        if repeats:
+            order[1::2] = order[: len(order) - 1 : 2]
         return target.flatten()[order].view(target.shape)
 
     def _within(self, drawn: Tensor, domain: Domain, target: Tensor) -> Tensor:
         lowest, highest = domain
         low = lowest if math.isfinite(lowest) else min(highest, 0.0) - 4
         high = highest if math.isfinite(highest) else max(lowest, 0.0) + 4
-        generator = self._generator(target)
-        share = torch.rand(drawn.shape, generator=generator, device=drawn.device).double()
+        share = self._uniform(target)
         if is_integer(target):
             inside = (math.ceil(low) + share * (math.floor(high) - math.ceil(low) + 1)).floor()
         else:
@@ -158,7 +191,9 @@ class Drawer:
 
         return self._fill(fresh_copies(values), draw)
 
-    def perturbed(self, values: Sequence[Any], amount: float | None, *, wide: bool) -> list[Any]:
+    def perturbed(
+        self, values: Sequence[Any], amount: float | None, *, wide: bool, sign: int
+    ) -> list[Any]:
         """Each float moved by a relative `amount`, or else by about a rounding of its own dtype."""
 
         def draw(position: int, target: Tensor) -> Tensor | None:
@@ -166,7 +201,7 @@ class Drawer:
             if is_integer(target) or (amount is None and own.element_size() == 1):
                 return None
             rounding = torch.finfo(own.dtype).eps * (0.5 if wide else 1.0)
-            step = self._noise(target).double() * (amount or rounding)
+            step = self._noise(target).double() * (amount or rounding) * sign
             return target * (1 + step)
 
         copies = fresh_copies(values, widened_storage) if wide else fresh_copies(values)

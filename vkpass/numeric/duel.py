@@ -15,9 +15,9 @@ from vkpass.numeric.conditions import FLOAT64, NATIVE, POISONS, Conditions, Outc
 from vkpass.numeric.drawing import Drawer
 from vkpass.numeric.metrics import Comparison, Fault, as_real, bit_fault, unequal_bits
 from vkpass.numeric.subjects import Subject
+from vkpass.numeric.trials import Trial
 from vkpass.results import Kind
 
-_PROBES = 2
 _UNFAITHFUL = 0.75
 _DRIFT = 0.02
 
@@ -66,19 +66,19 @@ class Duel:
             elif not same_bits(expected, actual) and unequal_bits(expected, actual).any():
                 yield label
 
-    def fault(self, label: str, *, finite_inputs: bool) -> Fault | None:
+    def fault(self, label: str, trial: Trial) -> Fault | None:
         """What is wrong with one value, leaving out elements that the reference never defined."""
-        fault = self._fault(label, self.seen[1], finite_inputs, None)
+        fault = self._fault(label, self.seen[1], trial, None)
         expected, actual = (as_real(_present(side[label])) for side in self.seen)
         suspect = fault or not torch.equal(expected.isnan(), actual.isnan())
         if suspect and (defined := self.defined(label)) is not None:
-            fault = self._fault(label, self.seen[1], finite_inputs, defined)
-        if fault and self._reads_poison(label):
+            fault = self._fault(label, self.seen[1], trial, defined)
+        if fault and not fault.harmless and self._reads_poison(label):
             message = "depends on memory that nobody wrote, or that lies out of bounds"
             return Fault(Kind.UNINITIALISED, message, fault.error, True)
         return fault
 
-    def reference_is_erratic(self, label: str, *, finite_inputs: bool) -> bool:
+    def reference_is_erratic(self, label: str, trial: Trial) -> bool:
         """True if the reference, run again, would fail in the candidate's place."""
         again = self._reference_again[0]
         if label not in again:
@@ -88,10 +88,10 @@ class Duel:
             return False
         # Hidden state moves the oracle too, and then the tolerance would excuse anything.
         drifts = first.shape != second.shape or _relative_gap(first, second) > _DRIFT
-        return drifts or self._fault(label, again, finite_inputs, None, wide=False) is not None
+        return drifts or self._fault(label, again, trial, None, wide=False) is not None
 
     def _fault(
-        self, label: str, side: dict[str, Any], finite_inputs: bool, defined: Any, wide: bool = True
+        self, label: str, side: dict[str, Any], trial: Trial, defined: Any, wide: bool = True
     ) -> Fault | None:
         expected, actual = _present(self.seen[0][label]), _present(side[label])
         if expected.shape != actual.shape:
@@ -111,10 +111,11 @@ class Duel:
             probe=lambda amount: self._probe(label, amount, wide=oracle is not None),
             defined=defined,
             given=self.values is self.pair.example.values,
+            saturated=trial.large,
         )
-        fault = comparison.fault(finite_inputs=finite_inputs)
+        fault = comparison.fault(finite_inputs=trial.finite)
         if fault and wide and fault.kind == Kind.VALUE and self._folds_constants(label, comparison):
-            return replace(comparison, wide_candidate=None).fault(finite_inputs=finite_inputs)
+            return replace(comparison, wide_candidate=None).fault(finite_inputs=trial.finite)
         return fault
 
     def _folds_constants(self, label: str, comparison: Comparison) -> bool:
@@ -180,9 +181,10 @@ class Duel:
         key = amount if wide else -1.0
         if key not in self._probes:
             self._probes[key] = []
-            for number in range(_PROBES):
+            # One move and its opposite, so that a tie tips in one of them; then another move.
+            for number, sign in ((0, 1), (0, -1), (1, 1)):
                 drawer = Drawer(self.pair.example, self.conditions.seed + number)
-                values = drawer.perturbed(self.values, amount, wide=wide)
+                values = drawer.perturbed(self.values, amount, wide=wide, sign=sign)
                 if wide:
                     seen = self._widened(self.pair.reference, self.expected, values=values)[1]
                 else:

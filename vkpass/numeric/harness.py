@@ -1,7 +1,7 @@
 """Run a reference and a candidate on each trial, and turn differences into findings."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -14,16 +14,19 @@ from vkpass.numeric import structure
 from vkpass.numeric.attribution import attribute
 from vkpass.numeric.conditions import POISONS, Conditions, Outcome
 from vkpass.numeric.counterexample import counterexample, locate
+from vkpass.numeric.drawing import is_float
 from vkpass.numeric.duel import Duel, Pair
+from vkpass.numeric.indices import IntegerRoles
 from vkpass.numeric.metrics import Fault, as_real
-from vkpass.numeric.observers import NearOverflow, is_near_overflow
 from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, REDRAWN, SIZES
 from vkpass.numeric.subjects import Subject, random_state_kept
-from vkpass.numeric.trials import IntegerRoles, Trial, trials
+from vkpass.numeric.trials import Trial, trials
+from vkpass.numeric.weighing import Weigher
 from vkpass.ops.declarations import Declarations
+from vkpass.ops.effects import is_check
+from vkpass.ops.origin import nearest_source_line
 from vkpass.results import Finding, Kind, OutOfBounds, Undecidable, Verdict, brief
 
-_CONFIRMING_DRAWS = 3
 _NUMERIC = (Kind.VALUE, Kind.PRECISION, Kind.BITS)
 
 
@@ -70,7 +73,7 @@ class _Examination:
     def __init__(self, pair: Pair, settings: Settings) -> None:
         self.pair, self.settings, self.evidence = pair, settings, Evidence()
         self._roles = IntegerRoles(fixed=set(range(len(pair.example.values))))
-        self._informative = self._resized = self._unsettled = False
+        self._informative = self._nonempty = self._resized = self._unsettled = False
         self._opaque: set[str] = set()
         self._known_lies: set[tuple[str, str]] = set()
 
@@ -105,15 +108,22 @@ class _Examination:
         if expected.error is not None:
             if trial.name == GIVEN:
                 self._reference_failed(trial, duel)
+            elif actual.error is None and expected.node and is_check(expected.node.target):
+                message = f"it no longer raises where the original does: {brief(expected.error)}"
+                node, source = expected.node.name, nearest_source_line(expected.node)
+                self._charge(
+                    Finding(Kind.EXCEPTION, message, node=node, source=source), trial, duel
+                )
             return trial.name != GIVEN  # otherwise the drawn inputs were not valid
         if trial.name in (GIVEN, REDRAWN.name):
-            self._inherit(trial, duel, *expected.audit.values())
+            # An op of the original may well hand out a table that it keeps.
+            lies = [f for f in expected.audit.values() if f.kind != Kind.ALIASING]
+            self._inherit(trial, duel, *lies)
             self._known_lies.update(expected.audit)
         elif expected.audit.keys() - self._known_lies:
             return True  # as above: the original breaks only on these sizes
         if trial.name == GIVEN:
-            self._roles.indices = expected.index_inputs | actual.index_inputs
-            self._roles.fixed = expected.fixed_inputs | actual.fixed_inputs
+            self._roles.learn(expected.integers, actual.integers)
         if isinstance(actual.error, Undecidable):
             self._undecided(Kind.NOT_CHECKED, str(actual.error), actual)
             return False
@@ -124,7 +134,10 @@ class _Examination:
         if actual.error is None:
             self.evidence.runs.append(trial.name)
             self._resized |= trial.resized
-            self._informative |= _says_something(duel.seen[0], expected)
+            # With no float input, an infinity is the program's own constant.
+            constant = not any(map(is_float, duel.values))
+            self._informative |= constant or _says_something(duel.seen[0], expected)
+            self._nonempty |= any(t.numel() for t in tensors_in(duel.seen[0]))
         for op in sorted(expected.referenced | actual.referenced):
             self._note(f"{op} was tested through its reference implementation, not its kernel")
         return True
@@ -159,54 +172,19 @@ class _Examination:
                 yield Finding(Kind.STALE_METADATA, f'meta["val"] {how}', verdict=None, node=name)
 
     def _value_differences(self, trial: Trial, duel: Duel) -> Iterator[Finding]:
-        fresh: dict[int, Duel] = {}
-
-        def repeats(label: str, draw: int) -> bool:
-            if draw not in fresh:
-                fresh[draw] = self._duel(trial, draw, duel.conditions.poison)
-            again = fresh[draw]
-            if again.expected.error or again.actual.error:
-                return again.expected.error is None
-            differs = label in again.unequal()
-            return differs and again.fault(label, finite_inputs=trial.finite) is not None
-
+        weigher = Weigher(duel, trial, lambda draw: self._duel(trial, draw, duel.conditions.poison))
         for label in duel.unequal():
-            fault = duel.fault(label, finite_inputs=trial.finite)
+            fault = duel.fault(label, trial)
             if duel.leaves_undefined(label) and label not in self.settings.internal_outputs:
                 message = f"{label} depends on memory that nobody wrote, even before any pass"
                 self._inherit(trial, duel, Finding(Kind.UNINITIALISED, message, Verdict.UNKNOWN))
             may_keep_state = trial.name == GIVEN and duel.expected.opaque
-            if (fault or may_keep_state) and duel.reference_is_erratic(
-                label, finite_inputs=trial.finite
-            ):
+            if (fault or may_keep_state) and duel.reference_is_erratic(label, trial):
                 if trial.name in (GIVEN, REDRAWN.name):
                     message = f"{label} changes from one run of the original to the next"
                     yield Finding(Kind.NONDETERMINISM, message, Verdict.UNKNOWN)
-                continue
-            if fault is None:
-                continue
-            finding = self._from_fault(label, fault, trial, duel)
-            if fault.certain:
-                yield finding
-            elif trial.large and self._near_overflow(trial, duel):
-                if fault.kind == Kind.NEW_NAN and not trial.extreme:
-                    yield replace(finding, kind=Kind.NEAR_OVERFLOW, verdict=None)
-            elif all(repeats(label, draw + 1) for draw in range(_CONFIRMING_DRAWS)):
-                yield finding
-            elif trial.name == GIVEN:
-                message = f"{finding.message}, but not on nearby inputs"
-                yield replace(finding, message=message, verdict=None)
-
-    def _near_overflow(self, trial: Trial, duel: Duel) -> bool:
-        """True if the trial takes the reference nearer to overflow than the given inputs do."""
-        if trial.extreme:
-            return True
-        counts = []
-        for values in (duel.values, self.pair.example.values):
-            observer = NearOverflow()
-            outcome = self.pair.reference.run(values, Conditions(self.settings.seed), observer)
-            counts.append(observer.count + sum(map(is_near_overflow, tensors_in(outcome.outputs))))
-        return counts[0] > counts[1]
+            elif fault and (fault := weigher.weigh(label, fault)):
+                yield self._from_fault(label, fault, trial, duel)
 
     def _counterexample(self, trial: Trial, duel: Duel) -> Any:
         return counterexample(trial.name, self.settings.seed, self.pair.example.names, duel.values)
@@ -224,7 +202,8 @@ class _Examination:
             kind = Kind.MUTATION
         example = self._counterexample(trial, duel)
         locate(example, label, duel.seen[0][label], duel.seen[1][label], fault.error)
-        return Finding(kind, f"{label} {fault.message}", counterexample=example)
+        verdict = None if fault.harmless else Verdict.REFUTED
+        return Finding(kind, f"{label} {fault.message}", verdict, counterexample=example)
 
     def _charge(self, finding: Finding, trial: Trial, duel: Duel) -> None:
         findings = self.evidence.findings
@@ -262,6 +241,9 @@ class _Examination:
         if not self._informative:
             reason = "no run gave a finite result" if self.evidence.runs else "no run finished"
             self._undecided(Kind.NOT_CHECKED, f"nothing was compared: {reason}")
+        elif not self._nonempty:
+            message = "no tensor has any element, so no value was compared"
+            self.evidence.findings.append(Finding(Kind.NOT_CHECKED, message, verdict=None))
         sizes = self.pair.example.sizes
         if sizes and sizes.symbols and SIZES in self.settings.trials and not self._resized:
             message = "only the traced sizes were run: no other value that was tried is valid"

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from vkpass.capture.sizes import size_for
 from vkpass.capture.snapshot import attribute, attribute_paths
 from vkpass.capture.tensors import copy_values, is_plain, same_bits, tensors_in
 from vkpass.compat import triton_nodes
@@ -25,12 +26,14 @@ class Interpreter:
     def __init__(self, machine: Machine, observer: Observer | None = None) -> None:
         self._machine, self._observer = machine, observer
         self._constants: dict[tuple[int, str], Any] = {}
+        self._inputs: dict[int, tuple[GraphModule, Sequence[Any]]] = {}
         self._device = next((t.device for t in tensors_in(machine.outcome.inputs)), "cpu")
         machine.run_subgraph = self.run
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         values: dict[Node, Any] = {}
         remaining = iter(inputs)
+        self._inputs[id(module)] = module, inputs
         unread = {node: len(node.users) for node in module.graph.nodes}
         for node in module.graph.nodes:
             self._machine.outcome.node = node
@@ -54,6 +57,8 @@ class Interpreter:
         def load(argument: Any) -> Any:
             if isinstance(argument, Node):
                 return values[argument]
+            if isinstance(argument, torch.SymInt):  # as from `list(node.meta["val"].shape)`
+                return size_for(argument, *self._inputs[id(module)])
             # A graph that was traced with no weights runs where its inputs are.
             meta = isinstance(argument, torch.device) and argument.type == "meta"
             return torch.device(self._device) if meta else argument
@@ -72,7 +77,10 @@ class Interpreter:
         elif node.op == "call_module":
             target = attribute(module, target)
         elif target is triton_nodes.raw_triton_launch or _goes_direct(target):
-            return self._machine.call(target, args, kwargs)
+            result = self._machine.call(target, args, kwargs)
+            # Inductor lets an in-place foreach op stand for the list that it updated.
+            stands_for_list = result is None and str(target).startswith("aten._foreach_")
+            return args[0] if stands_for_list else result
         with self._machine:
             return target(*args, **kwargs)
 

@@ -38,7 +38,13 @@ from vkpass.kernels import KernelCall
 from vkpass.numeric import audit
 from vkpass.numeric.conditions import FLOAT32, FLOAT64, NATIVE, Conditions, Outcome
 from vkpass.numeric.indices import IndexTracker
-from vkpass.numeric.widening import NotPromotable, call_narrowed, single, widen
+from vkpass.numeric.widening import (
+    NotPromotable,
+    call_narrowed,
+    integers_promoted_widely,
+    single,
+    widen,
+)
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import (
     ALLOCATORS,
@@ -47,6 +53,7 @@ from vkpass.ops.effects import (
     is_collective,
     is_custom,
     is_operator,
+    is_seeded_by_argument,
     returns_alias,
     written_arguments,
 )
@@ -72,12 +79,15 @@ class Machine(TorchDispatchMode):
         outcome: Outcome,
         declarations: Declarations,
         precisions: dict[Any, int],
+        earlier_results: dict[Any, Any] | None = None,
     ) -> None:
+        """The last two are what the runs of one subject remember of its ops."""
         super().__init__()
         self.conditions, self.outcome, self.declarations = conditions, outcome, declarations
         self.run_subgraph: RunSubgraph = lambda module, inputs: module(*inputs)
-        self.indices = IndexTracker(outcome.inputs if conditions.audit else (), outcome)
+        self.indices = IndexTracker(outcome.inputs if conditions.audit else (), outcome.integers)
         self._precisions = precisions
+        self._earlier_results = {} if earlier_results is None else earlier_results
         self._calls: Counter[Any] = Counter()
         self._depth = 0  # in custom ops
         self._widening = conditions.wide
@@ -94,7 +104,9 @@ class Machine(TorchDispatchMode):
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator, a higher-order op or a Triton launch. The mode is not active."""
         if self._depth and not self._widening and _is_ordinary(op):
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            self.indices.see(op, args, kwargs, result)
+            return result
         if op in _WRAPPERS:
             with self:
                 return dense_kernel(op)(*args, **kwargs)
@@ -111,7 +123,10 @@ class Machine(TorchDispatchMode):
             dtypes = [tensor.dtype for tensor in tensors_in((args, kwargs))]
             self.outcome.dtypes.setdefault(op, []).append(dtypes)
         result = self._native(op, args, kwargs)
-        self.indices.see(op, args, kwargs, result)
+        if is_custom(op):
+            self.indices.derive(result, (args, kwargs))
+        else:
+            self.indices.see(op, args, kwargs, result)
         return result
 
     def _native(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -120,6 +135,8 @@ class Machine(TorchDispatchMode):
             return self._custom(op, args, kwargs, reference)
         if is_custom(op):
             return self._custom(op, args, kwargs, None)
+        if is_seeded_by_argument(op):
+            return _with_own_seed(op, args, kwargs)
         result = _run(op, lambda: op(*args, **kwargs))
         if op in ALLOCATORS and is_plain(result) and not result.is_meta:
             poison = self.conditions.poison
@@ -138,12 +155,19 @@ class Machine(TorchDispatchMode):
                     return reference(*args, **kwargs)
                 return _run(op, lambda: call_kernel(op, device, args, kwargs))
 
+        if is_collective(op):
+            self.indices.see(op, args, kwargs, None)
         if not self.conditions.audit or self._depth or is_collective(op):
             return invoke(args, kwargs)
         arguments = bind(op, args, kwargs)
 
         def invoke_named(moved: dict[str, Any]) -> Any:
-            return invoke(list(moved.values())[: len(args)], {name: moved[name] for name in kwargs})
+            for name, value in arguments.items():
+                self.indices.derive(moved[name], value)
+            if not (reference or is_written_in_python(op)):
+                self.indices.see(op, (), arguments, None)
+            with self.indices.inside(arguments):
+                return invoke(list(moved.values())[: len(args)], {n: moved[n] for n in kwargs})
 
         poison = self.conditions.poison
         result, complaints = audit.call_between_bands(
@@ -151,6 +175,8 @@ class Machine(TorchDispatchMode):
         )
         if not returns_alias(op):
             complaints += audit.undeclared_aliases(arguments, result)
+            complaints += audit.reused_memory(self._earlier_results.get(op), result)
+            self._earlier_results[op] = result
         complaints += audit.contradicted_fake(op, arguments, result)
         self._complain(str(op), complaints)
         return result
@@ -172,7 +198,7 @@ class Machine(TorchDispatchMode):
         if not self.conditions.wide:
             dtypes = [tensor.dtype for tensor in tensors_in(arguments)]
             self.outcome.dtypes.setdefault(name, []).append(dtypes)
-        self.indices.see(op, (), arguments, None)
+        self.indices.see_kernel(arguments)
         if self.conditions.audit and not self._depth:
             poison = self.conditions.poison
             self._complain(name, audit.call_between_bands(invoke, arguments, arguments, poison)[1])
@@ -213,7 +239,8 @@ class Machine(TorchDispatchMode):
             if op.is_view:
                 return op(*arguments[0], **arguments[1])
             kept = {id(tensor) for tensor in tensors_in(writes)}
-            return widen(self._native(op, *widen(arguments, kept)), kept)
+            with integers_promoted_widely(op, arguments):
+                return widen(self._native(op, *widen(arguments, kept)), kept)
 
         if self._depth and _is_ordinary(op):
             return invoke((args, kwargs))
@@ -250,8 +277,7 @@ class Machine(TorchDispatchMode):
         """Note a kernel that Python code launched, with whatever tensors that code had."""
         if not self._launching:
             self.outcome.opaque.add(f"Triton kernel {call.name}")
-            if not self._depth:
-                self.indices.fix_all()
+            self.indices.see_kernel(call.tensors)
             if self._widening:
                 narrow = triton_nodes.rounds_narrowly(launch_keywords(call.kernel, call.arguments))
                 self.outcome.narrowed[call.name, NATIVE if narrow else FLOAT32] += 1
@@ -272,6 +298,15 @@ def _is_ordinary(op: Any) -> bool:
     if not is_operator(op) or is_custom(op) or op in ALLOCATORS:
         return False
     return torch.Tag.nondeterministic_seeded not in op.tags
+
+
+def _with_own_seed(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    """Uncompiled, such an op ignores its seed and draws from the global stream."""
+    seed = bind(op, args, kwargs)["seed"]
+    with torch.random.fork_rng([seed.device] if seed.is_cuda else []):
+        generators = torch.cuda.default_generators if seed.is_cuda else [torch.default_generator]
+        generators[seed.device.index or 0].manual_seed(int(seed))
+        return op(*args, **kwargs)
 
 
 def _run(op: Any, call: Callable[[], Any]) -> Any:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vkpass.capture.tensors import as_words
+from vkpass.capture.tensors import as_words, is_packed
 from vkpass.numeric.conditions import FLOAT32, FLOAT64
 from vkpass.results import Kind
 
@@ -17,8 +17,10 @@ PEAK_FACTOR = 8
 WIDE_TOLERANCE = {FLOAT64: 1e-6, FLOAT32: 1e-4}
 """Row-relative error allowed between the two float64 runs, by their least precise op."""
 
+_ELEMENT_TOLERANCE = 1e-3
 _PROBE_FACTOR = 10
-_FLOAT64_ROUNDING = 1e-12  # sound rewrites of float64 programs reach hundreds of ulps
+# Sound library kernels for these differ by several ulps, and real losses are far beyond that.
+_LEAST_ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-12}
 _GROSS = 0.1
 
 
@@ -30,6 +32,7 @@ class Fault:
     """For each element, how wrong it is."""
     certain: bool
     """False if rounding could have caused it by chance, so that it must repeat on fresh draws."""
+    harmless: bool = False
 
 
 def unequal_bits(reference: Tensor, candidate: Tensor) -> Tensor:
@@ -42,6 +45,8 @@ def unequal_bits(reference: Tensor, candidate: Tensor) -> Tensor:
 
 def as_real(tensor: Tensor) -> Tensor:
     """Float64 for floats, with complex numbers as pairs. Integers stay exact."""
+    if is_packed(tensor.dtype):
+        return tensor.view(torch.uint8)
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj()).double()
     return tensor.double() if tensor.is_floating_point() else tensor
@@ -87,6 +92,8 @@ class Comparison:
     defined: Tensor | None = None
     given: bool = False
     """The inputs are the user's, so a tie in them is no accident of drawing."""
+    saturated: bool = False
+    """The inputs are so large that a row may cancel to nothing but the rounding of other rows."""
 
     def _masked(self, mask: Tensor) -> Tensor:
         return mask if self.defined is None else mask & self.defined
@@ -108,13 +115,22 @@ class Comparison:
         if not self.reference.is_floating_point():
             return torch.zeros_like(self._size)
         info = torch.finfo(self.dtype)
-        return self._size.clamp(min=info.smallest_normal) * max(info.eps / 2, _FLOAT64_ROUNDING)
+        return self._size.clamp(min=info.smallest_normal) * _LEAST_ROUNDING.get(
+            self.dtype.to_real(), info.eps / 2
+        )
+
+    @property
+    def _has_float64_check(self) -> bool:
+        return self.wide_candidate is not None and self.precision in WIDE_TOLERANCE
 
     def fault(self, *, finite_inputs: bool) -> Fault | None:
-        return self._special(finite_inputs) or self._in_float64() or self._natively()
+        fault = self._special(finite_inputs) or self._in_float64() or self._in_single_elements()
+        if fault or (self.saturated and self._has_float64_check):
+            return fault
+        return self._natively() or self._skipped_rounding()
 
     def agrees_in_float64(self) -> bool:
-        return self._in_float64() is None
+        return (self._in_float64() or self._in_single_elements()) is None
 
     def _special(self, finite_inputs: bool) -> Fault | None:
         """New NaN or infinity, and lost ones, unless the reference's own rounding made them."""
@@ -154,6 +170,9 @@ class Comparison:
         own = _l2(self._gap(self.reference, self.oracle))
         # A row that is all cancellation is noise in float64 too, only much smaller.
         allowed = torch.maximum(size * tolerance * self.reference.is_floating_point(), own * 1e-5)
+        if self.saturated:
+            theirs = _l2(self._gap(self.candidate, self.wide_candidate))
+            allowed = torch.maximum(allowed, theirs * 1e-5).clamp(min=1e-9 * float(size.max()))
         # A true difference also shows natively, or lies within the native rounding.
         visible = _l2(self._gap(self.candidate, self.reference)) + own + _l2(self._half_ulp)
         suspect = (error > allowed) & (error <= 16 * visible)
@@ -172,11 +191,26 @@ class Comparison:
         certain = self.pure or (self.given and bool(settled.any()))
         return Fault(Kind.VALUE, f"differs {amount}, in float64 too", gap, certain)
 
+    def _in_single_elements(self) -> Fault | None:
+        """A huge neighbour, such as a mask value, must not hide a wrong element in its row."""
+        wide = self.wide_candidate
+        if wide is None or self.precision != FLOAT64 or self.saturated or self.dtype.itemsize > 4:
+            return None
+        gap, native = self._gap(wide, self.oracle), self._gap(self.candidate, self.reference)
+        wrong = (gap > self._size * _ELEMENT_TOLERANCE + 1e-12) & (native > 0) & (gap > native / 2)
+        for moved in self.probe(WIDE_TOLERANCE[FLOAT64] / _PROBE_FACTOR) if wrong.any() else ():
+            wrong &= gap * _ELEMENT_TOLERANCE > self._gap(moved, self.oracle)
+        if not wrong.any():
+            return None
+        return Fault(Kind.VALUE, f"differs in {_share(wrong)}, in float64 too", gap * wrong, False)
+
     def _natively(self) -> Fault | None:
         """The candidate is much further from the truth than the reference is."""
         gap, own = self._gap(self.candidate, self.oracle), self._gap(self.reference, self.oracle)
         for norm, factor, word in ((_l2, ROW_FACTOR, "row"), (_peak, PEAK_FACTOR, "largest")):
             error, floor = norm(gap), norm(self._half_ulp)
+            if self.saturated:
+                floor = floor.clamp(min=float(floor.max()))
             usual = torch.maximum(norm(own), floor)
             if not (error > factor * usual).any():
                 continue
@@ -194,6 +228,16 @@ class Comparison:
                 message = f"has a {word} error {times} what rounding explains"
                 return Fault(Kind.VALUE if gross else Kind.PRECISION, message, gap, False)
         return None
+
+    def _skipped_rounding(self) -> Fault | None:
+        """More exact is allowed, but a quantisation that has vanished is worth a warning."""
+        gap = self._gap(self.candidate, self.reference)
+        moved, theirs = gap.norm(), self._gap(self.candidate, self.oracle).norm()
+        usual = max(ROW_FACTOR * max(theirs, self._half_ulp.norm()), 0.01 * self._size.norm())
+        if not self.given or moved <= usual:
+            return None
+        message = f"moves by {moved / self._size.norm():.1%}, as a coarse rounding is gone"
+        return Fault(Kind.PRECISION, message, gap, certain=False, harmless=True)
 
 
 def _share(mask: Tensor) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,12 +17,14 @@ class Recipe:
     activations: Shape | None = None
     """For the activations. Other floats are redrawn at their own scale, and keep their sign."""
     any_sign: bool = False
-    integers: bool = False
-    """Also redraw the integers that are data, and shuffle those that are indices."""
+    integers: Literal["kept", "redrawn", "repeated", "large"] = "kept"
+    """Unless kept, data is redrawn and indices are shuffled, or else drawn with repeats."""
+    exact_scales: bool = False
+    """Make the other floats powers of two, so that ties survive a scaling."""
     large: bool = False
-    """May come near overflow, where sound rewrites differ."""
+    """Far from the usual scale, where overflow or saturation makes sound rewrites differ."""
     extreme: bool = False
-    """So large that only a difference in float64 counts."""
+    """So far that only a difference in float64 counts."""
 
 
 def _chosen(noise: Tensor, share: float, generator: torch.Generator) -> Tensor:
@@ -54,7 +57,10 @@ def _zeros(noise: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _ties(noise: Tensor, generator: torch.Generator) -> Tensor:
-    return (noise * 3).round() / 2
+    """Mostly multiples of 1/2, and some of 1/4 down to 1/64."""
+    places = torch.randint(-4, 7, noise.shape, generator=generator, device=noise.device)
+    steps = places.clamp(min=1).exp2()
+    return (noise * 1.5 * steps).round() / steps
 
 
 def with_specials(values: Tensor, generator: torch.Generator) -> Tensor:
@@ -64,28 +70,34 @@ def with_specials(values: Tensor, generator: torch.Generator) -> Tensor:
     columns = torch.randperm(width, generator=generator, device=values.device)
     for number, special in enumerate((-torch.inf, torch.inf, torch.nan)):
         rows[number % height, columns[number % width]] = special
+    if height > 4:
+        rows[3] = -torch.inf  # as a mask that hides everything
     return values
 
 
 GIVEN = "given inputs"
 SPECIALS = "NaN and infinity"
+LARGE_INTEGERS = "large integers"
 SIZES = "other sizes"
+FAR_SIZES = "much larger sizes"
 
 REDRAWN = Recipe("redrawn values")
 
 RECIPES = (
     REDRAWN,
-    Recipe("random signs", any_sign=True, integers=True),
+    Recipe("random signs", any_sign=True, integers="redrawn"),
     Recipe("scale 0.001", lambda noise, _: noise * 1e-3),
     Recipe("values near -3.5", lambda noise, _: noise * 0.25 - 3.5),
     Recipe("zero rows and blocks", _zeros),
-    Recipe("multiples of 0.5", _ties, integers=True),
+    Recipe("short fractions", _ties, integers="repeated", exact_scales=True),
     Recipe("scale 40", lambda noise, _: noise * 40, large=True),
     Recipe("outlier channels", _outliers, large=True),
     Recipe("scale 10000", lambda noise, _: noise * 1e4, large=True, extreme=True),
+    Recipe("scale 1e-8", lambda noise, _: noise * 1e-8, large=True, extreme=True),
+    Recipe(LARGE_INTEGERS, integers="large", large=True, extreme=True),
 )
 
-ALL_TRIALS = (GIVEN, *(recipe.name for recipe in RECIPES), SPECIALS, SIZES)
+ALL_TRIALS = (GIVEN, *(recipe.name for recipe in RECIPES), SPECIALS, SIZES, FAR_SIZES)
 
 FEW_TRIALS = (GIVEN, REDRAWN.name, SIZES)
 """Enough to expose an op that lies, or hidden state, behind a proof."""

@@ -49,9 +49,13 @@ def observed(outcome: Outcome, example: Example) -> dict[str, Any]:
         if path in outcome.written_constants:
             seen[f"constant {path}{AFTER_THE_CALL}"] = constant
     return {
-        label: outcome.restore_addresses(value.to_dense()) if isinstance(value, Tensor) else value
+        label: outcome.restore_addresses(_dense(value)) if isinstance(value, Tensor) else value
         for label, value in seen.items()
     }
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
 def align(reference: dict[str, Any], candidate: dict[str, Any], constants: Sequence[Any]) -> None:

@@ -67,6 +67,7 @@ class Subject(ABC):
     def __init__(self, declarations: Declarations = _NOTHING_DECLARED) -> None:
         self.declarations = declarations
         self._precisions: dict[Any, int] = {}
+        self._earlier_results: dict[Any, Any] = {}
 
     @abstractmethod
     def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
@@ -93,7 +94,9 @@ class Subject(ABC):
             return outcome
 
     def _attempt(self, outcome: Outcome, conditions: Conditions, observer: Observer | None) -> None:
-        machine = Machine(conditions, outcome, self.declarations, self._precisions)
+        machine = Machine(
+            conditions, outcome, self.declarations, self._precisions, self._earlier_results
+        )
         for generator in _generators():
             generator.manual_seed(conditions.seed)
         start = [generator.get_state() for generator in _generators()]

@@ -1,20 +1,23 @@
 """The sequence of inputs that two programs are run on."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import sympy
+import torch
 
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, DynamicSizes, holds
 from vkpass.numeric.drawing import Drawer, activations, is_float, resized
-from vkpass.numeric.indices import is_integer
-from vkpass.numeric.recipes import GIVEN, RECIPES, REDRAWN, SIZES, SPECIALS, Recipe
+from vkpass.numeric.indices import IntegerRoles, is_integer
+from vkpass.numeric.recipes import FAR_SIZES, GIVEN, RECIPES, REDRAWN, SIZES, SPECIALS, Recipe
 
 _SPECIALS_ALONE = 3
 _MOST_SIZE_TRIALS = 8
+_MOST_FAR_TRIALS = 2
+_FAR = 131
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,10 @@ class Trial:
     large: bool = False
     extreme: bool = False
     finite: bool = True
+    new_masks: bool = False
     resized: bool = False
     broken_guard: Any = None
     """A guard that the pass added, and that these sizes do not meet."""
-
-
-@dataclass
-class IntegerRoles:
-    """Learnt from the first run, before any trial that redraws an integer."""
-
-    indices: set[int] = field(default_factory=set)
-    fixed: set[int] = field(default_factory=set)
 
 
 def trials(
@@ -54,9 +50,7 @@ def trials(
 
     def by_recipe(recipe: Recipe, name: str, special: Collection[int] = (), **flags: Any) -> Trial:
         def draw(number: int) -> Sequence[Any]:
-            return drawer(name, number).by_recipe(
-                recipe, indices=roles.indices, fixed=roles.fixed, special=special
-            )
+            return drawer(name, number).by_recipe(recipe, roles=roles, special=special)
 
         return Trial(name, draw, large=recipe.large, extreme=recipe.extreme, **flags)
 
@@ -72,10 +66,18 @@ def trials(
         yield Trial(GIVEN, given, audit=True)
     floats = [i for i, value in enumerate(example.values) if is_float(value)]
     integers = {i for i, value in enumerate(example.values) if is_integer(value)}
+    has_masks = any(example.values[i].dtype == torch.bool for i in integers)
     for recipe in RECIPES:
-        varies = floats or (recipe.integers and integers - roles.fixed) or example.domains
+        varies = floats or example.domains or (recipe.integers != "kept" and integers - roles.fixed)
+        if recipe.integers == "large":
+            varies = integers - roles.fixed - roles.indices - roles.bounded
         if recipe.name in wanted and varies:
-            yield by_recipe(recipe, recipe.name, audit=recipe is REDRAWN)
+            yield by_recipe(
+                recipe,
+                recipe.name,
+                audit=recipe is REDRAWN,
+                new_masks=has_masks and recipe.integers != "kept",
+            )
     if SPECIALS in wanted:
         # One tensor at a time, since a NaN in another could hide a lost one.
         free = [
@@ -86,7 +88,9 @@ def trials(
             where = example.names[group[0]] if len(group) == 1 else "the other inputs"
             yield by_recipe(REDRAWN, f"{SPECIALS} in {where}", group, finite=False)
     if SIZES in wanted and example.sizes:
-        for symbol, assignment in _assignments(example, example.sizes, new_guards):
+        chosen = _assignments(example, example.sizes, new_guards)
+        chosen += _far_assignments(example, example.sizes) if FAR_SIZES in wanted else []
+        for symbol, assignment in chosen:
             name = f"{example.sizes.name(symbol, example.names)} = {assignment[symbol]}"
             yield at_sizes(name, assignment)
 
@@ -96,9 +100,10 @@ def _assignments(
 ) -> list[tuple[Any, Assignment]]:
     """Sizes that break a new guard, then a larger one for each symbol, then a smaller one."""
     bounds = {int(n) for guard in new_guards for n in guard.atoms(sympy.Integer)}
-    hints = [abs(bound) + step for bound in sorted(bounds) for step in (1, -1, 0)]
+    hints = [max(map(abs, bounds)) * 2 + 1] if bounds else []
+    hints += [abs(bound) + step for bound in sorted(bounds) for step in (1, -1, 0)]
     tests: list[Callable[[Any, Assignment], bool]] = [
-        lambda symbol, values: not all(holds(guard, values) for guard in new_guards),
+        *[lambda _, values: not all(holds(guard, values) for guard in new_guards)] * 2,
         lambda symbol, values: values[symbol] > sizes.traced[symbol],
         lambda symbol, values: values[symbol] < sizes.traced[symbol],
     ]
@@ -110,3 +115,14 @@ def _assignments(
             valid = (values for values in fitting if resized(example, values) is not None)
             chosen += [(symbol, values) for values in islice(valid, 1)]
     return chosen[:_MOST_SIZE_TRIALS]
+
+
+def _far_assignments(example: Example, sizes: DynamicSizes) -> list[tuple[Any, Assignment]]:
+    """Past one tile of most kernels, and a multiple of none."""
+    far = (
+        (symbol, values)
+        for symbol in sizes.symbols
+        for values in islice(sizes.neighbours(symbol, [_FAR, _FAR + 1, _FAR + 5]), 1)
+        if values[symbol] >= _FAR > sizes.traced[symbol] and resized(example, values) is not None
+    )
+    return list(islice(far, _MOST_FAR_TRIALS))

@@ -1,6 +1,7 @@
 """Rewriting a call so that it computes in float64, and back for an op that will not."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from vkpass.capture.tensors import (
     by_storage,
+    is_packed,
     is_plain,
     tensors_in,
     view_like,
     whole_storage,
 )
 from vkpass.compat.core import pytree, storage_id
+from vkpass.ops.effects import is_custom
 
 
 class NotPromotable(Exception):
@@ -23,7 +26,7 @@ class NotPromotable(Exception):
 def widest(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128
-    return torch.float64 if dtype.is_floating_point else dtype
+    return torch.float64 if dtype.is_floating_point and not is_packed(dtype) else dtype
 
 
 def single(dtype: torch.dtype) -> torch.dtype:
@@ -58,6 +61,18 @@ def widen(value: Any, keep: Collection[int] = ()) -> Any:
     if isinstance(value, dict):
         return {key: widen(item, keep) for key, item in value.items()}
     return value
+
+
+@contextmanager
+def integers_promoted_widely(op: Any, arguments: Any) -> Iterator[None]:
+    """An integer tensor times a Python float takes the default dtype."""
+    default = torch.get_default_dtype()
+    if not is_custom(op) and not all(map(Tensor.is_floating_point, tensors_in(arguments))):
+        torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def call_narrowed(

@@ -54,6 +54,19 @@ def is_collective(target: Any) -> bool:
 
 
 @cache
+def is_seeded_by_argument(op: Any) -> bool:
+    """Inductor's random ops, whose numbers are a function of a seed tensor."""
+    return op.name() in ("prims::inductor_random", "prims::inductor_randint")
+
+
+def is_check(target: Any) -> bool:
+    """A built-in op that exists only to raise, such as an assertion."""
+    if not is_operator(target) or is_custom(target):
+        return False
+    return not (schema_of(target).returns or written_arguments(target))
+
+
+@cache
 def written_arguments(op: Any) -> tuple[str, ...]:
     """The names of the arguments that `op` may write. It may read them too."""
     schema = schema_of(op)
