@@ -509,3 +509,14 @@ def test_a_fault_while_listening_neither_stops_the_compile_nor_hides_a_change(mo
     report = watched(wave, waves(), {POST: sin_to_cos})
     assert report.verdict == "refuted"
     assert report.findings[0].kind == "internal-error"
+
+
+def test_an_optimizers_update_in_place_raises_no_alarm():
+    def update(x, y):
+        torch._foreach_add_([x, y], [x.sin(), y.cos()])
+        return x * y
+
+    with vkpass.watch() as watcher:
+        torch.compile(update)(*waves())
+    assert watcher.report.ok, watcher.report
+    assert step_named(watcher.report, "reinplace").verdict in ("proved", "tested")
