@@ -34,17 +34,18 @@ def compile_cold(build, graph_pass):
     torch.compiler.reset()
     settings = {"force_disable_caches": True, "post_grad_custom_post_pass": graph_pass}
     model, args = build()
-    with fresh_cache(), config.patch(settings, compile_threads=1), torch.no_grad():
+    with fresh_cache(), config.patch({**settings, "compile_threads": 1}), torch.no_grad():
         torch.compile(model, fullgraph=True)(*args)
 
 
 def speed(name, build, graph_pass):
     compile_cold(build, graph_pass)  # the first compile of a process also loads the compiler
-    compiling = min(cpu_seconds(compile_cold, build, graph_pass)[0] for _ in range(2))
+    compiling = cpu_seconds(compile_cold, build, graph_pass)[0]
     options = {"stage": "post_grad", "programs": PROGRAMS, "keep_going": True}
     searching, report = cpu_seconds(vkpass.fuzz, *build(), [graph_pass], **options)
     valid, fired = report.figures["valid"], report.figures["fired"]
     each = searching / valid
+    print(f"{name}: {compiling / each:.0f} programs per compile", file=sys.stderr)
     return name, valid, fired, f"{each:.3f}", f"{compiling:.2f}", f"{compiling / each:.0f}"
 
 

@@ -2,7 +2,10 @@
 
 import ctypes
 import os
+import sys
 import time
+from importlib import util
+from pathlib import Path
 
 import torch
 
@@ -87,3 +90,12 @@ def statements(step):
 
 def fuzz_centre(graph_pass, **options):
     return vkpass.fuzz(centre, centre_args(), [graph_pass], **options)
+
+
+def load_reproducer(path):
+    """The file as a module, which Dynamo finds by its name, and the test in it."""
+    spec = util.spec_from_file_location(Path(path).stem, path)
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    exec(compile(Path(path).read_text(), path, "exec"), vars(module))
+    [test] = [value for name, value in vars(module).items() if name.startswith("test_")]
+    return module, test

@@ -1,17 +1,20 @@
 """From the program that each faulty pass gets right, the search finds one that it gets wrong."""
 
-import runpy
-
 import pytest
 import torch
 from torch._inductor import config
 
 import vkpass
 from tests.cases import load_cases
-from tests.fuzzing.subjects import failures, statements
+from tests.fuzzing.subjects import failures, load_reproducer, statements
 from tests.rewriting import add_dead_clone
 
 CASES = {name: c for name, c in load_cases("passes").items() if hasattr(c, "build_benign")}
+# The search finds a second fault in these first, which their repaired twins also have.
+WRONG_ELSEWHERE = {
+    "attention_fusion_drops_cache_write",
+    "norm_fusion_uninitialised_residual",
+}
 
 
 def fuzz(case, graph_pass, **options):
@@ -28,12 +31,11 @@ def test_the_reproducer_fails_with_the_faulty_pass_only(name, tmp_path):
     [step] = [step for step in failures(report) if step.verdict == "refuted"]
     assert len(statements(step)) - 1 <= 6
 
-    file = runpy.run_path(step.findings[0].counterexample.reproducer)
-    [test] = [value for key, value in file.items() if key.startswith("test_")]
+    file, test = load_reproducer(step.findings[0].counterexample.reproducer)
     case.build_benign()  # one case keeps a cache, which this fills
     with pytest.raises(vkpass.VerificationError, match=rf"\[{step.findings[0].kind}\]"):
         test()
-    file["PASSES"][:] = [lambda graph: None]
+    file.PASSES = [lambda graph: None] if name in WRONG_ELSEWHERE else [case.sound]
     test()
 
 

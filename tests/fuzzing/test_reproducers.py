@@ -1,6 +1,5 @@
 import functools
 import os
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -28,9 +27,7 @@ def path_of(report):
 
 
 def run_test_in(path):
-    file = runpy.run_path(str(path))
-    [test] = [value for name, value in file.items() if name.startswith("test_")]
-    test()
+    s.load_reproducer(path)[1]()
 
 
 def test_pytest_fails_on_the_file_until_the_pass_is_mended(tmp_path, monkeypatch):
