@@ -261,3 +261,16 @@ def test_a_capture_keeps_nothing_alive():
 def test_with_no_weights_inductor_keeps_the_whole_graph():
     args = (torch.empty(4, 8, device="meta"),)
     assert "aten.sin" in vkpass.trace(lambda x: x.sin() + 1, args, stage="post_grad").code
+
+
+def test_a_view_that_autograd_makes_anew_may_alias_its_input():
+    def model(x):
+        rows = x[1:3]
+        rows.mul_(2)
+        return rows
+
+    def return_the_input_itself(graph):
+        (view,) = graph.output_node().args[0]
+        view.update_arg(0, graph.find_nodes(op="placeholder")[0])
+
+    verify(model, (randn(4, 8),), [return_the_input_itself], stage="post_grad").assert_ok()

@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from vkpass.capture.editing import refuse_if_huge
 from vkpass.capture.invocation import GRADIENT, Invocation, differentiable
 from vkpass.capture.reachable import Reach
-from vkpass.capture.snapshot import attribute, attribute_paths, name_inputs
+from vkpass.capture.snapshot import CALLERS_OUTPUTS, attribute, attribute_paths, name_inputs
 from vkpass.compat.tracing import fake_inputs, lazy_module, node_of, trace_fakes
 from vkpass.ops.origin import is_users_file
 
@@ -149,5 +149,5 @@ def _split(
         return lazy_module({path: attributes[path] for path in attribute_paths(graph)}, graph)
 
     forward = build([], early, [*returned[:results], *saved])
-    forward.graph.output_node().meta["user_visible_output_idxs"] = list(range(results))
+    forward.graph.output_node().meta[CALLERS_OUTPUTS] = range(results)
     return forward, build([*saved, *tangents], [*shared, *late], returned[results:])

@@ -15,6 +15,12 @@ from vkpass.compat.core import CLONED_ARGUMENTS_KEY, FakeTensor, no_dispatch_mod
 from vkpass.compat.inductor import sort_topologically
 from vkpass.compat.tracing import lazy_module, rename
 
+CALLERS_OUTPUTS = "vkpass_callers_outputs"
+"""In an output node's `meta`: the positions that reach the caller as the graph made them.
+
+The rest go to a backward graph, or are views that AOTAutograd makes anew.
+"""
+
 
 class InvalidGraph(Exception):
     """A graph that nothing could run."""

@@ -16,10 +16,18 @@ from vkpass.capture.editing import History, run_passes
 from vkpass.capture.example import Example, meta_twin
 from vkpass.capture.failures import tracing_errors
 from vkpass.capture.invocation import GRADIENT, Invocation, gradients, tangents_for
-from vkpass.capture.snapshot import name_inputs, placeholders, snapshot, subgraphs, traced_value
+from vkpass.capture.snapshot import (
+    CALLERS_OUTPUTS,
+    name_inputs,
+    placeholders,
+    snapshot,
+    subgraphs,
+    traced_value,
+)
 from vkpass.capture.tensors import is_plain, whole_storage
 from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
+from vkpass.compat.pipeline import callers_outputs
 from vkpass.compat.tracing import autograd_untouched
 from vkpass.results import Undecidable, UsageError
 from vkpass.results.progress import announce
@@ -131,7 +139,7 @@ def capture(
             if stage in _PREPARATION:
                 result._compiled = _trace(result, tensors, passes, stage, dynamic)
             else:
-                compiler = _Compiler(result, passes)
+                compiler = _Compiler(result, passes, stage)
                 options = {"dynamic": dynamic, "fullgraph": one_graph}
                 backend = _BACKENDS[stage](compiler)
                 compiling = frontend(invocation.model, backend=backend, **options)
@@ -197,8 +205,9 @@ def _run_trace(trace: AtenTrace, result: Capture, tensors: Sequence[Tensor]) -> 
 class _Compiler:
     """Stands where Inductor's code generation would."""
 
-    def __init__(self, result: Capture, passes: Sequence[NamedPass]) -> None:
+    def __init__(self, result: Capture, passes: Sequence[NamedPass], stage: str) -> None:
         self._result, self._passes, self._open = result, passes, True
+        self._after_autograd = stage == "post_grad"
 
     def close(self) -> None:
         self._open = False
@@ -213,6 +222,8 @@ class _Compiler:
             # Inductor goes on rewriting a subgraph after its hook, so put back what the hook got.
             for path, subgraph in list(subgraphs(module)):
                 setattr(module, path, at_hook.get(id(subgraph), subgraph))
+            if outermost and role == "forward" and self._after_autograd:
+                module.graph.output_node().meta[CALLERS_OUTPUTS] = callers_outputs(joint=False)
             if outermost:
                 flags = {"is_inference": not self._result.backward, "sort": True}
                 histories.append(run_passes(module, role, self._passes, **flags))

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from vkpass.capture.editing import Edit
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, DynamicSizes
+from vkpass.capture.snapshot import CALLERS_OUTPUTS
 from vkpass.checks.regions import check_regions
 from vkpass.checks.why_not import why_not
 from vkpass.differ import diff
@@ -58,7 +59,7 @@ class Judge:
     def _compare(self, step: Step, edit: Edit, example: Example) -> None:
         before, after = step.before, step.after
         new_guards = () if self.guards_are_checked else edit.new_guards
-        internal = [*self.settings.internal_outputs, *_saved_for_backward(before)]
+        internal = [*self.settings.internal_outputs, *_internal_outputs(before)]
         settings = replace(self.settings, new_guards=new_guards, internal_outputs=internal)
         proved = self._prove(step, edit, example)
         step.verdict = Verdict.PROVED if proved else Verdict.TESTED
@@ -142,9 +143,11 @@ def _pinned_symbols(guards: Sequence[Any]) -> set[Any]:
     return {eq.lhs for eq in equations if eq.lhs.is_Symbol and eq.rhs.is_Integer}
 
 
-def _saved_for_backward(module: GraphModule) -> list[str]:
+def _internal_outputs(module: GraphModule) -> list[str]:
     output = module.graph.output_node()
-    visible, results = output.meta.get("user_visible_output_idxs"), output.args[0]
-    if not visible or not isinstance(results, list | tuple):
+    results, visible = output.args[0], output.meta.get(CALLERS_OUTPUTS)
+    if visible is None:
+        visible = output.meta.get("user_visible_output_idxs") or None
+    if visible is None or not isinstance(results, list | tuple):
         return []
     return [f"output[{position}]" for position in range(len(results)) if position not in visible]

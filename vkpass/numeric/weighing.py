@@ -29,9 +29,10 @@ class Weigher:
         trial = self._trial
         if fault.harmless:
             return fault
-        wild_floats = (trial.extreme and trial.name != LARGE_INTEGERS) or not trial.finite
-        if wild_floats and self._holds_indices(label):
-            return None  # an argmax over NaN, or over values that all underflowed, is arbitrary
+        if self._holds_indices(label) and not trial.finite:
+            return _warning(fault, "where indices are chosen among NaN or infinity")
+        if self._holds_indices(label) and trial.extreme and trial.name != LARGE_INTEGERS:
+            return None  # an argmax over values that all underflowed is arbitrary
         if fault.kind == Kind.LOST_NAN and not self._nan_is_owed(label):
             return _warning(fault, "which the original makes of an infinity or an empty mask")
         if fault.certain:
