@@ -64,7 +64,16 @@ SOURCES_OF = {
 def test_an_install_does_the_main_job(kind, checkout, tmp_path):
     site = tmp_path / "site"
     offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-compile")
-    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, SOURCES_OF[kind](checkout))
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        *offline,
+        "--target",
+        site,
+        SOURCES_OF[kind](checkout),
+    )
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"vkpass", "bin"}
     for shipped in ("py.typed", "models/suite.toml", "reporting/report.schema.json"):
         assert (site / "vkpass" / shipped).is_file()

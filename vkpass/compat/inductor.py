@@ -15,7 +15,9 @@ from vkpass.results import UsageError
 config = private("torch._inductor.config")
 CustomGraphModulePass = private("torch._inductor.custom_graph_pass:CustomGraphModulePass")
 _V = private("torch._inductor.virtualized:V")
-_guards = private("torch._guards")
+_detect_fake_mode = private("torch._guards:detect_fake_mode")
+_tracing = private("torch._guards:tracing")
+_TracingContext = private("torch._guards:TracingContext")
 
 Hook = Callable[[GraphModule, bool], None]
 """Gets each graph as a custom pass would, subgraphs first, and whether it is the outermost."""
@@ -64,7 +66,7 @@ def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Ca
         # Dynamo keeps each backend for good, and with it the model.
         stack.enter_context(patched(private("torch._dynamo.eval_frame"), "cached_backends", {}))
         # The sizes seen here must not turn the user's later compiles dynamic.
-        blank = copy.copy(pgo.get_code_state())
+        blank = copy.copy(private("torch._dynamo.pgo:get_code_state")())
         blank.clear()
         stack.enter_context(patched(pgo, "_CODE_STATE", blank))
         # A backward graph is compiled on first use, and should see this thread's settings.
@@ -97,7 +99,7 @@ def pre_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         def advance(hook: Hook) -> None:
-            with _V.set_fake_mode(_guards.detect_fake_mode(inputs)):
+            with _V.set_fake_mode(_detect_fake_mode(inputs)):
                 _run_until("pre_grad_custom_pass", module, lambda: run_passes(module, inputs), hook)
 
         return compiler(advance, "forward")
@@ -142,7 +144,7 @@ def advance_to_post_grad(
 @contextmanager
 def hook_surroundings(fake_mode: Any) -> Iterator[None]:
     """What a pass finds in an Inductor hook: a fake mode that is set, but not active."""
-    with _V.set_fake_mode(fake_mode), _guards.tracing(_guards.TracingContext(fake_mode)):
+    with _V.set_fake_mode(fake_mode), _tracing(_TracingContext(fake_mode)):
         yield
 
 

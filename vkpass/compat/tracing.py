@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from vkpass.compat import patched, private
 from vkpass.compat.core import FakeTensorMode, LazyGraphModule
@@ -61,8 +61,9 @@ def trace_fakes(
 
 def node_of(tensor: torch.Tensor) -> Node:
     """The node behind a tensor of the trace in progress."""
-    proxies = private("torch.fx.experimental.proxy_tensor")
-    return proxies.get_proxy_slot(tensor, proxies.get_proxy_mode().tracer).proxy.node
+    slot_of = private("torch.fx.experimental.proxy_tensor:get_proxy_slot")
+    mode: Any = get_proxy_mode()
+    return slot_of(tensor, mode.tracer).proxy.node
 
 
 def lazy_module(attributes: dict[str, Any], graph: Graph) -> GraphModule:

@@ -23,6 +23,8 @@ from vkpass.compat.triton_nodes import (
 from vkpass.results import Undecidable
 
 _wrap = private("torch._higher_order_ops.triton_kernel_wrap")
+_Wrapper = private("torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper")
+_hopifier = private("torch._higher_order_ops.triton_kernel_wrap:tracing_triton_hopifier_singleton")
 _FunctionalTensor = private("torch._subclasses.functional_tensor:FunctionalTensor")
 _hidden_from_dynamo = private("torch._compile:_disable_dynamo")
 
@@ -113,6 +115,7 @@ def launches_routed(run: Runner) -> Iterator[None]:
     autotuner = private("triton.runtime.autotuner:Autotuner")
     heuristics = private("triton.runtime.autotuner:Heuristics")
     detection = private("torch.utils._triton")
+    has_triton = private("torch.utils._triton:has_triton")
     with ExitStack() as stack:
         stack.enter_context(gpu_target())
         for owner, name, replacement in (
@@ -120,7 +123,7 @@ def launches_routed(run: Runner) -> Iterator[None]:
             (autotuner, "run", _traceable(partial(_run_tuned, autotuner.run))),
             (heuristics, "run", _hidden_from_dynamo(heuristics.run)),
             (_wrap, "get_mutated_tensors", partial(_writes_or_refuse, _wrap.get_mutated_tensors)),
-            (detection, "has_triton", _present_for_dynamo(detection.has_triton, stack)),
+            (detection, "has_triton", _present_for_dynamo(has_triton, stack)),
         ):
             stack.enter_context(patched(owner, name, replacement))
         if private("triton:knobs").runtime.interpret:
@@ -215,11 +218,9 @@ def as_node_kwargs(
         found.update(launch)
 
     try:
-        wrapper = _wrap.TraceableTritonKernelWrapper(kernel, None, grid)
+        wrapper = _Wrapper(kernel, None, grid)
         with patched(_wrap, "triton_kernel_wrapper_mutation", keep):
-            _wrap.tracing_triton_hopifier_singleton.call_triton_kernel(
-                wrapper, args, keywords, None
-            )
+            _hopifier.call_triton_kernel(wrapper, args, keywords, None)
     except RuntimeError as error:  # torch supports only part of `triton.autotune`
         raise Undecidable(f"a graph cannot hold a launch of kernel {name}: {error}") from error
     return found

@@ -19,6 +19,8 @@ from vkpass.results import Undecidable
 
 _wrap = private("torch._higher_order_ops.triton_kernel_wrap")
 _infer_writes = private("torch._higher_order_ops.triton_kernel_wrap:get_mutated_tensors")
+_generate_ir = private("torch._higher_order_ops.triton_kernel_wrap:generate_ttir")
+_table = private("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
 
 COPIES_DROP_OFFSET = bool(optional("torch._higher_order_ops.user_kernel_hop:clone_mutated_arg"))
 """Whether `TRITON_FUNCTIONAL` puts its copy of a dense argument at the start of a storage."""
@@ -71,8 +73,8 @@ class Launch:
 
 
 def read_launch(node_kwargs: Mapping[str, Any]) -> Launch:
-    kernel = _wrap.kernel_side_table.get_kernel(node_kwargs["kernel_idx"])
-    constants = dict(_wrap.kernel_side_table.get_constant_args(node_kwargs["constant_args_idx"]))
+    kernel = _table.get_kernel(node_kwargs["kernel_idx"])
+    constants = dict(_table.get_constant_args(node_kwargs["constant_args_idx"]))
     options = [node_kwargs.get(name) or () for name in ("tma_descriptor_metadata", "launch_kwargs")]
     return Launch(
         kernel=kernel,
@@ -195,8 +197,7 @@ def _stand_in(value: Any, is_constexpr: bool, widened: bool) -> Any:
 
 @lru_cache(maxsize=1024)
 def _inferred_writes(special: _Specialisation) -> tuple[str, ...]:
-    table = _wrap.kernel_side_table
-    indices = table.add_kernel(special.kernel), table.add_constant_args({})
+    indices = _table.add_kernel(special.kernel), _table.add_constant_args({})
     logger, failures = logging.Logger("analysis", logging.WARNING), BufferingHandler(sys.maxsize)
     logger.addHandler(failures)
     # When the analysis fails, torch logs a warning and says that everything is written.
@@ -217,7 +218,7 @@ def _intermediate(special: _Specialisation) -> tuple[str, ...]:
         values = {k: v for k, v in {**special.values, **tuned}.items() if k in function.arg_names}
         try:
             with gpu_target(), no_dispatch_modes():
-                module = _wrap.generate_ttir(function, values, special.descriptors)[0]
+                module = _generate_ir(function, values, special.descriptors)[0]
         except Exception as error:
             raise _unanalysable(special.name, error) from error
         texts.append(re.sub(r'"[^"\n]*"', "", str(module)))  # file and variable names

@@ -8,7 +8,6 @@ import numpy as np
 from vkpass.compat import private
 from vkpass.compat.triton_builder import Handle, tl
 
-_standard = private("triton.language.standard")
 _Stock = private("triton.language.semantic:TritonSemantic")
 
 Arrays = list[np.ndarray]
@@ -16,9 +15,9 @@ Combine = Callable[[Arrays, Arrays], Arrays]
 
 # These combine functions are a single instruction, for floats and for integers.
 _SHORTCUTS = {
-    _standard._sum_combine.fn: ("create_fadd", "create_add"),
-    _standard._elementwise_max.fn: ("create_maxnumf", "create_maxsi"),
-    _standard._elementwise_min.fn: ("create_minnumf", "create_minsi"),
+    private("triton.language.standard:_sum_combine.fn"): ("create_fadd", "create_add"),
+    private("triton.language.standard:_elementwise_max.fn"): ("create_maxnumf", "create_maxsi"),
+    private("triton.language.standard:_elementwise_min.fn"): ("create_minnumf", "create_minsi"),
 }
 
 

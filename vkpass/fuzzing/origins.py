@@ -77,7 +77,8 @@ def _around(program: Program, centre: int) -> set[int]:
         {n for n in (*call.operands, *call.results) if isinstance(program.values[n], Tensor)}
         for call in program.calls
     ]
-    near, frontier, untouched = set(), {centre}, 0
+    near: set[int] = set()
+    frontier, untouched = {centre}, 0
     while frontier and len(near) < SMALL:
         at = min(frontier, key=lambda i: (not program.calls[i].touched, abs(i - centre), i))
         untouched += not program.calls[at].touched

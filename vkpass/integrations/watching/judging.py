@@ -123,9 +123,9 @@ class TrackJudge:
         if edit.after is None:
             return Judge()(edit, Example([], []))
         if not edit.fired:
-            notes = [] if edit.own else why_not(edit)
+            reasons = [] if edit.own else why_not(edit)
             sides: dict[str, Any] = {"before": edit.before, "after": edit.after}
-            return Step(edit.name, Verdict.UNCHANGED, notes=notes, **sides)
+            return Step(edit.name, Verdict.UNCHANGED, notes=reasons, **sides)
         before, after = self._runnable(edit.before), self._runnable(edit.after)
         notes: list[str] = []
         lost = False
@@ -153,7 +153,8 @@ class TrackJudge:
         return step
 
     def _despite_restored_layouts(self, edit: Edit) -> Step:
-        settings, notes = self._settings, []
+        settings = self._settings
+        notes: list[str] = []
         if self._track.visible == frozenset():
             settings = replace(settings, ignore=LAYOUT)
         while True:
