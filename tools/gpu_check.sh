@@ -15,10 +15,9 @@ PYTHON
 site=$(mktemp -d)
 trap 'rm -rf "$site"' EXIT
 python3 -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$site" . || exit
-rm -rf "$site/vkpass"  # only the entry points are needed; the code comes from the checkout
-export PYTHONPATH="$PWD:$site${PYTHONPATH:+:$PYTHONPATH}" PATH="$site/bin:$PATH" OMP_NUM_THREADS=1
+export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" PATH="$site/bin:$PATH" OMP_NUM_THREADS=1
 
-python3 -m vkpass verify --device cuda >"$site/suite.txt" 2>&1 &
+python3 -m vkpass verify --device cuda -j 4 >"$site/suite.txt" 2>&1 &
 suite=$!
 python3 -m pytest -n "${JOBS:-auto}" --dist worksteal "$@"
 tests=$?

@@ -143,6 +143,19 @@ def test_changes_that_repeat_share_a_hunk_though_a_residual_links_them():
     assert (hunk.repeats, len(hunk.places), len(hunk.before)) == (6, 6, 2)
 
 
+def test_changes_along_a_chain_with_no_weights_stay_apart():
+    def chain(op):
+        def model(x):
+            for _ in range(4):
+                x = op(x.sin().cos())
+            return x.relu()
+
+        return traced(model)
+
+    (hunk,) = diff(chain(torch.exp), chain(torch.expm1)).hunks
+    assert (hunk.repeats, ops(hunk.before)) == (4, ["aten.exp.default"])
+
+
 def test_a_change_inside_a_branch_is_found_and_counted():
     def model(branch):
         return traced(lambda x: torch.cond(x.sum() > 0, branch, lambda t: t.cos(), (x,)))

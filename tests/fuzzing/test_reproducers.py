@@ -34,7 +34,10 @@ def test_pytest_fails_on_the_file_until_the_pass_is_mended(tmp_path, monkeypatch
     with config.patch(fallback_random=True):
         path = path_of(s.fuzz_centre(s.add_to_sub_dropping_alpha, reproducers=tmp_path))
     assert "fallback_random" in path.read_text()
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # The file has to find the pass by itself.
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    elsewhere = os.pathsep.join(p for p in paths if p and not Path(p, "tests").is_dir())
+    environment = {**os.environ, "PYTHONPATH": elsewhere}
     command = [sys.executable, "-m", "pytest", "-q", path.name]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "1 failed" in result.stdout and "[value]" in result.stdout

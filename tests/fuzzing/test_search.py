@@ -57,6 +57,16 @@ def test_a_search_in_which_the_pass_never_fires_is_not_ok():
     assert fuzz_centre(idle, programs=5, allow_unchanged=True).ok
 
 
+def test_a_pass_that_fires_on_no_near_miss_has_not_been_searched():
+    class OnlyOnTheModel:
+        def __call__(self, graph):
+            if any("in centre" in (node.stack_trace or "") for node in graph.nodes):
+                add_dead_clone(graph)
+
+    report = fuzz_centre(OnlyOnTheModel(), programs=25)
+    assert report.steps[0].verdict == "proved" and report.exit_code == 5
+
+
 def test_seconds_alone_replace_the_default_budget():
     assert fuzz_centre(add_dead_clone, seconds=1e-3).figures["valid"] == 1
 
@@ -214,7 +224,7 @@ def test_a_model_without_weights_is_refused():
 
 def test_a_fault_that_needs_dynamic_sizes_is_a_warning_unless_they_were_asked_for():
     def pins_sizes(graph):
-        int(next(iter(graph.nodes)).meta["val"].shape[0])
+        [int(size) for size in next(iter(graph.nodes)).meta["val"].shape]
         add_dead_clone(graph)
 
     model, args = lambda x: x.sin(), [randn(3)]

@@ -42,9 +42,10 @@ def test_a_real_architecture_raises_no_alarm(name, dtype, training):
 
 def test_a_small_fault_deep_in_a_model_is_refuted():
     def widen_epsilon(graph):
-        norm = graph.find_nodes(op="call_function", target=aten.rsqrt.default)[1]
-        norm.args[0].update_arg(1, 1e-3)
+        # Older versions of torch break the model into several graphs.
+        for norm in graph.find_nodes(op="call_function", target=aten.rsqrt.default)[1:2]:
+            norm.args[0].update_arg(1, 1e-3)
 
     with config.patch(post_grad_custom_post_pass=widen_epsilon):
         report = watched("t5", torch.float32, False)
-    assert named(report, "refuted") == ["post_grad_custom_post_pass: widen_epsilon"]
+    assert set(named(report, "refuted")) == {"post_grad_custom_post_pass: widen_epsilon"}

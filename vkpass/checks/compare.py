@@ -148,7 +148,7 @@ class _Comparison:
             if finding.kind == Kind.EXCEPTION and sides.candidate.error:
                 finding.source = raised_at(sides.candidate.error)
         compared = len(example.values) > len(example.donated) or sides.reference.returned_something
-        if not compared and not evidence.findings:
+        if not compared and not any(finding.verdict for finding in evidence.findings):
             message = "nothing was compared: there is no result, and no tensor among the arguments"
             evidence.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
         for kernel in sides.candidate.hidden_writers():

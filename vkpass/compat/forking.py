@@ -5,6 +5,9 @@ import sys
 
 from vkpass.compat import private
 
+NO_AUTOGRAD_AFTER_FORK = "autograd's threading in combination with fork"
+"""What torch says in a forked process, on a machine with a GPU, once the parent has used it."""
+
 
 def prepare_worker() -> None:
     """Call first in a new process. It changes the process for good."""

@@ -194,6 +194,7 @@ class _Search:
         self.forward: deque[Pair] = deque()
         self.backward: deque[Pair] = deque()
         self.twins: deque[tuple[int, ...]] = deque()
+        self.bridges: deque[Pair] = deque()
 
     def run(self) -> None:
         for old, new in self._inputs():
@@ -206,8 +207,11 @@ class _Search:
                 if not entry.operands and entry.op not in ("placeholder", "output"):
                     self._file(which, position)
         self._spread()
-        while self.twins:
-            self._pair_twins(self.twins.popleft())
+        while self.twins or self.bridges:
+            if self.twins:
+                self._pair_twins(self.twins.popleft())
+            else:
+                self._bridge(*self.bridges.popleft())
 
     def _inputs(self) -> list[Pair]:
         """Inputs pair by position, unless some were added or removed and names can tell which."""
@@ -222,6 +226,7 @@ class _Search:
         self.before.partner[old], self.after.partner[new] = new, old
         self.forward.append((old, new))
         self.backward.append((old, new))
+        self.bridges.append((old, new))
         for which, position in enumerate((old, new)):
             side, waiting = self.sides[which], self.waiting[which]
             for user, _ in side.uses[position]:
@@ -266,6 +271,13 @@ class _Search:
                 if user != NONE and olds.get(call, NONE) != NONE:
                     self._offer(olds[call], user)
 
+    def _bridge(self, old: int, new: int) -> None:
+        """Step over one node that became another, where no operand anchors what follows."""
+        olds, news = _unmatched_users(self.before, old), _unmatched_users(self.after, new)
+        if len(olds) == len(news) == 1:
+            self._pair_users(olds.pop(), news.pop())
+            self._spread()
+
     def _pair_twins(self, call: tuple[int, ...]) -> None:
         """Identical calls that nothing else has told apart: by their futures, then in order."""
         olds, news = self.ready[call]
@@ -299,6 +311,10 @@ class _Search:
         operands = zip(before.entries[old].operands, after.entries[new].operands, strict=True)
         if all(before.partner[a] in (b, NONE) or after.partner[b] == NONE for a, b in operands):
             self._match(old, new)
+
+
+def _unmatched_users(side: Side, position: int) -> set[int]:
+    return {user for user, _ in side.uses[position] if side.partner[user] == NONE}
 
 
 def _sole_users(side: Side, position: int) -> dict[tuple[int, int], int]:

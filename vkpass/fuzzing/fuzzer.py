@@ -11,6 +11,7 @@ from vkpass.capture.calling import name_of, resolve_passes
 from vkpass.capture.invocation import Invocation
 from vkpass.checks.verify import verify
 from vkpass.checks.workers import Failure
+from vkpass.compat.forking import NO_AUTOGRAD_AFTER_FORK
 from vkpass.differ import Count
 from vkpass.fuzzing import laboratory
 from vkpass.fuzzing.finds import attach, fatal_fault
@@ -24,6 +25,8 @@ from vkpass.results.progress import announce
 
 DEFAULT_PROGRAMS = 300
 _LARGEST_MODEL = 1 << 25
+_ENOUGH = 20
+"""A pass that fires on none of this many near misses has not been searched."""
 
 
 class _Default(int):
@@ -112,7 +115,11 @@ def _verify_the_model(job: Job, args: Any, options: dict[str, Any], timeout: flo
             except UsageError as error:
                 return str(error)
 
-        return laboratory.in_fresh_process(work, start, timeout)
+        outcome = laboratory.in_fresh_process(work, start, timeout)
+        if isinstance(outcome, str) and NO_AUTOGRAD_AFTER_FORK in outcome:
+            # The model calls autograd itself. Its programs are flat, and will not.
+            return laboratory.in_fresh_process(work, "inline", timeout)
+        return outcome
 
     outcome = attempt(job.passes)
     if isinstance(outcome, str):
@@ -148,10 +155,11 @@ def _add_results(report: Report, results: Results, job: Job, folder: Path | None
     for name, runs in results.judged.items():
         if name not in failed:
             report.steps.append(Step(name, Verdict.TESTED, graph="nearby programs", runs=runs))
-    searched = {part for name in (*results.judged, *failed) for part in (name, *name.split(": "))}
+    judged = results.judged_on_a_near_miss if results.near_misses >= _ENOUGH else results.judged
+    searched = {part for name in (*judged, *failed) for part in (name, *name.split(": "))}
     for name in report.must_fire:
         if name in fired_on_the_model and name not in searched and not results.finds:
-            message = f"{name} fired on the model, but was judged on no program of the search"
+            message = f"{name} fired on the model, but was judged on no program near it"
             report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
     report.findings += results.warnings.values()
     report.notes += dict.fromkeys(results.notes)

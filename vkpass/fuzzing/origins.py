@@ -72,11 +72,15 @@ def neighbourhoods(program: Program) -> list[Program]:
 
 
 def _around(program: Program, centre: int) -> set[int]:
-    """The touched calls that data links to `centre`, and a few untouched ones beside them."""
+    """The touched calls that data links to `centre`, and a few untouched ones beside them.
+
+    Each touched call comes with its producers, which a pattern often reads and leaves as they are.
+    """
     names = [
         {n for n in (*call.operands, *call.results) if isinstance(program.values[n], Tensor)}
         for call in program.calls
     ]
+    producers = {name: at for at, call in enumerate(program.calls) for name in call.results}
     near: set[int] = set()
     frontier, untouched = {centre}, 0
     while frontier and len(near) < SMALL:
@@ -84,7 +88,12 @@ def _around(program: Program, centre: int) -> set[int]:
         untouched += not program.calls[at].touched
         if untouched > _UNTOUCHED_NEIGHBOURS:
             break
-        near.add(at)
-        frontier |= {other for other in range(len(names)) if names[at] & names[other]}
+        feeding = (producers[name] for name in program.calls[at].operands if name in producers)
+        added = {at, *feeding} if program.calls[at].touched else {at}
+        if len(near | added) > SMALL:
+            added = {at}
+        near |= added
+        linked = set().union(*(names[new] for new in added))
+        frontier |= {other for other in range(len(names)) if linked & names[other]}
         frontier -= near
     return near

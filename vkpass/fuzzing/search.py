@@ -47,6 +47,8 @@ class Results:
     figures: Counter[str] = field(default_factory=lambda: Counter(tried=0, valid=0, fired=0))
     judged: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """For each step, the programs on which it fired and got a verdict."""
+    near_misses: int = 0
+    judged_on_a_near_miss: set[str] = field(default_factory=set)
     finds: dict[Fault, Find] = field(default_factory=dict)
     warnings: dict[Kind, Finding] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -126,6 +128,9 @@ class Search:
             return None
         figures["valid"] += 1
         figures["fired"] += bool(result.judged or result.undecided or result.faults)
+        if program.changes:
+            self._results.near_misses += 1
+            self._results.judged_on_a_near_miss.update(result.judged)
         if result.undecided:
             figures["undecided"] += 1
         failed = {fault.step for fault in result.faults}

@@ -221,6 +221,8 @@ class Machine(TorchDispatchMode):
         writes = [bind(op, args, kwargs)[name] for name in names]
         if draws_random(op, args, kwargs):
             best = NATIVE  # the numbers drawn depend on the dtype
+        elif "cudnn_attention" in op.name():
+            best = NATIVE  # it reads a wider float's bits as halves, and does not raise
         elif is_custom(op) and not (
             is_written_in_python(op) or self.declarations.reference_for(op)
         ):
