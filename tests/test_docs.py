@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -32,6 +33,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
             wanted = inspect.signature(test).parameters
             if not hasattr(test, "pytestmark"):
                 test(**{fixture: request.getfixturevalue(fixture) for fixture in wanted})
+
+
+def test_the_readme_shows_what_its_example_prints(tmp_path, capsys):
+    (example,) = blocks(PAGES[0])
+    (tmp_path / "example.py").write_text(example)
+    runpy.run_path(str(tmp_path / "example.py"))
+    shown = re.search(r"^```text\n(.*?)^```", PAGES[0].read_text(), re.MULTILINE | re.DOTALL)[1]
+    assert capsys.readouterr().out.startswith(shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
