@@ -220,3 +220,16 @@ def test_a_missing_checkpoint_is_a_visible_skip(tmp_path):
 def test_a_bad_sweep_gets_a_clear_message(args, sweep, message):
     with pytest.raises(vkpass.UsageError, match=message):
         vkpass.compare(rms_norm, rms_norm, args, sweep=sweep)
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(1, "tested"), (2, "refuted"), (0, "refuted")])
+def test_writes_to_a_numpy_argument_are_compared_and_undone(step, verdict):
+    def adding(amount):
+        def add(lengths, x):
+            lengths += amount
+
+        return add
+
+    lengths = torch.zeros(3, dtype=torch.int64).numpy()
+    assert vkpass.compare(adding(1), adding(step), (lengths, torch.ones(2))).verdict == verdict
+    assert not lengths.any()

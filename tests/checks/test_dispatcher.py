@@ -215,3 +215,23 @@ def test_it_binds_as_a_method():
 def test_bad_arguments_are_named(options):
     with pytest.raises(vkpass.UsageError, match=next(iter(options))):
         vkpass.checked_dispatch(**{"stock": double, "fast": double, **options})
+
+
+@pytest.mark.parametrize(("factor", "state"), [(2, "fast"), (3, "stock")])
+@pytest.mark.parametrize("multiply", [torch.mul, torch.Tensor.mul_])
+def test_an_empty_batch_is_no_check(multiply, factor, state):
+    dispatch = vkpass.checked_dispatch(
+        lambda x, w, unused: multiply(x, w * 2), lambda x, w, unused: multiply(x, w * factor)
+    )
+    dispatch(torch.ones(0, 4), torch.ones(4), torch.ones(0))
+    assert dispatch.state == "unchecked"
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        dispatch(torch.ones(2, 4), torch.ones(4), torch.ones(0))
+    assert dispatch.state == state
+
+
+def test_a_generator_cannot_be_checked():
+    dispatch = vkpass.checked_dispatch(lambda x: (t + 1 for t in x), lambda x: (t + 2 for t in x))
+    with pytest.warns(RuntimeWarning, match="result is an iterator"):
+        assert list(dispatch(torch.ones(2))) == [2, 2]

@@ -176,3 +176,113 @@ def test_a_kernel_that_raises_gets_a_clear_message(device):
 def test_bad_input(fn, args, text):
     with pytest.raises(vkpass.UsageError, match=text):
         vkpass.check_memory(fn, args)
+
+
+def copy_into(out, x, written=8):
+    copy_kernel[(1,)](out, x, 8, written)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32])
+@pytest.mark.parametrize("name", ["out", 0])
+def test_an_out_argument_must_be_written_whole(name, dtype, device):
+    args = [torch.ones(8, dtype=dtype, device=device) for _ in range(2)]
+    assert vkpass.check_memory(copy_into, args, out_arguments=[name]).ok
+    report = vkpass.check_memory(copy_into, args, kwargs={"written": 6}, out_arguments=[name])
+    finding = only_finding(report)
+    assert report.verdict == "refuted" and "out_arguments=" in finding.reproduce
+    assert f"left unwritten at byte offset {6 * dtype.itemsize} of out" in finding.message
+
+
+def test_an_out_argument_may_be_a_view_and_may_not_be_read(device):
+    out, x = torch.zeros(2, 8, device=device)
+    assert vkpass.check_memory(copy_into, (out, x), out_arguments=["out"]).ok
+    adding = vkpass.check_memory(lambda out, x: out.add_(x), (out, x), out_arguments=["out"])
+    assert adding.verdict == "refuted"
+
+
+@pytest.mark.parametrize("names", ["out", ["outt"], [2], [None]])
+def test_bad_out_arguments_are_refused(names):
+    with pytest.raises(vkpass.UsageError):
+        vkpass.check_memory(copy_into, (torch.ones(8), torch.ones(8)), out_arguments=names)
+
+
+def test_an_undeclared_argument_written_in_part_is_a_warning(device):
+    def findings(fn, **options):
+        args = torch.zeros(8, device=device), torch.ones(8, device=device)
+        report = vkpass.check_memory(fn, args, **options)
+        assert report.ok
+        return report.steps[0].findings
+
+    def short(out, x):
+        copy_into(out, x, written=6)
+        return out
+
+    [warning] = findings(short)
+    assert "2 of its 8 elements are left unwritten, the first at byte offset 24" in warning.message
+    assert not findings(short, out_arguments=[])
+    assert not findings(copy_into)
+    assert not findings(lambda state, x: state[:4].add_(x[:4]))
+
+
+@triton.jit
+def total_kernel(Out, X, n, OTHER: tl.constexpr):
+    i = tl.arange(0, 16)
+    harmless = tl.load(X + i, mask=i < n)
+    x = tl.load(X + i, mask=i < n, other=OTHER)
+    tl.store(Out + i, harmless + tl.sum(x), mask=i < n)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32])
+def test_undefined_lanes_that_reach_a_result_are_a_warning(dtype):
+    def check(other):
+        def total(x):
+            total_kernel[(1,)](out := torch.empty_like(x), x, len(x), other)
+            return out
+
+        return vkpass.check_memory(total, (torch.ones(10, dtype=dtype),))
+
+    assert not check(0).steps[0].findings
+    report = check(None)
+    assert report.ok and "other=OTHER" in only_finding(report).source
+
+
+@pytest.mark.parametrize(("blocks", "verdict"), [((16, 32), "tested"), ((16, 4), "refuted")])
+def test_every_autotune_config_is_run(blocks, verdict, device):
+    @triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], key=[])
+    @triton.jit
+    def fill(Out, BLOCK: tl.constexpr):
+        i = tl.arange(0, BLOCK)
+        tl.store(Out + i, 1.0, mask=i < 8)
+
+    def ones():
+        fill[(1,)](out := torch.empty(8, device=device))
+        return out
+
+    report = vkpass.check_memory(ones, ())
+    assert report.verdict == verdict and f"BLOCK={blocks[1]}" in report.steps[0].runs[-1]
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        vkpass.check_memory,
+        lambda fn, args: vkpass.check_determinism(fn, args, inductor=False),
+        lambda fn, args: vkpass.compare(lambda x: x + x.max(), fn, args, hard_inputs=False),
+    ],
+)
+def test_a_fallback_does_not_hide_a_stopped_kernel(check):
+    def with_fallback(x):
+        try:
+            return copy(x)
+        except Exception:
+            return x + x.max()
+
+    assert check(with_fallback, (torch.ones(8),)).ok
+    assert only_finding(check(with_fallback, (torch.ones(7),))).kind == "out-of-bounds"
+
+
+def test_a_call_with_nothing_to_look_at_is_unknown():
+    assert vkpass.check_memory(lambda: None, ()).verdict == "unknown"
+    assert vkpass.check_determinism(lambda: None, ()).verdict == "unknown"
+    no_programs = vkpass.check_triton(lambda x: copy_kernel[(0,)](x, x, 8, 8), (torch.ones(8),))
+    assert no_programs.verdict == "unknown"

@@ -13,12 +13,20 @@ from vkpass.compat.core import has_internal_overlap
 from vkpass.ops.origin import is_users_file
 from vkpass.results import UsageError
 
+NOTHING_COMPARED = "nothing was compared: there is no result, and no tensor among the arguments"
+
 _NOT_THE_USERS = ("contextlib", "triton.", "vkpass.kernels", "vkpass.numeric")
 
 
 def check_seed(seed: Any) -> None:
     if type(seed) is not int or not 0 <= seed < 2**62:
         raise UsageError(f"seed should be an integer from 0 to 2**62, not {seed!r}")
+
+
+def device_label(devices: Iterable[torch.device], *, interpreted: bool) -> str:
+    """Where a step ran."""
+    kind = next((device.type for device in devices if device.type != "cpu"), "cpu")
+    return kind + ", Triton interpreted" * interpreted
 
 
 def leaf_behind(copy: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from vkpass import kernels
 from vkpass.capture.calling import name_of
-from vkpass.checks.calls import check_seed, raised_at
+from vkpass.checks.calls import NOTHING_COMPARED, check_seed, raised_at
 from vkpass.checks.compare_addresses import escaping_table
 from vkpass.checks.compare_sides import Sides
 from vkpass.checks.sweeps import Point, label, points
@@ -149,8 +149,9 @@ class _Comparison:
                 finding.source = raised_at(sides.candidate.error)
         compared = len(example.values) > len(example.donated) or sides.reference.returned_something
         if not compared and not any(finding.verdict for finding in evidence.findings):
-            message = "nothing was compared: there is no result, and no tensor among the arguments"
-            evidence.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+            evidence.findings.append(Finding(Kind.NOT_CHECKED, NOTHING_COMPARED, Verdict.UNKNOWN))
+        for finding in evidence.inherited:
+            finding.message = finding.message.replace("even before any pass", "in the reference")
         for kernel in sides.candidate.hidden_writers():
             message = (
                 f"kernel {kernel} writes through stored addresses, which torch cannot see: "

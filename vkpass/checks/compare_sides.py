@@ -5,13 +5,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from vkpass import kernels
 from vkpass.capture.example import Example
-from vkpass.capture.invocation import Invocation
+from vkpass.capture.invocation import Invocation, label_outputs
+from vkpass.capture.reachable import Reach
 from vkpass.capture.tensors import is_plain, same_bits
 from vkpass.compat.triton_compiler import writes_unseen
+from vkpass.numeric.structure import AFTER_THE_CALL
 from vkpass.numeric.subjects import CallSubject
 from vkpass.ops.declarations import Declarations
 
@@ -81,14 +84,24 @@ class Side(CallSubject):
         self.error: Exception | None = None
         """The last one that a call raised."""
         self.returned_something = False
+        named = dict(zip(invocation.argument_names, invocation.args, strict=True))
+        leaves = Reach.of({**named, **invocation.kwargs}).leaves.items()
+        self._arrays = {p: a for p, a in leaves if isinstance(a, np.ndarray) and a.flags.writeable}
 
     def _call(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
+        saved = {path: array.copy() for path, array in self._arrays.items()}
         try:
-            with kernels.around_launches(self._remember):
+            with kernels.stops_kept(), kernels.around_launches(self._remember):
                 results = self._invocation.call([tensors[i] for i in self._positions])
         except Exception as error:
             self.error = error
             raise
+        finally:  # a NumPy argument is not copied, so keep what was written and then undo it
+            changed = {p: a for p, a in self._arrays.items() if a.tobytes() != saved[p].tobytes()}
+            written = {p + AFTER_THE_CALL: label_outputs(a)["output"] for p, a in changed.items()}
+            for path, array in changed.items():
+                array[...] = saved[path]
+        results.update(written)
         self.returned_something |= any(value is not None for value in results.values())
         return results
 

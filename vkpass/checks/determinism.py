@@ -12,7 +12,7 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.calling import name_of
 from vkpass.capture.invocation import GRADIENT, Invocation
-from vkpass.checks.calls import check_seed, raised_at
+from vkpass.checks.calls import NOTHING_COMPARED, check_seed, device_label, raised_at
 from vkpass.checks.determinism_log import (
     Entry,
     checksums,
@@ -108,11 +108,17 @@ class _Check:
                 step.add(_unwritten(finding) if again else _first_call_only(finding))
 
     def _first_run(self, step: Step) -> Results:
+        results: Results = {}
         with kernels.recorded_launches() as launches:
-            results = self.runner.run(poison=POISONS[1])
-        self.interpreted = any(launch.interpreted for launch in launches)
-        tensors = (value for value in results.values() if isinstance(value, Tensor))
-        self.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
+            try:
+                results = self.runner.run(poison=POISONS[1])
+            finally:  # a run that fails says where it ran, too
+                self.interpreted = any(launch.interpreted for launch in launches)
+                values = (*self.runner.invocation.tensors, *results.values())
+                devices = (value.device for value in values if isinstance(value, Tensor))
+                self.device = device_label(devices, interpreted=self.interpreted)
+        if all(value is None for value in results.values()):
+            step.add(Finding(Kind.NOT_CHECKED, NOTHING_COMPARED, Verdict.UNKNOWN))
         if self.interpreted:
             step.notes.append("the programs of each Triton launch ran in a new order each time")
         return results
@@ -157,7 +163,7 @@ class _Check:
             raise
         except Exception as error:
             step.add(self._failure(root_cause(error), compiled=runner.compiled is not None))
-        step.device = self.device + ", Triton interpreted" * self.interpreted
+        step.device = self.device
         if runner.alerts:
             alert = runner.alerts[0].strip().splitlines()[0]
             step.add(self._finding(Kind.NONDETERMINISM, f"it warns: {alert}"))

@@ -63,7 +63,7 @@ class Runner:
         """Each number gives the programs of an interpreted kernel another order; 0 is in order."""
 
         def call(tensors: Sequence[Tensor]) -> Results:
-            with watch():
+            with watch(), kernels.stops_kept():
                 return self._call(tensors)
 
         subject = _Compiled(call) if self.compiled else CallSubject(call)

@@ -56,6 +56,8 @@ def checked_dispatch(
         trial = Trial(call, rtol=rtol, atol=atol)
         call.result = stock(*call.args, **call.kwargs)
         objection = trial.objection(stock, fast)
+        if not objection and trial.was_idle():
+            return call.result
         chosen[0] = stock if objection else fast
         vars(dispatch)["state"] = "stock" if objection else "fast"
         if objection:

@@ -14,7 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vkpass.capture.tensors import as_words, copy_values, covered_bytes, is_plain, whole_storage
+from vkpass.capture.tensors import (
+    as_words,
+    copy_values,
+    covered_bytes,
+    is_plain,
+    same_bits,
+    whole_storage,
+)
 from vkpass.checks.calls import leaf_behind
 from vkpass.checks.compare_addresses import escaping_table
 from vkpass.checks.dispatcher_arguments import leaves, rebuilt, tensors_in
@@ -35,6 +42,10 @@ class Call:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return False
         return not any(t.is_meta or isinstance(t, FakeTensor) for t in tensors_in(self).values())
+
+    @property
+    def has_empty_tensor(self) -> bool:
+        return any(not tensor.numel() for tensor in tensors_in(self).values())
 
 
 class _Copy:
@@ -91,6 +102,9 @@ class Trial:
             return self._failure
         try:
             self._tried.run(fast)
+            for path, value in leaves(Call((), {}, self._call.result)):
+                if isinstance(value, Iterator):
+                    return f"{path} is an iterator, which cannot be compared"
             if not self._difference(self._call, self._spare.relocation, self._tried.relocation):
                 return None
             # Another thread may have been writing to the real arguments. Nobody else has these.
@@ -98,6 +112,21 @@ class Trial:
             return self._difference(self._spare.call, self._tried.relocation)
         except Exception as error:
             return f"the check raised {brief(error)}"
+
+    def was_idle(self) -> bool:
+        """True for an empty batch: a match of no elements says nothing about the fast function."""
+        if not self._call.has_empty_tensor:
+            return False
+        before, after = tensors_in(self._spare.call), tensors_in(self._tried.call)
+        fresh = (t for path, t in after.items() if path.startswith("result") and t.numel())
+        given = {storage_id(t) for p, t in after.items() if p in before and is_plain(t)}
+        if any(not is_plain(t) or storage_id(t) not in given for t in fresh):
+            return False
+        restored = self._tried.relocation.restored
+        return all(
+            path in after and is_plain(old) and same_bits(old, restored(after[path]))
+            for path, old in before.items()
+        )
 
     def _difference(self, stock_call: Call, *relocations: Relocation) -> str | None:
         expected, actual = dict(leaves(stock_call)), dict(leaves(self._tried.call))

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from vkpass.checks.calls import NOTHING_COMPARED
 from vkpass.checks.memory_runs import (
+    Configs,
     Difference,
     Subject,
     Unequal,
@@ -15,9 +17,22 @@ from vkpass.checks.memory_runs import (
     unequal_bits,
     unequal_nans,
 )
+from vkpass.checks.memory_warnings import lanes_filled, partly_written, undefined_lanes
+from vkpass.compat.triton_launches import configs_chosen
 from vkpass.numeric.conditions import POISONS
 from vkpass.numeric.guarded import Guard, GuardedRun, Poisoning, uniform
-from vkpass.results import Finding, Kind, OutOfBounds, Report, Step, Undecidable, progress
+from vkpass.ops.declarations import Declarations, InputName
+from vkpass.results import (
+    Finding,
+    Kind,
+    OutOfBounds,
+    Report,
+    Step,
+    Undecidable,
+    UsageError,
+    Verdict,
+    progress,
+)
 
 # Both poisons can end as the same NaN. Zero cannot, and as an index it does no harm.
 _FILLS = (0, *POISONS)
@@ -29,48 +44,83 @@ def check_memory(
     *,
     kwargs: Mapping[str, Any] | None = None,
     seed: int = 0,
+    out_arguments: Sequence[InputName] | None = None,
 ) -> Report:
     """Run `fn` on copies of its inputs, with poison around them and in every new allocation.
 
     It is refuted if it writes outside a tensor, or if a result depends on the poison. On a CPU,
     a Triton kernel is also stopped at any access outside the argument that it came from.
+
+    `out_arguments` names, or gives the positions of, arguments that `fn` must write whole.
     """
     subject = Subject("check_memory", fn, args, kwargs, seed)
+    if out_arguments is not None:
+        _declare(subject, out_arguments)
     with subject.checking():
         step = subject.step("memory")
-        if finding := subject.escaping_table() or _examine(subject, step):
+        if finding := subject.escaping_table():
             step.add(finding)
+        else:
+            _examine_each_config(subject, step, guess_outputs=out_arguments is None)
     return subject.report
 
 
-def _examine(subject: Subject, step: Step) -> Finding | None:
+def _declare(subject: Subject, names: Any) -> None:
+    if not isinstance(names, list | tuple) or not all(type(name) in (str, int) for name in names):
+        raise UsageError(f"out_arguments should be a list of names or positions, not {names!r}")
+    # Names are resolved as those of any declaration are.
+    subject.out_arguments = sorted(
+        subject.invocation.example(Declarations.checked(donated=names)).donated
+    )
+    subject.report.options["out_arguments"] = repr(list(names))
+
+
+def _examine_each_config(subject: Subject, step: Step, *, guess_outputs: bool) -> None:
+    configs = Configs()
+    loads: dict[str, int] = {}
+    with configs_chosen(configs):
+        for _ in configs.each("check_memory"):
+            loads.clear()
+            with lanes_filled(lambda line: loads.setdefault(line, 0)):
+                base = subject.run(uniform(0))
+            if finding := _examine(subject, step, base, str(configs)):
+                if finding.verdict != Verdict.UNKNOWN:
+                    step.add(finding)
+                    return
+                if step.verdict != Verdict.UNKNOWN:  # another config may yet be refuted
+                    step.add(finding)
+            elif not step.findings:
+                step.add(*filter(None, [undefined_lanes(subject, base, loads)]))
+                step.add(*partly_written(subject, base) if guess_outputs else ())
+
+
+def _examine(subject: Subject, step: Step, base: GuardedRun, inputs: str) -> Finding | None:
+    trials = {fill: f"{inputs}, poison {fill:#04x}" for fill in _FILLS}
     runs: dict[int, GuardedRun] = {}
     for fill in _FILLS:
-        progress.announce("check_memory", len(runs), len(_FILLS))
-        run = runs[fill] = subject.run(uniform(fill))
-        step.runs.append(_trial(fill))
+        run = runs[fill] = subject.run(uniform(fill)) if fill else base
+        step.runs.append(trials[fill])
         stopped = isinstance(run.error, OutOfBounds | Undecidable)
         if run.error and (stopped or "CUDA error" in str(run.error)):
-            return subject.failure(run.error, _trial(fill))
+            return subject.failure(run.error, trials[fill])
     pairs = list(combinations(_FILLS, 2))
     if not any(first_difference(runs[a], runs[b]) for a, b in pairs):
-        return subject.failure(runs[0].error, _trial(0)) if runs[0].error else None
+        if base.error:
+            return subject.failure(base.error, trials[0])
+        is_idle = not base.guards and all(value is None for value in base.results.values())
+        return not_checked(NOTHING_COMPARED) if is_idle else None
     # Sums that vary by themselves, as with atomics, still never turn to NaN by themselves.
     varying = first_difference(runs[0], subject.run(uniform(0)))
     unequal = unequal_nans if varying else unequal_bits
     for a, b in pairs:
         if difference := first_difference(runs[a], runs[b], unequal):
             culprit = _culprit(subject, runs[a], uniform(a), uniform(b), unequal)
-            return _dependence(subject, runs[b], difference, culprit, _trial(b))
+            return _dependence(subject, runs[b], difference, culprit, trials[b])
     assert varying is not None
     return not_checked(
         f"{varying.label} {varying.text} between two runs with the same poison, so the poison's "
         "effect cannot be told; there was no stray write, and no NaN came through"
     )
-
-
-def _trial(fill: int) -> str:
-    return f"given inputs, poison {fill:#04x}"
 
 
 def _culprit(

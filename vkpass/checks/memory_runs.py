@@ -14,8 +14,10 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.example import describe
 from vkpass.capture.invocation import Invocation
-from vkpass.capture.tensors import as_words, is_plain
+from vkpass.capture.tensors import as_words, covered_bytes, is_plain, whole_storage
+from vkpass.checks.calls import check_seed, device_label
 from vkpass.checks.compare_addresses import escaping_table
+from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.triton_nodes import last_words
 from vkpass.numeric.guarded import GuardedRun, Poisoning
 from vkpass.numeric.subjects import random_state_kept
@@ -31,6 +33,7 @@ from vkpass.results import (
     UsageError,
     Verdict,
     brief,
+    progress,
 )
 
 Function = Callable[[Sequence[Tensor]], Mapping[str, Any]]
@@ -56,12 +59,40 @@ class Difference:
     actual: str | None = None
 
 
+class Configs:
+    """Picks the config with one number from every autotuner, and learns how many there are."""
+
+    def __init__(self) -> None:
+        self.number, self.count = 0, 1
+        self.is_tuned = False
+        self._chosen: dict[str, None] = {}
+
+    def __call__(self, tuner: Any, configs: list[Any]) -> Any:
+        config = configs[self.number % len(configs)]
+        self.count = max(self.count, len(configs))
+        if len(tuner.configs) > 1:
+            self.is_tuned = True
+            settings = {**config.kwargs, "num_warps": config.num_warps}
+            self._chosen[" ".join(f"{name}={value}" for name, value in settings.items())] = None
+        return config
+
+    def each(self, task: str) -> Iterator[int]:
+        """Go through the numbers, for as long as the runs in between meet more configs."""
+        while self.number < self.count:
+            progress.announce(task, self.number, self.count)
+            yield self.number
+            self.number += 1
+            self._chosen.clear()
+
+    def __str__(self) -> str:
+        return ", config ".join(["given inputs", *self._chosen])
+
+
 class Subject:
     """The function under a check, with its arguments."""
 
     def __init__(self, check: str, fn: Any, args: Any, kwargs: Any, seed: int) -> None:
-        if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**63:
-            raise UsageError(f"seed should be a whole number from 0 to 2**63 - 1, not {seed!r}")
+        check_seed(seed)
         self.invocation = Invocation(fn, args, kwargs)
         self.tensors, self.names = self.invocation.tensors, self.invocation.names
         if any(tensor.is_meta for tensor in self.tensors):
@@ -70,10 +101,19 @@ class Subject:
         self.report = Report(check, name, seed=seed)
         self._devices = {tensor.device for tensor in self.tensors}
         self._interpreted = False
+        self.out_arguments: list[int] = []
+        """The positions of the tensors that start as poison."""
 
     def run(self, poisoning: Poisoning, function: Function | None = None) -> GuardedRun:
         run = GuardedRun(poisoning, self.report.seed)
-        run.run(function or self.invocation.call, self.tensors, self.names)
+
+        def call(tensors: Sequence[Tensor]) -> Mapping[str, Any]:
+            for position in self.out_arguments:
+                _poison(tensors[position], run)
+            with kernels.stops_kept():
+                return (function or self.invocation.call)(tensors)
+
+        run.run(call, self.tensors, self.names)
         self._devices.update(guard.buffer.device for guard in run.guards)
         self._interpreted |= any(call.interpreted for call in run.launches)
         if isinstance(run.error, UnsupportedVersion):
@@ -95,10 +135,10 @@ class Subject:
         """Leave the process as it was, and say on each step where it ran."""
         with kernels.cpu_triton(), random_state_kept():
             yield
-        gpus = sorted({device for device in self._devices if device.type != "cpu"}, key=str)
-        names = [_device_name(device) for device in gpus] or ["cpu"]
         for step in self.report.steps:
-            step.device = ", ".join(names + ["Triton interpreted"] * self._interpreted)
+            step.device = device_label(self._devices, interpreted=self._interpreted)
+        cards = {torch.cuda.get_device_name(d) for d in self._devices if d.type == "cuda"}
+        self.report.notes += [f"ran on {card}" for card in sorted(cards)]
         if self._interpreted:
             self.report.notes.append("kernels were interpreted; their bits on a GPU may differ")
 
@@ -115,7 +155,9 @@ class Subject:
         self, kind: Kind, message: str, trial: str, difference: Difference | None = None
     ) -> Finding:
         finding = Finding(kind, message, counterexample=self.counterexample(trial, difference))
-        finding.reproduce = f"vkpass.{self.report.check}(fn, args, seed={self.report.seed})"
+        options = {**self.report.options, "seed": self.report.seed}
+        keywords = ", ".join(f"{name}={value}" for name, value in options.items())
+        finding.reproduce = f"vkpass.{self.report.check}(fn, args, {keywords})"
         return finding
 
     def failure(self, error: Exception, trial: str) -> Finding:
@@ -138,9 +180,13 @@ def not_checked(reason: str) -> Finding:
     return Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)
 
 
-def _device_name(device: torch.device) -> str:
-    is_cuda = device.type == "cuda"
-    return f"{device} {torch.cuda.get_device_name(device)}" if is_cuda else str(device)
+def _poison(tensor: Tensor, run: GuardedRun) -> None:
+    """Make the elements of a guarded input as those of `torch.empty` are."""
+    with no_dispatch_modes():
+        if guard := run.guard_of(tensor):
+            poison, data = guard.poison[guard.band : -guard.band], whole_storage(tensor)
+            unwritten = (poison > 0x7F).to(torch.uint8) if tensor.dtype == torch.bool else poison
+            data.copy_(torch.where(covered_bytes([tensor]), unwritten, data))
 
 
 def _users_line(error: BaseException) -> str | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.tensors import copy_values
 from vkpass.checks.memory_runs import (
+    Configs,
     Function,
     Subject,
     Unequal,
@@ -59,34 +60,9 @@ def _nan_poison(number: int, length: int) -> int:
     return 0xFF
 
 
-class _Configs:
-    """Picks the config with one number from every autotuner, and learns how many there are."""
-
-    def __init__(self) -> None:
-        self.number, self.count = 0, 1
-        self.is_tuned = False
-        self._chosen: dict[str, None] = {}
-
-    def __call__(self, tuner: Any, configs: list[Any]) -> Any:
-        config = configs[self.number % len(configs)]
-        self.count = max(self.count, len(configs))
-        if len(tuner.configs) > 1:
-            self.is_tuned = True
-            settings = {**config.kwargs, "num_warps": config.num_warps}
-            self._chosen[" ".join(f"{name}={value}" for name, value in settings.items())] = None
-        return config
-
-    def advance(self) -> None:
-        self.number += 1
-        self._chosen.clear()
-
-    def __str__(self) -> str:
-        return ", config ".join(["given inputs", *self._chosen])
-
-
 class _Check:
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.configs, self.audit = subject, _Configs(), WriteAudit(subject)
+        self.subject, self.configs, self.audit = subject, Configs(), WriteAudit(subject)
         self.steps: dict[str, Step] = {}
         self.builds: dict[Any, str] = {}
         self.first: tuple[GuardedRun, str] | None = None
@@ -94,10 +70,8 @@ class _Check:
 
     def run(self) -> None:
         with triton_launches.configs_chosen(self.configs):
-            while self.configs.number < self.configs.count:
-                progress.announce("check_triton", self.configs.number, self.configs.count)
+            for _ in self.configs.each("check_triton"):
                 self._paths()
-                self.configs.advance()
         if self.audit.findings or self.audit.inferred:
             step = self._step(WRITES)
             step.runs, step.notes = list(self.steps[DIRECT].runs), self.audit.notes()
@@ -131,6 +105,8 @@ class _Check:
         finding = self.subject.failure(direct.error, trial) if direct.error else None
         if not finding and not direct.launches:
             finding = not_checked("the function launched no Triton kernel")
+        elif not finding and not any(math.prod(call.grid) for call in direct.launches):
+            finding = not_checked("every launch has an empty grid, so no kernel ran")
         self._record(DIRECT, finding)
         # A graph would hold the addresses of the tensors that it was traced with.
         if self.audit.see_addresses(calls) or finding:

@@ -81,6 +81,7 @@ class Builder(_Stock):  # type: ignore[misc, valid-type]
         self.options = _Options(debug=debug, sanitize_overflow=debug)
         self.memory = memory
         self.module_map = module_map
+        self.undefined_byte: Callable[[], int] = lambda: 0
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("create_", "get_")):
@@ -177,6 +178,8 @@ class Builder(_Stock):  # type: ignore[misc, valid-type]
         addresses, active = self._checked(pointers, mask, writing=False)
         dtype = pointers.get_element_ty()
         padding = np.zeros(active.shape, _numpy_dtype(dtype)) if other is None else other.data
+        if other is None and not active.all():
+            padding.reshape(-1).view(np.uint8).fill(self.undefined_byte())
         return Handle(_memory.load(addresses, active, padding, _numpy_dtype(dtype)), dtype)
 
     def create_masked_store(self, pointers: Any, values: Any, mask: Any, *_: Any) -> None:

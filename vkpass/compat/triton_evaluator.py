@@ -64,6 +64,8 @@ def interpret(call: KernelCall, memory: Memory, programs: Iterable[tuple[int, ..
     builder = Builder(memory, _module_map(), debug=debug)
     builder.set_grid_dim(*call.grid)
     evaluator = _Evaluator(Semantic(builder))
+    if byte_for := call.undefined_lanes:
+        builder.undefined_byte = lambda: byte_for(evaluator.source_line() or call.name)
     with _one_at_a_time, no_dispatch_modes(), _quietly(), _types_stay_types():
         kinds = [kind for kind, _ in specialisation(call, default_target())]
         arguments = [

@@ -43,6 +43,8 @@ class KernelCall:
     """The arguments that the interpreter saw written."""
     written_elsewhere: set[str] = field(default_factory=set)
     """The memory that it saw written through pointers made of integers."""
+    undefined_lanes: Callable[[str], int] | None = None
+    """From the source line of a load without `other`, the byte for its masked-off lanes."""
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ from vkpass.kernels.launching import (
     has_triton,
     recorded_launches,
     shuffled_programs,
+    stops_kept,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "reachable",
     "recorded_launches",
     "shuffled_programs",
+    "stops_kept",
 ]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from vkpass.compat.triton_launches import KernelCall, launches_routed
 from vkpass.kernels.bounds import LaunchMemory
+from vkpass.results import OutOfBounds, Undecidable
 
 T = TypeVar("T")
 Watcher = Callable[[KernelCall], AbstractContextManager[Any]]
@@ -79,6 +80,32 @@ def recorded_launches() -> Iterator[list[KernelCall]]:
 
     with around_launches(record):
         yield calls
+
+
+@contextmanager
+def stops_kept() -> Iterator[None]:
+    """Raise what stopped a launch in the block, even if the code there caught it.
+
+    On a GPU that launch would have run, so a fallback behind `except` must not be judged for it.
+    """
+    stops: list[Exception] = []
+
+    @contextmanager
+    def keep(call: KernelCall) -> Iterator[None]:
+        try:
+            yield
+        except (OutOfBounds, Undecidable) as stop:
+            stops.append(stop)
+            raise
+
+    try:
+        with around_launches(keep):
+            yield
+    except Exception:
+        if not stops:
+            raise
+    if stops:
+        raise stops[0]
 
 
 def shuffled_programs(seed: int) -> AbstractContextManager[None]:
