@@ -229,3 +229,30 @@ def test_check_determinism_gets_its_flags(cli, monkeypatch):
     monkeypatch.setattr(vkpass, "check_determinism", spy)
     assert cli(f"check determinism {MODEL} --backward --seed 0").code == 0
     assert calls == [{"backward": True, "seed": 0}]
+
+
+def test_files_stay_where_they_were_asked_for_when_a_model_changes_folder(cli, project):
+    (project / "away").mkdir()
+    Path("moves.py").write_text("import os\nfrom my_models import build\nos.chdir('away')\n")
+    cli("verify moves.py:build -p my_passes.py:subtract --json r.json --reproducers found")
+    assert (project / "r.json").exists() and list(project.glob("found/*.py"))
+    assert not list((project / "away").iterdir())
+
+
+def test_dump_does_not_pass_for_a_model_that_skips_or_exits(cli):
+    Path("quits.py").write_text("import sys\ndef build():\n    return (lambda: sys.exit(0)), ()\n")
+    assert cli("dump quits.py:build").code in (1, 2)
+    skipped = cli("dump my_models.py:skipped")
+    assert skipped.code == 5 and "Traceback" not in skipped.err
+
+
+def test_check_memory_takes_out_arguments(cli):
+    build = "def build():\n    return (lambda out: out[1:].zero_()), (torch.ones(4),)\n"
+    Path("part.py").write_text(f"import torch\n{build}")
+    assert cli("check memory part.py:build").code == 0
+    assert cli("check memory part.py:build --out-argument 0").code == 1
+
+
+@pytest.mark.parametrize(("name", "code"), [("fused_add_rms_norm", 0), ("short_residual", 1)])
+def test_the_worked_kernel_examples_run(cli, name, code):
+    assert cli(f"check memory vkpass.models.kernel_checks:{name}").code == code

@@ -105,3 +105,21 @@ def test_xdist_workers_share_the_seed_and_lose_no_record(project):
     assert f"seed={seed})" in out
     for path in (SNAPSHOT, Path("vkpass-baseline.json")):
         assert len(json.loads(path.read_text())["cases"]) == 3
+
+
+def test_a_failure_shows_neither_our_frames_nor_torchs_trace_log(run_pytest):
+    Path("test_bad.py").write_text(
+        "import my_models, my_passes\n"
+        "def test_usage(verify_pass): verify_pass(3, (), [my_passes.idle])\n"
+        "def test_idle(verify_pass): verify_pass(*my_models.build(), [my_passes.idle])\n"
+    )
+    result = run_pytest("test_bad.py")
+    result.assert_outcomes(failed=2)
+    text = result.stdout.str()
+    assert "should be a module or a function" in text
+    assert "invocation.py" not in text and "torch.__trace" not in text
+
+
+def test_a_suite_without_a_baseline_says_so(run_pytest):
+    Path("vkpass.toml").write_text(case("clones"))
+    assert "no baseline" in run_pytest("--collect-only").stdout.str()

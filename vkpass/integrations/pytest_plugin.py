@@ -1,6 +1,7 @@
 """The pytest plugin. Every pytest run loads it, so it imports the rest only when that is used."""
 
 import random
+import re
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,15 @@ from typing import Any
 import pytest
 
 import vkpass
-from vkpass.results import Report, VerificationError
+from vkpass.results import Report, UsageError, VerificationError
 
 SEED = pytest.StashKey[int | None]()
 """None unless --vkpass-seed is given."""
 
 OUTBOX = pytest.StashKey[dict[str, Any]]()
 """Plain data that a test sends, on its report, to the process that sums up the run."""
+
+_TRACE_LINE = re.compile(r"^.*\btorch\.__trace:.*\n?", re.MULTILINE)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -110,8 +113,12 @@ def pytest_runtest_call() -> Generator[None, None, None]:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+def pytest_runtest_makereport(item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
     report = yield
+    if call.excinfo and call.excinfo.errisinstance((UsageError, VerificationError)):
+        # pytest's log capture switches on torch's trace log, whose empty lines bury the report.
+        sections = ((title, _TRACE_LINE.sub("", text)) for title, text in report.sections)
+        report.sections = [(title, text) for title, text in sections if text]
     if outbox := item.stash.get(OUTBOX, None):
         report.vkpass = outbox  # xdist forwards any attribute that is plain data
         del item.stash[OUTBOX]
@@ -130,7 +137,10 @@ def verify_pass(request: pytest.FixtureRequest) -> Callable[..., Report]:
 
     def verify_pass(*args: Any, **options: Any) -> Report:
         __tracebackhide__ = True
-        report = vkpass.verify(*args, **{"seed": request.config.stash[SEED] or 0, **options})
+        try:
+            report = vkpass.verify(*args, **{"seed": request.config.stash[SEED] or 0, **options})
+        except UsageError as error:  # its message has the cause, and our frames add nothing
+            raise error.with_traceback(None) from None
         snapshots.check(report)
         report.assert_ok()
         return report

@@ -29,10 +29,14 @@ class SuiteFile(pytest.File):
             raise self.CollectError(str(error)) from None
         names = {case.name for case in self.suite.cases}
         self.vanished = sorted(baseline.cases.keys() - names) if baseline else []
-        if baseline and not self.config.getoption("vkpass_update"):
+        notes: list[str | None] = [
+            f"no baseline at {self.suite.baseline}, so no regression can show"
+        ]
+        if baseline:
             notes = [f"new case: {name}" for name in sorted(names - baseline.cases.keys())]
-            notes += [f"vanished case: {name}" for name in self.vanished]
-            for note in filter(None, [*notes, baseline.version_note]):
+            notes += [*(f"vanished case: {name}" for name in self.vanished), baseline.version_note]
+        if not self.config.getoption("vkpass_update"):
+            for note in filter(None, notes):
                 with warnings.catch_warnings():
                     warnings.simplefilter("always")  # a note, even under -W error
                     self.warn(pytest.PytestWarning(note))

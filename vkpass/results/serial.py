@@ -57,10 +57,11 @@ def _build(hint: Any, value: Any, path: str) -> Any:
             for name, member in stored_fields(cls).items()
             if name in given
         }
-        try:
-            return cls(**fields)
-        except TypeError as error:
-            raise UsageError(f"{path} is incomplete: {error}") from None
+        for field in dataclasses.fields(cls):
+            optional = (field.default, field.default_factory) != (dataclasses.MISSING,) * 2
+            if field.name not in fields and not optional:
+                raise UsageError(f"{path} is incomplete: the key {field.name!r} is missing")
+        return cls(**fields)
     if issubclass(hint, Enum):
         try:
             return hint(value)
@@ -71,7 +72,8 @@ def _build(hint: Any, value: Any, path: str) -> Any:
 
 def _expect(kind: type, value: Any, path: str) -> Any:
     if not isinstance(value, kind):
-        raise UsageError(f"{path} should be a {kind.__name__}, not {type(value).__name__}")
+        article = "an" if kind is int else "a"
+        raise UsageError(f"{path} should be {article} {kind.__name__}, not {type(value).__name__}")
     return value
 
 

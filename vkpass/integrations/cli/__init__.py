@@ -4,6 +4,7 @@ import faulthandler
 import traceback
 from contextlib import suppress
 from typing import Any
+from unittest import SkipTest
 
 import click
 
@@ -12,7 +13,12 @@ from vkpass.integrations.cli.output import INTERRUPTED
 from vkpass.integrations.suite.running import FAULT, NOT_VERIFIED, USAGE
 from vkpass.results import Undecidable, UnsupportedVersion, UsageError
 
-_SHORT_ERRORS = {UsageError: USAGE, UnsupportedVersion: FAULT, Undecidable: NOT_VERIFIED}
+_SHORT_ERRORS = {
+    UsageError: USAGE,
+    UnsupportedVersion: FAULT,
+    Undecidable: NOT_VERIFIED,
+    SkipTest: NOT_VERIFIED,
+}
 
 
 class _Program(click.Group):
@@ -29,6 +35,9 @@ class _Program(click.Group):
         except KeyboardInterrupt:
             click.echo("vkpass: interrupted", err=True)
             code = INTERRUPTED
+        except SystemExit as error:  # from the user's code; exit(0) must not read as ok
+            click.echo(f"Error: the model or a pass called exit({error})", err=True)
+            code = 1
         except Exception as error:
             code = _explain(error)
         ctx.exit(code)

@@ -16,6 +16,13 @@ def check() -> None:
 
 @check.command()
 @click.argument("model")
+@click.option(
+    "--out-argument",
+    "out_arguments",
+    metavar="INPUT",
+    multiple=True,
+    help="This name or position must be written whole. May be repeated.",
+)
 @flags.model
 @reported
 def memory(model: str, output: Output, **values: Any) -> int:

@@ -58,6 +58,8 @@ def ci(
     """
     if merge and shard:
         raise UsageError("--merge joins every shard, so it takes no --shard")
+    if merge and (device or seed is not None):
+        raise UsageError("--merge runs nothing, so give --device and --seed to the shards")
     part = None if shard is None else shards.Shard.parse(shard)
     place, report_paths = _split(files, merge)
     suite = read_suite(find_suite(place))
@@ -81,6 +83,8 @@ def ci(
     if merge:
         reports = shards.merge(cases, report_paths)
         for report in reports:
+            if baseline and baseline_path:  # the shards may have been held to another
+                baseline.judge_again(report)
             if update:
                 forgive_regressions(report)
             output.show(report)

@@ -172,8 +172,8 @@ def case_from(check: str, model: str, values: dict[str, Any]) -> Case:
         options.setdefault("allow_unchanged", list(optional))
     if options.pop("no_shrink", False):
         options["shrink"] = False
-    if donated := options.get("donated"):
-        options["donated"] = [int(name) if name.isdecimal() else name for name in donated]
+    for key in options.keys() & {"donated", "out_arguments"}:
+        options[key] = [int(name) if name.isdecimal() else name for name in options[key]]
     on_device = options.pop("device", None)
     case = Case(
         name=model,

@@ -12,7 +12,13 @@ import click
 
 import vkpass
 from vkpass.integrations.cli import flags
-from vkpass.integrations.cli.output import Output, check_writable, prints_to_stderr, say
+from vkpass.integrations.cli.output import (
+    Output,
+    check_writable,
+    folder_kept,
+    prints_to_stderr,
+    say,
+)
 from vkpass.integrations.suite.case import Case
 from vkpass.reporting import progress_bar
 from vkpass.reporting.files import write_atomically
@@ -67,7 +73,7 @@ def dump(model: str, format: str | None, output: str | None, **values: Any) -> i
 
 def _capture(case: Case) -> tuple[list[History], list[Expectation]]:
     """The history of each top-level graph, and what became of the case's expectations."""
-    with prints_to_stderr(), progress_bar():
+    with folder_kept(), prints_to_stderr(), progress_bar():
         announce("loading torch")
         from vkpass.checks.trace import captured
         from vkpass.integrations.suite.execution import prepared

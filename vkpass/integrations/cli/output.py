@@ -109,6 +109,16 @@ def reported(command: Callable[..., int]) -> Callable[..., int]:
 
 
 @contextmanager
+def folder_kept() -> Iterator[None]:
+    """The paths on the command line are relative to it, and the user's code may leave it."""
+    folder = os.getcwd()
+    try:
+        yield
+    finally:
+        os.chdir(folder)
+
+
+@contextmanager
 def prints_to_stderr() -> Iterator[None]:
     """Keep what the user's code prints out of the results: from Python, C or a child process."""
     _flush()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from vkpass.integrations.cli.output import INTERRUPTED, Output, prints_to_stderr, say
+from vkpass.integrations.cli.output import INTERRUPTED, Output, folder_kept, prints_to_stderr, say
 from vkpass.integrations.suite.case import Case
 from vkpass.integrations.suite.running import case_pool, exit_code, not_run, run_cases
 from vkpass.reporting import progress_bar
@@ -17,7 +17,7 @@ _INTERRUPTION = "the run was interrupted before this case finished"
 def run_one(case: Case, output: Output) -> int:
     """In this process, so that a breakpoint in the pass works."""
     output.spare(case.files)
-    with prints_to_stderr(), progress_bar():
+    with folder_kept(), prints_to_stderr(), progress_bar():
         announce("loading torch")
         from vkpass.integrations.suite.execution import run_case
 

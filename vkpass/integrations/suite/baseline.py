@@ -69,6 +69,12 @@ class Baseline:
         if found and self.version_note:
             report.notes.append(self.version_note)
 
+    def judge_again(self, report: Report) -> None:
+        """For a report that has been held to this baseline, to another, or to none."""
+        report.findings = [f for f in report.findings if f.kind != Kind.REGRESSION]
+        self.judge(report, report.name)
+        report.notes = list(dict.fromkeys(report.notes))
+
 
 @dataclass
 class Update:

@@ -63,6 +63,7 @@ _FLAG: Rule = (lambda v: isinstance(v, bool), "true or false")
 _WHOLE: Rule = (_is_whole, "a whole number")
 _POSITIVE: Rule = (lambda v: type(v) in (int, float) and v > 0, "a positive number")
 _NAMES: Rule = (_list_of(_is_text), "a list of strings")
+_INPUTS: Rule = (_list_of(lambda v: _is_text(v) or _is_whole(v)), "a list of names or positions")
 _TABLE: Rule = (lambda v: isinstance(v, dict), "a table")
 _TABLES = _list_of(_TABLE[0])
 _AXES: Rule = (
@@ -96,7 +97,8 @@ _OPTION_KEYS: dict[str, Rule] = {
     "exact": _FLAG,
     "seed": _WHOLE,
     "allow_unchanged": (lambda v: _FLAG[0](v) or _NAMES[0](v), "true, false or a list of names"),
-    "donated": (_list_of(lambda v: _is_text(v) or _is_whole(v)), "a list of names or positions"),
+    "donated": _INPUTS,
+    "out_arguments": _INPUTS,
     "domains": (_table_of(lambda v: isinstance(v, list)), "a table of [lowest, highest]"),
     "stateful": _NAMES,
     "references": (_table_of(_is_text), 'a table of "file.py:name" by op'),

@@ -1,6 +1,7 @@
 """Run one case in this process."""
 
 import inspect
+import os
 import random
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -77,6 +78,8 @@ def expectations(options: Mapping[str, Any]) -> list[Any]:
 def _live_options(case: Case, passes: list[Any]) -> dict[str, Any]:
     handled_apart = ("present", "absent", "count", "sweep")
     options = {key: value for key, value in case.options.items() if key not in handled_apart}
+    if "reproducers" in options and os.getcwd() != str(case.folder):  # an import has moved it
+        options["reproducers"] = case.folder / options["reproducers"]
     if expect := expectations(case.options):
         options["expect"] = expect
     if isinstance(allowed := options.get("allow_unchanged"), list):  # by name, or by spec

@@ -40,7 +40,8 @@ def run_cases(pool: CasePool, cases: Sequence[Case]) -> Iterator[Report]:
     for outcome in pool.run(cases, timeout_of=lambda case: case.timeout):
         case, result = outcome.task, outcome.result
         if isinstance(result, Failure):
-            report = Report(case.check, case.name, findings=[result.finding()])
+            seed = case.options.get("seed", 0)
+            report = Report(case.check, case.name, findings=[result.finding()], seed=seed)
         else:
             report = Report.from_dict(result)
         if case.known_failure:

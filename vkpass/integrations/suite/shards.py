@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vkpass.integrations.suite.case import Case
+from vkpass.integrations.suite.case import Case, normal_name
 from vkpass.integrations.suite.running import not_run
 from vkpass.reporting import read_reports
 from vkpass.results import Report, UsageError
@@ -48,6 +48,7 @@ def merge(cases: Sequence[Case], paths: Sequence[Path]) -> list[Report]:
     totals = set()
     for path in paths:
         for report in read_reports(path):
+            report.name = normal_name(report.name)
             if report.name not in names:
                 raise UsageError(f"{path}: the case {report.name!r} is not in this suite")
             if report.name in found:
