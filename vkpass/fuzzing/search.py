@@ -15,7 +15,7 @@ from vkpass.fuzzing.preconditions import Preconditions
 from vkpass.fuzzing.printing import annotated_source
 from vkpass.fuzzing.probing import Fault, Probe
 from vkpass.fuzzing.program import Program
-from vkpass.numeric.recipes import ALL_TRIALS, FEW_TRIALS, GIVEN
+from vkpass.numeric.recipes import AIMED_TRIALS, ALL_TRIALS, FEW_TRIALS, GIVEN
 from vkpass.results import Counterexample, Finding, Kind, Verdict
 from vkpass.results.progress import announce
 
@@ -106,8 +106,9 @@ class Search:
         """Later programs get two kinds of hard input each, in turn."""
         if number < _THOROUGH_PROGRAMS:
             return program, ALL_TRIALS
-        others = [name for name in ALL_TRIALS if name not in FEW_TRIALS]
-        return program, (*FEW_TRIALS, *(others[(2 * number + i) % len(others)] for i in (0, 1)))
+        always = (*FEW_TRIALS, *AIMED_TRIALS)
+        others = [name for name in ALL_TRIALS if name not in always]
+        return program, (*always, *(others[(2 * number + i) % len(others)] for i in (0, 1)))
 
     def _is_over(self) -> bool:
         budget, figures = self._budget, self._results.figures

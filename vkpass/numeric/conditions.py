@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from vkpass.numeric.indices import IntegerRoles
+from vkpass.numeric.landmarks import Landmarks
 from vkpass.results import Finding
 
 POISONS = (0xFF, 0x7B)
@@ -61,3 +62,4 @@ class Outcome:
     referenced: set[str] = field(default_factory=set)
     """The ops that were replaced by their reference implementations."""
     integers: IntegerRoles = field(default_factory=IntegerRoles)
+    landmarks: Landmarks = field(default_factory=Landmarks)

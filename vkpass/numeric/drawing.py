@@ -1,7 +1,7 @@
 """Drawing new values into the layouts of an example."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ _SAMPLE = 4096
 _LARGEST_TYPICAL = 1e4  # beyond it the values are a mask, not a scale
 _LARGEST_INTEGER = 2.0**40
 _MOST_ELEMENTS = 1 << 22
+
+Edit = Callable[[Tensor, torch.Generator], Tensor]
 
 
 def is_float(value: Any) -> bool:
@@ -106,12 +108,25 @@ class Drawer:
                 if recipe.exact_scales:
                     drawn = drawn.sign() * drawn.abs().log2().round().exp2()
             if target.is_complex():
-                return torch.complex(drawn, self._noise(target) * drawn.abs().mean())
+                drawn = torch.complex(
+                    drawn, self._noise(target) * drawn.abs().mean() * (drawn != 0)
+                )
+                if position in special:  # libraries disagree on what an infinite part gives
+                    drawn.view(-1)[0] = complex(math.nan, math.nan)
+                return drawn
             largest = torch.finfo(target.dtype).max
             drawn = drawn.clamp_(-largest, largest)
             return with_specials(drawn, generator) if position in special else drawn
 
         return self._fill(fresh_copies(example.values) if values is None else values, draw)
+
+    def edited(self, values: list[Any], edits: Mapping[int, Edit]) -> list[Any]:
+        """Change some of `values` in place."""
+
+        def draw(position: int, target: Tensor) -> Tensor | None:
+            return edits[position](target, self._generator(target)) if position in edits else None
+
+        return self._fill(values, draw)
 
     def _like(self, original: Tensor, target: Tensor, any_sign: bool) -> Tensor:
         flat = _without_repeats(original.detach()).flatten()

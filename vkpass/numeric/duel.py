@@ -111,6 +111,7 @@ class Duel:
             probe=lambda amount: self._probe(label, amount, wide=oracle is not None),
             defined=defined,
             given=self.values is self.pair.example.values,
+            planted=trial.planted,
             saturated=trial.large,
         )
         fault = comparison.fault(finite_inputs=trial.finite)

@@ -17,6 +17,7 @@ from vkpass.numeric.counterexample import counterexample, locate
 from vkpass.numeric.drawing import is_float
 from vkpass.numeric.duel import Duel, Pair
 from vkpass.numeric.indices import IntegerRoles
+from vkpass.numeric.landmarks import Landmarks
 from vkpass.numeric.metrics import Fault, as_real
 from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, REDRAWN, SIZES
 from vkpass.numeric.subjects import Subject, random_state_kept
@@ -73,13 +74,15 @@ class _Examination:
     def __init__(self, pair: Pair, settings: Settings) -> None:
         self.pair, self.settings, self.evidence = pair, settings, Evidence()
         self._roles = IntegerRoles(fixed=set(range(len(pair.example.values))))
+        self._landmarks = Landmarks()
         self._informative = self._nonempty = self._resized = self._unsettled = False
         self._opaque: set[str] = set()
         self._known_lies: set[tuple[str, str]] = set()
 
     def run(self) -> Evidence:
         example, settings, evidence = self.pair.example, self.settings, self.evidence
-        wanted = trials(example, settings.trials, settings.seed, self._roles, settings.new_guards)
+        learnt = self._roles, self._landmarks
+        wanted = trials(example, settings.trials, settings.seed, *learnt, settings.new_guards)
         for number, trial in enumerate(wanted):
             duel = self._duel(trial, 0, POISONS[number % 2])
             going_on = self._settle(trial, duel)
@@ -124,6 +127,7 @@ class _Examination:
             return True  # as above: the original breaks only on these sizes
         if trial.name == GIVEN:
             self._roles.learn(expected.integers, actual.integers)
+            self._landmarks.learn(expected.landmarks, actual.landmarks, self._roles.bounded)
         if isinstance(actual.error, Undecidable):
             self._undecided(Kind.NOT_CHECKED, str(actual.error), actual)
             return False

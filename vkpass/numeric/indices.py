@@ -18,8 +18,11 @@ _DATA_ARGUMENTS = frozenset(
 )
 
 # On a CPU these raise for an index that is out of range.
-_INDEXING = re.compile("embedding|gather|(index|scatter)(_add|_copy|_put|_reduce|_select)?_?")
-_INDEX_ARGUMENTS = ("index", "indices")
+_INDEXING = re.compile(
+    "embedding|gather|nll_loss(2d)?_(forward|backward)"
+    "|(index|scatter)(_add|_copy|_put|_reduce|_select)?_?"
+)
+_INDEX_ARGUMENTS = ("index", "indices", "target")
 # Which of two writes to one index wins is undefined.
 _OVERWRITING = re.compile("(index_copy|index_put|scatter)_?")
 

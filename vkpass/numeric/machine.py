@@ -38,6 +38,7 @@ from vkpass.kernels import KernelCall
 from vkpass.numeric import audit
 from vkpass.numeric.conditions import FLOAT32, FLOAT64, NATIVE, Conditions, Outcome
 from vkpass.numeric.indices import IndexTracker
+from vkpass.numeric.landmarks import LandmarkTracker
 from vkpass.numeric.widening import (
     NotPromotable,
     call_narrowed,
@@ -85,7 +86,9 @@ class Machine(TorchDispatchMode):
         super().__init__()
         self.conditions, self.outcome, self.declarations = conditions, outcome, declarations
         self.run_subgraph: RunSubgraph = lambda module, inputs: module(*inputs)
-        self.indices = IndexTracker(outcome.inputs if conditions.audit else (), outcome.integers)
+        followed = outcome.inputs if conditions.audit else ()
+        self.indices = IndexTracker(followed, outcome.integers)
+        self._landmarks = LandmarkTracker(followed, outcome.landmarks)
         self._precisions = precisions
         self._earlier_results = {} if earlier_results is None else earlier_results
         self._calls: Counter[Any] = Counter()
@@ -106,6 +109,7 @@ class Machine(TorchDispatchMode):
         if self._depth and not self._widening and _is_ordinary(op):
             result = op(*args, **kwargs)
             self.indices.see(op, args, kwargs, result)
+            self._landmarks.see(op, args, kwargs, result)
             return result
         if op in _WRAPPERS:
             with self:
@@ -127,6 +131,7 @@ class Machine(TorchDispatchMode):
             self.indices.derive(result, (args, kwargs))
         else:
             self.indices.see(op, args, kwargs, result)
+            self._landmarks.see(op, args, kwargs, result)
         return result
 
     def _native(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -164,6 +169,7 @@ class Machine(TorchDispatchMode):
         def invoke_named(moved: dict[str, Any]) -> Any:
             for name, value in arguments.items():
                 self.indices.derive(moved[name], value)
+                self._landmarks.copied(moved[name], value)
             if not (reference or is_written_in_python(op)):
                 self.indices.see(op, (), arguments, None)
             with self.indices.inside(arguments):

@@ -92,6 +92,8 @@ class Comparison:
     defined: Tensor | None = None
     given: bool = False
     """The inputs are the user's, so a tie in them is no accident of drawing."""
+    planted: bool = False
+    """The inputs hold the program's own thresholds, so neither is a tie in these."""
     saturated: bool = False
     """The inputs are so large that a row may cancel to nothing but the rounding of other rows."""
 
@@ -181,7 +183,7 @@ class Comparison:
         # At a discontinuity any probe moves the oracle. The difference is real all the same if
         # neither side's rounding plays a part in it.
         rounding = own + _l2(self._gap(self.candidate, self.wide_candidate))
-        settled = suspect & (rounding <= (_GROSS if self.given else 0) * error)
+        settled = suspect & (rounding <= (_GROSS if self.given or self.planted else 0) * error)
         for moved in self.probe(tolerance / _PROBE_FACTOR):
             suspect &= settled | (error > _PROBE_FACTOR * _l2(self._gap(moved, self.oracle)))
         if not suspect.any():

@@ -78,6 +78,9 @@ def with_specials(values: Tensor, generator: torch.Generator) -> Tensor:
 GIVEN = "given inputs"
 SPECIALS = "NaN and infinity"
 LARGE_INTEGERS = "large integers"
+LANDMARKS = "values that the program tests for"
+INDEX_ENDS = "first, last and negative indices"
+REPEATED_WRITE = "an index written twice"
 SIZES = "other sizes"
 FAR_SIZES = "much larger sizes"
 
@@ -97,7 +100,10 @@ RECIPES = (
     Recipe(LARGE_INTEGERS, integers="large", large=True, extreme=True),
 )
 
-ALL_TRIALS = (GIVEN, *(recipe.name for recipe in RECIPES), SPECIALS, SIZES, FAR_SIZES)
+AIMED_TRIALS = (LANDMARKS, INDEX_ENDS, REPEATED_WRITE)
+"""Made from what the given inputs were seen to do. Most programs need none."""
+
+ALL_TRIALS = (GIVEN, *(r.name for r in RECIPES), *AIMED_TRIALS, SPECIALS, SIZES, FAR_SIZES)
 
 FEW_TRIALS = (GIVEN, REDRAWN.name, SIZES)
 """Enough to expose an op that lies, or hidden state, behind a proof."""

@@ -10,8 +10,10 @@ import torch
 
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, DynamicSizes, holds
+from vkpass.numeric.aiming import Aim, aims
 from vkpass.numeric.drawing import Drawer, activations, is_float, resized
 from vkpass.numeric.indices import IntegerRoles, is_integer
+from vkpass.numeric.landmarks import Landmarks
 from vkpass.numeric.recipes import FAR_SIZES, GIVEN, RECIPES, REDRAWN, SIZES, SPECIALS, Recipe
 
 _SPECIALS_ALONE = 3
@@ -30,6 +32,7 @@ class Trial:
     extreme: bool = False
     finite: bool = True
     new_masks: bool = False
+    planted: bool = False
     resized: bool = False
     broken_guard: Any = None
     """A guard that the pass added, and that these sizes do not meet."""
@@ -40,8 +43,11 @@ def trials(
     wanted: Collection[str],
     seed: int,
     roles: IntegerRoles,
+    landmarks: Landmarks,
     new_guards: Sequence[Any] = (),
 ) -> Iterator[Trial]:
+    """`roles` and `landmarks` are read only after the given inputs have run."""
+
     def drawer(name: str, number: int) -> Drawer:
         return Drawer(example, hash((seed, number, *name.encode())) % 2**63)
 
@@ -53,6 +59,13 @@ def trials(
             return drawer(name, number).by_recipe(recipe, roles=roles, special=special)
 
         return Trial(name, draw, large=recipe.large, extreme=recipe.extreme, **flags)
+
+    def aimed(aim: Aim) -> Trial:
+        def draw(number: int) -> Sequence[Any]:
+            source = drawer(aim.name, number)
+            return aim.change(source, source.by_recipe(REDRAWN))
+
+        return Trial(aim.name, draw, large=aim.large, new_masks=True, planted=aim.planted)
 
     def at_sizes(name: str, assignment: Assignment) -> Trial:
         def draw(number: int) -> Sequence[Any]:
@@ -78,6 +91,7 @@ def trials(
                 audit=recipe is REDRAWN,
                 new_masks=has_masks and recipe.integers != "kept",
             )
+    yield from map(aimed, aims(example, wanted, roles, landmarks))
     if SPECIALS in wanted:
         # One tensor at a time, since a NaN in another could hide a lost one.
         free = [

@@ -1,0 +1,137 @@
+"""Trials that are aimed at one program's landmarks, and at the edges of its indexing."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vkpass.capture.example import Example
+from vkpass.capture.tensors import is_plain
+from vkpass.numeric.drawing import Drawer, Edit, activations, is_float
+from vkpass.numeric.indices import IntegerRoles, is_integer
+from vkpass.numeric.landmarks import Landmarks
+from vkpass.numeric.recipes import INDEX_ENDS, LANDMARKS, REPEATED_WRITE
+
+_MOST_MARKS = 8
+_MOST_ALONE = 6
+_LARGE = 16
+
+
+@dataclass(frozen=True)
+class Aim:
+    name: str
+    change: Callable[[Drawer, list[Any]], list[Any]]
+    """Changes freshly drawn values."""
+    planted: bool = False
+    large: bool = False
+
+
+def aims(
+    example: Example, wanted: Collection[str], roles: IntegerRoles, landmarks: Landmarks
+) -> Iterator[Aim]:
+    free = {
+        position
+        for position, value in enumerate(example.values)
+        if position not in example.pinned and _may_change(example, roles, position, value)
+    }
+    # A custom op may expect the given range, and a domain is drawn from anyway.
+    indices = (free & roles.indices) - roles.bounded - example.domains.keys()
+    indices = {position for position in indices if example.values[position].element_size() > 1}
+    if LANDMARKS in wanted:
+        yield from _at_landmarks(example, roles, landmarks, free)
+    if INDEX_ENDS in wanted:
+        ends: dict[int, Edit] = {}
+        for position in indices & landmarks.extents.keys():
+            extent, *others = sorted(landmarks.extents[position])
+            signed = not others and position not in landmarks.unsigned
+            ends[position] = partial(_at_the_ends, extent=max(extent, 1), signed=signed)
+        if ends:
+            yield Aim(INDEX_ENDS, _editing(ends))
+    if REPEATED_WRITE in wanted:
+        written = [example.values[position] for position in indices & roles.distinct]
+        lengths = {len(index) for index in written if index.dim() == 1 and len(index) > 1}
+        shapes = {position: example.values[position].shape for position in free}
+        rows = [position for position, shape in shapes.items() if shape and shape[0] in lengths]
+        if rows:
+            yield Aim(REPEATED_WRITE, _editing(dict.fromkeys(rows, _first_row_twice)))
+
+
+def _may_change(example: Example, roles: IntegerRoles, position: int, value: Any) -> bool:
+    if not (is_plain(value) and value.numel()):
+        return False
+    if not is_integer(value) or position in example.domains:
+        return is_integer(value) or is_float(value)
+    # A bad index would leave any other device unusable.
+    addresses = position in roles.indices or position in roles.bounded
+    return position not in roles.fixed and (value.is_cpu or not addresses)
+
+
+def _editing(edits: Mapping[int, Edit]) -> Callable[[Drawer, list[Any]], list[Any]]:
+    return lambda drawer, values: drawer.edited(values, edits)
+
+
+def _at_landmarks(
+    example: Example, roles: IntegerRoles, landmarks: Landmarks, free: set[int]
+) -> Iterator[Aim]:
+    together: dict[int, Edit] = {}
+    alone, floats = [], []
+    for position in sorted(free & landmarks.values.keys()):
+        value = example.values[position]
+        marks = [mark for mark in landmarks.values[position] if _fits(mark, value)]
+        if is_float(value) and position in activations(example):
+            marks = [mark for mark in marks if mark]  # zeros have a trial of their own
+        plant = partial(_planted, distinct=position in roles.distinct)
+        if position in roles.indices or position in roles.bounded:
+            # One value that the original refuses would void the trial for the others.
+            alone += [(position, mark, partial(plant, marks=[mark])) for mark in marks]
+        elif marks:
+            together[position] = partial(plant, marks=marks[:_MOST_MARKS])
+            floats += marks if is_float(value) else []
+    if together:
+        large = any(abs(mark) > _LARGE for mark in floats)
+        yield Aim(LANDMARKS, _editing(together), planted=bool(floats), large=large)
+    for position, mark, edit in islice(alone, _MOST_ALONE):
+        yield Aim(f"{mark} in {example.names[position]}", _editing({position: edit}))
+
+
+def _fits(mark: float, tensor: Tensor) -> bool:
+    if tensor.dtype == torch.bool or tensor.is_complex():
+        return False
+    if tensor.is_floating_point():
+        return tensor.element_size() > 1
+    limits = torch.iinfo(tensor.dtype)
+    return mark == int(mark) and limits.min <= mark <= limits.max
+
+
+def _planted(
+    values: Tensor, generator: torch.Generator, *, marks: Sequence[float], distinct: bool
+) -> Tensor:
+    """Each mark once in each row: more would make ties, which a sort may break either way."""
+    if distinct and not (marks := [mark for mark in marks if not (values == mark).any()]):
+        return values.clone()
+    rows = values.reshape(-1, values.shape[-1] if values.dim() and not distinct else values.numel())
+    height, count = len(rows), min(len(marks), rows.shape[1])
+    places = torch.rand(rows.shape, generator=generator, device=rows.device).argsort(1)[:, :count]
+    turns = torch.arange(height * count, device=rows.device).view(height, count) % len(marks)
+    planted = torch.tensor(marks, dtype=rows.dtype, device=rows.device)[turns]
+    return rows.scatter(1, places, planted).view(values.shape)
+
+
+def _at_the_ends(
+    indices: Tensor, generator: torch.Generator, *, extent: int, signed: bool
+) -> Tensor:
+    """The least index becomes the first and the greatest the last. Distinct ones stay distinct."""
+    indices = indices.long() % extent
+    last = indices == indices.max()
+    moved = torch.where(last, extent - 1, torch.where(indices == indices.min(), 0, indices))
+    chosen = torch.rand(indices.shape, generator=generator, device=indices.device) < 0.3
+    return torch.where(last | chosen, moved - extent, moved) if signed else moved
+
+
+def _first_row_twice(values: Tensor, generator: torch.Generator) -> Tensor:
+    """With the index's row repeated in every input, it does not matter which write wins."""
+    return torch.cat([values[:1], values[:1], values[2:]])[: len(values)]
