@@ -5,10 +5,13 @@ from unittest import mock
 
 import torch
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import compile_fx
+from torch._inductor import compile_fx, config
 from torch._inductor.virtualized import V
 
+import vkpass
+
 aten = torch.ops.aten
+POST = "post_grad_custom_post_pass"
 
 
 @contextmanager
@@ -28,6 +31,14 @@ def no_code_generation():
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
+
+
+def watched(function, args, settings=None, *, backward=False, compile=None, **options):
+    with no_code_generation(), config.patch(settings or {}), vkpass.watch(**options) as watcher:
+        result = torch.compile(function, **compile or {})(*args)
+        if backward:
+            result.sum().backward()
+    return watcher.report
 
 
 def swap(old, new):

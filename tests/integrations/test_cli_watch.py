@@ -102,3 +102,10 @@ def test_pytest_fails_only_the_tests_whose_compile_is_refuted(run_pytest):
     result = run_pytest("--vkpass-watch")
     result.assert_outcomes(passed=2, failed=2, errors=1)
     result.stdout.fnmatch_lines(["*refuted*drop_bias*", "vkpass: watched steps: 2 refuted*"])
+
+
+def test_pytest_shows_a_fault_of_vkpass_that_belongs_to_no_step(run_pytest, monkeypatch):
+    monkeypatch.setattr("vkpass.integrations.watching.watcher.TrackJudge", None)
+    Path("my_compile.py").write_text(COMPILE)
+    Path("test_mine.py").write_text(TESTS)
+    run_pytest("--vkpass-watch").stdout.fnmatch_lines(["vkpass: unknown: *a fault inside vkpass*"])

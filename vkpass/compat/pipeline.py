@@ -45,6 +45,7 @@ _PLAIN_CALLS = {
         "replace_random_passes",
     ),
     f"{_PASSES}.post_grad": ("micro_pipeline_tp_pass",),
+    "torch._inductor.freezing": ("freezing_passes",),
 }
 
 # Outputs that AOTAutograd makes anew as views, whatever the graph returned for them.
@@ -63,8 +64,8 @@ class Listener(Protocol):
     def partition(self, call: Callable[[], Any]) -> Any:
         """The joint stage and the split into a forward and a backward module."""
 
-    def freeze(self, module: GraphModule, call: Callable[[], Any]) -> Any:
-        """Under `freezing`, the parameters of the joint graph become its constants."""
+    def freeze(self, module: GraphModule, weights: Sequence[Any], call: Callable[[], Any]) -> Any:
+        """Under `freezing`, the first inputs of the joint graph become its constants."""
 
     def generate(self, call: Callable[[], Any]) -> Any:
         """Post-grad passes and code generation, before any CUDA graph wraps the code."""
@@ -104,8 +105,8 @@ def passes_routed(listener: Listener) -> Iterator[None]:
     def on_stage(stage: str, call: Callable[[], Any], module: Any, *_: Any, **__: Any) -> Any:
         return listener.stage(stage, module, call)
 
-    def on_freeze(call: Callable[[], Any], module: Any, *_: Any, **__: Any) -> Any:
-        return listener.freeze(module, call)
+    def on_freeze(call: Callable[[], Any], module: Any, weights: Any, *_: Any, **__: Any) -> Any:
+        return listener.freeze(module, weights, call)
 
     def on_plain(name: str, call: Callable[[], Any], subject: Any, *_: Any, **__: Any) -> Any:
         return listener.graph_pass(name, subject, None, call)

@@ -8,7 +8,7 @@ import pytest
 
 import vkpass
 from vkpass.integrations.pytest_plugin import OUTBOX, SEED
-from vkpass.results import Report, Verdict
+from vkpass.results import Kind, Report, Verdict
 
 SHOWN_UNKNOWN = 20
 
@@ -65,8 +65,11 @@ class Watch:
 
 
 def _send(item: pytest.Item, report: Report) -> None:
-    if report.steps:
+    # The report's other doubts only say that this test compiled nothing, or not the chosen pass.
+    faults = [finding.message for finding in report.findings if finding.kind == Kind.INTERNAL]
+    if report.steps or faults:
         item.stash.setdefault(OUTBOX, {}).update(
             verdicts=dict(Counter(step.verdict.value for step in report.steps)),
-            unknown=[step.name for step in report.steps if step.verdict == Verdict.UNKNOWN],
+            unknown=[step.name for step in report.steps if step.verdict == Verdict.UNKNOWN]
+            + faults,
         )

@@ -191,6 +191,8 @@ class Compilation:
         with self._contained():
             # Autograd copies a gradient that is not its own, and fixes its layout.
             track.visible = frozenset() if backward else pipeline.callers_outputs(joint=False)
+            if self._joint and self.awaits_backward:  # not yet known when it was partitioned
+                self._joint.visible = pipeline.callers_outputs(joint=True)
         if joint:
             joint.visible = track.visible
         self._fresh.append(track)
@@ -255,6 +257,9 @@ class Compilation:
 
     @_harmless
     def graph_pass(self, name: str, subject: Any, hook: Any, call: Callable[[], Any]) -> Any:
+        if not self._open and self._joint and self._joint.recorder.follows(subject):
+            with self._following(self._joint):  # freezing runs its passes outside every stage
+                return self.graph_pass(name, subject, hook, call)
         recorder = self._current()
         if recorder is None or not recorder.follows(subject):
             return call()
@@ -279,14 +284,16 @@ class Compilation:
         return halves
 
     @_harmless
-    def freeze(self, module: GraphModule, call: Callable[[], Any]) -> Any:
+    def freeze(self, module: GraphModule, weights: Sequence[Any], call: Callable[[], Any]) -> Any:
         """The graph takes fewer inputs from here on, so it starts a track of its own."""
         joint = self._joint
         if not (joint and joint.recorder.follows(module)):
             return call()
         joint.recorder.catch_up("before freezing")
         with self._contained():
-            joint.call = Call.at_compile_time(joint.recorder, self._given or (), self.names)
+            given = self._given or ()
+            lifted = weights[: len(placeholders(module)) - len(given)]
+            joint.call = Call.at_compile_time(joint.recorder, [*lifted, *given], self.names)
         result = call()
         self._joint = Track("joint", Recorder(module, "frozen"), visible=joint.visible)
         self._joint.recorder.outside = "freezing"

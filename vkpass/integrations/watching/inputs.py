@@ -21,10 +21,16 @@ from vkpass.ops.effects import bind, is_custom, is_operator, returns_alias, writ
 
 LIGHT_BYTES = 8 << 20
 """A full comparison holds about ten copies of its inputs, so larger ones are not copied."""
+_AFFORDABLE_BYTES = 1 << 30
 
 
 def size_in_bytes(values: Sequence[Any]) -> int:
     return sum(group[0].untyped_storage().nbytes() for group in by_storage(values).values())
+
+
+def is_affordable(values: Sequence[Any]) -> bool:
+    """Whether a suspicion is worth a full comparison on these inputs."""
+    return size_in_bytes(values) <= _AFFORDABLE_BYTES
 
 
 def _is_real(value: Any) -> bool:

@@ -19,9 +19,16 @@ from vkpass.checks.why_not import why_not
 from vkpass.compat import pipeline
 from vkpass.differ import diff
 from vkpass.integrations.watching import draws, effects, lowerings, screening
-from vkpass.integrations.watching.inputs import LIGHT_BYTES, example_for, size_in_bytes
-from vkpass.integrations.watching.result import LAYOUT, NOT_YET, CompiledResult
+from vkpass.integrations.watching.inputs import (
+    LIGHT_BYTES,
+    example_for,
+    is_affordable,
+    size_in_bytes,
+)
+from vkpass.integrations.watching.result import NOT_YET, CompiledResult
+from vkpass.integrations.watching.screening import LAYOUT
 from vkpass.integrations.watching.track import Code, Track
+from vkpass.numeric.counterexample import counterexample
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.recipes import ALL_TRIALS, FEW_TRIALS, GIVEN
 from vkpass.results import Finding, Kind, Step, Verdict, worst
@@ -29,8 +36,7 @@ from vkpass.results import Finding, Kind, Step, Verdict, worst
 _SHALLOW_NODES = 160
 """A graph up to this size gets every hard input as a whole. A deeper one gets them by region."""
 _LIGHT_WORK_BYTES = 1 << 26
-_AFFORDABLE_BYTES = 1 << 30
-"""The most input for which a suspicion is worth a full comparison."""
+_TOO_LARGE = "the results differ on the call's inputs, which are too large to look closer"
 _CHANCE = (Kind.VALUE, Kind.PRECISION, Kind.GRADIENT, Kind.RANDOM_STREAM)
 
 
@@ -96,8 +102,6 @@ class TrackJudge:
         track = self._track
         if track.code is None or self._untouched is None or not self._may_run(self._untouched):
             return None
-        if size_in_bytes(self._example.values) > _AFFORDABLE_BYTES:
-            return None
         code = self._under_callers_modes(track.code) if track.role == "pre_grad" else track.code
         return CompiledResult(code, self._untouched, self._example, self._settings, track.compared)
 
@@ -160,26 +164,47 @@ class TrackJudge:
         while True:
             step = self._within_budget(edit, settings)
             finding = next((f for f in step.findings if f.verdict == Verdict.REFUTED), None)
-            if finding is None or finding.kind in settings.ignore or not self._is_restored(finding):
-                step.notes += notes
-                return step
+            if finding is None or finding.kind in settings.ignore or finding.kind not in LAYOUT:
+                break
+            where = finding.counterexample.where if finding.counterexample else None
+            if not self._is_restored(finding.kind, where):
+                break
             notes.append(f"{finding.message}, but the compiled result is as before")
             settings = replace(settings, ignore=(*settings.ignore, finding.kind))
+        lasting = self._lasting_layouts(edit) if notes and finding is None else []
+        step.add(*lasting)
+        step.notes += [] if lasting else notes
+        return step
 
-    def _is_restored(self, finding: Finding) -> bool:
-        where = finding.counterexample.where if finding.counterexample else None
-        if finding.kind not in LAYOUT:
-            return False
+    def _lasting_layouts(self, edit: Edit) -> list[Finding]:
+        """What was excused may be one output of several, or the result of a region."""
+        assert edit.after is not None
+        example, settings = self._example, self._settings
+        if not (self._may_run(edit.before) and self._may_run(edit.after)):
+            return []
+        seen = screening.glance(edit.before, edit.after, example, settings)
+        lasting = (
+            (m for m in seen.layouts if not self._is_restored(m.kind, m.where)) if seen else ()
+        )
+        findings: dict[Kind, Finding] = {}
+        for mismatch in lasting:
+            shown = counterexample(GIVEN, settings.seed, example.names, example.values)
+            shown.where = mismatch.where
+            finding = Finding(mismatch.kind, mismatch.message, counterexample=shown)
+            findings.setdefault(mismatch.kind, settings.declarations.waived(finding))
+        return list(findings.values())
+
+    def _is_restored(self, kind: Kind, where: str | None) -> bool:
         if where in self._settings.internal_outputs:
             return True
         result = self._outermost._result
         changes = result.layout_changes if result else None
         if changes is None:  # code generation undoes what happens to strides after the joint stage
             inner = self._track.role == "forward" or self._caller is not None
-            return finding.kind == Kind.STRIDES and inner
+            return kind == Kind.STRIDES and inner
         if self._caller:
-            return all(kind != finding.kind for kind, _ in changes)
-        return (finding.kind, where) not in changes
+            return all(changed != kind for changed, _ in changes)
+        return (kind, where) not in changes
 
     @property
     def _outermost(self) -> "TrackJudge":
@@ -213,11 +238,11 @@ class TrackJudge:
             return step
         if self._is_light and (step.verdict == Verdict.UNKNOWN or not trusted):
             return self._judge(edit, example, settings, ALL_TRIALS)
-        if screening.agree(modules, example.values, settings.declarations, settings.seed):
+        seen = screening.glance(*modules, example, settings)
+        if seen and seen.values_agree:
             step.runs.append(GIVEN)
-        elif size_in_bytes(example.values) > _AFFORDABLE_BYTES:
-            message = "the results differ on the call's inputs, which are too large to look closer"
-            step.add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+        elif not is_affordable(example.values):
+            step.add(Finding(Kind.NOT_CHECKED, _TOO_LARGE, Verdict.UNKNOWN))
         else:
             whole = self._judge(edit, example, settings, FEW_TRIALS if self._is_light else [GIVEN])
             if whole.verdict == Verdict.REFUTED:
@@ -249,13 +274,23 @@ class TrackJudge:
         final = self._track.recorder.latest
         step.assumptions.clear()
         step.verdict = worst([step.verdict, Verdict.TESTED])
-        step.notes.append("a pattern left its work to code generation, so that code was compared")
-        if not (self._result and final and self._is_light) or draws.is_random(final):
-            message = "the generated code cannot be compared with the graph here"
+        if not (self._result and final) or draws.is_random(final):
+            why = "draws other random numbers" if self._result else "cannot be run for a check"
+            message = f"a pattern left its work to code generation, and that code {why}"
             step.add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
             return
+        step.notes.append("a pattern left its work to code generation, so that code was compared")
+        runnable = self._runnable(final)
+        seen = None if self._is_light else self._result.glance(runnable)
+        if seen and seen.values_agree and all(m.kind == Kind.STRIDES for m in seen.layouts):
+            step.runs.append(f"generated code, {GIVEN}")
+            return
+        if not is_affordable(self._example.values):
+            step.add(Finding(Kind.NOT_CHECKED, _TOO_LARGE, Verdict.UNKNOWN))
+            return
         example = replace(self._example, sizes=DynamicSizes.of(final))
-        evidence = self._result.compare(self._runnable(final), example, ALL_TRIALS)
+        trials = ALL_TRIALS if self._is_light else [GIVEN]
+        evidence = self._result.compare(runnable, example, trials)
         step.runs += [f"generated code, {run}" for run in evidence.runs]
         step.add(*evidence.findings)
         if evidence.refuted:

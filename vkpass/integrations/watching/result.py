@@ -8,21 +8,17 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from vkpass import kernels
 from vkpass.capture.example import Example
 from vkpass.capture.invocation import GRADIENT, label_outputs
-from vkpass.integrations.watching import draws
+from vkpass.integrations.watching import draws, screening
+from vkpass.integrations.watching.inputs import is_affordable
 from vkpass.integrations.watching.track import Code
-from vkpass.numeric import structure
-from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.harness import Evidence, Settings, examine
 from vkpass.numeric.interpreter import Observer
 from vkpass.numeric.machine import Machine
 from vkpass.numeric.recipes import GIVEN
-from vkpass.numeric.subjects import GraphSubject, Subject, random_state_kept
+from vkpass.numeric.subjects import GraphSubject, Subject
 from vkpass.results import Finding, Kind, Verdict
-
-LAYOUT = (Kind.STRIDES, Kind.ALIASING)
 
 # Generated code checks less than eager ops do, and could take the user's process down.
 _UNSAFE_TO_RUN = (Kind.EXCEPTION, Kind.OUT_OF_BOUNDS, Kind.SHAPE, Kind.DTYPE, Kind.PINNED_SIZE)
@@ -59,7 +55,7 @@ class CompiledResult:
         settings: Settings,
         outputs: int | None = None,
     ) -> None:
-        self._generated, self._outputs = _Generated(code, outputs), outputs
+        self._code, self._outputs = code, outputs
         self._untouched, self._example, self._settings = untouched, example, settings
 
     def _subject(self, module: GraphModule) -> Subject:
@@ -70,27 +66,22 @@ class CompiledResult:
     @cached_property
     def layout_changes(self) -> set[tuple[Kind, str | None]] | None:
         """The strides and aliases that differ from the untouched graph's. None if unknown."""
-        example, internal = self._example, self._settings.internal_outputs
-        with random_state_kept(), kernels.cpu_triton():
-            subjects = self._subject(self._untouched), self._generated
-            runs = [subject.run(example.values, Conditions()) for subject in subjects]
-        if any(run.error for run in runs):
-            return None
-        mismatches = [
-            *structure.layout_mismatches(runs[0].outputs, runs[1].outputs),
-            *structure.aliasing_mismatches(runs[0], runs[1], example, internal),
-        ]
-        return {(m.kind, m.where) for m in mismatches if m.where not in internal}
+        seen = self.glance(self._untouched)
+        return {(mismatch.kind, mismatch.where) for mismatch in seen.layouts} if seen else None
+
+    def glance(self, module: GraphModule) -> screening.Glance | None:
+        return screening.glance(module, self._code, self._example, self._settings, self._outputs)
 
     def compare(self, module: GraphModule, example: Example, trials: Collection[str]) -> Evidence:
         ignore = {Kind.STRIDES, *([Kind.RANDOM_STREAM] if draws.is_random(module) else [])}
         settings = replace(self._settings, exact=False, trials=trials, ignore=ignore)
-        return examine(self._subject(module), self._generated, example, settings)
+        generated = _Generated(self._code, self._outputs)
+        return examine(self._subject(module), generated, example, settings)
 
     def shows(self, finding: Finding, before: GraphModule) -> str:
         """Whether a step's fault reaches the user, as a sentence."""
         where = finding.counterexample.where if finding.counterexample else None
-        if finding.kind in LAYOUT and self.layout_changes:
+        if finding.kind in screening.LAYOUT and self.layout_changes:
             return "the fault also shows in the compiled result"
         if finding.kind in _UNSAFE_TO_RUN:
             return "the compiled code was not run on these inputs, as it might not survive them"
@@ -99,6 +90,8 @@ class CompiledResult:
         if self._outputs is not None and where and _is_gradient(where, self._outputs):
             return NOT_YET
         example = self._on(finding)
+        if not is_affordable(example.values):
+            return "the inputs are too large to compare the compiled result"
         evidence = self.compare(before, example, [GIVEN])
         for found in evidence.findings:
             if found.verdict == Verdict.REFUTED and found.kind != Kind.EXCEPTION:
