@@ -25,10 +25,21 @@ def double(x: torch.Tensor, extra: int) -> torch.Tensor:
 double.register_fake(lambda x, extra: torch.empty_like(x))
 
 
-def use_kernel(extra):
+@torch.library.custom_op("verify_kernels::forgiving", mutates_args=())
+def forgiving(x: torch.Tensor, extra: int) -> torch.Tensor:
+    try:
+        return double(x, extra)
+    except Exception:
+        return x * 2
+
+
+forgiving.register_fake(lambda x, extra: torch.empty_like(x))
+
+
+def use_kernel(extra, op=torch.ops.verify_kernels.double.default):
     def swap(graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor):
-            node.target, node.args = torch.ops.verify_kernels.double.default, (node.args[0], extra)
+            node.target, node.args = op, (node.args[0], extra)
 
     return swap
 
@@ -47,6 +58,12 @@ def test_a_swapped_in_kernel_that_overruns_is_refuted(stage):
     assert report.verdict == "refuted" and "out-of-bounds" in kinds(report)
     assert "byte offset 32 of argument X" in str(report)
     assert verify(-1).verdict == "refuted"
+
+
+@pytest.mark.parametrize(("extra", "verdict"), [(0, "tested"), (1, "refuted")])
+def test_a_fallback_does_not_hide_an_overrun(extra, verdict):
+    swap = use_kernel(extra, torch.ops.verify_kernels.forgiving.default)
+    assert vkpass.verify(lambda x: x * 2, (torch.randn(8),), [swap]).verdict == verdict
 
 
 def raw(x):

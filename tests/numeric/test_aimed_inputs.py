@@ -30,9 +30,9 @@ CASES = {
         (X,),
     ),
     "a threshold in a backward op": (
-        lambda x: aten.hardtanh_backward(x.cos(), x, -9.0, 9.0),
-        lambda x: torch.where(x.abs() > 9, 0, x.cos()),
-        lambda x: torch.where(x.abs() >= 9, 0, x.double().cos().float()),
+        lambda x: aten.threshold_backward(x.cos(), x, 9.0),
+        lambda x: torch.where(x < 9, 0, x.cos()),
+        lambda x: torch.where(x <= 9, 0, x.double().cos().float()),
         (X,),
     ),
     "a zero in a small input": (
@@ -82,6 +82,12 @@ CASES = {
         lambda x, i, v: x.index_put((i,), v, accumulate=True),
         lambda x, i, v: x.index_put((i.flip(0),), (x[i] + v).flip(0)),
         (X, ROWS, randn(3, 64)),
+    ),
+    "a bucket's edge": (
+        lambda x: torch.bucketize(x, torch.tensor([-9.5, 7.25])),
+        lambda x: torch.bucketize(x, torch.tensor([-9.5, 7.25]), right=True),
+        lambda x: (~(x <= -9.5)).long() + ~(x <= 7.25),
+        (X,),
     ),
     "a complex NaN": (
         lambda z, w: z * 0 + w,

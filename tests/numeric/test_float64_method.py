@@ -170,7 +170,7 @@ def test_integer_data_is_redrawn_and_indices_stay_valid():
     assert kinds(rewritten(lambda x: x // 2, truncating, positive)) == ["value"]
     assert rewritten(lambda x: x // 2, truncating, positive, domains={0: (0, 99)}).ok
     args = (randn(3, 8), torch.tensor([0, 1, 2]))
-    report = rewritten(lambda t, i: t[i], lambda t, i: t.index_select(0, i), args)
+    report = rewritten(lambda t, i: t[i], lambda t, i: t.index_select(0, i % 3), args)
     assert report.ok and "random signs" in report.steps[0].runs
     assert rewritten(lambda t, i: t[i], lambda t, i: t + 0 * i[:, None], args).verdict == "refuted"
 

@@ -26,7 +26,7 @@ CASES = {
     "repeated indices": (
         lambda t, i, v: t.index_put((i,), v, accumulate=True),
         lambda t, i, v: t.index_put((i,), t[i] + v),
-        lambda t, i, v: t.index_add(0, i, v),
+        lambda t, i, v: t.index_add(0, i % 8, v),
         (X, ROWS, randn(3, 64)),
     ),
     "large integers": (
@@ -71,6 +71,30 @@ CASES = {
         lambda x: aten._safe_softmax(x.flip(1), -1).flip(1),
         (X,),
     ),
+    "a NaN that a mask hides": (
+        lambda x, m: torch.where(m, x, 0),
+        lambda x, m: x * m,
+        lambda x, m: x.masked_fill(~m, 0),
+        (X, TRUE),
+    ),
+    "a NaN in the last row": (
+        lambda x: x[-1] * 0 + 1,
+        lambda x: torch.ones(64),
+        lambda x: 1 - x[-1] * 0,
+        (X,),
+    ),
+    "integers through floats": (
+        lambda n: n * 3 // 2,
+        lambda n: (n * 1.5).floor().long(),
+        lambda n: n + (n >> 1),
+        (COUNTS,),
+    ),
+    "a function that cancels": (
+        lambda x: 0.5 * x * (1 + torch.erf(x * 0.5**0.5)),
+        lambda x: F.gelu(x, approximate="tanh"),
+        F.gelu,
+        (X,),
+    ),
     "an assertion": (
         lambda x: (aten._assert_async(x.abs().amax() < 30), x * 2)[1],
         lambda x: x * 2,
@@ -96,6 +120,11 @@ def test_a_fault_is_found_and_its_twin_passes(name):
 def test_a_nan_that_the_original_makes_of_infinity_is_a_warning():
     report = rewritten(lambda x: x.softmax(-1), lambda x: aten._safe_softmax(x, -1), (X,))
     assert report.ok and [f.kind for f in report.steps[0].findings] == ["lost-nan"]
+
+
+def test_an_infinity_that_the_original_makes_by_underflow_is_a_warning():
+    report = rewritten(lambda x: x.softmax(-1).log(), lambda x: x.log_softmax(-1), (X,))
+    assert report.ok and [f.kind for f in report.steps[0].findings] == ["near-overflow"]
 
 
 def test_a_vanished_quantisation_is_a_warning():

@@ -98,6 +98,9 @@ class Duel:
             return Fault(Kind.SHAPE, "changes shape", torch.ones_like(expected), True)
         if self.pair.exact:
             return bit_fault(expected, actual.to(expected.dtype), defined)
+        if expected.dtype == actual.dtype and self._is_integer_arithmetic(expected):
+            fault = bit_fault(expected, actual, defined)
+            return fault and replace(fault, kind=Kind.VALUE)
         oracle = self._oracle(label)
         wide = wide and oracle is not None
         comparison = Comparison(
@@ -112,12 +115,21 @@ class Duel:
             defined=defined,
             given=self.values is self.pair.example.values,
             planted=trial.planted,
+            hard=not trial.audit,
             saturated=trial.large,
         )
         fault = comparison.fault(finite_inputs=trial.finite)
         if fault and wide and fault.kind == Kind.VALUE and self._folds_constants(label, comparison):
             return replace(comparison, wide_candidate=None).fault(finite_inputs=trial.finite)
         return fault
+
+    def _is_integer_arithmetic(self, result: Tensor) -> bool:
+        """True if the reference never meets a float, so that no rounding excuses anything."""
+        calls = (call for calls in self.expected.dtypes.values() for call in calls)
+        dtypes = {result.dtype, *(dtype for call in calls for dtype in call)}
+        return not (
+            self.expected.opaque or any(d.is_floating_point or d.is_complex for d in dtypes)
+        )
 
     def _folds_constants(self, label: str, comparison: Comparison) -> bool:
         """True if the float64 runs differ only because one side has its constants rounded."""

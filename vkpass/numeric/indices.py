@@ -15,6 +15,7 @@ from vkpass.ops.effects import bind, is_operator
 # Built-in ops take any value in arguments with these names.
 _DATA_ARGUMENTS = frozenset(
     {"a", "b", "condition", "input", "mask", "mat2", "other", "self", "src", "tensors", "values"}
+    | {"batch1", "batch2", "elements", "mat1", "tensor1", "tensor2", "test_elements"}
 )
 
 # On a CPU these raise for an index that is out of range.

@@ -26,6 +26,9 @@ _THRESHOLDS = {
     "lambd": ("self",),
     "ignore_index": ("target",),
     "padding_idx": ("indices",),
+    "boundaries": ("self",),
+    "sorted_sequence": ("self",),
+    "test_elements": ("elements",),
 }
 # Some elements of these ops' results are elements of their operands.
 _PASSING = frozenset(
@@ -39,6 +42,7 @@ _ALONG_A_DIM = ("gather", "index_add", "index_copy", "index_select", "scatter", 
 _WRAPPING = ("index", "index_put")
 _LARGEST_FLOAT = 1e4  # beyond it a threshold guards against overflow
 _TIE = 1
+_LONGEST_LIST = 8
 
 
 class _Origin(NamedTuple):
@@ -97,8 +101,9 @@ class LandmarkTracker:
             self._compared(bound["self"], bound["other"], _COMPARISONS[name])
             self._compared(bound["other"], bound["self"], [-n for n in _COMPARISONS[name]])
         for argument in _THRESHOLDS.keys() & bound.keys():
-            if argument != "padding_idx" or bound[argument] != -1:  # which means none
-                self._compared([bound.get(n) for n in _THRESHOLDS[argument]], bound[argument], (0,))
+            for limit in _listed(bound[argument]):
+                if (argument, limit) != ("padding_idx", -1):  # which means none
+                    self._compared([bound.get(n) for n in _THRESHOLDS[argument]], limit, (0,))
         for index, extent in _indexed(name, bound):
             for position in (o.position for o in self._behind(index) if o == _Origin(o.position)):
                 self._found.extents[position].add(extent)
@@ -122,8 +127,8 @@ class LandmarkTracker:
             return
         if is_plain(other) and self._behind(other):
             other, steps = _TIE, (0,)
-        elif is_plain(other) and other.numel() == 1 and not other.is_meta:
-            other = other.item()
+        elif len(numbers := _listed(other)) == 1:
+            other = numbers[0]
         floating = any(t.is_floating_point() for t in tensors_in(tensor))
         largest = _LARGEST_FLOAT if floating else 2**53
         if type(other) not in (int, float) or not abs(other) <= largest:
@@ -133,6 +138,13 @@ class LandmarkTracker:
                 value = other + step - origin.shift
                 signed = (value, -value) if origin.mirrored else (value,)
                 self._found.values[origin.position].update(dict.fromkeys(signed))
+
+
+def _listed(value: Any) -> list[Any]:
+    if not isinstance(value, Tensor):
+        return [value]
+    short = is_plain(value) and not value.is_meta and value.numel() <= _LONGEST_LIST
+    return value.flatten().tolist() if short else []
 
 
 @cache

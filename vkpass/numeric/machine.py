@@ -34,7 +34,7 @@ from vkpass.compat.dispatch import (
     is_written_in_python,
     launch_keywords,
 )
-from vkpass.kernels import KernelCall
+from vkpass.kernels import KernelCall, stops_kept
 from vkpass.numeric import audit
 from vkpass.numeric.conditions import FLOAT32, FLOAT64, NATIVE, Conditions, Outcome
 from vkpass.numeric.indices import IndexTracker
@@ -155,7 +155,7 @@ class Machine(TorchDispatchMode):
         def invoke(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if device is None and reference is None:
                 return _run(op, lambda: op(*args, **kwargs))
-            with patched(self, "_depth", self._depth + 1), self:
+            with patched(self, "_depth", self._depth + 1), stops_kept(), self:
                 if reference is not None:
                     return reference(*args, **kwargs)
                 return _run(op, lambda: call_kernel(op, device, args, kwargs))

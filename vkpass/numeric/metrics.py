@@ -22,6 +22,7 @@ _PROBE_FACTOR = 10
 # Sound library kernels for these differ by several ulps, and real losses are far beyond that.
 _LEAST_ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-12}
 _GROSS = 0.1
+_CANCELLED, _CANCELLED_SLACK = 16, 4
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Fault:
     certain: bool
     """False if rounding could have caused it by chance, so that it must repeat on fresh draws."""
     harmless: bool = False
+    more_finite: bool = False
+    """The candidate has a number where the reference has NaN or infinity."""
 
 
 def unequal_bits(reference: Tensor, candidate: Tensor) -> Tensor:
@@ -94,6 +97,8 @@ class Comparison:
     """The inputs are the user's, so a tie in them is no accident of drawing."""
     planted: bool = False
     """The inputs hold the program's own thresholds, so neither is a tie in these."""
+    hard: bool = False
+    """The inputs are not of the given kind, and may have been chosen to cancel."""
     saturated: bool = False
     """The inputs are so large that a row may cancel to nothing but the rounding of other rows."""
 
@@ -159,7 +164,9 @@ class Comparison:
             if (mask := self._masked(mask)).any():
                 in_float64_too = kind != Kind.NEW_NAN or bool((mask & ~wide.isfinite()).any())
                 certain = in_float64_too and self.wide_candidate is not None
-                return Fault(kind, f"{message} in {_share(mask)}", mask.double(), certain)
+                finite = bool(candidate[mask].isfinite().all())
+                message = f"{message} in {_share(mask)}"
+                return Fault(kind, message, mask.double(), certain, more_finite=finite)
         return None
 
     def _in_float64(self) -> Fault | None:
@@ -214,6 +221,8 @@ class Comparison:
             if self.saturated:
                 floor = floor.clamp(min=float(floor.max()))
             usual = torch.maximum(norm(own), floor)
+            if self.hard:  # where the reference cancels, sound kernels differ by more
+                usual = torch.where(usual > _CANCELLED * floor, _CANCELLED_SLACK * usual, usual)
             if not (error > factor * usual).any():
                 continue
             # An error that one rounding of the inputs could cause is not the candidate's fault.

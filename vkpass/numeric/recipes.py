@@ -85,6 +85,7 @@ SIZES = "other sizes"
 FAR_SIZES = "much larger sizes"
 
 REDRAWN = Recipe("redrawn values")
+OTHER_MASKS = Recipe("other masks", integers="redrawn")
 
 RECIPES = (
     REDRAWN,

@@ -14,9 +14,18 @@ from vkpass.numeric.aiming import Aim, aims
 from vkpass.numeric.drawing import Drawer, activations, is_float, resized
 from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.landmarks import Landmarks
-from vkpass.numeric.recipes import FAR_SIZES, GIVEN, RECIPES, REDRAWN, SIZES, SPECIALS, Recipe
+from vkpass.numeric.recipes import (
+    FAR_SIZES,
+    GIVEN,
+    OTHER_MASKS,
+    RECIPES,
+    REDRAWN,
+    SIZES,
+    SPECIALS,
+    Recipe,
+)
 
-_SPECIALS_ALONE = 3
+_SPECIALS_ALONE, _NAN_THROUGHOUT = 3, 2
 _MOST_SIZE_TRIALS = 8
 _MOST_FAR_TRIALS = 2
 _FAR = 131
@@ -67,6 +76,17 @@ def trials(
 
         return Trial(aim.name, draw, large=aim.large, new_masks=True, planted=aim.planted)
 
+    def all_nan(position: int) -> Trial:
+        """A few NaNs miss a narrow slice, and what a mask hides."""
+        name = f"NaN throughout {example.names[position]}"
+
+        def draw(number: int) -> Sequence[Any]:
+            source = drawer(name, number)
+            values = source.by_recipe(OTHER_MASKS, roles=roles)
+            return source.edited(values, {position: lambda old, _: old * torch.nan})
+
+        return Trial(name, draw, finite=False)
+
     def at_sizes(name: str, assignment: Assignment) -> Trial:
         def draw(number: int) -> Sequence[Any]:
             values = resized(example, assignment)
@@ -101,6 +121,7 @@ def trials(
         for group in filter(None, groups):
             where = example.names[group[0]] if len(group) == 1 else "the other inputs"
             yield by_recipe(REDRAWN, f"{SPECIALS} in {where}", group, finite=False)
+        yield from map(all_nan, [i for i in activations(example) if i in free][:_NAN_THROUGHOUT])
     if SIZES in wanted and example.sizes:
         chosen = _assignments(example, example.sizes, new_guards)
         chosen += _far_assignments(example, example.sizes) if FAR_SIZES in wanted else []

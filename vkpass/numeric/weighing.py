@@ -35,6 +35,8 @@ class Weigher:
             return None  # an argmax over values that all underflowed is arbitrary
         if fault.kind == Kind.LOST_NAN and not self._nan_is_owed(label):
             return _warning(fault, "which the original makes of an infinity or an empty mask")
+        if fault.more_finite and trial.large and self._near_overflow:
+            return _warning(replace(fault, kind=Kind.NEAR_OVERFLOW), "where the original overflows")
         if fault.certain:
             return fault
         if trial.extreme:
