@@ -40,7 +40,28 @@ def writing(x, y):
     return h.slice_scatter(y, 0, 0, 4).cos()
 
 
+def storing(x, rows, v):
+    x[rows] = v
+    return v * 2
+
+
+def scaling(x, scale):
+    return x * scale
+
+
+def one_batch(x):
+    return x.view(3, 4).sin()
+
+
+def permuting(x):
+    return x.permute(0, 2, 1).permute(0, 2, 1).sin()
+
+
 MODELS = {splitting: (randn(4, 8), randn(4, 6)), writing: (randn(4, 8), randn(4, 8, seed=1))}
+MODELS[scaling] = randn(2, 3, 4), randn(4)
+MODELS[one_batch] = (randn(1, 3, 4),)
+MODELS[permuting] = (randn(2, 3, 4),)
+MODELS[storing] = randn(4, 8), torch.tensor([1, 2]), randn(2, 8)
 
 
 @cache
@@ -60,6 +81,7 @@ def near_misses(model):
         (splitting, "[2, 4], -1)"),
         (splitting, "(slice_1, [4, 2], 1)"),
         (splitting, "part_1, part = "),
+        (permuting, "(x, [1, 2, 0])\n    permute_1 = aten.permute.default(permute, [1, 2, 0])"),
         (splitting, "(part, -0.0)"),
         (splitting, "(part, 1.0)"),
         (splitting, "alpha=0)"),
@@ -80,6 +102,10 @@ def near_misses(model):
         (splitting, "aten.add.Tensor(y, y)"),
         (splitting, "add_1 = aten.add.Tensor(add, y)"),
         (splitting, "mul = torch.rand("),
+        (scaling, "# x: float32[2, 4, 4]\n# scale: float32[4, 1]"),
+        (scaling, "# x: float32[2, 3, 4] strides [12, 1, 3]"),
+        (scaling, "# x: float32[2, 3, 1028]"),
+        (one_batch, "aten.view.default(x, [6, 4])"),
         (writing, "# x: float32[8, 8]"),
         (writing, "(sin, y_1, 0, 0, -1)"),
         (writing, "(sin, y_1, 0, 0, 4, step=2)"),
@@ -89,6 +115,8 @@ def near_misses(model):
         (writing, "scale_.default(clone, y)"),
         (writing, "scale_.default(view, y)"),
         (writing, "y.add_(1)"),
+        (writing, "y.copy_(y_1)"),
+        (storing, "aten.index_put.default(x, [rows], v)\n    x.copy_(x_1)"),
         (writing, "halve.default(cos)"),
     ],
     ids=lambda value: getattr(value, "__name__", value),

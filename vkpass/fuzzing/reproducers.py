@@ -26,6 +26,7 @@ from vkpass.ops.effects import is_custom
 from vkpass.results import Finding, UsageError
 
 INPUTS_FORMAT = {"format": "vkpass-inputs", "version": 1}
+FORMAT_LINE = "# vkpass-reproducer, version 1"
 MARK = "FILL IN"
 
 _LARGEST_LITERAL = 64
@@ -86,7 +87,9 @@ class _Writer:
         # A comment, as no text of the user's can end one early once it is wrapped.
         header = textwrap.fill(summary, _WIDTH, initial_indent="# ", subsequent_indent="# ")
         header = "".join(c if c.isprintable() or c == "\n" else "?" for c in header)
-        top = "\n\n".join(filter(None, [header, *self._preamble(notes), constants]))
+        top = "\n\n".join(
+            filter(None, [f"{FORMAT_LINE}\n{header}", *self._preamble(notes), constants])
+        )
         return "\n\n\n".join(part.rstrip() for part in (top, *definitions)) + "\n"
 
     def _constants(self) -> Iterator[str]:

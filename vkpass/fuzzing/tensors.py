@@ -73,6 +73,10 @@ def _transposed(tensor: Tensor) -> Tensor:
     return packed(tensor.transpose(0, -1)).transpose(0, -1)
 
 
+def _channels_last(tensor: Tensor) -> Tensor:
+    return packed(tensor.movedim(1, -1)).movedim(-1, 1)
+
+
 def _sliced(tensor: Tensor) -> Tensor:
     return refitted(tensor, (*tensor.shape[:-1], tensor.shape[-1] + 3))[..., : tensor.shape[-1]]
 
@@ -91,9 +95,12 @@ def _expanded(tensor: Tensor) -> Tensor:
 
 LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "transposed": _transposed,
+    "channels last": _channels_last,
     "expanded": _expanded,
     "sliced": _sliced,
     "offset": _offset,
     "stepped": _stepped,
 }
-"""For tensors of at least one dimension. All but "expanded" keep the values."""
+"""All but "expanded" keep the values."""
+
+LEAST_RANKS = dict.fromkeys(LAYOUTS, 1) | {"transposed": 2, "channels last": 3}

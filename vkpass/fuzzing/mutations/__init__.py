@@ -22,6 +22,7 @@ _OF_A_PROGRAM: dict[Changes, float] = {
     flow.isolated: 8,
     operands.other_dtypes: 4,
     operands.other_sizes: 6,
+    operands.grown_ones: 4,
     operands.other_ranks: 2,
     flow.repeated_pattern: 4,
     siblings.two_random_ops: 2,
@@ -32,6 +33,7 @@ _OF_A_CALL: dict[Changes, float] = {
     flow.result_readers: 3,
     arguments.reordered: 2,
     flow.result_writes: 1.5,
+    flow.out_of_place: 2,
     flow.removed: 1.5,
     flow.repeated: 1.5,
     flow.layout_readers: 1,
@@ -43,6 +45,7 @@ _OF_A_CALL: dict[Changes, float] = {
 }
 _OF_AN_ARGUMENT: dict[Changes, float] = {
     arguments.other_values: 3,
+    arguments.other_values_together: 2,
     arguments.dynamic_size: 2,
     arguments.tensor_for_number: 1.5,
     siblings.custom_producers: 1,
@@ -52,6 +55,7 @@ _OF_AN_OPERAND: dict[Changes, float] = {
     operands.other_dtype: 1.5,
     operands.other_layout: 2,
     operands.broadcast: 1.5,
+    operands.other_axis: 1.5,
     flow.other_source: 1.5,
     flow.operand_readers: 1.5,
     flow.passed_twice: 1,

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from vkpass.fuzzing.drafts import Draft, Site
+from vkpass.fuzzing.drafts import Draft, Site, changed
 from vkpass.fuzzing.printing import literal
-from vkpass.fuzzing.program import Program, Ref
-from vkpass.fuzzing.slots import Slot, is_opaque
+from vkpass.fuzzing.program import Program, Ref, refs_in
+from vkpass.fuzzing.slots import Slot, is_opaque, slots, with_argument
 
 _NUMBERS = (0.5, 0, 1, -1, 1.0, -0.0, 2, 0.0, 3.25, 1e-3, 70000, float("inf"), float("nan"), True)
 _DTYPES = (torch.float16, torch.float64, torch.int64, torch.bfloat16, torch.float32, torch.bool)
@@ -31,6 +31,32 @@ def other_values(site: Site, slot: Slot) -> Iterator[Program]:
         draft = site.draft().set(slot, value)
         _fit_source(site, draft, slot, value)
         yield draft.done(f"{slot.name} of {site} is {literal(value)}")
+
+
+def other_values_together(site: Site, slot: Slot) -> Iterator[Program]:
+    """A pattern that wants two arguments equal stops matching unless both change."""
+
+    def agrees(other: Slot) -> bool:
+        alike = other.name == slot.name or (other.is_dim and slot.is_dim)
+        return alike and literal(other.value) == literal(slot.value)
+
+    if not (slot.given or slot.is_dim) or any(refs_in(slot.value)):
+        return
+    calls = site.program.calls
+    places = [
+        (at, other)
+        for at, call in enumerate(calls)
+        for other in slots(call)
+        if (other.given or other.is_dim) and not any(refs_in(other.value)) and agrees(other)
+    ]
+    if len(places) < 2 or places[0][0] != site.at:
+        return
+    for value in _candidates(site, slot):
+        edited = list(calls)
+        for at, other in places:
+            edited[at] = with_argument(edited[at], other.key, value)
+        change = f"{slot.name} of {site}, and each like it, is {literal(value)}"
+        yield changed(site.program, change, calls=tuple(edited))
 
 
 def repeated_with_other_values(site: Site, slot: Slot) -> Iterator[Program]:

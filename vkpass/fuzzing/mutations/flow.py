@@ -103,6 +103,10 @@ def operand_writes(site: Site, operand: Operand) -> Iterator[Program]:
         if when == "after" and ref.name not in draft.inputs:
             draft.returning(ref)
         yield draft.done(f"{operand} is written {when} {site}")
+    if ref.name in site.program.inputs:
+        draft = site.draft()
+        draft.add_last(".copy_", ref, draft.add_input_like(ref))
+        yield draft.done(f"{operand} is overwritten after {site}")
     if tensor.dim():
         draft = site.draft()
         draft.add_before(".zero_", draft.add_before(".narrow", ref, 0, 0, 1))
@@ -163,6 +167,25 @@ def result_writes(site: Site) -> Iterator[Program]:
                 draft = site.draft()
                 draft.add_last(".copy_", operand.ref, ref)
                 yield draft.done(f"{ref.name} is copied to {operand}")
+
+
+def out_of_place(site: Site) -> Iterator[Program]:
+    """An in-place call makes a new tensor, and its operand is written in another way."""
+    call = site.call
+    op = call.op.replace(f".{call.stem}", f".{call.stem.removesuffix('_')}")
+    if is_opaque(call) or op == call.op or not (site.operands and site.operands[0].slot.written):
+        return
+    target = site.operands[0].ref
+    for how in ("overwritten", "given the result", "left as it was"):
+        draft = site.draft()
+        draft.here = []
+        result = draft.add_after(op, *call.args, **call.kwargs)
+        if how != "left as it was":
+            source = draft.add_input_like(target) if how == "overwritten" else result
+            draft.add_after(".copy_", target, source)
+        for name in call.results:
+            draft.redirect(Ref(name), target)
+        yield draft.returning(result).done(f"{site} is out of place, and {target.name} is {how}")
 
 
 def removed(site: Site) -> Iterator[Program]:

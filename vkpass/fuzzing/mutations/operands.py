@@ -1,15 +1,16 @@
 """Changes to the dtypes, sizes and layouts of tensors."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, zip_longest
 
 import torch
 
 from vkpass.fuzzing.drafts import Draft, Operand, Site, changed, resized, scaled_sizes, sizes_in
-from vkpass.fuzzing.program import Program, Ref
+from vkpass.fuzzing.program import Call, Program, Ref
 from vkpass.fuzzing.slots import slots, with_argument
-from vkpass.fuzzing.tensors import LAYOUTS, cast, refitted
+from vkpass.fuzzing.tensors import LAYOUTS, LEAST_RANKS, cast, packed, refitted
 
 _OTHER_DTYPES = {
     torch.float32: (torch.float16, torch.float64, torch.int64, torch.bfloat16, torch.bool),
@@ -20,6 +21,8 @@ _OTHER_DTYPES = {
     torch.int32: (torch.float32, torch.int64, torch.uint8, torch.bool),
 }
 _FALLBACK_DTYPES = (torch.float32, torch.int64)
+_TILES = (1024, 128)
+_MOST_ELEMENTS = 1 << 14
 
 
 def other_dtype(site: Site, operand: Operand) -> Iterator[Program]:
@@ -93,13 +96,78 @@ def other_sizes(program: Program) -> Iterator[Program]:
 
     def replacing(old: int) -> Iterator[Program]:
         square = [size for size in sizes if size != old and size <= 4 * old]
-        for new in (*square[:1], 1, old + 1 + old % 2, *square[1:], 3, old * 2):
+        for new in (
+            *square[:1],
+            1,
+            old + 1 + old % 2,
+            *_past_a_tile(program, old),
+            *square[1:],
+            3,
+            old * 2,
+        ):
             change = f"size {old} is {new}"
             yield resized(program, {old: new}, change, only_shapes=True)
             yield resized(program, {old: new}, change)
             yield resized(program, scaled_sizes(program, old, new), change)
 
     return _in_turn(map(replacing, sizes))
+
+
+def grown_ones(program: Program) -> Iterator[Program]:
+    """A dimension of size 1, such as one batch or one head, hides an order or a broadcast."""
+    shapes = {name: list(given.tensor.shape) for name, given in program.inputs.items()}
+    ones = ((len(s), dim) for s in shapes.values() for dim, size in enumerate(s) if size == 1)
+    for rank, dim in dict.fromkeys(ones):
+        draft = Draft(program)
+        for name, shape in shapes.items():
+            if len(shape) == rank and shape[dim] == 1:
+                wanted = [*shape[:dim], 2, *shape[dim + 1 :]]
+                draft.change_input(name, partial(refitted, shape=wanted))
+        change = f"dimension {dim} has size 2 in place of 1"
+        calls = tuple(_doubled_along(call, dim) for call in program.calls)
+        yield changed(program, change, inputs=draft.inputs, calls=calls)
+        yield changed(program, change, inputs=draft.inputs)
+
+
+def _doubled_along(call: Call, dim: int) -> Call:
+    for slot in slots(call):
+        if slot.name in ("size", "shape") and isinstance(slot.value, list | tuple):
+            sizes = list(slot.value)
+            if dim < len(sizes) and type(sizes[dim]) is int and sizes[dim] > 0:
+                sizes[dim] *= 2
+                call = with_argument(call, slot.key, sizes)
+    return call
+
+
+def _past_a_tile(program: Program, size: int) -> list[int]:
+    """A multiple of `size` that is over one block of a kernel, if the tensors stay small."""
+    for tile in _TILES:
+        factor = tile // size + 1
+        grown = (t.numel() * factor ** t.shape.count(size) for t in program.tensors)
+        if factor > 1 and max(grown, default=0) <= _MOST_ELEMENTS:
+            return [size * factor]
+    return []
+
+
+def other_axis(site: Site, operand: Operand) -> Iterator[Program]:
+    """A vector is broadcast along another dimension, which is made as long as its own."""
+    shape, name = list(operand.tensor.shape), operand.ref.name
+    lengths = [size for size in shape if size != 1]
+    if len(lengths) != 1 or len(site.operands) < 2 or name not in site.program.inputs:
+        return
+    own, length = shape[::-1].index(lengths[0]), lengths[0]
+    for result in _result_shapes(site)[:1]:
+        for axis, size in enumerate(reversed(result)):
+            for old, new in ((size, length), (length, size)) if axis != own and size > 1 else ():
+                draft = Draft(site.program)
+                draft.change_input(name, partial(_along, axis=axis))
+                moved = replace(site.program, inputs=draft.inputs)
+                change = f"{operand} lies along dimension {-1 - axis} in {site}"
+                yield resized(moved, {old: new}, change, only_shapes=True)
+
+
+def _along(vector: torch.Tensor, axis: int) -> torch.Tensor:
+    return packed(vector).view(-1, *[1] * axis)
 
 
 def other_ranks(program: Program) -> Iterator[Program]:
@@ -126,7 +194,7 @@ def other_layout(site: Site, operand: Operand) -> Iterator[Program]:
     if not operand.tensor.dim():
         return
     for layout, rearrange in LAYOUTS.items():
-        if layout == "transposed" and operand.tensor.dim() == 1:
+        if operand.tensor.dim() < LEAST_RANKS[layout]:
             continue
         draft = site.draft()
         if operand.ref.name in draft.inputs:
@@ -149,6 +217,8 @@ def _in_layout(draft: Draft, operand: Operand, layout: str) -> Ref:
     add, ref, shape = draft.add_before, operand.ref, list(operand.tensor.shape)
     if layout == "transposed":
         return add(".transpose", add(".contiguous", add(".transpose", ref, 0, -1)), 0, -1)
+    if layout == "channels last":
+        return add(".movedim", add(".contiguous", add(".movedim", ref, 1, -1)), -1, 1)
     if layout == "expanded":
         return add(".expand", add(".narrow", ref, 0, 0, 1), shape)
     pair = [draft.add_input_like(ref), ref]
