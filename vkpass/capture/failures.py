@@ -1,11 +1,12 @@
 """Turning a failed trace into a short error that names the cause."""
 
+import logging
 import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vkpass.compat.inductor import root_cause
+from vkpass.compat.inductor import FAKE_TENSOR_LOG, root_cause
 from vkpass.ops.origin import is_engine_file, is_users_file
 from vkpass.results import UsageError, VkpassError, brief
 
@@ -15,6 +16,7 @@ _DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependentOutput", "_local_scalar
 
 @contextmanager
 def tracing_errors(stage: str) -> Iterator[None]:
+    FAKE_TENSOR_LOG.addFilter(_has_no_traceback)
     try:
         yield
     except Exception as wrapped:
@@ -22,6 +24,13 @@ def tracing_errors(stage: str) -> Iterator[None]:
         if isinstance(error, VkpassError) or _is_our_fault(error):
             raise error from None
         raise UsageError(_explain(error, stage)) from wrapped
+    finally:
+        FAKE_TENSOR_LOG.removeFilter(_has_no_traceback)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """torch logs an op's failure in full and raises it too, and the short error is enough."""
+    return not record.exc_info
 
 
 def _is_our_fault(error: BaseException) -> bool:

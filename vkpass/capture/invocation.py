@@ -99,7 +99,7 @@ def label_outputs(result: Any) -> dict[str, Any]:
         label: torch.tensor(leaf.copy())
         if isinstance(leaf, numpy.ndarray | numpy.generic)
         else leaf
-        for label, leaf in Reach.of({"output": result}).leaves.items()
+        for label, leaf in Reach.of({"output": result}, is_result=True).leaves.items()
     }
 
 

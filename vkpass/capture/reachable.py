@@ -4,9 +4,10 @@ import functools
 import inspect
 import logging
 import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import numpy
@@ -16,10 +17,11 @@ from torch.fx import Graph, GraphModule
 
 from vkpass.compat.core import FakeTensor, no_dispatch_modes
 from vkpass.compat.tracing import MODULE_INTERNALS, MODULE_TABLES
+from vkpass.results import Undecidable
 
 _DEEPEST = 64
 _HELD = (Tensor, torch.nn.Module, torch.Generator)
-_PLAIN = (int, float, complex, str, torch.SymInt, numpy.ndarray, numpy.generic)
+_PLAIN = (int, float, complex, str, torch.SymInt, torch.dtype, numpy.ndarray, numpy.generic)
 _NEVER_ENTERED = (type, types.ModuleType, logging.Logger, Graph, torch.fx.Node, str, bytes)
 
 
@@ -56,6 +58,44 @@ class _Cells(MutableMapping[str, Any]):
         return len(self._names)
 
 
+class _Attributes(MutableMapping[str, Any]):
+    """Some of an object's attributes, slots too, as one dict."""
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        self._owner, self._names = owner, names
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return object.__getattribute__(self._owner, name)
+        except AttributeError:  # an empty slot
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _tables_of(value: Any) -> list[Any]:
+    """The attributes of an object that is neither a function nor a module."""
+    own = vars(value) if isinstance(getattr(value, "__dict__", None), dict) else None
+    classes = [cls for cls in type(value).__mro__ if "__slots__" in vars(cls)]
+    members = (member for cls in classes for member in vars(cls).items())
+    slots = _Attributes(value, [n for n, m in members if inspect.ismemberdescriptor(m)])
+    if callable(value):  # like a function, it may keep records or caches in its containers
+        held = [n for n, v in {**(own or {}), **slots}.items() if isinstance(v, _HELD)]
+        return [_Attributes(value, held)]
+    has_state = is_dataclass(value) or any(isinstance(v, _HELD) for v in slots.values())
+    return [own] * (own is not None) + [slots] * has_state
+
+
 @dataclass
 class Reach:
     """Everything that can be reached from some named roots."""
@@ -67,11 +107,13 @@ class Reach:
     holders: list[Any] = field(default_factory=list)
     """The mutable containers on the way."""
     generators: list[torch.Generator] = field(default_factory=list)
+    is_result: bool = False
+    """All of a result counts: a part that it holds twice, and a dataclass's plain fields."""
     _entered: set[int] = field(default_factory=set)
 
     @classmethod
-    def of(cls, roots: Mapping[str, Any]) -> "Reach":
-        reach = cls()
+    def of(cls, roots: Mapping[str, Any], *, is_result: bool = False) -> "Reach":
+        reach = cls(is_result=is_result)
         for path, root in roots.items():
             reach._visit(root, path, depth=0, in_object=False, in_module=False)
         return reach
@@ -92,19 +134,24 @@ class Reach:
             if not in_object:
                 self.leaves[path] = value
             return
+        if self.is_result and not in_object and isinstance(value, Iterator):
+            raise Undecidable(f"{path} is an iterator, which cannot be compared; return a list")
         if isinstance(value, _NEVER_ENTERED) or id(value) in self._entered or depth > _DEEPEST:
             return
         if not isinstance(value, tuple):
             self._entered.add(id(value))
-        in_object = in_object or not isinstance(value, list | tuple | dict)
+        is_record = self.is_result and (is_dataclass(value) or isinstance(value, deque))
+        in_object = in_object or not (is_record or isinstance(value, list | tuple | dict))
         in_module = in_module or isinstance(value, torch.nn.Module)
         for step, child in self._children(value):
             self._visit(child, (path + step).lstrip("."), depth + 1, in_object, in_module)
+        if self.is_result and not in_object:
+            self._entered.discard(id(value))
 
     def _children(self, value: Any) -> list[tuple[str, Any]]:
         if isinstance(value, list | dict):
             self.holders.append(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple) or (self.is_result and isinstance(value, deque)):
             return [(f"[{index}]", item) for index, item in enumerate(value)]
         if isinstance(value, dict):
             return [(f"[{key!r}]", item) for key, item in value.items()]
@@ -120,8 +167,8 @@ class Reach:
         elif isinstance(value, torch.nn.Module):
             tables = [vars(value)[name] for name in MODULE_TABLES]
             tables += [] if isinstance(value, GraphModule) else [vars(value)]
-        elif not callable(value) and isinstance(getattr(value, "__dict__", None), dict):
-            tables = [vars(value)]
+        else:
+            tables = _tables_of(value)
         self.holders += tables
         skipped = (
             MODULE_INTERNALS.union(MODULE_TABLES) if isinstance(value, torch.nn.Module) else ()

@@ -70,8 +70,10 @@ def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage)
         copies: dict[int, Tensor] = {}
         for value in values:
             if isinstance(value, Tensor) and id(value) not in copies:
-                plain = is_plain(value)
-                data = view_like(flats[storage_id(value)], value) if plain else value.clone()
+                if is_plain(value):
+                    data = view_like(flats[storage_id(value)], value)
+                else:  # a weight that oneDNN or MKL has packed does not survive a copy
+                    data = value.detach() if value.is_mkldnn else value.clone()
                 copies[id(value)] = dress_like(data, value)
     return [copies.get(id(value), value) for value in values]
 
@@ -97,6 +99,9 @@ def as_words(tensor: Tensor) -> Tensor:
 def same_bits(left: Tensor, right: Tensor) -> bool:
     if (left.shape, left.dtype, left.device) != (right.shape, right.dtype, right.device):
         return False
+    if left.is_mkldnn or right.is_mkldnn:
+        address = torch.ops.mkldnn.data_ptr
+        return left.layout == right.layout and address(left) == address(right)
     return left.is_meta or torch.equal(as_words(left), as_words(right))
 
 

@@ -31,10 +31,17 @@ def with_fewer_tokens(modules: Sequence[GraphModule], example: Example) -> tuple
         return _at_smaller_symbol(example, example.sizes)
     activations = [v for i, v in enumerate(example.values) if i not in example.weights]
     longest = [max(value.shape[:-1]) for value in tensors_in(activations) if value.dim() > 1]
-    tokens = min((size for size in longest if size >= _MANY_TOKENS), default=0)
+    # A weight's gradient sums over the tokens, and then its own rows can go in their place.
+    for tokens in sorted({size for size in longest if size >= _MANY_TOKENS}):
+        if smaller := _with_fewer(tokens, modules, example):
+            return smaller, tokens
+    return example, 0
+
+
+def _with_fewer(tokens: int, modules: Sequence[GraphModule], example: Example) -> Example | None:
     nodes = [node for module in modules for node in module.graph.nodes]
-    if not tokens or any(_may_depend_on(tokens, node) for node in nodes):
-        return example, 0
+    if any(_may_depend_on(tokens, node) for node in nodes):
+        return None
     symbol = sympy.Symbol("tokens")
     layouts = [
         None if position in example.weights else _in_terms_of(value, tokens, symbol)
@@ -47,10 +54,10 @@ def with_fewer_tokens(modules: Sequence[GraphModule], example: Example) -> tuple
     for node in nodes:
         _shrink_size_argument(node, tokens)
     if values and shapes and _shrank_with(tokens, shapes, _output_shapes(modules, values)):
-        return replace(example, values=values), tokens
+        return replace(example, values=values)
     for node, args, kwargs in saved:
         node.args, node.kwargs = args, kwargs
-    return example, 0
+    return None
 
 
 def _at_smaller_symbol(example: Example, sizes: DynamicSizes) -> tuple[Example, int]:

@@ -9,6 +9,7 @@ from vkpass.capture.editing import Edit, History
 from vkpass.capture.example import Example
 from vkpass.capture.invocation import differentiable
 from vkpass.capture.stages import Capture
+from vkpass.checks.calls import check_seed
 from vkpass.checks.judge import Judge
 from vkpass.checks.trace import captured
 from vkpass.checks.whole_model import compare_with_model
@@ -49,8 +50,7 @@ def verify(
     members = resolve_passes(passes)
     if not members:
         raise UsageError("passes is empty, so there is nothing to verify")
-    if type(seed) is not int or not 0 <= seed < 2**62:
-        raise UsageError(f"seed should be an integer from 0 to 2**62, not {seed!r}")
+    check_seed(seed)
     expectations = _checked_expectations(expect)
     declarations = Declarations.checked(
         donated=donated, domains=domains, stateful=stateful, references=references, waive=waive

@@ -1,6 +1,7 @@
 """Driving Dynamo and Inductor as far as a custom-pass hook, and no further."""
 
 import copy
+import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +19,7 @@ _V = private("torch._inductor.virtualized:V")
 _detect_fake_mode = private("torch._guards:detect_fake_mode")
 _tracing = private("torch._guards:tracing")
 _TracingContext = private("torch._guards:TracingContext")
+FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 Hook = Callable[[GraphModule, bool], None]
 """Gets each graph as a custom pass would, subgraphs first, and whether it is the outermost."""
