@@ -114,6 +114,7 @@ def near_misses(model):
         (writing, "torch.stack([clone, sin])"),
         (writing, "scale_.default(clone, y)"),
         (writing, "scale_.default(view, y)"),
+        (writing, "torch.stack([mul, clone])"),
         (writing, "y.add_(1)"),
         (writing, "y.copy_(y_1)"),
         (storing, "aten.index_put.default(x, [rows], v)\n    x.copy_(x_1)"),

@@ -77,6 +77,11 @@ def operand_readers(site: Site, operand: Operand) -> Iterator[Program]:
         old = draft.add_before(".clone", ref)
         draft.returning(draft.add_last("torch.stack", [old, ref]))
         yield draft.done(f"the value of {operand} from before {site} is read after it")
+        draft = site.draft()  # an empty buffer has no old value to read
+        live = draft.add_before("operator.mul", draft.add_input_like(ref), 3)
+        written = draft.add_before(".clone", live)
+        draft.feed(operand, written).returning(draft.add_last("torch.stack", [live, written]))
+        yield draft.done(f"{site} writes to a clone of a tensor that is read after it")
     if ref.name not in site.program.inputs:
         yield site.draft().returning(ref).done(f"{operand} is also returned")
     for add, when in ((Draft.add_last, "after"), (Draft.add_before, "before")):
