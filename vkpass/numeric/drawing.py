@@ -112,7 +112,7 @@ class Drawer:
                     drawn, self._noise(target) * drawn.abs().mean() * (drawn != 0)
                 )
                 if position in special:  # libraries disagree on what an infinite part gives
-                    drawn.view(-1)[0] = complex(math.nan, math.nan)
+                    drawn.view(-1)[:1] *= math.nan
                 return drawn
             largest = torch.finfo(target.dtype).max
             drawn = drawn.clamp_(-largest, largest)
