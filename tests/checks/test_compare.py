@@ -233,3 +233,14 @@ def test_writes_to_a_numpy_argument_are_compared_and_undone(step, verdict):
     lengths = torch.zeros(3, dtype=torch.int64).numpy()
     assert vkpass.compare(adding(1), adding(step), (lengths, torch.ones(2))).verdict == verdict
     assert not lengths.any()
+
+
+def test_a_value_that_the_reference_tests_for_is_tried():
+    def reference(x):
+        return torch.where(x < 0.3, x, 0.0)
+
+    x = (torch.randn(4, 8, dtype=torch.float64),)
+    assert (
+        vkpass.compare(reference, lambda x: torch.where(x <= 0.3, x, 0.0), x).verdict == "refuted"
+    )
+    assert vkpass.compare(reference, lambda x: torch.where(x.lt(0.3), x, 0.0), x).ok

@@ -17,13 +17,14 @@ from vkpass.checks.compare_addresses import escaping_table
 from vkpass.checks.compare_sides import Sides
 from vkpass.checks.sweeps import Point, label, points
 from vkpass.numeric.harness import Evidence, Settings, examine
-from vkpass.numeric.recipes import GIVEN, RECIPES, SPECIALS
+from vkpass.numeric.recipes import GIVEN, LANDMARKS, RECIPES, SPECIALS
 from vkpass.numeric.subjects import random_state_kept
 from vkpass.ops.declarations import Declarations, Domain, InputName
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, brief
 from vkpass.results.progress import announce
 
-HARD_TRIALS = (*(recipe.name for recipe in RECIPES), SPECIALS)
+# No negative or repeated indices: a kernel's contract is narrower than that of `x[i]`.
+HARD_TRIALS = (*(recipe.name for recipe in RECIPES), LANDMARKS, SPECIALS)
 
 # The points of a sweep share this many hard trials, though each gets at least one.
 _HARD_TRIALS_IN_ALL = 80
