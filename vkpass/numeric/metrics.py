@@ -221,8 +221,11 @@ class Comparison:
             if self.saturated:
                 floor = floor.clamp(min=float(floor.max()))
             usual = torch.maximum(norm(own), floor)
-            if self.hard:  # where the reference cancels, sound kernels differ by more
-                usual = torch.where(usual > _CANCELLED * floor, _CANCELLED_SLACK * usual, usual)
+            if self.hard and self.reference.is_floating_point():
+                # Where the reference cancels, sound kernels differ by more.
+                rounding = norm(self._size) * torch.finfo(self.dtype).eps / 2
+                cancels = norm(own) > torch.maximum(_CANCELLED * rounding, floor)
+                usual = torch.where(cancels, _CANCELLED_SLACK * usual, usual)
             if not (error > factor * usual).any():
                 continue
             # An error that one rounding of the inputs could cause is not the candidate's fault.
