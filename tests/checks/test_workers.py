@@ -1,5 +1,6 @@
 import ctypes
 import itertools
+import mmap
 import multiprocessing
 import os
 import signal
@@ -93,10 +94,18 @@ def test_a_worker_that_died_while_idle_costs_no_task():
         assert isinstance(results(pool, [0])[0], int)
 
 
+def new_pages(size):
+    """malloc could hand out pages that earlier tests freed, and that are still resident."""
+    pages = mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE)
+    for start in range(0, size, mmap.PAGESIZE):
+        pages[start] = 1
+    return pages
+
+
 def test_a_task_past_the_memory_limit_is_stopped():
     def work(size):
-        kept = b"x" * size
-        return spin() if kept else "fine"
+        with new_pages(size):
+            return spin() if size else "fine"
 
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     with Pool(work, memory=resident + 2**25, timeout=60) as pool:
@@ -108,7 +117,7 @@ def test_a_task_past_the_memory_limit_is_stopped():
 def test_a_worker_that_leaks_is_replaced(monkeypatch):
     monkeypatch.setattr(workers, "MAX_GROWTH", 2**24)
     leaked = []
-    with Pool(lambda size: leaked.append(b"x" * size) or os.getpid()) as pool:
+    with Pool(lambda size: leaked.append(new_pages(size)) or os.getpid()) as pool:
         first, leaking, last = results(pool, [0, 2**26, 0])
     assert first == leaking != last
 
