@@ -66,7 +66,8 @@ def test_a_view_in_between():
 def test_a_constant():
     matcher = matcher_of(lambda x, y: x.sum(0, keepdim=True) * y)
     text = notes(lambda x, y: x.sum(1, keepdim=True) * y, matcher)
-    assert "an argument is 1, and the pattern has 0" in text
+    # Newer matchers compare dimensions apart from other constants.
+    assert "an argument is 1, and the pattern has 0" in text or "along other dimensions" in text
 
 
 @pytest.mark.parametrize("pair", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])

@@ -8,7 +8,6 @@ import vkpass
 from tests.fuzzing import subjects as s
 from tests.fuzzing.subjects import failures, fuzz_centre, program_of, statements
 from tests.rewriting import add_dead_clone, randn, retarget
-from vkpass.checks.workers import fork_is_safe
 from vkpass.results import progress
 
 aten = torch.ops.aten
@@ -167,7 +166,6 @@ def test_a_pre_grad_pass_sees_torch_functions_and_methods():
     assert ".softmax(" in program_of(failures(report)[0])
 
 
-@pytest.mark.skipif(not fork_is_safe(), reason="takes the same path as a search on a GPU")
 def test_gradients_are_searched_too():
     def drop_alpha(graph):
         for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):

@@ -42,7 +42,8 @@ def reinplace(module: torch.fx.GraphModule):
 
 
 def decompose_triton(graph):
-    _post_grad.decompose_triton_kernel_wrapper_functional(graph)
+    renamed = getattr(_post_grad, "decompose_user_kernel_wrapper_functional", None)
+    (renamed or _post_grad.decompose_triton_kernel_wrapper_functional)(graph)
 
 
 def decompose_auto_functionalized(graph):

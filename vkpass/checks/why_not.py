@@ -30,6 +30,7 @@ _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _MATCHERS_WORDS = {
     "function_mismatch": "it has another number of arguments than the pattern",
     "args_structure": "its arguments are laid out differently from the pattern's",
+    "canonical_dims": "it works along other dimensions than the pattern",
     "undeclared_kwarg": "it has a keyword argument that the pattern does not name",
     "expected_meta": "its result has another shape, dtype or device than the pattern's",
     "kwarg mismatch": "the pattern uses one input twice, and the graph has two values there",

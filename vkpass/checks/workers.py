@@ -68,13 +68,21 @@ class Outcome(Generic[Task, Result]):
 
 
 def fork_is_safe() -> bool:
-    """False where a forked worker could not use the GPU, or might not be able to run autograd.
+    """False where a worker forked now could not use the GPU, or could not run autograd.
 
     Such a worker can still run inference on the CPU. This does not initialise CUDA.
     """
     import torch
 
-    return sys.platform == "linux" and torch.cuda.device_count() == 0
+    def differentiate(_: None) -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device="cpu", requires_grad=True).backward()
+
+    if sys.platform != "linux" or torch.cuda.device_count():
+        return False
+    # Some builds refuse once this process has used autograd, even with no GPU.
+    with Pool(differentiate) as pool:
+        return all(outcome.result is None for outcome in pool.run([None]))
 
 
 class Pool(Generic[Task, Result]):

@@ -1,5 +1,6 @@
 """Inductor settings given by name, as a suite file or a flag gives them."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -9,19 +10,27 @@ from vkpass.compat import private
 from vkpass.results import UsageError
 
 
+def current_settings() -> dict[str, Any]:
+    config = private("torch._inductor.config")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # reading a deprecated one is no use of it
+        return {name: getattr(config, name) for name in private("torch._inductor.config:_config")}
+
+
 @contextmanager
 def inductor_settings(settings: Mapping[str, Any]) -> Iterator[None]:
     """Apply `settings`. On exit, also undo any change that the block made to the others."""
     config = private("torch._inductor.config")
-    previous = {name: getattr(config, name) for name in private("torch._inductor.config:_config")}
+    previous = current_settings()
     wanted = dict(_checked(settings, previous, ""))
     try:
         for name, value in wanted.items():
             setattr(config, name, value)
         yield
     finally:
+        now = current_settings()
         for name, value in previous.items():
-            if getattr(config, name) is not value:
+            if now[name] is not value:
                 setattr(config, name, value)
 
 

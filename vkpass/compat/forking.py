@@ -6,7 +6,7 @@ import sys
 from vkpass.compat import private
 
 NO_AUTOGRAD_AFTER_FORK = "autograd's threading in combination with fork"
-"""What torch says in a forked process, on a machine with a GPU, once the parent has used it."""
+"""What torch says in a forked process, in some builds, once the parent has used autograd."""
 
 
 def prepare_worker() -> None:

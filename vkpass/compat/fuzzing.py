@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from vkpass.compat import inductor, optional, patched, private
+from vkpass.compat.case_settings import current_settings
 from vkpass.compat.core import schema_of
 
 
@@ -39,10 +40,10 @@ def compile_without_dynamo(
 
 def changed_inductor_settings() -> dict[str, Any]:
     """The settings that differ from their defaults and can be written as literals."""
-    changed = {}
+    changed, current = {}, current_settings()
     for name, entry in sorted(inductor.config._config.items()):
         if entry.alias is None and not name.startswith("_"):
-            value = inductor.config.__getattr__(name)
+            value = current[name]
             if is_literal(value) and value != entry.default:
                 changed[name] = value
     return changed

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -31,9 +32,9 @@ Request = tuple[Program, Collection[str]]
 
 
 def start_method(job: Job, tensors: Iterable[torch.Tensor]) -> Start:
-    """A forked process can use no GPU and, on a machine that has one, perhaps no autograd."""
+    """A forked process can use no GPU, and perhaps no autograd."""
     simple = all(tensor.is_cpu or tensor.is_meta for tensor in tensors) and not job.backward
-    can_fork = fork_is_safe() or (simple and torch.cuda.device_count() > 0)
+    can_fork = (simple and sys.platform == "linux") or fork_is_safe()
     return "fork" if can_fork else "inline"
 
 

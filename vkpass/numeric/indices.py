@@ -21,7 +21,7 @@ _DATA_ARGUMENTS = frozenset(
 # On a CPU these raise for an index that is out of range.
 _INDEXING = re.compile(
     "embedding|gather|nll_loss(2d)?_(forward|backward)"
-    "|(index|scatter)(_add|_copy|_put|_reduce|_select)?_?"
+    "|(index|scatter)(_add|_copy|_fill|_put|_reduce|_select)?_?"
 )
 _INDEX_ARGUMENTS = ("index", "indices", "target")
 # Which of two writes to one index wins is undefined.

@@ -39,7 +39,8 @@ _PASSED = ("self", "a", "other", "tensors")
 _MIRRORING = ("abs", "neg")
 _SHIFTING = {"add": 1, "sub": -1}
 _ALONG_A_DIM = ("gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add")
-_WRAPPING = ("index", "index_put")
+_ALONG_A_DIM_WRAPPING = ("index_fill",)
+_WRAPPING = ("index", "index_put", *_ALONG_A_DIM_WRAPPING)
 _LARGEST_FLOAT = 1e4  # beyond it a threshold guards against overflow
 _TIE = 1
 _LONGEST_LIST = 8
@@ -166,8 +167,8 @@ def _indexed(name: str, bound: Mapping[str, Any]) -> Iterator[tuple[Tensor, int]
     table: Any = bound.get("self")
     if name == "embedding":
         yield bound["indices"], len(bound["weight"])
-    elif name in _ALONG_A_DIM and table.dim():
-        yield bound["index"], table.shape[bound["dim"]]
+    elif name in (*_ALONG_A_DIM, *_ALONG_A_DIM_WRAPPING):
+        yield bound["index"], table.shape[bound["dim"]] if table.dim() else 1
     elif name in _WRAPPING:
         for index, extent in zip(bound["indices"], table.shape, strict=False):
             if index is not None and index.element_size() == 1:

@@ -56,8 +56,9 @@ def test_strides_count_only_if_the_compiled_result_keeps_them():
     step = step_named(restored.report, "transposing")
     assert step.verdict == "tested" and "the compiled result is as before" in step.notes[0]
     with config.patch(joint_custom_post_pass=transposing), vkpass.watch() as kept:
-        assert not torch.compile(wave)(*waves()).is_contiguous()
-    assert step_named(kept.report, "transposing").findings[0].kind == "strides"
+        shows = not torch.compile(wave)(*waves()).is_contiguous()
+    assert shows or torch.__version__ >= "2.15"  # which restores the strides here too
+    assert [f.kind for f in step_named(kept.report, "transposing").findings] == ["strides"] * shows
 
 
 def test_an_alias_that_a_later_pass_copies_again_is_no_refutation():
