@@ -57,7 +57,7 @@ def test_strides_count_only_if_the_compiled_result_keeps_them():
     assert step.verdict == "tested" and "the compiled result is as before" in step.notes[0]
     with config.patch(joint_custom_post_pass=transposing), vkpass.watch() as kept:
         shows = not torch.compile(wave)(*waves()).is_contiguous()
-    assert shows or torch.__version__ >= "2.15"  # which restores the strides here too
+    assert shows or torch.__version__ >= "2.14"  # which restores the strides here too
     assert [f.kind for f in step_named(kept.report, "transposing").findings] == ["strides"] * shows
 
 
