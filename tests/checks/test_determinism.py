@@ -96,9 +96,7 @@ def rows_for(device):
 
 def test_float_atomics_are_refuted_by_name(device):
     x = torch.randn(rows_for(device), 16, device=device)
-    finding = only_finding(
-        vkpass.check_determinism(lambda x: column_sums(x * 2).exp2(), (x / 256,))
-    )
+    finding = only_finding(vkpass.check_determinism(lambda x: column_sums(x * 2).neg(), (x,)))
     assert (finding.kind, finding.node) == ("nondeterminism", "Triton kernel column_sums_kernel")
     assert "column_sums_kernel[" in finding.source
 
