@@ -7,6 +7,7 @@ import os
 import statistics
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -14,13 +15,13 @@ from torch._inductor import config
 from torch._inductor.utils import fresh_cache
 
 import vkpass
-from vkpass.capture import registry
+from vkpass.fuzzing import search
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.cases import load_cases
+from tools.bench_verify import PLAIN_MODELS, commute_products
 
 PROGRAMS = 100
-MODELS = {"silu-mul": "fuse-act-quant", "fused-add-rms-norm": "fuse-norm-quant"}
 TIMED_CASES = ("addmm_unfuse_drops_scalars", "dead_code_sweep_drops_write")
 
 
@@ -38,15 +39,21 @@ def compile_cold(build, graph_pass):
         torch.compile(model, fullgraph=True)(*args)
 
 
-def speed(name, build, graph_pass):
+def seconds_each(build, graph_pass, stage):
+    options = {"stage": stage, "programs": PROGRAMS, "keep_going": True}
+    seconds, report = cpu_seconds(vkpass.fuzz, *build(), [graph_pass], **options)
+    return seconds / report.figures["valid"]
+
+
+def speed(name, build, graph_pass, stage):
+    """For a search's first programs, which run every hard input, and for its later ones."""
     compile_cold(build, graph_pass)  # the first compile of a process also loads the compiler
-    compiling = cpu_seconds(compile_cold, build, graph_pass)[0]
-    options = {"stage": "post_grad", "programs": PROGRAMS, "keep_going": True}
-    searching, report = cpu_seconds(vkpass.fuzz, *build(), [graph_pass], **options)
-    valid, fired = report.figures["valid"], report.figures["fired"]
-    each = searching / valid
-    print(f"{name}: {compiling / each:.0f} programs per compile", file=sys.stderr)
-    return name, valid, fired, f"{each:.3f}", f"{compiling:.2f}", f"{compiling / each:.0f}"
+    vkpass.fuzz(*build(), [graph_pass], stage=stage, programs=1)
+    compiling = statistics.median(cpu_seconds(compile_cold, build, graph_pass)[0] for _ in range(3))
+    first = seconds_each(build, graph_pass, stage)
+    with mock.patch.object(search, "_THOROUGH_PROGRAMS", 0):
+        later = seconds_each(build, graph_pass, stage)
+    return name, stage, f"{compiling:.2f}", round(compiling / first), round(compiling / later)
 
 
 def reproducer(name, case):
@@ -62,11 +69,9 @@ def reproducer(name, case):
 def main():
     torch.set_num_threads(1)
     cases = {n: case for n, case in load_cases("passes").items() if hasattr(case, "build_benign")}
-    rows = [speed(name, cases[name].build_benign, cases[name].sound) for name in TIMED_CASES]
-    for model, name in MODELS.items():
-        graph_pass = registry.load("vkpass.passes", name)()
-        rows.append(speed(model, registry.load("vkpass.models", model), graph_pass))
-    headers = ["model", "programs", "fired", "each, s", "cold compile, s", "programs per compile"]
+    rows = [speed(m.__name__, m, commute_products, "aten") for m in PLAIN_MODELS]
+    rows += [speed(n, cases[n].build_benign, cases[n].sound, "post_grad") for n in TIMED_CASES]
+    headers = ["model", "stage", "cold compile, s", "first programs per compile", "later ones"]
     print(tabulate(rows, headers), end="\n\n", flush=True)
     if "--speed-only" not in sys.argv:
         rows = [reproducer(name, case) for name, case in cases.items()]

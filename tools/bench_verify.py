@@ -59,6 +59,7 @@ def commute_products(graph):
             node.args = node.args[::-1]
 
 
+PLAIN_MODELS = (silu_mul, add_rms_norm, rotary)
 SHIPPED = {
     "silu-mul": "fuse-act-quant",
     "fused-add-rms-norm": "fuse-norm-quant",
@@ -99,7 +100,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", "dynamo_pgo force disabled")
-    plain = [measure(m.__name__, m, commute_products) for m in (silu_mul, add_rms_norm, rotary)]
+    plain = [measure(m.__name__, m, commute_products) for m in PLAIN_MODELS]
     shipped = [
         measure(model, registry.load("vkpass.models", model), registry.load("vkpass.passes", p)())
         for model, p in SHIPPED.items()
