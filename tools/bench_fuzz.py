@@ -7,7 +7,6 @@ import os
 import statistics
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -15,13 +14,13 @@ from torch._inductor import config
 from torch._inductor.utils import fresh_cache
 
 import vkpass
-from vkpass.fuzzing import search
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.cases import load_cases
 from tools.bench_verify import PLAIN_MODELS, commute_products
 
-PROGRAMS = 100
+LEAST_RATIO = 20
+STAGES = ("aten", "post_grad")
 TIMED_CASES = ("addmm_unfuse_drops_scalars", "dead_code_sweep_drops_write")
 
 
@@ -39,21 +38,20 @@ def compile_cold(build, graph_pass):
         torch.compile(model, fullgraph=True)(*args)
 
 
-def seconds_each(build, graph_pass, stage):
-    options = {"stage": stage, "programs": PROGRAMS, "keep_going": True}
+def programs_per_compile(build, graph_pass, stage):
+    """A whole default search, with its start-up, between two pairs of compiles."""
+    compiles = [cpu_seconds(compile_cold, build, graph_pass)[0] for _ in range(2)]
+    options = {"stage": stage, "keep_going": True}
     seconds, report = cpu_seconds(vkpass.fuzz, *build(), [graph_pass], **options)
-    return seconds / report.figures["valid"]
+    compiles += [cpu_seconds(compile_cold, build, graph_pass)[0] for _ in range(2)]
+    return statistics.median(compiles), seconds / report.figures["valid"]
 
 
 def speed(name, build, graph_pass, stage):
-    """For a search's first programs, which run every hard input, and for its later ones."""
     compile_cold(build, graph_pass)  # the first compile of a process also loads the compiler
     vkpass.fuzz(*build(), [graph_pass], stage=stage, programs=1)
-    compiling = statistics.median(cpu_seconds(compile_cold, build, graph_pass)[0] for _ in range(3))
-    first = seconds_each(build, graph_pass, stage)
-    with mock.patch.object(search, "_THOROUGH_PROGRAMS", 0):
-        later = seconds_each(build, graph_pass, stage)
-    return name, stage, f"{compiling:.2f}", round(compiling / first), round(compiling / later)
+    compiling, judging = programs_per_compile(build, graph_pass, stage)
+    return name, stage, compiling, judging * 1000, compiling / judging
 
 
 def reproducer(name, case):
@@ -69,10 +67,10 @@ def reproducer(name, case):
 def main():
     torch.set_num_threads(1)
     cases = {n: case for n, case in load_cases("passes").items() if hasattr(case, "build_benign")}
-    rows = [speed(m.__name__, m, commute_products, "aten") for m in PLAIN_MODELS]
+    rows = [speed(m.__name__, m, commute_products, s) for s in STAGES for m in PLAIN_MODELS]
     rows += [speed(n, cases[n].build_benign, cases[n].sound, "post_grad") for n in TIMED_CASES]
-    headers = ["model", "stage", "cold compile, s", "first programs per compile", "later ones"]
-    print(tabulate(rows, headers), end="\n\n", flush=True)
+    headers = ["model", "stage", "cold compile, s", "one program, ms", "programs per compile"]
+    print(tabulate(rows, headers, floatfmt=("", "", ".2f", ".0f", ".1f")), end="\n\n", flush=True)
     if "--speed-only" not in sys.argv:
         rows = [reproducer(name, case) for name, case in cases.items()]
         print(tabulate(rows, ["case", "programs tried", "ops in the reproducer"]))

@@ -13,6 +13,10 @@ NewStorage = Callable[[list[Tensor]], Tensor]
 """Gets the tensors that share one storage. Returns a flat tensor to hold their copies."""
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CLONED_BIT_FOR_BIT = frozenset(
+    {*_WORDS.values(), torch.bfloat16, torch.float16, torch.float32, torch.float64}
+)
+_CONTAINERS = (list, tuple, dict)
 
 
 def is_plain(value: Any) -> bool:
@@ -31,10 +35,12 @@ def is_packed(dtype: torch.dtype) -> bool:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in nested tuples, lists and dicts."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    if not isinstance(value, _CONTAINERS):
+        value = (value,)
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, _CONTAINERS) and item:
             yield from tensors_in(item)
 
 
@@ -65,6 +71,8 @@ def cloned_storage(group: list[Tensor]) -> Tensor:
 
 def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage) -> list[Any]:
     """Copies of the tensors among `values`, as autograd leaves. The rest pass through."""
+    if new_storage is cloned_storage and _each_fills_a_storage(values):
+        return [dress_like(value.detach().clone(), value) for value in values]
     with torch.no_grad():
         flats = {key: new_storage(group) for key, group in by_storage(values).items()}
         copies: dict[int, Tensor] = {}
@@ -78,18 +86,32 @@ def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage)
     return [copies.get(id(value), value) for value in values]
 
 
+def _each_fills_a_storage(values: Sequence[Any]) -> bool:
+    """The usual case, in which `clone` keeps everything and is several times quicker."""
+    for value in values:
+        ordinary = type(value) in (Tensor, torch.nn.Parameter) and is_plain(value)
+        if not (ordinary and value.dtype in _CLONED_BIT_FOR_BIT and value.is_contiguous()):
+            return False
+        if value.is_neg() or not 0 < value.nbytes == value.untyped_storage().nbytes():
+            return False
+    return len(set(map(storage_id, values))) == len(values)
+
+
 def dress_like(data: Tensor, original: Tensor) -> Tensor:
     """Give `data` what Dynamo guards on besides layout."""
     if isinstance(original, torch.nn.Parameter):
         data = torch.nn.Parameter(data, requires_grad=original.requires_grad)
     elif original.requires_grad:
         data.requires_grad_()
-    vars(data).update(dynamic_marks(original))
+    if vars(original):
+        vars(data).update(dynamic_marks(original))
     return data
 
 
 def as_words(tensor: Tensor) -> Tensor:
     """The bits of each element, as integers."""
+    if tensor.dtype in _CLONED_BIT_FOR_BIT and not tensor.is_neg():
+        return tensor.view(_WORDS[tensor.element_size()])
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())

@@ -32,6 +32,8 @@ class Judge:
     """Compare gradients too: for a graph that autograd has not been through yet."""
     guards_are_checked: bool = False
     """True in a real compile, where Dynamo checks a guard that a pass adds."""
+    proofs: bool = True
+    """Without the prover, every change runs every trial."""
     inherited: list[Finding] = field(default_factory=list)
 
     def __call__(self, edit: Edit, example: Example) -> Step:
@@ -61,7 +63,7 @@ class Judge:
         new_guards = () if self.guards_are_checked else edit.new_guards
         internal = [*self.settings.internal_outputs, *_internal_outputs(before)]
         settings = replace(self.settings, new_guards=new_guards, internal_outputs=internal)
-        proved = self._prove(step, edit, example)
+        proved = self.proofs and self._prove(step, edit, example)
         step.verdict = Verdict.PROVED if proved else Verdict.TESTED
         if example.has_data:
             wanted = [name for name in settings.trials if not proved or name in FEW_TRIALS]

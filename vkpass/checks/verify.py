@@ -76,9 +76,21 @@ def verify(
     return report
 
 
-def judge_capture(report: Report, capture: Capture, settings: Settings, stage: str) -> None:
-    """Add a step for each edit, and the comparison with the uncompiled model."""
-    judge = Judge(settings, differentiate=capture.backward and stage == "pre_grad")
+def judge_capture(
+    report: Report,
+    capture: Capture,
+    settings: Settings,
+    stage: str,
+    *,
+    proofs: bool = True,
+    final: bool = True,
+) -> None:
+    """Add a step for each edit, and the comparison with the uncompiled model.
+
+    Without `final`, that comparison leaves out the graphs that the last pass made.
+    """
+    differentiate = capture.backward and stage == "pre_grad"
+    judge = Judge(settings, differentiate=differentiate, proofs=proofs)
     work = [
         pair
         for graph in capture.graphs
@@ -96,7 +108,7 @@ def judge_capture(report: Report, capture: Capture, settings: Settings, stage: s
     else:
         announce("comparing with the uncompiled model", len(work), len(work))
         # After a refuted step, the final graph would only show the same fault again.
-        final = report.verdict != Verdict.REFUTED and any(edit.fired for edit, _ in work)
+        final &= report.verdict != Verdict.REFUTED and any(edit.fired for edit, _ in work)
         report.findings += compare_with_model(capture, settings, stage=stage, final=final)
     # A graph may hand unwritten memory to the next one, so only the whole model's counts.
     seen = [finding.message for finding in report.findings]

@@ -11,7 +11,7 @@ from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.laboratory import Laboratory
 from vkpass.fuzzing.preconditions import Preconditions
 from vkpass.fuzzing.printing import annotated_source
-from vkpass.fuzzing.probing import Confirmation, Fault, faults_of
+from vkpass.fuzzing.probing import Confirmation, Fault, Method, faults_of
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.reproducers import write_reproducer
 from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, SIZES
@@ -107,10 +107,10 @@ class Shrinker:
         announce(f"shrinking: {len(program.calls)} calls", self._spent, self._budget)
         ran = None
         if self._fault.kind in FATAL:  # the process that could tell the values will not live
-            untouched = self._lab.probe(program, (GIVEN,), with_passes=False)
+            untouched = self._lab.probe(program, Method((GIVEN,), with_passes=False))
             if isinstance(untouched, Failure) or (ran := untouched.program) is None:
                 return None
-        result = self._lab.probe(program, self._trials)
+        result = self._lab.probe(program, Method(self._trials))
         self._spent += isinstance(result, Failure) or result.program is not None
         if isinstance(result, Failure):
             return ran if result.kind == self._fault.kind else None

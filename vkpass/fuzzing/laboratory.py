@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -16,19 +16,26 @@ import torch
 from vkpass.checks.verify import verify
 from vkpass.checks.workers import Failure, Pool, Start, fork_is_safe
 from vkpass.fuzzing.job import Job
-from vkpass.fuzzing.probing import Canary, Confirmation, Probe, add_dead_node, confirm, probe
+from vkpass.fuzzing.probing import (
+    Canary,
+    Confirmation,
+    Method,
+    Probe,
+    add_dead_node,
+    confirm,
+    probe,
+)
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.transport import pack, unpack
-from vkpass.numeric.recipes import ALL_TRIALS
 from vkpass.results import Kind, progress
 
 DEFAULT_TIMEOUT = 60.0
 
 _TAINTED = "an earlier program changed the state of an op"
 _SHORTEST_TIMEOUT = 2.0
+_IN_FULL = Method()
 
-Request = tuple[Program, Collection[str]]
-"""A program, and the trials to run it on."""
+Request = tuple[Program, Method]
 
 
 def start_method(job: Job, tensors: Iterable[torch.Tensor]) -> Start:
@@ -97,7 +104,7 @@ class Laboratory:
 
     def probes(self, requests: Iterable[Request]) -> Iterator[Probe | Failure]:
         """In the order of `requests`, however many workers there are."""
-        tasks = (pack((replace(program, values={}), trials, True)) for program, trials in requests)
+        tasks = (pack((replace(program, values={}), method)) for program, method in requests)
         early, due = {}, 0
         for outcome in self._pool.run(tasks):
             early[outcome.index] = self._received(outcome.task, outcome.result)
@@ -105,10 +112,8 @@ class Laboratory:
                 yield early.pop(due)
                 due += 1
 
-    def probe(
-        self, program: Program, trials: Collection[str] = ALL_TRIALS, *, with_passes: bool = True
-    ) -> Probe | Failure:
-        return self._attempt(pack((replace(program, values={}), trials, with_passes)))
+    def probe(self, program: Program, method: Method = _IN_FULL) -> Probe | Failure:
+        return self._attempt(pack((replace(program, values={}), method)))
 
     def confirm(self, program: Program) -> Confirmation | Failure | None:
         """In a process where no other program has run, as neither has in the user's test."""

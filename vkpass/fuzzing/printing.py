@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.capture.example import describe
+from vkpass.compat.tracing import lazy_module
 from vkpass.fuzzing.program import Call, Program, Ref, callee, is_kernel, map_refs
 
 FILE = "<program>"
@@ -112,7 +113,7 @@ def module_of(program: Program) -> GraphModule:
             nodes[name] = graph.call_function(operator.getitem, (node, position)) if item else node
     outputs = tuple(nodes[name] for name in program.outputs)
     graph.output(outputs[0] if len(outputs) == 1 else outputs)
-    return GraphModule({}, graph)
+    return lazy_module({}, graph)
 
 
 def call_behind(node: Node) -> int | None:

@@ -2,16 +2,18 @@
 
 import operator
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 
 from vkpass.capture.tensors import by_storage, same_bits
 from vkpass.checks.trace import captured
 from vkpass.checks.verify import judge_capture, verify
+from vkpass.compat.abridged import aot_abridged
 from vkpass.compat.fuzzing import compile_without_dynamo
 from vkpass.fuzzing.coverage import Line, TracedPass
 from vkpass.fuzzing.job import Job
@@ -35,6 +37,17 @@ class Fault:
     raised_at: str | None = None
 
 
+@dataclass(frozen=True)
+class Method:
+    """How a program is probed."""
+
+    trials: Collection[str] = ALL_TRIALS
+    with_passes: bool = True
+    proofs: bool = True
+    abridged: bool = False
+    """Try the abridged AOTAutograd first."""
+
+
 @dataclass
 class Probe:
     program: Program | None = None
@@ -42,10 +55,16 @@ class Probe:
     why_invalid: str = ""
     judged: list[str] = field(default_factory=list)
     """The steps that fired and got a verdict."""
+    proved: bool = False
+    """Some step was."""
     undecided: bool = False
     faults: list[Fault] = field(default_factory=list)
     reached: set[Any] = field(default_factory=set)
     """The lines of the passes, and the ops that they added and removed."""
+    abridged: bool = False
+    """The abridged AOTAutograd gave this result."""
+    graphs: int = 0
+    """A hash of the graphs before and after each pass."""
 
 
 @dataclass
@@ -67,24 +86,36 @@ def faults_of(report: Report) -> dict[Fault, tuple[Step, Any]]:
     return found
 
 
-def probe(
-    job: Job, program: Program, trials: Collection[str] = ALL_TRIALS, with_passes: bool = True
-) -> Probe:
+def probe(job: Job, program: Program, method: Method) -> Probe:
     """The quick judgement, which guides the search and the shrinker, and is never reported."""
-    lines: set[Line] = set()
-    passes = [TracedPass.of(member, lines) for member in job.passes if with_passes]
     try:
         program = run(program, job.declarations)
         if program.changes and not program.reads_an_input:
             raise Invalid("no call that reads an input is left")
-        report = _judged(job, program, passes, trials)
-    except (Invalid, UsageError, Undecidable) as error:
+    except Invalid as error:
+        return Probe(why_invalid=str(error))
+    if method.abridged and _can_skip_dynamo(job, program):
+        with suppress(Exception), aot_abridged():
+            result = _probe(job, program, method)
+            if result.program and not (result.faults or result.undecided):
+                return replace(result, abridged=True)
+    return _probe(job, program, replace(method, abridged=False))
+
+
+def _probe(job: Job, program: Program, method: Method) -> Probe:
+    lines: set[Line] = set()
+    passes = [TracedPass.of(member, lines) for member in job.passes if method.with_passes]
+    try:
+        report = _judged(job, program, passes, method)
+    except (UsageError, Undecidable) as error:
         return Probe(why_invalid=str(error))
     if reasons := [finding.message for finding in report.findings if finding.verdict]:
         return Probe(why_invalid=reasons[0])
     result = Probe(faults=list(faults_of(report)), reached=set(lines))
+    result.graphs = hash(tuple(_outline(m) for s in report.steps for m in (s.before, s.after) if m))
     touched = set()
     for step in report.steps:
+        result.proved |= step.verdict == Verdict.PROVED
         result.undecided |= step.verdict == Verdict.UNKNOWN
         if step.verdict not in (Verdict.UNCHANGED, Verdict.UNKNOWN):
             result.judged.append(step.name)
@@ -96,7 +127,7 @@ def probe(
     return result
 
 
-def _judged(job: Job, program: Program, passes: list[Any], trials: Collection[str]) -> Report:
+def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Report:
     options = job.options_for(program)
     inputs = {"donated": tuple(options["donated"]), "domains": options["domains"]}
     declarations: Declarations = replace(job.declarations, **inputs)
@@ -109,9 +140,10 @@ def _judged(job: Job, program: Program, passes: list[Any], trials: Collection[st
     ) as graphs:
         for edit in (edit for graph in graphs.graphs for edit in graph.history.edits):
             edit.matchers = []  # explaining why a pattern did not match costs more than the rest
-        judge_capture(
-            report, graphs, Settings(job.exact, job.seed, declarations, trials), job.stage
-        )
+        settings = Settings(job.exact, job.seed, declarations, method.trials)
+        # With nothing but the one graph between a caller and a pass, its steps have said it all.
+        bare = not job.backward and (method.abridged or job.stage in ("aten", "functional"))
+        judge_capture(report, graphs, settings, job.stage, proofs=method.proofs, final=not bare)
     return report
 
 
@@ -122,6 +154,10 @@ def _can_skip_dynamo(job: Job, program: Program) -> bool:
     tensors = all(isinstance(program.values[name], Tensor) for name in program.outputs)
     static_inference = not (program.dynamic or job.backward)
     return job.stage == "post_grad" and static_inference and plain and apart and tensors
+
+
+def _outline(module: GraphModule) -> tuple[str, ...]:
+    return tuple(f"{node.target} {node.args} {node.kwargs}" for node in module.graph.nodes)
 
 
 def _touched_calls(step: Step) -> set[int]:

@@ -13,7 +13,7 @@ from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.laboratory import Laboratory, Request
 from vkpass.fuzzing.preconditions import Preconditions
 from vkpass.fuzzing.printing import annotated_source
-from vkpass.fuzzing.probing import Fault, Probe
+from vkpass.fuzzing.probing import Fault, Method, Probe
 from vkpass.fuzzing.program import Program
 from vkpass.numeric.recipes import AIMED_TRIALS, ALL_TRIALS, FEW_TRIALS, GIVEN
 from vkpass.results import Counterexample, Finding, Kind, Verdict
@@ -60,6 +60,7 @@ class Search:
     def __init__(self, job: Job, lab: Laboratory, budget: Budget, results: Results) -> None:
         self._job, self._lab, self._budget, self._results = job, lab, budget, results
         self._confirmations: Counter[Fault] = Counter()
+        self._abridged, self._proofs = True, False
 
     def run(self, programs: Sequence[Program]) -> None:
         self._preconditions = Preconditions(programs)
@@ -97,18 +98,24 @@ class Search:
             if len(program.calls) > origins.SMALL:
                 waiting += origins.neighbourhoods(program)
                 continue
-            # A second run takes the other branch of any cache in a pass.
-            if isinstance(again := self._lab.probe(program, (GIVEN,)), Probe):
-                result.reached |= again.reached
+            # A second run takes the other branch of any cache in a pass. It also shows whether
+            # the abridged AOTAutograd will do for these passes, settings and version of torch.
+            again = self._lab.probe(program, Method((GIVEN,), abridged=self._abridged))
+            again = again if isinstance(again, Probe) else Probe()
+            result.reached |= again.reached
+            self._abridged = again.abridged and again.graphs == result.graphs
+            # A proof only saves trials, and one that fails here will mostly fail nearby too.
+            self._proofs |= result.proved
             yield program, result
 
     def _request(self, program: Program, number: int) -> Request:
         """Later programs get two kinds of hard input each, in turn."""
-        if number < _THOROUGH_PROGRAMS:
-            return program, ALL_TRIALS
-        always = (*FEW_TRIALS, *AIMED_TRIALS)
-        others = [name for name in ALL_TRIALS if name not in always]
-        return program, (*always, *(others[(2 * number + i) % len(others)] for i in (0, 1)))
+        trials = ALL_TRIALS
+        if number >= _THOROUGH_PROGRAMS:
+            always = (*FEW_TRIALS, *AIMED_TRIALS)
+            others = [name for name in ALL_TRIALS if name not in always]
+            trials = (*always, *(others[(2 * number + i) % len(others)] for i in (0, 1)))
+        return program, Method(trials, proofs=self._proofs, abridged=self._abridged)
 
     def _is_over(self) -> bool:
         budget, figures = self._budget, self._results.figures
@@ -147,7 +154,7 @@ class Search:
             self._warn(failure.kind, f"vkpass failed on a program: {failure.message}", program)
             self._results.warnings[failure.kind].detail = failure.stack
             return None
-        untouched = self._lab.probe(program, with_passes=False)
+        untouched = self._lab.probe(program, Method(with_passes=False))
         if isinstance(untouched, Failure):
             message = f"a program was left out, as before any pass {untouched.message}"
             self._warn(untouched.kind, message, program)

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,12 +46,38 @@ def activations(example: Example) -> list[int]:
     return floats
 
 
+@dataclass(frozen=True)
+class _Scale:
+    typical: float | None
+    """The median size of the values, if any has a size that says something."""
+    positive: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Scale":
+        flat = _without_repeats(tensor).flatten()
+        sample = flat[:: 1 + flat.numel() // _SAMPLE]
+        sample = sample.abs() if sample.is_complex() else sample.double()
+        sizes = sample.abs()
+        sizes = sizes[(sizes != 0) & (sizes < _LARGEST_TYPICAL)]
+        if not sizes.numel():
+            return cls(None, False)
+        return cls(float(sizes.median()), bool((sample > 0).all()))
+
+
 class Drawer:
     """One seeded draw. Each method returns new values for every input."""
 
     def __init__(self, example: Example, seed: int) -> None:
         self._example, self._seed = example, seed
+        self._focus = cache(lambda: activations(example))
+        self._scale = cache(lambda position: _Scale.of(example.values[position]))
         self._generators: dict[torch.device, torch.Generator] = {}
+
+    def reseeded(self, seed: int) -> "Drawer":
+        """Another draw, which need not measure the example again."""
+        other = copy(self)
+        other._seed, other._generators = seed, {}
+        return other
 
     def _generator(self, tensor: Tensor) -> torch.Generator:
         if tensor.device not in self._generators:
@@ -81,8 +110,7 @@ class Drawer:
         values: list[Any] | None = None,
     ) -> list[Any]:
         """The `special` floats get NaN and infinity. Without `roles`, integers are kept."""
-        example = self._example
-        focus = activations(example)
+        example, focus = self._example, self._focus()
 
         def draw(position: int, target: Tensor) -> Tensor | None:
             generator = self._generator(target)
@@ -104,7 +132,7 @@ class Drawer:
             if recipe.activations and position in focus:
                 drawn = recipe.activations(self._noise(target), generator)
             else:
-                drawn = self._like(example.values[position], target, recipe.any_sign)
+                drawn = self._like(self._scale(position), target, recipe.any_sign)
                 if recipe.exact_scales:
                     drawn = drawn.sign() * drawn.abs().log2().round().exp2()
             if target.is_complex():
@@ -128,16 +156,13 @@ class Drawer:
 
         return self._fill(values, draw)
 
-    def _like(self, original: Tensor, target: Tensor, any_sign: bool) -> Tensor:
-        flat = _without_repeats(original.detach()).flatten()
-        sample = flat[:: 1 + len(flat) // _SAMPLE]
-        sample = sample.abs() if sample.is_complex() else sample.double()
-        sizes = sample.abs()[(sample != 0) & (sample.abs() < _LARGEST_TYPICAL)]
-        scale = float(sizes.median()) if len(sizes) else 1.0
+    def _like(self, scale: _Scale, target: Tensor, any_sign: bool) -> Tensor:
         noise = self._noise(target)
-        if not any_sign and len(sizes) and bool((sample > 0).all()):
-            return (noise * 0.4).exp() * scale
-        return noise * (scale * 1.5 if len(sizes) else 1.0)  # the median of |randn| is 0.67
+        if scale.typical is None:
+            return noise
+        if scale.positive and not any_sign:
+            return noise.mul_(0.4).exp_().mul_(scale.typical)
+        return noise.mul_(scale.typical * 1.5)  # the median of |randn| is 0.67
 
     def _uniform(self, target: Tensor) -> Tensor:
         generator = self._generator(target)
@@ -267,6 +292,8 @@ def resized(example: Example, assignment: Assignment) -> list[Any] | None:
 
 def _without_repeats(tensor: Tensor) -> Tensor:
     """An expanded tensor takes writes only through one of its repeats."""
+    if all(tensor.stride()):
+        return tensor.detach()
     return tensor.detach()[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
 
 

@@ -20,6 +20,7 @@ from vkpass.numeric.indices import IntegerRoles
 from vkpass.numeric.landmarks import Landmarks
 from vkpass.numeric.metrics import Fault, as_real
 from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, REDRAWN, SIZES
+from vkpass.numeric.shortcut import Shortcut
 from vkpass.numeric.subjects import Subject, random_state_kept
 from vkpass.numeric.trials import Trial, trials
 from vkpass.numeric.weighing import Weigher
@@ -83,9 +84,16 @@ class _Examination:
         example, settings, evidence = self.pair.example, self.settings, self.evidence
         learnt = self._roles, self._landmarks
         wanted = trials(example, settings.trials, settings.seed, *learnt, settings.new_guards)
+        shortcut = None
         for number, trial in enumerate(wanted):
-            duel = self._duel(trial, 0, POISONS[number % 2])
+            values = trial.draw(0)
+            if shortcut and not trial.resized and shortcut.agrees(values):
+                evidence.runs.append(trial.name)
+                continue
+            duel = self._duel(trial, values, 0, POISONS[number % 2])
             going_on = self._settle(trial, duel)
+            if trial.name == GIVEN and self._informative and self._nonempty:
+                shortcut = Shortcut.after(duel)
             self._unsettled |= duel.widened
             self._note(*duel.limits())
             if not going_on or evidence.refuted:
@@ -100,9 +108,9 @@ class _Examination:
         evidence.device = "cpu, Triton interpreted" if interpreted else device
         return evidence
 
-    def _duel(self, trial: Trial, draw: int, poison: int) -> Duel:
+    def _duel(self, trial: Trial, values: Sequence[Any], draw: int, poison: int) -> Duel:
         conditions = Conditions(self.settings.seed + draw, poison, audit=trial.audit)
-        return Duel(self.pair, trial.draw(draw), conditions)
+        return Duel(self.pair, values, conditions)
 
     def _settle(self, trial: Trial, duel: Duel) -> bool:
         """Record what one trial shows. False if further trials would be of no use."""
@@ -138,10 +146,8 @@ class _Examination:
         if actual.error is None:
             self.evidence.runs.append(trial.name)
             self._resized |= trial.resized
-            # With no float input, an infinity is the program's own constant.
-            constant = not any(map(is_float, duel.values))
-            self._informative |= constant or _says_something(duel.seen[0], expected)
-            self._nonempty |= any(t.numel() for t in tensors_in(duel.seen[0]))
+            self._informative = self._informative or _says_something(duel)
+            self._nonempty = self._nonempty or any(t.numel() for t in tensors_in(duel.seen[0]))
         for op in sorted(expected.referenced | actual.referenced):
             self._note(f"{op} was tested through its reference implementation, not its kernel")
         return True
@@ -176,7 +182,10 @@ class _Examination:
                 yield Finding(Kind.STALE_METADATA, f'meta["val"] {how}', verdict=None, node=name)
 
     def _value_differences(self, trial: Trial, duel: Duel) -> Iterator[Finding]:
-        weigher = Weigher(duel, trial, lambda draw: self._duel(trial, draw, duel.conditions.poison))
+        def redrawn(draw: int) -> Duel:
+            return self._duel(trial, trial.draw(draw), draw, duel.conditions.poison)
+
+        weigher = Weigher(duel, trial, redrawn)
         for label in duel.unequal():
             fault = duel.fault(label, trial)
             if duel.leaves_undefined(label) and label not in self.settings.internal_outputs:
@@ -267,8 +276,10 @@ def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
     return any((known.kind, known.verdict) == (finding.kind, finding.verdict) for known in findings)
 
 
-def _says_something(seen: dict[str, Any], outcome: Outcome) -> bool:
+def _says_something(duel: Duel) -> bool:
     """False if every result is NaN or infinite, which any two programs could agree on."""
-    results = [value for label, value in seen.items() if label in outcome.outputs]
+    if not any(map(is_float, duel.values)):
+        return True  # an infinity is then the program's own constant
+    results = [value for label, value in duel.seen[0].items() if label in duel.expected.outputs]
     floats = [v for v in results if isinstance(v, Tensor) and v.is_floating_point() and v.numel()]
     return not floats or any(bool(as_real(tensor).isfinite().any()) for tensor in floats)

@@ -1,5 +1,6 @@
 """Runs a graph node by node on a `Machine`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from vkpass.ops.effects import is_operator
 
 Observer = Callable[[Node, Callable[[], Any], dict[Node, Any]], Any]
 """Gets a node, a function that runs it, and the values so far. Returns the node's value."""
+
+_SEQUENCES = (list, tuple)
 
 
 class Interpreter:
@@ -70,6 +73,8 @@ class Interpreter:
         if node.op == "output":
             return args[0]
         target: Any = node.target
+        if target is operator.getitem and isinstance(args[0], _SEQUENCES):
+            return args[0][args[1]]
         if (cloned := node.meta.get(CLONED_ARGUMENTS_KEY)) is not None and target in CLONE_OPTIONS:
             kwargs = {**kwargs, CLONE_OPTIONS[target]: tuple(cloned)}
         if node.op == "call_method":

@@ -106,7 +106,7 @@ class Machine(TorchDispatchMode):
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator, a higher-order op or a Triton launch. The mode is not active."""
-        if self._depth and not self._widening and _is_ordinary(op):
+        if self._depth and not self._widening and is_ordinary(op):
             result = op(*args, **kwargs)
             self.indices.see(op, args, kwargs, result)
             self._landmarks.see(op, args, kwargs, result)
@@ -250,7 +250,7 @@ class Machine(TorchDispatchMode):
             with integers_promoted_widely(op, arguments):
                 return widen(self._native(op, *widen(arguments, kept)), kept)
 
-        if self._depth and _is_ordinary(op):
+        if self._depth and is_ordinary(op):
             return invoke((args, kwargs))
         return self._at_precision(op, invoke, (tuple(args), dict(kwargs)), writes, best)
 
@@ -301,8 +301,8 @@ class Machine(TorchDispatchMode):
 
 
 @cache
-def _is_ordinary(op: Any) -> bool:
-    """A built-in op that needs no attention inside a custom op."""
+def is_ordinary(op: Any) -> bool:
+    """A built-in op whose result depends on its arguments alone."""
     if not is_operator(op) or is_custom(op) or op in ALLOCATORS:
         return False
     return torch.Tag.nondeterministic_seeded not in op.tags

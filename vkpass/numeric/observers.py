@@ -26,10 +26,10 @@ class StaleMetadata:
     def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
         value = evaluate()
         recorded = traced_value(node)
-        if is_plain(value) and is_plain(recorded) and not _is_symbolic(recorded):
-            recorded = meta_twin(recorded, {})
-            if _layout(recorded) != _layout(value):
-                self._stale[node.name] = f"records {describe(recorded)}, but is {describe(value)}"
+        comparable = is_plain(value) and is_plain(recorded) and not _is_symbolic(recorded)
+        if comparable and _layout(recorded) != _layout(value):
+            twin = meta_twin(recorded, {})
+            self._stale[node.name] = f"records {describe(twin)}, but is {describe(value)}"
         return value
 
 

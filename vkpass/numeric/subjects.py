@@ -121,7 +121,7 @@ class GraphSubject(Subject):
         differentiate: bool = False,
     ) -> None:
         super().__init__(declarations)
-        self.module, self._differentiate = module, differentiate
+        self.module, self.differentiate = module, differentiate
 
     def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
         conditions, inputs = machine.conditions, machine.outcome.inputs
@@ -129,11 +129,11 @@ class GraphSubject(Subject):
             observer = RoundedConstants()
         elif observer is None and conditions.audit:
             observer = StaleMetadata(machine.outcome.stale)
-        with torch.set_grad_enabled(self._differentiate), _autocast_kept():
+        with torch.set_grad_enabled(self.differentiate), _autocast_kept():
             interpreter = Interpreter(machine, observer)
             results = label_outputs(interpreter.run(self.module, inputs))
             interpreter.note_constants(self.module)
-            if self._differentiate:
+            if self.differentiate:
                 names = [node.name for node in self.module.graph.find_nodes(op="placeholder")]
                 with machine, torch.autograd.set_multithreading_enabled(False):
                     results.update(gradients(results, inputs, names))

@@ -56,9 +56,10 @@ def trials(
     new_guards: Sequence[Any] = (),
 ) -> Iterator[Trial]:
     """`roles` and `landmarks` are read only after the given inputs have run."""
+    first = Drawer(example, seed)
 
     def drawer(name: str, number: int) -> Drawer:
-        return Drawer(example, hash((seed, number, *name.encode())) % 2**63)
+        return first.reseeded(hash((seed, number, *name.encode())) % 2**63)
 
     def given(number: int) -> Sequence[Any]:
         return drawer(GIVEN, number).jittered(example.values) if number else example.values

@@ -1,0 +1,94 @@
+"""A quick pass for trials on which two small graphs of built-in ops agree bit for bit.
+
+Such graphs leave nothing to poison or audit, and their layouts do not depend on values. So once a
+duel has compared them in full, equal bits are all that another would find. Unequal bits decide
+nothing here.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from vkpass.capture.tensors import copy_values, is_plain, same_bits, tensors_in, whole_storage
+from vkpass.numeric.conditions import Outcome
+from vkpass.numeric.duel import Duel
+from vkpass.numeric.machine import is_ordinary
+from vkpass.numeric.subjects import GraphSubject, Subject
+
+_MOST_NODES, _MOST_BYTES = 128, 1 << 20  # beyond these the ops cost more than a duel adds
+_READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+_LITERALS = (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format, type(None))
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    reference: list[Node]
+    candidate: list[Node]
+
+    @classmethod
+    def after(cls, duel: Duel) -> "Shortcut | None":
+        """For later trials with the layouts of this duel, if its programs are that simple."""
+        sides = (duel.pair.reference, duel.expected), (duel.pair.candidate, duel.actual)
+        if not all(map(is_plain, duel.values)):
+            return None
+        if sum(value.untyped_storage().nbytes() for value in duel.values) > _MOST_BYTES:
+            return None
+        reference, candidate = (_simple_nodes(*side) for side in sides)
+        return cls(reference, candidate) if reference and candidate else None
+
+    def agrees(self, values: Sequence[Tensor]) -> bool:
+        """True if both graphs return the same bits, and leave the same in every input's storage."""
+        try:
+            with torch.no_grad():
+                expected, actual = _run(self.reference, values), _run(self.candidate, values)
+                return len(expected) == len(actual) and all(map(same_bits, expected, actual))
+        except Exception:  # a duel tells whose fault that is
+            return False
+
+
+def _simple_nodes(subject: Subject, outcome: Outcome) -> list[Node] | None:
+    if not isinstance(subject, GraphSubject) or subject.differentiate:
+        return None
+    if outcome.error or outcome.opaque or outcome.stateful_calls or outcome.drew_random:
+        return None
+    # These are the ops that really ran, those inside composite ones too.
+    if not all(is_ordinary(op) and _READS_VALUES.isdisjoint(op.tags) for op in outcome.dtypes):
+        return None
+    nodes = subject.module.graph.nodes
+    simple = len(nodes) <= _MOST_NODES and all(map(is_plain, outcome.outputs.values()))
+    return list(nodes) if simple and all(map(_is_simple, nodes)) else None
+
+
+def _is_simple(node: Node) -> bool:
+    if node.op in ("placeholder", "output"):
+        return True
+    leaves: list[Any] = []
+    map_aggregate((node.args, node.kwargs), leaves.append)
+    known = node.target is operator.getitem or is_ordinary(node.target)
+    return node.op == "call_function" and known and all(map(_is_operand, leaves))
+
+
+def _is_operand(leaf: Any) -> bool:
+    if isinstance(leaf, torch.device):
+        return leaf.type != "meta"
+    return isinstance(leaf, (Node, *_LITERALS))
+
+
+def _run(nodes: list[Node], given: Sequence[Tensor]) -> list[Tensor]:
+    inputs = copy_values(given)
+    remaining = iter(inputs)
+    values: dict[Node, Any] = {}
+    for node in nodes[:-1]:
+        if node.op == "placeholder":
+            values[node] = next(remaining)
+        else:
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    results = tensors_in(map_arg(nodes[-1].args, values.__getitem__))
+    return [*results, *map(whole_storage, inputs)]
