@@ -71,7 +71,7 @@ def cloned_storage(group: list[Tensor]) -> Tensor:
 
 def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage) -> list[Any]:
     """Copies of the tensors among `values`, as autograd leaves. The rest pass through."""
-    if new_storage is cloned_storage and _each_fills_a_storage(values):
+    if new_storage is cloned_storage and each_fills_a_storage(values):
         return [dress_like(value.detach().clone(), value) for value in values]
     with torch.no_grad():
         flats = {key: new_storage(group) for key, group in by_storage(values).items()}
@@ -86,7 +86,7 @@ def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage)
     return [copies.get(id(value), value) for value in values]
 
 
-def _each_fills_a_storage(values: Sequence[Any]) -> bool:
+def each_fills_a_storage(values: Sequence[Any]) -> bool:
     """The usual case, in which `clone` keeps everything and is several times quicker."""
     for value in values:
         ordinary = type(value) in (Tensor, torch.nn.Parameter) and is_plain(value)

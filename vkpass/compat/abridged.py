@@ -1,12 +1,12 @@
-"""AOTAutograd for inference in one run of the model, in place of two and their wrappers.
+"""AOTAutograd for inference in one run of the model, in place of two runs and their wrappers.
 
-It is torch's own functionalization, tracer and decompositions, and takes half the time. It leaves
-out what AOTAutograd does around the graph, such as making aliased outputs anew, so its callers
-turn to the real thing whenever a result is not clean.
+It uses torch's own functionalization, tracer and decompositions, and makes the same graphs in a
+third of the time. It leaves out what AOTAutograd does around a graph, such as effect tokens and
+making aliased outputs anew. So a caller turns to the real one if this raises or shows a fault.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,19 +16,16 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.node import map_arg
 
 from vkpass.compat import patched, private
-from vkpass.compat.core import FakeTensor, LazyGraphModule
-from vkpass.compat.inference import python_dispatcher
+from vkpass.compat.core import FakeTensor, OpOverload, schema_of
+from vkpass.compat.inference import has_registered_effect, python_dispatcher
+from vkpass.compat.tracing import lazy_module, node_of
 
-_FUNCTIONAL = "torch._functorch._aot_autograd.functional_utils"
-
-
-class NotAbridged(Exception):
-    """The program needs a part of AOTAutograd that is left out."""
+_detect_fake_mode = private("torch._guards:detect_fake_mode")
 
 
 @contextmanager
 def aot_abridged() -> Iterator[None]:
-    """For `compile_fx` on static, real inputs that share no storage, with gradients off."""
+    """For `compile_fx` on real inputs that share no storage, with static sizes and no gradients."""
     with patched(private("torch._dynamo.backends.common"), "aot_module_simplified", _compile):
         yield
 
@@ -36,23 +33,41 @@ def aot_abridged() -> Iterator[None]:
 def _compile(module: GraphModule, inputs: Sequence[Tensor], **options: Any) -> Callable[..., Any]:
     if pre_grad_passes := options.get("pre_grad_passes"):  # older versions have run them by now
         module = pre_grad_passes(module, inputs)
-    fake_mode = private("torch._guards:detect_fake_mode")()
-    fakes = [_fake(fake_mode, tensor) for tensor in inputs]
     own = private("torch._functorch.aot_autograd:aot_autograd_decompositions")
-    with fake_mode, python_dispatcher():
-        traced = _trace(module, fakes, {**own, **options["decompositions"]})
+    table, fake_mode = {**own, **options["decompositions"]}, _detect_fake_mode()
+    # Functionalization costs as much as tracing, and leaves a graph without effects as it is.
+    for functionalize in (True,) if _may_have_effects(module) else (False, True):
+        fakes = [_fake(fake_mode, tensor) for tensor in inputs]
+        with fake_mode, python_dispatcher():
+            traced = _trace(module, fakes, table, functionalize)
+        if functionalize or not _may_have_effects(traced):
+            break
+    traced.graph.eliminate_dead_code()
+    with fake_mode, python_dispatcher(), _values_kept(traced):
         compiled = options["inference_compiler"](traced, fakes)
     return lambda *arguments: compiled(list(arguments))
 
 
+def _may_have_effects(module: GraphModule) -> bool:
+    def may_have(target: Any) -> bool:
+        if not isinstance(target, OpOverload):
+            return getattr(target, "__name__", str(target)).endswith("_")
+        built_in = target.namespace in ("aten", "prims")
+        return not built_in or schema_of(target).is_mutable or has_registered_effect(target)
+
+    return any(may_have(node.target) for node in module.graph.nodes if node.op.startswith("call"))
+
+
 def _fake(fake_mode: Any, tensor: Tensor) -> Tensor:
-    if tensor.requires_grad or tensor.storage_offset() or tensor.is_conj():
+    if tensor.requires_grad or tensor.storage_offset() or not tensor.is_contiguous():
         return fake_mode.from_tensor(tensor, static_shapes=True)
     twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     return FakeTensor(fake_mode, twin, tensor.device)
 
 
-def _trace(module: GraphModule, fakes: list[Tensor], table: Mapping[Any, Any]) -> GraphModule:
+def _trace(
+    module: GraphModule, fakes: list[Tensor], table: Mapping[Any, Any], functionalize: bool
+) -> GraphModule:
     tracer: Any = proxy_tensor.PythonKeyTracer()
     tracer.graph, tracer.root, tracer.tensor_attrs = Graph(), torch.nn.Module(), {}
     for position, fake in enumerate(fakes):
@@ -60,35 +75,39 @@ def _trace(module: GraphModule, fakes: list[Tensor], table: Mapping[Any, Any]) -
         proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=tracer)
     recording: Any = proxy_tensor.ProxyTorchDispatchMode(tracer, "real")
     decomposing = getattr(recording, "enable_decompositions", None) or proxy_tensor.decompose
-    functional = private("torch._subclasses.functional_tensor:FunctionalTensorMode")()
-    with functional, recording, decomposing(table), torch.fx.traceback.preserve_node_meta():
-        outputs = _run_functionalized(module, fakes)
-    tracer.graph.output(tuple(tracer.unwrap_proxy(output).node for output in outputs))
-    traced = LazyGraphModule(tracer.root, tracer.graph)
-    traced.graph.eliminate_dead_code()
-    private(f"{_FUNCTIONAL}:propagate_input_mutation_stacktraces")(traced.graph)
-    return traced
+    functional = private("torch._subclasses.functional_tensor:FunctionalTensorMode")
+    with (
+        functional() if functionalize else nullcontext(),
+        recording,
+        decomposing(table),
+        torch.fx.traceback.preserve_node_meta(),
+    ):
+        outputs = (_run_functionalized if functionalize else _run)(module, fakes)
+        tracer.graph.output(tuple(map(node_of, outputs)))
+    paths = (node.target for node in tracer.graph.find_nodes(op="get_attr"))
+    return lazy_module({path: getattr(tracer.root, path) for path in paths}, tracer.graph)
 
 
-def _run_functionalized(module: GraphModule, fakes: list[Tensor]) -> list[Tensor]:
+def _run_functionalized(module: GraphModule, fakes: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, once each input that was written has been given its new values."""
-    helpers, keys = private(_FUNCTIONAL), private("torch._C:DispatchKey")
-    excluded = private("torch._C:DispatchKeySet")(keys.Functionalize)
-    with private("torch._C:_ExcludeDispatchKeyGuard")(excluded):
+    helpers = private("torch._functorch._aot_autograd.functional_utils")
+    key = private("torch._C:DispatchKeySet")(private("torch._C:DispatchKey.Functionalize"))
+    with private("torch._C:_ExcludeDispatchKeyGuard")(key):
         inputs = [helpers.to_fun(fake) for fake in fakes]
-        outputs = _interpret(module, inputs)
+        outputs = _run(module, inputs)
         written = {}
         for fake, given in zip(fakes, inputs, strict=True):
             latest = helpers.from_fun(given)
             if helpers.has_metadata_mutation(given, fake, check_only_storage_mutation=False):
-                raise NotAbridged("the layout of an input changes")
+                raise NotImplementedError("the layout of an input changes")
             if helpers.has_data_mutation(given):
                 written[id(given)] = fake.copy_(latest)
+                node_of(fake).stack_trace = node_of(latest).stack_trace
         results = [helpers.from_fun(output) for output in outputs]
     return [written.get(id(old), new) for old, new in zip(outputs, results, strict=True)]
 
 
-def _interpret(module: GraphModule, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _run(module: GraphModule, inputs: Sequence[Tensor]) -> list[Tensor]:
     placeholders = module.graph.find_nodes(op="placeholder")
     values: dict[Node, Any] = dict(zip(placeholders, inputs, strict=True))
     for node in module.graph.nodes:
@@ -100,3 +119,20 @@ def _interpret(module: GraphModule, inputs: Sequence[Tensor]) -> list[Tensor]:
             elif node.op == "call_method":
                 values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
     return list(args[0])
+
+
+@contextmanager
+def _values_kept(traced: GraphModule) -> Iterator[None]:
+    """Inductor infers every value anew, which is needless unless a joint-graph pass has fired."""
+    owner = private("torch._inductor.compile_fx")
+    infer, as_traced = owner.fake_tensor_prop, _calls(traced)
+
+    def infer_if_changed(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        return _detect_fake_mode(inputs) if _calls(module) == as_traced else infer(module, inputs)
+
+    with patched(owner, "fake_tensor_prop", infer_if_changed):
+        yield
+
+
+def _calls(module: GraphModule) -> list[Any]:
+    return [(node, node.args, node.kwargs) for node in module.graph.nodes]

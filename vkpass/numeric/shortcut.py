@@ -6,7 +6,7 @@ nothing here.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,14 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from vkpass.capture.tensors import copy_values, is_plain, same_bits, tensors_in, whole_storage
+from vkpass.capture.tensors import (
+    copy_values,
+    each_fills_a_storage,
+    is_plain,
+    same_bits,
+    tensors_in,
+    whole_storage,
+)
 from vkpass.numeric.conditions import Outcome
 from vkpass.numeric.duel import Duel
 from vkpass.numeric.machine import is_ordinary
@@ -25,11 +32,18 @@ _MOST_NODES, _MOST_BYTES = 128, 1 << 20  # beyond these the ops cost more than a
 _READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _LITERALS = (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format, type(None))
 
+# What these do, less their checks in Python, which cost ten times as much.
+_QUICKER: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.prims.convert_element_type.default: lambda a, dtype: a.to(dtype, copy=True),
+}
+
 
 @dataclass(frozen=True)
 class Shortcut:
     reference: list[Node]
     candidate: list[Node]
+    dense: bool
+    """Each input is all of a storage of its own."""
 
     @classmethod
     def after(cls, duel: Duel) -> "Shortcut | None":
@@ -40,16 +54,31 @@ class Shortcut:
         if sum(value.untyped_storage().nbytes() for value in duel.values) > _MOST_BYTES:
             return None
         reference, candidate = (_simple_nodes(*side) for side in sides)
-        return cls(reference, candidate) if reference and candidate else None
+        dense = each_fills_a_storage(duel.values)
+        return cls(reference, candidate, dense) if reference and candidate else None
 
     def agrees(self, values: Sequence[Tensor]) -> bool:
         """True if both graphs return the same bits, and leave the same in every input's storage."""
         try:
             with torch.no_grad():
-                expected, actual = _run(self.reference, values), _run(self.candidate, values)
+                expected, actual = (self._run(n, values) for n in (self.reference, self.candidate))
                 return len(expected) == len(actual) and all(map(same_bits, expected, actual))
         except Exception:  # a duel tells whose fault that is
             return False
+
+    def _run(self, nodes: list[Node], given: Sequence[Tensor]) -> list[Tensor]:
+        inputs = [tensor.clone() for tensor in given] if self.dense else copy_values(given)
+        memory = [t.detach() if self.dense else whole_storage(t) for t in inputs]
+        remaining = iter(inputs)
+        values: dict[Node, Any] = {}
+        for node in nodes[:-1]:
+            if node.op == "placeholder":
+                values[node] = next(remaining)
+            else:
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                function: Any = _QUICKER.get(node.target, node.target)
+                values[node] = function(*args, **kwargs)
+        return [*tensors_in(map_arg(nodes[-1].args, values.__getitem__)), *memory]
 
 
 def _simple_nodes(subject: Subject, outcome: Outcome) -> list[Node] | None:
@@ -78,17 +107,3 @@ def _is_operand(leaf: Any) -> bool:
     if isinstance(leaf, torch.device):
         return leaf.type != "meta"
     return isinstance(leaf, (Node, *_LITERALS))
-
-
-def _run(nodes: list[Node], given: Sequence[Tensor]) -> list[Tensor]:
-    inputs = copy_values(given)
-    remaining = iter(inputs)
-    values: dict[Node, Any] = {}
-    for node in nodes[:-1]:
-        if node.op == "placeholder":
-            values[node] = next(remaining)
-        else:
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-    results = tensors_in(map_arg(nodes[-1].args, values.__getitem__))
-    return [*results, *map(whole_storage, inputs)]
