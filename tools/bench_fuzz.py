@@ -14,12 +14,14 @@ from torch._inductor import config
 from torch._inductor.utils import fresh_cache
 
 import vkpass
+from vkpass.results import progress
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.cases import load_cases
 from tools.bench_verify import PLAIN_MODELS, commute_products
 
 LEAST_RATIO = 20
+COMPILE_EVERY = 50
 STAGES = ("aten", "post_grad")
 TIMED_CASES = ("addmm_unfuse_drops_scalars", "dead_code_sweep_drops_write")
 
@@ -38,19 +40,22 @@ def compile_cold(build, graph_pass):
         torch.compile(model, fullgraph=True)(*args)
 
 
-def programs_per_compile(build, graph_pass, stage):
-    """A whole default search, with its start-up, between two pairs of compiles."""
-    compiles = [cpu_seconds(compile_cold, build, graph_pass)[0] for _ in range(2)]
-    options = {"stage": stage, "keep_going": True}
-    seconds, report = cpu_seconds(vkpass.fuzz, *build(), [graph_pass], **options)
-    compiles += [cpu_seconds(compile_cold, build, graph_pass)[0] for _ in range(2)]
-    return statistics.median(compiles), seconds / report.figures["valid"]
-
-
 def speed(name, build, graph_pass, stage):
+    """A whole default search, with its start-up. The compiles are spread through it."""
     compile_cold(build, graph_pass)  # the first compile of a process also loads the compiler
     vkpass.fuzz(*build(), [graph_pass], stage=stage, programs=1)
-    compiling, judging = programs_per_compile(build, graph_pass, stage)
+    compiles = []
+
+    def now_and_then(activity, done, total):
+        if activity.startswith("searching") and done % COMPILE_EVERY == 0:
+            compiles.append(cpu_seconds(compile_cold, build, graph_pass)[0])
+
+    # Commuted operands can change a stride, and shrinking that is no part of judging.
+    options = {"stage": stage, "waive": ["strides"], "keep_going": True}
+    with progress.listening(now_and_then):
+        seconds, report = cpu_seconds(vkpass.fuzz, *build(), [graph_pass], **options)
+    compiling = statistics.median(compiles)
+    judging = (seconds - sum(compiles)) / report.figures["valid"]
     return name, stage, compiling, judging * 1000, compiling / judging
 
 

@@ -1,12 +1,13 @@
 """Runs the work on programs in worker processes, where a hang or a segfault loses nothing."""
 
+import gc
 import logging
 import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -33,6 +34,7 @@ DEFAULT_TIMEOUT = 60.0
 
 _TAINTED = "an earlier program changed the state of an op"
 _SHORTEST_TIMEOUT = 2.0
+_ALLOCATIONS_PER_COLLECTION = 5000  # with fewer, the objects of a program are walked many times
 _IN_FULL = Method()
 
 Request = tuple[Program, Method]
@@ -55,18 +57,18 @@ def warm_up(stage: str) -> None:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Many programs are wrong on purpose, and torch logs and warns about each."""
-    level = logging.root.manager.disable
+    with ExitStack() as stack, warnings.catch_warnings(), progress.listening(None):
+        if (level := logging.root.manager.disable) < logging.CRITICAL:
+            logging.disable(logging.CRITICAL)
+            stack.callback(logging.disable, level)
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _prepare_worker() -> None:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    # What a pass or a kernel prints would come once for each run of each program.
     logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), progress.listening(None):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
-
-
-def _mute_worker() -> None:
-    """What a pass or a kernel prints would come once for each run of each program."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)
@@ -81,7 +83,7 @@ def in_fresh_process(
         return work() if start == "inline" else pack(work())
 
     with Pool(
-        packed, timeout=timeout, start=start, warm_up=_mute_worker if muted else None
+        packed, timeout=timeout, start=start, warm_up=_prepare_worker if muted else None
     ) as pool:
         [outcome] = pool.run([None])
     return unpack(outcome.result) if isinstance(outcome.result, bytes) else outcome.result
@@ -92,7 +94,7 @@ class Laboratory:
         self._job, self._canary = job, Canary(job, original)
         self._start = start_method(job, original.tensors)
         self._pool = Pool(
-            self._work, jobs=jobs, timeout=timeout, start=self._start, warm_up=_mute_worker
+            self._work, jobs=jobs, timeout=timeout, start=self._start, warm_up=_prepare_worker
         )
         self._timeout, self._slowest = timeout, 0.0
 

@@ -64,6 +64,21 @@ from vkpass.results import Finding, Undecidable
 _WRAPPERS = (AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2, TRITON_FUNCTIONAL, WITH_EFFECTS)
 _LAUNCHES = (TRITON_MUTATION, triton_nodes.raw_triton_launch)
 
+QUICKER: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.prims.convert_element_type.default: lambda a, dtype: a.to(dtype, copy=True),
+}
+"""What these ops do, without the Python around it, which costs ten times as much."""
+
+# These read a wider float's bits as halves, and do not raise.
+_NEVER_WIDENED = frozenset(
+    {
+        "aten::_cudnn_attention_backward",
+        "aten::_cudnn_attention_forward",
+        "aten::_scaled_dot_product_cudnn_attention",
+        "aten::_scaled_dot_product_cudnn_attention_backward",
+    }
+)
+
 RunSubgraph = Callable[[GraphModule, Sequence[Any]], Any]
 
 
@@ -142,7 +157,7 @@ class Machine(TorchDispatchMode):
             return self._custom(op, args, kwargs, None)
         if is_seeded_by_argument(op):
             return _with_own_seed(op, args, kwargs)
-        result = _run(op, lambda: op(*args, **kwargs))
+        result = _run(op, lambda: QUICKER.get(op, op)(*args, **kwargs))
         if op in ALLOCATORS and is_plain(result) and not result.is_meta:
             poison = self.conditions.poison
             whole_storage(result).fill_(poison > 0x7F if result.dtype == torch.bool else poison)
@@ -227,8 +242,8 @@ class Machine(TorchDispatchMode):
         writes = [bind(op, args, kwargs)[name] for name in names]
         if draws_random(op, args, kwargs):
             best = NATIVE  # the numbers drawn depend on the dtype
-        elif "cudnn_attention" in op.name():
-            best = NATIVE  # it reads a wider float's bits as halves, and does not raise
+        elif op.name() in _NEVER_WIDENED:
+            best = NATIVE
         elif is_custom(op) and not (
             is_written_in_python(op) or self.declarations.reference_for(op)
         ):

@@ -6,7 +6,7 @@ nothing here.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,17 +25,12 @@ from vkpass.capture.tensors import (
 )
 from vkpass.numeric.conditions import Outcome
 from vkpass.numeric.duel import Duel
-from vkpass.numeric.machine import is_ordinary
+from vkpass.numeric.machine import QUICKER, is_ordinary
 from vkpass.numeric.subjects import GraphSubject, Subject
 
 _MOST_NODES, _MOST_BYTES = 128, 1 << 20  # beyond these the ops cost more than a duel adds
 _READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _LITERALS = (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format, type(None))
-
-# What these do, less their checks in Python, which cost ten times as much.
-_QUICKER: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.prims.convert_element_type.default: lambda a, dtype: a.to(dtype, copy=True),
-}
 
 
 @dataclass(frozen=True)
@@ -76,7 +71,7 @@ class Shortcut:
                 values[node] = next(remaining)
             else:
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                function: Any = _QUICKER.get(node.target, node.target)
+                function: Any = QUICKER.get(node.target, node.target)
                 values[node] = function(*args, **kwargs)
         return [*tensors_in(map_arg(nodes[-1].args, values.__getitem__)), *memory]
 
