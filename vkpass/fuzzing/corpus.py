@@ -16,6 +16,7 @@ MOST_CHANGES = 3
 _SINGLES_FIRST = 128
 _SINGLES_LATER = 0.65
 _MOST_CALLS = 56
+_MOST_NEW_OUTPUTS = 24  # tracing many views of one written tensor takes quadratic time
 _MOST_PARENTS = 512
 _GIVE_UP_AFTER = 200
 _NOVELTY_WEIGHT, _FIRING_WEIGHT, _UNFIRED_NOVELTY_WEIGHT = 12.0, 1.0, 3.0
@@ -35,6 +36,7 @@ class Corpus:
         self._singles: Iterator[Program] = filter(None, chain.from_iterable(zip_longest(*streams)))
         self._parents, self._weights = list(origins), [_FIRING_WEIGHT] * len(origins)
         self._origins = len(origins)
+        self._most_outputs = max((len(p.outputs) for p in origins), default=0) + _MOST_NEW_OUTPUTS
         self._seen = {hash(annotated_source(origin)) for origin in origins}
         self._reached: set[Any] = set()
         self._valid = 0
@@ -45,6 +47,8 @@ class Corpus:
             single = self._valid < _SINGLES_FIRST or self._rng.random() < _SINGLES_LATER
             program = (next(self._singles, None) if single else None) or self._combination()
             if program is None or not program.reads_an_input or len(program.calls) > _MOST_CALLS:
+                continue
+            if len(program.outputs) > self._most_outputs:
                 continue
             key = hash(annotated_source(program))
             if key not in self._seen and self._preconditions.hold_for(program):

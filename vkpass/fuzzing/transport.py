@@ -24,7 +24,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, torch.memory_format | torch.layout):
             return _named, (str(value).removeprefix("torch."),)
         if isinstance(value, _Storage):
-            return _flat, (value.flat.cpu().numpy(), value.flat.device)
+            return _flat, (value.flat.cpu().numpy().tobytes(), value.flat.device)
         if not is_plain(value):
             return NotImplemented
         value, kind, gradient = value.detach().resolve_conj(), type(value), value.requires_grad
@@ -42,8 +42,10 @@ def _named(name: str) -> Any:
     return getattr(torch, name)
 
 
-def _flat(data: Any, device: torch.device) -> Tensor:
-    return torch.tensor(data, device=device)
+def _flat(data: bytes, device: torch.device) -> Tensor:
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device=device)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device, copy=True)
 
 
 def _tensor(flat: Tensor, dtype: Any, layout: Any, is_parameter: bool, gradient: bool) -> Tensor:
