@@ -229,3 +229,11 @@ def test_a_fault_that_needs_dynamic_sizes_is_a_warning_unless_they_were_asked_fo
     report = vkpass.fuzz(model, args, [pins_sizes], programs=40)
     assert report.ok and [finding.kind for finding in report.findings] == ["pinned-size"]
     assert vkpass.fuzz(model, args, [pins_sizes], programs=1, dynamic=True).verdict == "refuted"
+
+
+def test_a_search_does_not_return_every_part_of_a_wide_split():
+    def look(graph):
+        assert len(graph.output_node().args[0]) < 32
+        add_dead_clone(graph)
+
+    assert vkpass.fuzz(lambda x: x.unbind()[0].sin(), [randn(40, 2)], [look], programs=40).ok

@@ -1,12 +1,12 @@
 """AOTAutograd for inference in one run of the model, in place of two runs and their wrappers.
 
-It uses torch's own functionalization, tracer and decompositions, and makes the same graphs in a
-third of the time. It leaves out what AOTAutograd does around a graph, such as effect tokens and
+It uses torch's own functionalization, tracer and decompositions, and makes the same graphs in far
+less time. It leaves out what AOTAutograd does around a graph, such as effect tokens and
 making aliased outputs anew. So a caller turns to the real one if this raises or shows a fault.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -25,8 +25,15 @@ _detect_fake_mode = private("torch._guards:detect_fake_mode")
 
 @contextmanager
 def aot_abridged() -> Iterator[None]:
-    """For `compile_fx` on real inputs that share no storage, with static sizes and no gradients."""
-    with patched(private("torch._dynamo.backends.common"), "aot_module_simplified", _compile):
+    """For one `compile_fx` on real inputs that share no storage, with static sizes, in no_grad."""
+    owner = private("torch._dynamo.backends.common")
+
+    def once(*args: Any, **options: Any) -> Callable[..., Any]:
+        patch.close()  # a pass or an op may compile something of its own
+        return _compile(*args, **options)
+
+    with ExitStack() as patch:
+        patch.enter_context(patched(owner, "aot_module_simplified", once))
         yield
 
 
@@ -59,7 +66,8 @@ def _may_have_effects(module: GraphModule) -> bool:
 
 
 def _fake(fake_mode: Any, tensor: Tensor) -> Tensor:
-    if tensor.requires_grad or tensor.storage_offset() or not tensor.is_contiguous():
+    bare = type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_conj())
+    if not (bare and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()):
         return fake_mode.from_tensor(tensor, static_shapes=True)
     twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     return FakeTensor(fake_mode, twin, tensor.device)
@@ -127,8 +135,12 @@ def _values_kept(traced: GraphModule) -> Iterator[None]:
     owner = private("torch._inductor.compile_fx")
     infer, as_traced = owner.fake_tensor_prop, _calls(traced)
 
-    def infer_if_changed(module: GraphModule, inputs: Sequence[Any]) -> Any:
-        return _detect_fake_mode(inputs) if _calls(module) == as_traced else infer(module, inputs)
+    def infer_if_changed(module: GraphModule, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if module is traced and _calls(module) == as_traced:
+            output = module.graph.output_node()
+            output.meta["val"] = map_arg(output.args[0], lambda node: node.meta["val"])
+            return _detect_fake_mode(inputs)
+        return infer(module, inputs, *args, **kwargs)
 
     with patched(owner, "fake_tensor_prop", infer_if_changed):
         yield

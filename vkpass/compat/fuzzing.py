@@ -3,27 +3,29 @@
 import ast
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from vkpass.compat import inductor, optional, patched, private
+from vkpass.compat.abridged import aot_abridged
 from vkpass.compat.case_settings import current_settings
 from vkpass.compat.core import schema_of
 
 
 @contextmanager
 def compile_without_dynamo(
-    module: GraphModule, _model: Any, *, backend: Callable[..., Any], **_options: Any
+    module: GraphModule, _model: Any, *, backend: Callable[..., Any], abridged: bool, **_: Any
 ) -> Iterator[Callable[..., Any]]:
     """Like `inductor.private_compile`, for a model whose Dynamo graph would be `module`."""
     compiled: list[Callable[..., Any]] = []
+    aot = aot_abridged() if abridged else nullcontext()
 
     def call(*inputs: torch.Tensor) -> Any:
         if not compiled:
-            with torch.fx.traceback.preserve_node_meta():
+            with torch.fx.traceback.preserve_node_meta(), aot:
                 compiled.append(backend(module, list(inputs)))
         return compiled[0](*inputs)
 

@@ -13,7 +13,6 @@ from torch.fx import Graph, GraphModule
 from vkpass.capture.tensors import by_storage, same_bits
 from vkpass.checks.trace import captured
 from vkpass.checks.verify import judge_capture, verify
-from vkpass.compat.abridged import aot_abridged
 from vkpass.compat.fuzzing import compile_without_dynamo
 from vkpass.fuzzing.coverage import Line, TracedPass
 from vkpass.fuzzing.job import Job
@@ -44,8 +43,9 @@ class Method:
     trials: Collection[str] = ALL_TRIALS
     with_passes: bool = True
     proofs: bool = True
+    """Try the prover, which can spare trials."""
     abridged: bool = False
-    """Try the abridged AOTAutograd first."""
+    """Try the abridged AOTAutograd first. Only a clean result of it stands."""
 
 
 @dataclass
@@ -95,7 +95,7 @@ def probe(job: Job, program: Program, method: Method) -> Probe:
     except Invalid as error:
         return Probe(why_invalid=str(error))
     if method.abridged and _can_skip_dynamo(job, program):
-        with suppress(Exception), aot_abridged():
+        with suppress(Exception):
             result = _probe(job, program, method)
             if result.program and not (result.faults or result.undecided):
                 return replace(result, abridged=True)
@@ -133,7 +133,8 @@ def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Re
     declarations: Declarations = replace(job.declarations, **inputs)
     tracing = {name: options[name] for name in ("stage", "dynamic", "backward")}
     if _can_skip_dynamo(job, program):
-        tracing["frontend"] = partial(compile_without_dynamo, module_of(program))
+        module = module_of(program)
+        tracing["frontend"] = partial(compile_without_dynamo, module, abridged=method.abridged)
     report, function = Report("fuzz"), function_of(program)
     with captured(
         function, program.tensors, passes, declarations=declarations, **tracing

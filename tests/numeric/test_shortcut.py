@@ -1,0 +1,88 @@
+"""Trials on which two simple graphs agree bit for bit skip the duel, and nothing else changes."""
+
+import pytest
+import torch
+
+from tests.rewriting import kinds, randn, rewritten
+from vkpass.numeric.machine import QUICKER
+from vkpass.numeric.shortcut import Shortcut
+
+X, Y = randn(8, 16), randn(8, 16, seed=1)
+
+
+@torch.library.custom_op("shortcut_test::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+double.register_fake(torch.empty_like)
+
+
+def clipping_the_input(x, y):
+    result = y * x
+    x.clamp_(max=30)
+    return result
+
+
+def clipping_beside_the_input(x, y):
+    x.as_strided([8, 8], [16, 1], 8).add_(x.clamp(min=30) - 30)
+    return y * x
+
+
+def product(x, y):
+    return x * y
+
+
+# The original, its rewrite, the arguments, and the kinds of finding.
+PAIRS = {
+    "sound": (product, lambda x, y: y * x, (X, Y), []),
+    "sound, on a slice": (product, lambda x, y: y * x, (X[:, :8], Y[:, 8:]), []),
+    "rounds otherwise": (lambda x, y: x * y / 3, lambda x, y: x / 3 * y, (X, Y), []),
+    "a large value": (product, lambda x, y: y * x.clamp(max=30), (X, Y), ["value"]),
+    "a NaN": (product, lambda x, y: y * x.nan_to_num(0, torch.inf, -torch.inf), (X, Y), None),
+    "a write": (product, clipping_the_input, (X, Y), ["mutation"]),
+    "a stray write": (product, clipping_beside_the_input, (X[:, :8], Y[:, 8:]), ["mutation"]),
+}
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    answers, agrees = [], Shortcut.agrees
+    monkeypatch.setattr(Shortcut, "agrees", lambda *a: answers.append(agrees(*a)) or answers[-1])
+    return answers
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_the_report_is_the_same_without_the_shortcut(name, taken, monkeypatch):
+    *pair, expected = PAIRS[name]
+    quick = rewritten(*pair)
+    assert kinds(quick.steps[0]) == expected or (expected is None and quick.verdict == "refuted")
+    assert taken and all(taken) == name.startswith("sound")
+    monkeypatch.setattr(Shortcut, "after", lambda duel: None)
+    assert rewritten(*pair).to_json() == quick.to_json()
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda x: double(x),
+        lambda x: torch.where(x > 1e30, torch.empty_like(x), x),
+        lambda x: x + torch.rand_like(x),
+        lambda x: x[x > 0].sum(),
+    ],
+    ids=["a custom op", "unwritten memory", "a draw", "a size that depends on values"],
+)
+def test_a_graph_that_needs_watching_gets_every_duel(extra, taken):
+    report = rewritten(lambda x, y: extra(x) * y, lambda x, y: y * extra(x), (X, Y))
+    assert report.steps[0].runs[1:] and not taken
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.bool])
+@pytest.mark.parametrize(
+    "tensor", [X, X.T, X[:, ::2].T, X[:1].expand(4, 16), X[:1].T, X[0, 0], X[:0], X > 0]
+)
+def test_a_quicker_conversion_is_the_same_as_the_op(tensor, dtype):
+    op = torch.ops.prims.convert_element_type.default
+    expected, actual = op(tensor, dtype), QUICKER[op](tensor, dtype)
+    assert torch.equal(expected, actual) and expected.stride() == actual.stride()
+    assert actual is not tensor and actual.dtype == dtype
