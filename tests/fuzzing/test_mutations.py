@@ -57,10 +57,14 @@ def permuting(x):
     return x.permute(0, 2, 1).permute(0, 2, 1).sin()
 
 
+def swapping(x):
+    return x.transpose(0, 1).transpose(0, 1).sin()
+
+
 MODELS = {splitting: (randn(4, 8), randn(4, 6)), writing: (randn(4, 8), randn(4, 8, seed=1))}
 MODELS[scaling] = randn(2, 3, 4), randn(4)
 MODELS[one_batch] = (randn(1, 3, 4),)
-MODELS[permuting] = (randn(2, 3, 4),)
+MODELS[permuting] = MODELS[swapping] = (randn(2, 3, 4),)
 MODELS[storing] = randn(4, 8), torch.tensor([1, 2]), randn(2, 8)
 
 
@@ -82,6 +86,8 @@ def near_misses(model):
         (splitting, "(slice_1, [4, 2], 1)"),
         (splitting, "part_1, part = "),
         (permuting, "(x, [1, 2, 0])\n    permute_1 = aten.permute.default(permute, [1, 2, 0])"),
+        (swapping, "(x, [1, 2, 0])\n    transpose_1 = aten.permute.default(transpose, [1, 2, 0])"),
+        (splitting, "([mul, part_1, extra], 1)"),
         (splitting, "(part, -0.0)"),
         (splitting, "(part, 1.0)"),
         (splitting, "alpha=0)"),

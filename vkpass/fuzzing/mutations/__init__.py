@@ -38,6 +38,7 @@ _OF_A_CALL: dict[Changes, float] = {
     flow.repeated: 1.5,
     flow.layout_readers: 1,
     siblings.relatives: 1.5,
+    siblings.cycled_dimensions: 1.5,
     siblings.random_in_place: 1,
     siblings.custom_in_place: 1.5,
     siblings.custom_readers: 2,
@@ -48,6 +49,7 @@ _OF_AN_ARGUMENT: dict[Changes, float] = {
     arguments.other_values_together: 2,
     arguments.dynamic_size: 2,
     arguments.tensor_for_number: 1.5,
+    arguments.longer_list: 2,
     siblings.custom_producers: 1,
     arguments.repeated_with_other_values: 0.6,
 }

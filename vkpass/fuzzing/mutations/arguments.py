@@ -101,6 +101,22 @@ def tensor_for_number(site: Site, slot: Slot) -> Iterator[Program]:
         yield draft.set(slot, mask).done(f"{slot.name} of {site} is a mask")
 
 
+def longer_list(site: Site, slot: Slot) -> Iterator[Program]:
+    """A list of tensors gains one that comes from elsewhere."""
+    members = [operand for operand in site.operands if operand.slot is slot]
+    if slot.type != "List[Tensor]" or not members:
+        return
+    for at in (len(slot.value), 0, 1):
+        draft = site.draft()
+        new = draft.add_input_like(members[0].ref)
+        draft.set(slot, [*slot.value[:at], new, *slot.value[at:]])
+        change = f"{slot.name} of {site} has a new tensor at {at}"
+        yield draft.done(change)
+        if draft.later and site.results:  # which may not take a larger result
+            draft.later, draft.outputs = [], []
+            yield draft.returning(*site.results).done(f"{change}, and the program ends there")
+
+
 def reordered(site: Site) -> Iterator[Program]:
     """Results and operands in another order."""
     results = site.call.results

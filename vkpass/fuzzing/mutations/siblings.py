@@ -32,6 +32,7 @@ _FAMILIES = (
     "tril triu",
     "argmax argmin",
 )
+_SWAPS = ("transpose", "swapaxes", "swapdims")
 _GUESSES = {"float": 0.5, "number": 0.5, "bool": False}
 
 
@@ -100,6 +101,27 @@ def relatives(site: Site) -> Iterator[Program]:
         for overload in overloads if other == name else overloads[:1]:
             if overload is not op:
                 yield from _in_place_of(site, overload)
+
+
+def cycled_dimensions(site: Site) -> Iterator[Program]:
+    """A swap of two dimensions undoes itself, and a cycle of three does not."""
+    if is_opaque(site.call) or site.call.stem not in _SWAPS or not site.operands:
+        return
+    if (rank := site.operands[0].tensor.dim()) < 3:
+        return
+    *kept, first, second, third = range(rank)
+    calls = site.program.calls
+    alike = [at for at, call in enumerate(calls) if call.op == site.call.op and call.args]
+    op = "aten.permute.default" if site.call.op.startswith("aten.") else ".permute"
+    for order in ([*kept, second, third, first], [*kept, third, first, second]):
+        for places, which in ((alike, "each"), ([site.at], "one")):
+            cycled = (
+                replace(call, op=op, args=(*call.args[:1], order), kwargs={}, edited=True)
+                if at in places
+                else call
+                for at, call in enumerate(calls)
+            )
+            yield changed(site.program, f"{which} {site} is the cycle {order}", calls=tuple(cycled))
 
 
 def _types(op: Any) -> list[str]:
