@@ -1,11 +1,13 @@
 """Programs that `fuzz` judges in the time of one cold Inductor compile, and reproducer sizes.
 
-Times are CPU seconds of this process and its children, so they are those of one core.
+Times are CPU seconds of this process and its children, so they are those of one core. Exits 1 if
+a model in plain PyTorch misses the target. The last two rows show the costliest kinds of search.
 """
 
 import os
 import statistics
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ from torch._inductor import config
 from torch._inductor.utils import fresh_cache
 
 import vkpass
+from vkpass.capture import registry
 from vkpass.results import progress
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -24,6 +27,18 @@ LEAST_RATIO = 20
 COMPILE_EVERY = 50
 STAGES = ("aten", "post_grad")
 TIMED_CASES = ("addmm_unfuse_drops_scalars", "dead_code_sweep_drops_write")
+
+
+def scaled_sum():
+    return lambda x, y: (x / 3.0 + y).tanh(), (torch.randn(8, 64), torch.randn(8, 64))
+
+
+def multiply_by_reciprocal(graph):
+    """The bits differ, so every hard input also runs in float64."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.div.Tensor):
+        value, divisor = node.args
+        if isinstance(divisor, float) and 1 < abs(divisor) < 1000:
+            node.target, node.args = torch.ops.aten.mul.Tensor, (value, 1 / divisor)
 
 
 def cpu_seconds(function, *args, **options):
@@ -71,16 +86,24 @@ def reproducer(name, case):
 
 def main():
     torch.set_num_threads(1)
+    torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "dynamo_pgo force disabled")
     cases = {n: case for n, case in load_cases("passes").items() if hasattr(case, "build_benign")}
     rows = [speed(m.__name__, m, commute_products, s) for s in STAGES for m in PLAIN_MODELS]
     rows += [speed(n, cases[n].build_benign, cases[n].sound, "post_grad") for n in TIMED_CASES]
+    missed = any(row[-1] < LEAST_RATIO for row in rows)
+    shipped = registry.load("vkpass.models", "silu-mul")
+    fusion = registry.load("vkpass.passes", "fuse-act-quant")()
+    rows.append(speed("a pass that rounds otherwise", scaled_sum, multiply_by_reciprocal, "aten"))
+    rows.append(speed("custom ops", shipped, fusion, "post_grad"))
     headers = ["model", "stage", "cold compile, s", "one program, ms", "programs per compile"]
     print(tabulate(rows, headers, floatfmt=("", "", ".2f", ".0f", ".1f")), end="\n\n", flush=True)
     if "--speed-only" not in sys.argv:
         rows = [reproducer(name, case) for name, case in cases.items()]
         print(tabulate(rows, ["case", "programs tried", "ops in the reproducer"]))
         print(f"median reproducer: {statistics.median(row[2] for row in rows):g} ops")
+    return missed
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
