@@ -37,7 +37,7 @@ def product(x, y):
 PAIRS = {
     "sound": (product, lambda x, y: y * x, (X, Y), []),
     "sound, on a slice": (product, lambda x, y: y * x, (X[:, :8], Y[:, 8:]), []),
-    "rounds otherwise": (lambda x, y: x * y / 3, lambda x, y: x / 3 * y, (X, Y), []),
+    "rounds otherwise": (lambda x, y: x * y / 3, lambda x, y: x / 3 * y, (X * 0, Y), []),
     "a large value": (product, lambda x, y: y * x.clamp(max=30), (X, Y), ["value"]),
     "a NaN": (product, lambda x, y: y * x.nan_to_num(0, torch.inf, -torch.inf), (X, Y), None),
     "a write": (product, clipping_the_input, (X, Y), ["mutation"]),
@@ -75,6 +75,11 @@ def test_the_report_is_the_same_without_the_shortcut(name, taken, monkeypatch):
 def test_a_graph_that_needs_watching_gets_every_duel(extra, taken):
     report = rewritten(lambda x, y: extra(x) * y, lambda x, y: y * extra(x), (X, Y))
     assert report.steps[0].runs[1:] and not taken
+
+
+def test_so_does_one_that_rounds_otherwise_on_the_given_inputs(taken):
+    report = rewritten(*PAIRS["rounds otherwise"][:2], (X, Y))
+    assert report.ok and report.steps[0].runs[1:] and not taken
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.bool])

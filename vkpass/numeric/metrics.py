@@ -64,8 +64,9 @@ def pooled(tensor: Tensor) -> Tensor:
     """Rows of the last dimension, joined until each is wide enough for stable statistics."""
     last = tensor.shape[-1] if tensor.dim() else 1
     width = last * -(-POOLED_WIDTH // last)
-    flat = tensor.flatten()
-    return torch.nn.functional.pad(flat, (0, -len(flat) % width)).view(-1, width)
+    if missing := -tensor.numel() % width:
+        tensor = torch.nn.functional.pad(tensor.flatten(), (0, missing))
+    return tensor.contiguous().view(-1, width)
 
 
 def _l2(errors: Tensor) -> Tensor:
@@ -110,12 +111,36 @@ class Comparison:
         runs = (self.reference, self.candidate, self.oracle)
         return self._masked(torch.stack([run.isfinite() for run in runs]).all(0))
 
+    @cached_property
+    def _all_finite(self) -> bool:
+        return bool(self._finite.all())
+
+    def _where_finite(self, values: Tensor) -> Tensor:
+        return values if self._all_finite else torch.where(self._finite, values, 0)
+
     def _gap(self, left: Tensor, right: Tensor) -> Tensor:
-        return torch.where(self._finite, distance(left, right), 0).nan_to_num(0, 0, 0)
+        return self._where_finite(distance(left, right)).nan_to_num(0, 0, 0)
+
+    @cached_property
+    def _reference_error(self) -> Tensor:
+        return self._gap(self.reference, self.oracle)
+
+    @cached_property
+    def _candidate_error(self) -> Tensor:
+        return self._gap(self.candidate, self.oracle)
+
+    @cached_property
+    def _native_gap(self) -> Tensor:
+        return self._gap(self.candidate, self.reference)
+
+    @cached_property
+    def _wide_gap(self) -> Tensor:
+        assert self.wide_candidate is not None
+        return self._gap(self.wide_candidate, self.oracle)
 
     @cached_property
     def _size(self) -> Tensor:
-        return torch.where(self._finite, self.oracle.double().abs(), 0)
+        return self._where_finite(self.oracle.double().abs())
 
     @cached_property
     def _half_ulp(self) -> Tensor:
@@ -141,7 +166,7 @@ class Comparison:
 
     def _special(self, finite_inputs: bool) -> Fault | None:
         """New NaN or infinity, and lost ones, unless the reference's own rounding made them."""
-        if not self.reference.is_floating_point():
+        if self._all_finite or not self.reference.is_floating_point():
             return None
         reference, candidate, oracle = self.reference, self.candidate, self.oracle
         wide = candidate if self.wide_candidate is None else self.wide_candidate
@@ -173,24 +198,24 @@ class Comparison:
         """The two programs compute different functions."""
         if self.wide_candidate is None or self.precision not in WIDE_TOLERANCE:
             return None
-        gap = self._gap(self.wide_candidate, self.oracle)
-        error, size = _l2(gap), _l2(self._size)
+        gap = self._wide_gap
+        error, size, own = _l2(gap), _l2(self._size), _l2(self._reference_error)
         tolerance = WIDE_TOLERANCE[self.precision]
-        own = _l2(self._gap(self.reference, self.oracle))
         # A row that is all cancellation is noise in float64 too, only much smaller.
         allowed = torch.maximum(size * tolerance * self.reference.is_floating_point(), own * 1e-5)
+        if not (error > allowed).any():
+            return None
+        theirs = _l2(self._gap(self.candidate, self.wide_candidate))
         if self.saturated:
-            theirs = _l2(self._gap(self.candidate, self.wide_candidate))
             allowed = torch.maximum(allowed, theirs * 1e-5).clamp(min=1e-9 * float(size.max()))
         # A true difference also shows natively, or lies within the native rounding.
-        visible = _l2(self._gap(self.candidate, self.reference)) + own + _l2(self._half_ulp)
+        visible = _l2(self._native_gap) + own + _l2(self._half_ulp)
         suspect = (error > allowed) & (error <= 16 * visible)
         if not suspect.any():
             return None
         # At a discontinuity any probe moves the oracle. The difference is real all the same if
         # neither side's rounding plays a part in it.
-        rounding = own + _l2(self._gap(self.candidate, self.wide_candidate))
-        settled = suspect & (rounding <= (_GROSS if self.given or self.planted else 0) * error)
+        settled = suspect & (own + theirs <= (_GROSS if self.given or self.planted else 0) * error)
         for moved in self.probe(tolerance / _PROBE_FACTOR):
             suspect &= settled | (error > _PROBE_FACTOR * _l2(self._gap(moved, self.oracle)))
         if not suspect.any():
@@ -205,7 +230,7 @@ class Comparison:
         wide = self.wide_candidate
         if wide is None or self.precision != FLOAT64 or self.saturated or self.dtype.itemsize > 4:
             return None
-        gap, native = self._gap(wide, self.oracle), self._gap(self.candidate, self.reference)
+        gap, native = self._wide_gap, self._native_gap
         wrong = (gap > self._size * _ELEMENT_TOLERANCE + 1e-12) & (native > 0) & (gap > native / 2)
         for moved in self.probe(WIDE_TOLERANCE[FLOAT64] / _PROBE_FACTOR) if wrong.any() else ():
             wrong &= gap * _ELEMENT_TOLERANCE > self._gap(moved, self.oracle)
@@ -215,19 +240,21 @@ class Comparison:
 
     def _natively(self) -> Fault | None:
         """The candidate is much further from the truth than the reference is."""
-        gap, own = self._gap(self.candidate, self.oracle), self._gap(self.reference, self.oracle)
+        gap, own = self._candidate_error, self._reference_error
         for norm, factor, word in ((_l2, ROW_FACTOR, "row"), (_peak, PEAK_FACTOR, "largest")):
             error, floor = norm(gap), norm(self._half_ulp)
             if self.saturated:
                 floor = floor.clamp(min=float(floor.max()))
             usual = torch.maximum(norm(own), floor)
+            if not (error > factor * usual).any():
+                continue
             if self.hard and self.reference.is_floating_point():
                 # Where the reference cancels, sound kernels differ by more.
                 rounding = norm(self._size) * torch.finfo(self.dtype).eps / 2
                 cancels = norm(own) > torch.maximum(_CANCELLED * rounding, floor)
                 usual = torch.where(cancels, _CANCELLED_SLACK * usual, usual)
-            if not (error > factor * usual).any():
-                continue
+                if not (error > factor * usual).any():
+                    continue
             # An error that one rounding of the inputs could cause is not the candidate's fault.
             for moved in self.probe(None):
                 floor = torch.maximum(floor, norm(self._gap(moved, self.oracle)))
@@ -245,10 +272,12 @@ class Comparison:
 
     def _skipped_rounding(self) -> Fault | None:
         """More exact is allowed, but a quantisation that has vanished is worth a warning."""
-        gap = self._gap(self.candidate, self.reference)
-        moved, theirs = gap.norm(), self._gap(self.candidate, self.oracle).norm()
+        if not self.given:
+            return None
+        gap = self._native_gap
+        moved, theirs = gap.norm(), self._candidate_error.norm()
         usual = max(ROW_FACTOR * max(theirs, self._half_ulp.norm()), 0.01 * self._size.norm())
-        if not self.given or moved <= usual:
+        if moved <= usual:
             return None
         message = f"moves by {moved / self._size.norm():.1%}, as a coarse rounding is gone"
         return Fault(Kind.PRECISION, message, gap, certain=False, harmless=True)

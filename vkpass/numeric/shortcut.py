@@ -44,6 +44,8 @@ class Shortcut:
     def after(cls, duel: Duel) -> "Shortcut | None":
         """For later trials with the layouts of this duel, if its programs are that simple."""
         sides = (duel.pair.reference, duel.expected), (duel.pair.candidate, duel.actual)
+        if duel.widened:  # bits that differed once mostly differ again
+            return None
         if not all(map(is_plain, duel.values)):
             return None
         if sum(value.untyped_storage().nbytes() for value in duel.values) > _MOST_BYTES:
