@@ -23,7 +23,7 @@ def compare_with_model(
     if any(_uses_inductor_random(graph.history.untouched) for graph in capture.graphs):
         ignore.add(Kind.RANDOM_STREAM)
     # Decompositions round differently, so `exact` cannot hold against the model.
-    settings = replace(settings, exact=False, ignore=ignore, trials=[GIVEN])
+    settings = replace(settings, exact=False, ignore=ignore, trials=[GIVEN], draws=None)
     model = CallSubject(capture.run_uncompiled, settings.declarations)
 
     def against(final: bool) -> Evidence:

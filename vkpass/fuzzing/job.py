@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from vkpass.capture.calling import NamedPass, OnModule
 from vkpass.compat.fuzzing import namespace_of, operators_in
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.slots import declared_slots, operator_of
+from vkpass.numeric.draw_cache import DrawCache
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import BUILT_IN_NAMESPACES, is_collective, is_custom
 
@@ -26,6 +27,7 @@ class Job:
     exact: bool
     seed: int
     declarations: Declarations
+    draws: DrawCache = field(default_factory=DrawCache, compare=False, repr=False)
 
     def options_for(self, program: Program) -> dict[str, Any]:
         """The keywords of `verify`, with the declarations moved to the program's own inputs."""

@@ -141,7 +141,7 @@ def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Re
     ) as graphs:
         for edit in (edit for graph in graphs.graphs for edit in graph.history.edits):
             edit.matchers = []  # explaining why a pattern did not match costs more than the rest
-        settings = Settings(job.exact, job.seed, declarations, method.trials)
+        settings = Settings(job.exact, job.seed, declarations, method.trials, draws=job.draws)
         # With nothing but the one graph between a caller and a pass, its steps have said it all.
         bare = not job.backward and (method.abridged or job.stage in ("aten", "functional"))
         judge_capture(report, graphs, settings, job.stage, proofs=method.proofs, final=not bare)

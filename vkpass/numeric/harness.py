@@ -14,6 +14,7 @@ from vkpass.numeric import structure
 from vkpass.numeric.attribution import attribute
 from vkpass.numeric.conditions import POISONS, Conditions, Outcome
 from vkpass.numeric.counterexample import counterexample, locate
+from vkpass.numeric.draw_cache import DrawCache
 from vkpass.numeric.drawing import is_float
 from vkpass.numeric.duel import Duel, Pair
 from vkpass.numeric.indices import IntegerRoles
@@ -46,6 +47,7 @@ class Settings:
     """Outputs that only a backward graph reads, so that their aliasing does not count."""
     new_guards: Sequence[Any] = ()
     """Guards that the candidate added. Sizes that break them are tried first."""
+    draws: DrawCache | None = None
 
 
 @dataclass
@@ -82,8 +84,8 @@ class _Examination:
 
     def run(self) -> Evidence:
         example, settings, evidence = self.pair.example, self.settings, self.evidence
-        learnt = self._roles, self._landmarks
-        wanted = trials(example, settings.trials, settings.seed, *learnt, settings.new_guards)
+        known = self._roles, self._landmarks, settings.new_guards
+        wanted = trials(example, settings.trials, settings.seed, *known, settings.draws)
         shortcut = None
         for number, trial in enumerate(wanted):
             values = trial.draw(0)

@@ -11,6 +11,7 @@ import torch
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, DynamicSizes, holds
 from vkpass.numeric.aiming import Aim, aims
+from vkpass.numeric.draw_cache import DrawCache, keep_nothing
 from vkpass.numeric.drawing import Drawer, activations, is_float, resized
 from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.landmarks import Landmarks
@@ -54,9 +55,11 @@ def trials(
     roles: IntegerRoles,
     landmarks: Landmarks,
     new_guards: Sequence[Any] = (),
+    cache: DrawCache | None = None,
 ) -> Iterator[Trial]:
     """`roles` and `landmarks` are read only after the given inputs have run."""
     first = Drawer(example, seed)
+    kept = cache.keeper(example, seed, roles) if cache else keep_nothing
 
     def drawer(name: str, number: int) -> Drawer:
         return first.reseeded(hash((seed, number, *name.encode())) % 2**63)
@@ -68,7 +71,7 @@ def trials(
         def draw(number: int) -> Sequence[Any]:
             return drawer(name, number).by_recipe(recipe, roles=roles, special=special)
 
-        return Trial(name, draw, large=recipe.large, extreme=recipe.extreme, **flags)
+        return Trial(name, kept(name, draw), large=recipe.large, extreme=recipe.extreme, **flags)
 
     def aimed(aim: Aim) -> Trial:
         def draw(number: int) -> Sequence[Any]:
@@ -86,7 +89,7 @@ def trials(
             values = source.by_recipe(OTHER_MASKS, roles=roles)
             return source.edited(values, {position: lambda old, _: old * torch.nan})
 
-        return Trial(name, draw, finite=False)
+        return Trial(name, kept(name, draw), finite=False)
 
     def at_sizes(name: str, assignment: Assignment) -> Trial:
         def draw(number: int) -> Sequence[Any]:
