@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.rewriting import kinds, randn, rewritten
 from vkpass.numeric.machine import QUICKER
-from vkpass.numeric.shortcut import Shortcut
+from vkpass.numeric.shortcut import Shortcut, _twins
 
 X, Y = randn(8, 16), randn(8, 16, seed=1)
 
@@ -33,6 +34,18 @@ def product(x, y):
     return x * y
 
 
+def times(number):
+    return lambda x: torch.ops.aten.mul.Scalar(x, number)
+
+
+def clipped(bound):
+    return lambda x, y: x.clamp(max=bound) * y
+
+
+def stepped(alpha):
+    return lambda x, y: torch.add(y, (x - 30).relu(), alpha=alpha)
+
+
 # The original, its rewrite, the arguments, and the kinds of finding.
 PAIRS = {
     "sound": (product, lambda x, y: y * x, (X, Y), []),
@@ -40,6 +53,10 @@ PAIRS = {
     "rounds otherwise": (lambda x, y: x * y / 3, lambda x, y: x / 3 * y, (X * 0, Y), []),
     "a large value": (product, lambda x, y: y * x.clamp(max=30), (X, Y), ["value"]),
     "a NaN": (product, lambda x, y: y * x.nan_to_num(0, torch.inf, -torch.inf), (X, Y), None),
+    "sound, after a shared call": (clipped(1), lambda x, y: y * x.clamp(max=1), (X, Y), []),
+    "another bound": (clipped(1e30), clipped(30.0), (X, Y), ["value"]),
+    "another keyword": (stepped(0), stepped(1), (X, Y), ["value"]),
+    "another operand": (lambda x, y: (x > 30) * y, lambda x, y: (y > 30) * y, (X, Y), ["value"]),
     "a write": (product, clipping_the_input, (X, Y), ["mutation"]),
     "a stray write": (product, clipping_beside_the_input, (X[:, :8], Y[:, 8:]), ["mutation"]),
 }
@@ -80,6 +97,12 @@ def test_a_graph_that_needs_watching_gets_every_duel(extra, taken):
 def test_so_does_one_that_rounds_otherwise_on_the_given_inputs(taken):
     report = rewritten(*PAIRS["rounds otherwise"][:2], (X, Y))
     assert report.ok and report.steps[0].runs[1:] and not taken
+
+
+@pytest.mark.parametrize(("old", "new"), [(1, 1.0), (1, True), (0.0, -0.0), (1, 1)], ids=repr)
+def test_a_call_is_shared_only_if_its_numbers_are_spelt_alike(old, new):
+    reference, candidate = (list(make_fx(times(n))(X).graph.nodes) for n in (old, new))
+    assert (candidate[1] in _twins(reference, candidate)) == (old is new)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.bool])

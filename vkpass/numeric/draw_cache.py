@@ -1,6 +1,6 @@
 """Drawn inputs, kept for the next program that has the same example. Most in a search do."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +10,7 @@ from vkpass.numeric.indices import IntegerRoles
 
 _MOST_EXAMPLES, _MOST_BYTES = 16, 1 << 17
 
+_Key = tuple[Any, ...]
 Draw = Callable[[int], Sequence[Any]]
 Keeper = Callable[[str, Draw], Draw]
 """Takes a trial's name, and a draw that depends only on the example, the seed and the roles."""
@@ -21,7 +22,7 @@ def keep_nothing(_name: str, draw: Draw) -> Draw:
 
 class DrawCache:
     def __init__(self) -> None:
-        self._shelf: Callable[[Hashable], dict[Hashable, Sequence[Any]]]
+        self._shelf: Callable[[_Key], dict[_Key, Sequence[Any]]]
         self._shelf = lru_cache(_MOST_EXAMPLES)(lambda _: {})
 
     def keeper(self, example: Example, seed: int, roles: IntegerRoles) -> Keeper:
@@ -43,7 +44,7 @@ class DrawCache:
         return keep
 
 
-def _identity(example: Example) -> Hashable | None:
+def _identity(example: Example) -> _Key | None:
     """All that a draw reads of the example. None unless that is small and simple."""
     values = example.values
     if example.sizes or not each_fills_a_storage(values):

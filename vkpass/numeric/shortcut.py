@@ -27,6 +27,7 @@ from vkpass.numeric.conditions import Outcome
 from vkpass.numeric.duel import Duel
 from vkpass.numeric.machine import QUICKER, is_ordinary
 from vkpass.numeric.subjects import GraphSubject, Subject
+from vkpass.ops.effects import is_operator, written_arguments
 
 _MOST_NODES, _MOST_BYTES = 128, 1 << 20  # beyond these the ops cost more than a duel adds
 _READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
@@ -39,6 +40,8 @@ class Shortcut:
     candidate: list[Node]
     dense: bool
     """Each input is all of a storage of its own."""
+    twins: dict[Node, Node] | None
+    """The nodes of the candidate that the reference has too. None if either graph writes."""
 
     @classmethod
     def after(cls, duel: Duel) -> "Shortcut | None":
@@ -51,31 +54,69 @@ class Shortcut:
         if sum(value.untyped_storage().nbytes() for value in duel.values) > _MOST_BYTES:
             return None
         reference, candidate = (_simple_nodes(*side) for side in sides)
-        dense = each_fills_a_storage(duel.values)
-        return cls(reference, candidate, dense) if reference and candidate else None
+        if not (reference and candidate):
+            return None
+        called = {node.target for node in (*reference, *candidate) if is_operator(node.target)}
+        writes = any(map(written_arguments, called.union(duel.expected.dtypes, duel.actual.dtypes)))
+        twins = None if writes else _twins(reference, candidate)
+        return cls(reference, candidate, each_fills_a_storage(duel.values), twins)
 
     def agrees(self, values: Sequence[Tensor]) -> bool:
         """True if both graphs return the same bits, and leave the same in every input's storage."""
         try:
             with torch.no_grad():
-                expected, actual = (self._run(n, values) for n in (self.reference, self.candidate))
-                return len(expected) == len(actual) and all(map(same_bits, expected, actual))
+                expected, actual = self._results(values)
+                return all(a is b or same_bits(a, b) for a, b in zip(expected, actual, strict=True))
         except Exception:  # a duel tells whose fault that is
             return False
 
-    def _run(self, nodes: list[Node], given: Sequence[Tensor]) -> list[Tensor]:
+    def _results(self, given: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        if self.twins is None:
+            return self._on_copies(self.reference, given), self._on_copies(self.candidate, given)
+        values = _inputs(self.reference, given)
+        expected = _run(self.reference, values)
+        shared = {node: values[twin] for node, twin in self.twins.items()}
+        return expected, _run(self.candidate, shared)
+
+    def _on_copies(self, nodes: list[Node], given: Sequence[Tensor]) -> list[Tensor]:
         inputs = [tensor.clone() for tensor in given] if self.dense else copy_values(given)
         memory = [t.detach() if self.dense else whole_storage(t) for t in inputs]
-        remaining = iter(inputs)
-        values: dict[Node, Any] = {}
-        for node in nodes[:-1]:
-            if node.op == "placeholder":
-                values[node] = next(remaining)
-            else:
-                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                function: Any = QUICKER.get(node.target, node.target)
-                values[node] = function(*args, **kwargs)
-        return [*tensors_in(map_arg(nodes[-1].args, values.__getitem__)), *memory]
+        return [*_run(nodes, _inputs(nodes, inputs)), *memory]
+
+
+def _placeholders(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if node.op == "placeholder"]
+
+
+def _inputs(nodes: list[Node], given: Sequence[Tensor]) -> dict[Node, Any]:
+    return dict(zip(_placeholders(nodes), given, strict=True))
+
+
+def _run(nodes: list[Node], values: dict[Node, Any]) -> list[Tensor]:
+    """Add what `values` lacks, and return the outputs."""
+    for node in nodes[:-1]:
+        if node not in values:
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            function: Any = QUICKER.get(node.target, node.target)
+            values[node] = function(*args, **kwargs)
+    return list(tensors_in(map_arg(nodes[-1].args, values.__getitem__)))
+
+
+def _twins(reference: list[Node], candidate: list[Node]) -> dict[Node, Node]:
+    twins = dict(zip(_placeholders(candidate), _placeholders(reference), strict=False))
+
+    def spelt(leaf: Any) -> Any:
+        # By `repr`, since 1 == 1.0 == True and 0.0 == -0.0.
+        return twins.get(leaf, leaf) if isinstance(leaf, Node) else repr(leaf)
+
+    def call(node: Node) -> Any:
+        return node.target, map_aggregate((node.args, tuple(node.kwargs.items())), spelt)
+
+    known = {call(node): node for node in reference if node.op == "call_function"}
+    for node in candidate:
+        if node.op == "call_function" and (twin := known.get(call(node))):
+            twins[node] = twin
+    return twins
 
 
 def _simple_nodes(subject: Subject, outcome: Outcome) -> list[Node] | None:
