@@ -1,5 +1,6 @@
 """A search may trace with the abridged AOTAutograd only where that changes no result."""
 
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -11,7 +12,8 @@ from tests.fuzzing import subjects as s
 from tests.fuzzing.test_mutations import MODELS, splitting, storing, writing
 from tests.rewriting import add_dead_clone, randn
 from vkpass.capture.calling import resolve_passes
-from vkpass.compat import abridged, private
+from vkpass.compat import abridged, private, replay
+from vkpass.compat.core import storage_id
 from vkpass.fuzzing import mutations
 from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.origins import aimed, programs_of
@@ -59,6 +61,57 @@ def test_a_pass_gets_the_same_graph(model):
             assert seen[-2] == seen[-1]
             compared += 1
     assert compared > 12
+
+
+def scaled(number):
+    return lambda x, y: F.silu(x * number) + y
+
+
+X, Y = randn(4, 4), randn(4, 4, seed=1)
+
+# The model and its arguments, in an earlier program and in this one.
+EARLIER_AND_NOW = {
+    "equal": ((scaled(1), (X, Y)), (scaled(1), (Y, X))),
+    "a number's type": ((scaled(2), (X, Y)), (scaled(2.0), (X, Y))),
+    "the sign of zero": ((scaled(0.0), (X, Y)), (scaled(-0.0), (X, Y))),
+    "a dtype": ((scaled(2), (X, Y)), (scaled(2), (X.half(), Y))),
+    "strides": ((scaled(2), (X, Y)), (scaled(2), (X.T, Y.T))),
+    "one tensor twice": ((lambda x, y: x * x - y, (X, Y)), (lambda x, y: x * y - y, (X, Y))),
+    "a view": ((lambda x, y: (x * y).view(16), (X, Y)),) * 2,
+}
+
+
+def graphs_after(earlier, now):
+    """What a pass gets with the traces of the earlier program, and with none."""
+    seen = []
+
+    def look(graph):
+        storages = {}
+        seen.append([])
+        for node in list(graph.nodes)[:-1]:
+            value = node.meta["val"]
+            storage = storages.setdefault(storage_id(value), len(storages))
+            origin = node.stack_trace, str(node.meta.get("original_aten")), sorted(node.meta)
+            seen[-1].append((node.format_node(), layouts(value), storage, origin))
+
+    job, program = start(*earlier, [look])
+    assert probe(job, program, ABRIDGED).abridged and any(job.traces.values())
+    for each in (job, replace(job, traces={})):
+        assert probe(each, start(*now, [look])[1], ABRIDGED).abridged
+    return seen[-2:]
+
+
+@pytest.mark.parametrize("name", EARLIER_AND_NOW)
+def test_an_earlier_trace_changes_no_graph(name):
+    repeated, fresh = graphs_after(*EARLIER_AND_NOW[name])
+    assert repeated == fresh
+
+
+def test_it_would_if_calls_were_told_apart_less_well(monkeypatch):
+    described = replay._described
+    monkeypatch.setattr(replay, "_described", lambda op, *rest: (op, described(op, *rest)[1]))
+    repeated, fresh = graphs_after(*EARLIER_AND_NOW["a number's type"])
+    assert repeated != fresh
 
 
 def test_a_fault_is_taken_only_from_the_real_one():

@@ -18,26 +18,29 @@ from torch.fx.node import map_arg
 from vkpass.compat import patched, private
 from vkpass.compat.core import FakeTensor, OpOverload, schema_of
 from vkpass.compat.inference import has_registered_effect, python_dispatcher
+from vkpass.compat.replay import Replay, Traces
 from vkpass.compat.tracing import lazy_module, node_of
 
 _detect_fake_mode = private("torch._guards:detect_fake_mode")
 
 
 @contextmanager
-def aot_abridged() -> Iterator[None]:
+def aot_abridged(traces: Traces) -> Iterator[None]:
     """For one `compile_fx` on real inputs that share no storage, with static sizes, in no_grad."""
     owner = private("torch._dynamo.backends.common")
 
     def once(*args: Any, **options: Any) -> Callable[..., Any]:
         patch.close()  # a pass or an op may compile something of its own
-        return _compile(*args, **options)
+        return _compile(traces, *args, **options)
 
     with ExitStack() as patch:
         patch.enter_context(patched(owner, "aot_module_simplified", once))
         yield
 
 
-def _compile(module: GraphModule, inputs: Sequence[Tensor], **options: Any) -> Callable[..., Any]:
+def _compile(
+    traces: Traces, module: GraphModule, inputs: Sequence[Tensor], **options: Any
+) -> Callable[..., Any]:
     if pre_grad_passes := options.get("pre_grad_passes"):  # older versions have run them by now
         module = pre_grad_passes(module, inputs)
     own = private("torch._functorch.aot_autograd:aot_autograd_decompositions")
@@ -46,7 +49,7 @@ def _compile(module: GraphModule, inputs: Sequence[Tensor], **options: Any) -> C
     for functionalize in (True,) if _may_have_effects(module) else (False, True):
         fakes = [_fake(fake_mode, tensor) for tensor in inputs]
         with fake_mode, python_dispatcher():
-            traced = _trace(module, fakes, table, functionalize)
+            traced = _trace(module, fakes, table, functionalize, traces)
         if functionalize or not _may_have_effects(traced):
             break
     traced.graph.eliminate_dead_code()
@@ -74,7 +77,11 @@ def _fake(fake_mode: Any, tensor: Tensor) -> Tensor:
 
 
 def _trace(
-    module: GraphModule, fakes: list[Tensor], table: Mapping[Any, Any], functionalize: bool
+    module: GraphModule,
+    fakes: list[Tensor],
+    table: Mapping[Any, Any],
+    functionalize: bool,
+    traces: Traces,
 ) -> GraphModule:
     tracer: Any = proxy_tensor.PythonKeyTracer()
     tracer.graph, tracer.root, tracer.tensor_attrs = Graph(), torch.nn.Module(), {}
@@ -90,7 +97,12 @@ def _trace(
         decomposing(table),
         torch.fx.traceback.preserve_node_meta(),
     ):
-        outputs = (_run_functionalized if functionalize else _run)(module, fakes)
+        if functionalize:
+            outputs = _run_functionalized(module, fakes)
+        elif recording.emulate_precision_casts:  # a call then also marks the nodes before it
+            outputs = _run(module, fakes)
+        else:
+            outputs = _run(module, fakes, Replay(tracer, _detect_fake_mode(fakes), traces))
         tracer.graph.output(tuple(map(node_of, outputs)))
     paths = (node.target for node in tracer.graph.find_nodes(op="get_attr"))
     return lazy_module({path: getattr(tracer.root, path) for path in paths}, tracer.graph)
@@ -115,14 +127,18 @@ def _run_functionalized(module: GraphModule, fakes: Sequence[Tensor]) -> list[Te
     return [written.get(id(old), new) for old, new in zip(outputs, results, strict=True)]
 
 
-def _run(module: GraphModule, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _run(
+    module: GraphModule, inputs: Sequence[Tensor], replay: Replay | None = None
+) -> list[Tensor]:
     placeholders = module.graph.find_nodes(op="placeholder")
     values: dict[Node, Any] = dict(zip(placeholders, inputs, strict=True))
     for node in module.graph.nodes:
         args: Any
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         with torch.fx.traceback.set_current_meta(node):
-            if node.op == "call_function":
+            if node.op == "call_function" and replay:
+                values[node] = replay(node.target, args, kwargs)
+            elif node.op == "call_function":
                 values[node] = node.target(*args, **kwargs)
             elif node.op == "call_method":
                 values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)

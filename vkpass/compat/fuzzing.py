@@ -13,15 +13,24 @@ from vkpass.compat import inductor, optional, patched, private
 from vkpass.compat.abridged import aot_abridged
 from vkpass.compat.case_settings import current_settings
 from vkpass.compat.core import schema_of
+from vkpass.compat.replay import Traces
 
 
 @contextmanager
 def compile_without_dynamo(
-    module: GraphModule, _model: Any, *, backend: Callable[..., Any], abridged: bool, **_: Any
+    module: GraphModule,
+    _model: Any,
+    *,
+    backend: Callable[..., Any],
+    traces: Traces | None,
+    **_: Any,
 ) -> Iterator[Callable[..., Any]]:
-    """Like `inductor.private_compile`, for a model whose Dynamo graph would be `module`."""
+    """Like `inductor.private_compile`, for a model whose Dynamo graph would be `module`.
+
+    With `traces`, AOTAutograd is the abridged one.
+    """
     compiled: list[Callable[..., Any]] = []
-    aot = aot_abridged() if abridged else nullcontext()
+    aot = nullcontext() if traces is None else aot_abridged(traces)
 
     def call(*inputs: torch.Tensor) -> Any:
         if not compiled:

@@ -8,6 +8,7 @@ from typing import Any
 
 from vkpass.capture.calling import NamedPass, OnModule
 from vkpass.compat.fuzzing import namespace_of, operators_in
+from vkpass.compat.replay import Traces
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.slots import declared_slots, operator_of
 from vkpass.numeric.draw_cache import DrawCache
@@ -27,7 +28,9 @@ class Job:
     exact: bool
     seed: int
     declarations: Declarations
+    # Work that one program saves for the next. Each worker fills its own.
     draws: DrawCache = field(default_factory=DrawCache, compare=False, repr=False)
+    traces: Traces = field(default_factory=dict, compare=False, repr=False)
 
     def options_for(self, program: Program) -> dict[str, Any]:
         """The keywords of `verify`, with the declarations moved to the program's own inputs."""

@@ -133,8 +133,8 @@ def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Re
     declarations: Declarations = replace(job.declarations, **inputs)
     tracing = {name: options[name] for name in ("stage", "dynamic", "backward")}
     if _can_skip_dynamo(job, program):
-        module = module_of(program)
-        tracing["frontend"] = partial(compile_without_dynamo, module, abridged=method.abridged)
+        traces = job.traces if method.abridged else None
+        tracing["frontend"] = partial(compile_without_dynamo, module_of(program), traces=traces)
     report, function = Report("fuzz"), function_of(program)
     with captured(
         function, program.tensors, passes, declarations=declarations, **tracing
