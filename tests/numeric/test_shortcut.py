@@ -46,6 +46,19 @@ def stepped(alpha):
     return lambda x, y: torch.add(y, (x - 30).relu(), alpha=alpha)
 
 
+def updating(bound, own_copy=False):
+    """The op writes its statistics, though its schema does not say so."""
+
+    def model(x, mean, variance):
+        mean, variance = (mean * 2, variance * 2) if own_copy else (mean, variance)
+        torch.ops.aten.batch_norm_update_stats(x.clamp(max=bound), mean, variance, 0.1)
+        return mean + variance if own_copy else x * 2
+
+    return model
+
+
+STATISTICS = X, randn(16), randn(16, seed=1).abs()
+
 # The original, its rewrite, the arguments, and the kinds of finding.
 PAIRS = {
     "sound": (product, lambda x, y: y * x, (X, Y), []),
@@ -58,6 +71,8 @@ PAIRS = {
     "another keyword": (stepped(0), stepped(1), (X, Y), ["value"]),
     "another operand": (lambda x, y: (x > 30) * y, lambda x, y: (y > 30) * y, (X, Y), ["value"]),
     "a write": (product, clipping_the_input, (X, Y), ["mutation"]),
+    "a hidden write": (updating(1e30), updating(30.0), STATISTICS, ["mutation"]),
+    "a hidden write to a result": (updating(1e30, True), updating(30.0, True), STATISTICS, None),
     "a stray write": (product, clipping_beside_the_input, (X[:, :8], Y[:, 8:]), ["mutation"]),
 }
 

@@ -31,6 +31,7 @@ from vkpass.ops.effects import is_operator, written_arguments
 
 _MOST_NODES, _MOST_BYTES = 128, 1 << 20  # beyond these the ops cost more than a duel adds
 _READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+_FUNCTIONAL = frozenset({torch.Tag.core, torch.Tag.pointwise})
 _LITERALS = (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format, type(None))
 
 
@@ -41,7 +42,7 @@ class Shortcut:
     dense: bool
     """Each input is all of a storage of its own."""
     twins: dict[Node, Node] | None
-    """The nodes of the candidate that the reference has too. None if either graph writes."""
+    """The nodes of the candidate that the reference has too. None if either may write."""
 
     @classmethod
     def after(cls, duel: Duel) -> "Shortcut | None":
@@ -57,8 +58,7 @@ class Shortcut:
         if not (reference and candidate):
             return None
         called = {node.target for node in (*reference, *candidate) if is_operator(node.target)}
-        writes = any(map(written_arguments, called.union(duel.expected.dtypes, duel.actual.dtypes)))
-        twins = None if writes else _twins(reference, candidate)
+        twins = _twins(reference, candidate) if all(map(_never_writes, called)) else None
         return cls(reference, candidate, each_fills_a_storage(duel.values), twins)
 
     def agrees(self, values: Sequence[Tensor]) -> bool:
@@ -82,6 +82,12 @@ class Shortcut:
         inputs = [tensor.clone() for tensor in given] if self.dense else copy_values(given)
         memory = [t.detach() if self.dense else whole_storage(t) for t in inputs]
         return [*_run(nodes, _inputs(nodes, inputs)), *memory]
+
+
+def _never_writes(op: Any) -> bool:
+    """A schema alone is not enough: several of batch norm's hide a write."""
+    trusted = op.is_view or op.namespace == "prims" or not _FUNCTIONAL.isdisjoint(op.tags)
+    return trusted and not written_arguments(op)
 
 
 def _placeholders(nodes: list[Node]) -> list[Node]:
