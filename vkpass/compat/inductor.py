@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from vkpass.compat import optional, patched, private
+from vkpass.compat.core import no_dispatch_modes
 from vkpass.results import UsageError
 
 config = private("torch._inductor.config")
@@ -128,7 +129,7 @@ def advance_to_post_grad(
 ) -> None:
     """What Inductor does to an AOT graph before the hook, less its logging and caching."""
     compile_fx = "torch._inductor.compile_fx"
-    with private("torch.utils._python_dispatch:_disable_current_modes")():
+    with no_dispatch_modes():
         private(f"{compile_fx}:view_to_reshape")(module)
         with torch.no_grad():
             fake_mode = private(f"{compile_fx}:fake_tensor_prop")(module, inputs)

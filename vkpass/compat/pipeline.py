@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vkpass.compat import inductor, optional, patched, private
+from vkpass.compat.core import no_dispatch_modes
 from vkpass.results import UnsupportedVersion
 
 _COMPILE_FX = "torch._inductor.compile_fx"  # slow to import, and `verify` may not need it
@@ -255,7 +256,7 @@ def is_registered(op: Any) -> bool:
 def plain_eager() -> Iterator[None]:
     """Leave the modes that the user's call runs under, which must neither see nor sway a check."""
     with (
-        private("torch.utils._python_dispatch:_disable_current_modes")(),
+        no_dispatch_modes(),
         private("torch._dynamo.variables.torch_function:TorchFunctionModeStackStateManager")(),
         torch.inference_mode(False),
         torch.no_grad(),

@@ -1,7 +1,7 @@
 """Tracing a call by repeating what the same call traced to in an earlier program.
 
-A near miss keeps most calls of its parent, and their decompositions and fake kernels cost more
-than all else in a search. Only calls whose nodes each make one new tensor are repeated.
+A near miss keeps most calls of its parent, and their decompositions and fake kernels are costly.
+Only calls whose nodes each make one new tensor are repeated.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +15,10 @@ from torch.fx import Node
 from torch.fx.experimental import proxy_tensor
 from torch.fx.node import map_aggregate, map_arg
 
-from vkpass.compat import private
-from vkpass.compat.core import FakeTensor, OpOverload, storage_id
+from vkpass.compat.core import FakeTensor, OpOverload, no_dispatch_modes, storage_id
 from vkpass.compat.tracing import node_of
 
 _MOST_CALLS = 4096
-_no_modes = private("torch.utils._python_dispatch:_disable_current_modes")
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Replay:
 
     def _repeat(self, steps: list[_Step], operands: list[Tensor]) -> Tensor:
         nodes = [node_of(operand) for operand in operands]
-        with _no_modes():
+        with no_dispatch_modes():
             for step in steps:
                 args, kwargs = map_aggregate(
                     step.arguments, lambda a: nodes[a.index] if isinstance(a, _Place) else a
