@@ -30,8 +30,17 @@ _ARITHMETIC_MODULES = ("_operator", "math")
 
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = frozenset(
-    f"aten::{name}_norm"
-    for name in ("batch", "native_batch", "cudnn_batch", "miopen_batch", "instance")
+    {
+        "aten::_batch_norm_impl_index",
+        "aten::batch_norm",
+        "aten::batch_norm_gather_stats",
+        "aten::batch_norm_gather_stats_with_counts",
+        "aten::batch_norm_update_stats",
+        "aten::cudnn_batch_norm",
+        "aten::instance_norm",
+        "aten::miopen_batch_norm",
+        "aten::native_batch_norm",
+    }
 )
 
 

@@ -37,6 +37,7 @@ def test_dead_code_goes(effect):
         lambda x: torch.rand(3),
         lambda x: torch._assert_async(x.sum() > 0),
         lambda x: torch.native_batch_norm(x[2:], None, None, x[0], x[1], True, 0.1, 1e-5)[0],
+        lambda x: torch.batch_norm_update_stats(x[2:], x[0], x[1], 0.1)[0],
     ],
 )
 def test_an_effect_stays(effect):

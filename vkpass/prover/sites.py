@@ -49,8 +49,6 @@ class Site:
         if not schema_of(self.op).is_mutable and self.bound.get("training") is False:
             return []  # batch norm, whose undeclared writes happen only in training
         names = effects.written_arguments(self.op)
-        if self.name in traits.UPDATE_STATISTICS and not names:
-            names = ("running_mean", "running_var")
         return [i for name in names for i in self.positions[name]]
 
     def has_effects(self) -> bool:

@@ -76,15 +76,6 @@ CHECKS = _named(
     """,
 )
 
-UPDATE_STATISTICS = _named(
-    "aten",
-    """
-    _batch_norm_impl_index batch_norm_update_stats batch_norm_gather_stats
-    batch_norm_gather_stats_with_counts
-    """,
-)
-"""These write their running mean and variance, though their schemas do not say so."""
-
 UNTAGGED_RANDOM = _named("prims", "normal uniform inductor_random inductor_randint")
 """Inductor's prims ignore their seed when they are run eagerly, and use the global generator."""
 
