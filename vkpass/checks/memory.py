@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from vkpass import kernels
 from vkpass.checks.calls import NOTHING_COMPARED
 from vkpass.checks.memory_runs import (
-    Configs,
     Difference,
     Subject,
     Unequal,
@@ -18,9 +18,9 @@ from vkpass.checks.memory_runs import (
     unequal_nans,
 )
 from vkpass.checks.memory_warnings import lanes_filled, partly_written, undefined_lanes
-from vkpass.compat.triton_launches import configs_chosen
 from vkpass.numeric.conditions import POISONS
 from vkpass.numeric.guarded import Guard, GuardedRun, Poisoning, uniform
+from vkpass.numeric.recipes import GIVEN
 from vkpass.ops.declarations import Declarations, InputName
 from vkpass.results import (
     Finding,
@@ -76,14 +76,13 @@ def _declare(subject: Subject, names: Any) -> None:
 
 
 def _examine_each_config(subject: Subject, step: Step, *, guess_outputs: bool) -> None:
-    configs = Configs()
     loads: dict[str, int] = {}
-    with configs_chosen(configs):
-        for _ in configs.each("check_memory"):
+    with kernels.each_config() as configs:
+        for _ in configs.rounds("check_memory"):
             loads.clear()
             with lanes_filled(lambda line: loads.setdefault(line, 0)):
                 base = subject.run(uniform(0))
-            if finding := _examine(subject, step, base, str(configs)):
+            if finding := _examine(subject, step, base, configs.label(GIVEN)):
                 if finding.verdict != Verdict.UNKNOWN:
                     step.add(finding)
                     return

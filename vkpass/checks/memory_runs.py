@@ -33,7 +33,6 @@ from vkpass.results import (
     UsageError,
     Verdict,
     brief,
-    progress,
 )
 
 Function = Callable[[Sequence[Tensor]], Mapping[str, Any]]
@@ -57,35 +56,6 @@ class Difference:
     index: list[int] | None = None
     expected: str | None = None
     actual: str | None = None
-
-
-class Configs:
-    """Picks the config with one number from every autotuner, and learns how many there are."""
-
-    def __init__(self) -> None:
-        self.number, self.count = 0, 1
-        self.is_tuned = False
-        self._chosen: dict[str, None] = {}
-
-    def __call__(self, tuner: Any, configs: list[Any]) -> Any:
-        config = configs[self.number % len(configs)]
-        self.count = max(self.count, len(configs))
-        if len(tuner.configs) > 1:
-            self.is_tuned = True
-            settings = {**config.kwargs, "num_warps": config.num_warps}
-            self._chosen[" ".join(f"{name}={value}" for name, value in settings.items())] = None
-        return config
-
-    def each(self, task: str) -> Iterator[int]:
-        """Go through the numbers, for as long as the runs in between meet more configs."""
-        while self.number < self.count:
-            progress.announce(task, self.number, self.count)
-            yield self.number
-            self.number += 1
-            self._chosen.clear()
-
-    def __str__(self) -> str:
-        return ", config ".join(["given inputs", *self._chosen])
 
 
 class Subject:

@@ -11,7 +11,6 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.tensors import copy_values
 from vkpass.checks.memory_runs import (
-    Configs,
     Function,
     Subject,
     Unequal,
@@ -23,6 +22,7 @@ from vkpass.checks.triton_writes import WriteAudit
 from vkpass.compat import triton_compiler, triton_launches, triton_tracing
 from vkpass.compat.triton_nodes import last_words
 from vkpass.numeric.guarded import GuardedRun, seed_generators
+from vkpass.numeric.recipes import GIVEN
 from vkpass.results import Finding, Kind, Report, Step, Undecidable, Verdict, brief, progress
 
 DIRECT = "direct launch"
@@ -51,7 +51,9 @@ def check_triton(
         if finding := subject.escaping_table():
             subject.step(DIRECT).add(finding)
         else:
-            _Check(subject).run()
+            # Configs that differ only in warps or stages still compile differently.
+            with kernels.each_config(merge_alike=False) as configs:
+                _Check(subject, configs).run()
     return subject.report
 
 
@@ -61,17 +63,16 @@ def _nan_poison(number: int, length: int) -> int:
 
 
 class _Check:
-    def __init__(self, subject: Subject) -> None:
-        self.subject, self.configs, self.audit = subject, Configs(), WriteAudit(subject)
+    def __init__(self, subject: Subject, configs: kernels.Configs) -> None:
+        self.subject, self.configs, self.audit = subject, configs, WriteAudit(subject)
         self.steps: dict[str, Step] = {}
         self.builds: dict[Any, str] = {}
         self.first: tuple[GuardedRun, str] | None = None
         """The direct run under the first config."""
 
     def run(self) -> None:
-        with triton_launches.configs_chosen(self.configs):
-            for _ in self.configs.each("check_triton"):
-                self._paths()
+        for kind in self.configs.rounds("check_triton"):
+            self._paths(only_direct=kind is kernels.Round.MIXED)
         if self.audit.findings or self.audit.inferred:
             step = self._step(WRITES)
             step.runs, step.notes = list(self.steps[DIRECT].runs), self.audit.notes()
@@ -79,6 +80,10 @@ class _Check:
         for done, (build, trial) in enumerate(self.builds.items()):
             progress.announce("check_triton: compiling", done, len(self.builds))
             self._compile(build, trial)
+
+    @property
+    def _trial(self) -> str:
+        return self.configs.label(GIVEN)
 
     def _step(self, name: str) -> Step:
         if name not in self.steps:
@@ -88,7 +93,7 @@ class _Check:
     def _record(self, name: str, finding: Finding | None, trial: str | None = None) -> None:
         """Note a run. Of the findings of one kind, which configs tend to repeat, keep the first."""
         step = self._step(name)
-        step.runs.append(trial or str(self.configs))
+        step.runs.append(trial or self._trial)
         if finding and all(finding.kind != known.kind for known in step.findings):
             step.add(finding)
 
@@ -96,9 +101,9 @@ class _Check:
         with triton_launches.launches_unwrapped():
             return self.subject.run(_nan_poison)
 
-    def _paths(self) -> None:
+    def _paths(self, *, only_direct: bool) -> None:
         direct = self._direct()
-        trial = self.audit.trial = str(self.configs)
+        trial = self.audit.trial = self._trial
         calls = [call for call in direct.launches if _has_valid_options(call)]
         for call in calls:
             self.builds.setdefault(triton_compiler.Build.of(call), trial)
@@ -111,10 +116,11 @@ class _Check:
         # A graph would hold the addresses of the tensors that it was traced with.
         if self.audit.see_addresses(calls) or finding:
             return
-        with triton_launches.launches_wrapped(self.audit.launch):
-            wrapped = self.subject.run(_nan_poison)
-        self._record(WRAPPED, self._disagreement(direct, wrapped, "through wrap_triton"))
-        self._graphs(direct)
+        if not only_direct:
+            with triton_launches.launches_wrapped(self.audit.launch):
+                wrapped = self.subject.run(_nan_poison)
+            self._record(WRAPPED, self._disagreement(direct, wrapped, "through wrap_triton"))
+            self._graphs(direct)
         if self.configs.is_tuned:
             self._tuning(direct, trial)
 
@@ -154,7 +160,7 @@ class _Check:
         made, replayed = (Counter(call.name for call in run.launches) for run in (direct, traced))
         for name in () if traced.error else made - replayed:
             message = f"the graph has {replayed[name]} of the {made[name]} launches of {name}"
-            return self.subject.refutation(Kind.LAUNCH_PATH, message, str(self.configs))
+            return self.subject.refutation(Kind.LAUNCH_PATH, message, self._trial)
         return None
 
     def _disagreement(
@@ -172,14 +178,14 @@ class _Check:
         message = f"{how}, {difference.label} {difference.text} from a direct launch{advice}"
         if other.error:
             message = f"{how}, the function raises {brief(other.error)}"
-        finding = self.subject.refutation(Kind.LAUNCH_PATH, message, str(self.configs), difference)
+        finding = self.subject.refutation(Kind.LAUNCH_PATH, message, self._trial, difference)
         finding.source = getattr(other.error, "source", None)
         return finding
 
     def _tuning(self, direct: GuardedRun, trial: str) -> None:
         if self.first is None:
             self.first = direct, trial
-            with triton_launches.tuning_rehearsed():
+            with kernels.tuning_rehearsed():
                 rehearsed = self._direct()
             advice = "; name what the kernel updates in restore_value or reset_to_zero"
             finding = self._disagreement(direct, rehearsed, "after the autotuner's trial", advice)

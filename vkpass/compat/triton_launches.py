@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, wraps
@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from vkpass.compat import patched, private
 from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, FakeTensor
 from vkpass.compat.triton_nodes import (
+    frozen,
     gpu_target,
     jit_function,
     omitted_defaults,
@@ -77,13 +78,50 @@ def _on_cpu(tensors: Mapping[str, torch.Tensor]) -> bool:
 Runner = Callable[[KernelCall, Callable[[], Any]], Any]
 """Runs a call. Its second argument launches the real kernel."""
 
-Chooser = Callable[[Any, list[Any]], Any]
-"""Picks one of an autotuner's configs, or None to leave the choice open."""
+
+@dataclass(frozen=True)
+class TunedLaunch:
+    """A launch whose autotuner has several configs."""
+
+    tuner: Any
+    configs: list[Any]
+    """Those that the tuner's pruning leaves for these arguments."""
+    interpreted: bool
+
+    @property
+    def kernel(self) -> Any:
+        """Unlike the tuner, which torch may rebuild, this is the same in a graph and outside it."""
+        return jit_function(self.tuner)
+
+    def distinct_configs(self) -> list[Any]:
+        """Leave out configs that differ from an earlier one only in what the interpreter ignores.
+
+        That is `num_warps`, `num_stages` and the like, unless a heuristic or a hook can read them.
+        """
+        if not self.interpreted or self.tuner.fn is not self.kernel:
+            return self.configs
+        distinct: dict[Any, Any] = {}
+        for config in self.configs:
+            seen = {k: v for k, v in config.all_kwargs().items() if k in self.kernel.arg_names}
+            distinct.setdefault(id(config) if config.pre_hook else frozen(seen), config)
+        return list(distinct.values())
+
+    def describe(self, config: Any) -> str:
+        options = config.all_kwargs()
+        varied = {
+            k for c in self.tuner.configs for k, v in c.all_kwargs().items() if v != options.get(k)
+        }
+        shown = {k: v for k, v in options.items() if k in config.kwargs or k in varied}
+        return " ".join([*(f"{k}={v}" for k, v in shown.items()), "of", self.kernel.__name__])
+
+
+Chooser = Callable[[TunedLaunch], Iterable[Any]]
+"""Gives the config to run, followed by those to try if the compiler rejects it."""
 
 
 @dataclass
 class _Overrides:
-    choose: Chooser = lambda tuner, configs: None
+    choose: Chooser = lambda launch: launch.configs
     rehearse: bool = False
     wrap: Callable[[dict[str, Any]], Any] | None = None
 
@@ -92,7 +130,7 @@ _overrides = _Overrides()
 
 
 def configs_chosen(choose: Chooser) -> AbstractContextManager[None]:
-    """Let `choose(autotuner, configs)` pick the config of each autotuned launch, on any device."""
+    """Let `choose` pick the config of each autotuned launch, on any device."""
     return patched(_overrides, "choose", choose)
 
 
@@ -122,7 +160,7 @@ def launches_routed(run: Runner) -> Iterator[None]:
         stack.enter_context(gpu_target())
         for owner, name, replacement in (
             (jit, "run", _traceable(partial(_run_jit, jit.run, run))),
-            (autotuner, "run", _traceable(partial(_run_tuned, autotuner.run))),
+            (autotuner, "run", _traceable(_run_tuned)),
             (heuristics, "run", _hidden_from_dynamo(heuristics.run)),
             (_wrap, "get_mutated_tensors", partial(_writes_or_refuse, _wrap.get_mutated_tensors)),
             (detection, "has_triton", _present_for_dynamo(has_triton, stack)),
@@ -257,34 +295,38 @@ def _run_jit(
     return run(call, launch)
 
 
-def _run_tuned(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run one config once, and leave the autotuner's cache alone. Only a GPU can time them."""
+def _run_tuned(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run one config once, on any device. Nothing is timed, so the tuner's cache stays as it is."""
     named = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
-    pruner = copy.copy(tuner)
-    pruner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    configs = list(pruner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
-    chosen = _overrides.choose(tuner, configs)
-    if chosen is None and not _on_cpu(dict(named_tensors(named))):
-        return original(tuner, *args, **kwargs)
-    rejections = (
-        private("triton.compiler.errors:CompileTimeAssertionFailure"),
-        private("triton.runtime.errors:OutOfResources"),
-    )
 
     def run(config: Any, hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
         for before in filter(None, (config.pre_hook, hook)):
             before({**named, **config.all_kwargs()})
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
-    candidates = configs if chosen is None else [chosen, *(c for c in configs if c is not chosen)]
-    for config in candidates:
+    if len(tuner.configs) == 1:
+        return run(tuner.configs[0])
+    pruner = copy.copy(tuner)
+    pruner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    configs = list(pruner.prune_configs(kwargs))
+    launch = TunedLaunch(tuner, configs, _on_cpu(dict(named_tensors(named))))
+    rejection: Exception = ValueError(f"pruning left no config of kernel {launch.kernel.__name__}")
+    for config in _overrides.choose(launch) if configs else ():
         try:
-            if _overrides.rehearse and len(tuner.configs) > 1:
+            if _overrides.rehearse:
                 run(config, tuner.pre_hook)
                 tuner.post_hook({**named, **config.all_kwargs()}, exception=None)
                 tuner.pre_hook({**named, **config.all_kwargs()}, reset_only=True)
             return run(config)
-        except rejections:  # the real autotuner passes over such a config too
-            if config is candidates[-1]:
-                raise
-    return None
+        except _rejections() as error:
+            rejection = error
+    raise rejection
+
+
+def _rejections() -> tuple[type[Exception], ...]:
+    """The errors for which the real autotuner passes over a config."""
+    return (
+        private("triton.compiler.errors:CompileTimeAssertionFailure"),
+        private("triton.runtime.errors:OutOfResources"),
+        private("triton.runtime.errors:PTXASError"),
+    )

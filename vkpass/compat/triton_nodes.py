@@ -82,7 +82,7 @@ def read_launch(node_kwargs: Mapping[str, Any]) -> Launch:
         constants=constants,
         grid=list(node_kwargs["grid"]),
         arguments=dict(node_kwargs["kwargs"]),
-        key=(_kernel_key(kernel), _frozen(constants), _frozen(options)),
+        key=(_kernel_key(kernel), frozen(constants), frozen(options)),
     )
 
 
@@ -96,10 +96,10 @@ def jit_function(kernel: Any) -> Any:
 def _kernel_key(kernel: Any) -> Hashable:
     # torch makes a new autotuner for each launch that passes `num_warps`.
     if not hasattr(kernel, "configs"):
-        return _frozen(kernel)
+        return frozen(kernel)
     configs = [vars(config) for config in kernel.configs]
     tuning = (configs, kernel.keys, kernel.reset_to_zero, kernel.restore_value)
-    return _kernel_key(kernel.fn), _frozen(tuning)
+    return _kernel_key(kernel.fn), frozen(tuning)
 
 
 @dataclass(frozen=True)
@@ -108,15 +108,15 @@ class _Identity:
     text: str
 
 
-def _frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Hashable:
     """A hashable stand-in that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     kind = type(value)
     if isinstance(value, Mapping):
-        return tuple((name, _frozen(value[name])) for name in sorted(value))
+        return tuple((name, frozen(value[name])) for name in sorted(value))
     if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
+        return tuple(map(frozen, value))
     if kind.__name__ == "constexpr":
-        return _frozen(value.value)
+        return frozen(value.value)
     plain = value is None or isinstance(value, int | float | str | torch.dtype)
     if plain or kind.__module__.startswith("triton.language"):
         return kind.__name__, repr(value)
@@ -160,7 +160,7 @@ class _Specialisation:
             name: (value.dtype,) if isinstance(value, torch.Tensor) else value
             for name, value in self.values.items()
         }
-        self.key = (launch.key, _frozen(described))
+        self.key = (launch.key, frozen(described))
 
     def __hash__(self) -> int:
         return hash(self.key)

@@ -1,7 +1,8 @@
-"""Triton on a CPU: launches, exact bounds, and tables of addresses."""
+"""Triton on a CPU: launches, autotune configs, exact bounds, and tables of addresses."""
 
-from vkpass.compat.triton_launches import KernelCall
+from vkpass.compat.triton_launches import KernelCall, tuning_rehearsed
 from vkpass.kernels.addresses import Relocation, address_tables, reachable
+from vkpass.kernels.configs import Configs, Round, each_config
 from vkpass.kernels.launching import (
     around_launches,
     cpu_triton,
@@ -12,14 +13,18 @@ from vkpass.kernels.launching import (
 )
 
 __all__ = [
+    "Configs",
     "KernelCall",
     "Relocation",
+    "Round",
     "address_tables",
     "around_launches",
     "cpu_triton",
+    "each_config",
     "has_triton",
     "reachable",
     "recorded_launches",
     "shuffled_programs",
     "stops_kept",
+    "tuning_rehearsed",
 ]

@@ -37,7 +37,8 @@ def cpu_triton() -> Iterator[None]:
     """Let `@triton.jit` kernels run on CPU tensors, and let tracers capture their launches.
 
     CUDA tensors still run the real kernel. A kernel that cannot be interpreted faithfully raises
-    `Undecidable`, and an access out of bounds raises `OutOfBounds` before it happens.
+    `Undecidable`, and an access out of bounds raises `OutOfBounds` before it happens. On any
+    device an autotuner times nothing: it runs its first config, unless a check chooses another.
     """
     global _users
     with _entry:

@@ -1,0 +1,70 @@
+"""Repeat a comparison under each autotune config, with fewer trials the more configs there are."""
+
+from collections.abc import Callable, Collection, Iterator
+from itertools import cycle, islice
+from typing import TYPE_CHECKING
+
+from vkpass import kernels
+from vkpass.kernels import Configs, Round
+from vkpass.numeric.recipes import FAR_SIZES, GIVEN, REDRAWN, SIZES
+
+if TYPE_CHECKING:
+    from vkpass.numeric.harness import Evidence
+
+_ORDINARY = (GIVEN, REDRAWN.name)
+# A config mostly sets block sizes, so its faults show at other sizes rather than at other values.
+_FOR_EVERY_CONFIG = (*_ORDINARY, SIZES, FAR_SIZES)
+_HARD_TRIAL_REPEATS = 3
+"""The configs after the first share this many runs of each hard trial. Each gets at least one."""
+
+_TRIAL_RUN = "after the autotuner's trial run"
+_TRIAL_RUN_ADVICE = "name what the kernel updates in restore_value or reset_to_zero"
+
+
+def under_each_config(
+    examine: Callable[[Collection[str]], "Evidence"], trials: Collection[str]
+) -> "Evidence":
+    """Call `examine` with the trials for each round of configs, until one refutes."""
+    hard = cycle([name for name in trials if name not in _FOR_EVERY_CONFIG])
+    with kernels.each_config() as configs:
+        rounds = configs.rounds("autotune configs")
+        next(rounds)
+        total = examine(trials)
+        for finding in (*total.findings, *total.inherited):
+            if example := finding.counterexample:
+                example.trial = configs.label(example.trial)
+        if total.refuted or not configs.is_tuned:
+            return total
+        for kind in rounds:
+            _add(total, examine(_share(trials, kind, hard, configs)), configs.label(""))
+            if total.refuted:
+                return total
+        with kernels.tuning_rehearsed():
+            rehearsed = examine([name for name in trials if name in _ORDINARY])
+        for finding in rehearsed.findings:
+            finding.message += f"; {_TRIAL_RUN_ADVICE}"
+        _add(total, rehearsed, configs.label(f", {_TRIAL_RUN}"))
+    return total
+
+
+def _share(
+    trials: Collection[str], kind: Round, hard: Iterator[str], configs: Configs
+) -> list[str]:
+    if kind is Round.MIXED:
+        return [name for name in trials if name in _ORDINARY]
+    count = max(1, _HARD_TRIAL_REPEATS * len(trials) // (configs.count - 1))
+    chosen = {*_FOR_EVERY_CONFIG, *islice(hard, count)}
+    return [name for name in trials if name in chosen]
+
+
+def _add(total: "Evidence", later: "Evidence", suffix: str) -> None:
+    """Add the runs of a later round, and its findings of a new kind."""
+    total.runs += [run + suffix for run in later.runs]
+    total.notes += [note for note in later.notes if note not in total.notes]
+    for known, found in ((total.findings, later.findings), (total.inherited, later.inherited)):
+        kinds = {(finding.kind, finding.verdict) for finding in known}
+        for finding in (f for f in found if (f.kind, f.verdict) not in kinds):
+            finding.message += f" ({suffix.removeprefix(', ')})" if suffix else ""
+            if finding.counterexample:
+                finding.counterexample.trial += suffix
+            known.append(finding)
