@@ -123,6 +123,10 @@ class Recorder:
         self.uses(matcher)
         return call()
 
+    def calls(self, function: Any) -> None:
+        """Say which function the innermost pass is."""
+        self.uses(getattr(function, "__self__", None))
+
     def uses(self, matcher: Any) -> None:
         if is_pattern_pass(matcher):
             self._running[-1].matchers.append(matcher)

@@ -21,6 +21,9 @@ CALLERS_OUTPUTS = "vkpass_callers_outputs"
 The rest go to a backward graph, or are views that AOTAutograd makes anew.
 """
 
+OWN_CODE = "vkpass_own_code"
+"""In a snapshot's `meta`: what to call in place of its graph, if the module runs other code too."""
+
 
 class InvalidGraph(Exception):
     """A graph that nothing could run."""
