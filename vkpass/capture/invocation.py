@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vkpass.capture.example import Example
 from vkpass.capture.reachable import Reach, substitute
-from vkpass.compat.core import FakeTensor, pytree
+from vkpass.compat.core import FakeTensor, no_dispatch_modes, pytree
 from vkpass.ops.declarations import Declarations, InputName
 from vkpass.results import UsageError
 
@@ -128,9 +128,11 @@ def tangents_for(outputs: Sequence[Tensor]) -> list[Tensor]:
 def _tangent(output: Tensor, generator: torch.Generator) -> Tensor:
     if output.is_meta:
         return output.new_empty(output.shape)
-    # Drawn as integers, so that a float64 run of a half-precision model gets the same values.
-    steps = torch.randint(-31, 32, output.shape, generator=generator, device="cpu")
-    return (steps.to(output.device, output.dtype) / 16).detach()
+    # Always drawn in float32, so that a float64 run gets the same values. They fill the mantissa,
+    # because values that sum exactly in any order would hide atomic adds.
+    with no_dispatch_modes():
+        noise = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return noise.to(output.device, output.dtype, copy=True)
 
 
 def _is_parameter(tensor: Tensor) -> bool:

@@ -1,13 +1,11 @@
 """The things that the harness runs: a graph, a Python call, or a whole captured model."""
 
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
@@ -20,29 +18,15 @@ from vkpass.numeric.conditions import Conditions, Outcome
 from vkpass.numeric.interpreter import Interpreter, Observer
 from vkpass.numeric.machine import Demoted, Machine
 from vkpass.numeric.observers import RoundedConstants, StaleMetadata
+from vkpass.numeric.seeds import (
+    default_generators,
+    random_state_kept,  # noqa: F401
+    seed_generators,
+)
 from vkpass.numeric.widening import NotPromotable, widened_storage
 from vkpass.ops.declarations import Declarations
 
 _NOTHING_DECLARED = Declarations()
-
-
-def _generators() -> list[torch.Generator]:
-    used = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *used]
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    """Put back torch's, Python's and NumPy's random state on exit."""
-    states = [(generator, generator.get_state()) for generator in _generators()]
-    python, array = random.getstate(), numpy.random.get_state()
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
-        random.setstate(python)
-        numpy.random.set_state(array)
 
 
 def fresh_copies(values: Sequence[Any], new_storage: NewStorage = cloned_storage) -> list[Any]:
@@ -97,16 +81,15 @@ class Subject(ABC):
         machine = Machine(
             conditions, outcome, self.declarations, self._precisions, self._earlier_results
         )
-        for generator in _generators():
-            generator.manual_seed(conditions.seed)
-        start = [generator.get_state() for generator in _generators()]
+        seed_generators(conditions.seed)
+        start = [generator.get_state() for generator in default_generators()]
         with kernels.reachable(outcome.inputs), kernels.around_launches(machine.watch_launch):
             results = self.execute(machine, observer)
         outcome.outputs = {
             label: value.detach() if isinstance(value, Tensor) else value
             for label, value in results.items()
         }
-        outcome.random_state = [generator.get_state() for generator in _generators()]
+        outcome.random_state = [generator.get_state() for generator in default_generators()]
         outcome.drew_random = not all(map(torch.equal, start, outcome.random_state))
 
 
