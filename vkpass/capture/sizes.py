@@ -41,6 +41,8 @@ class DynamicSizes:
     conditions: tuple[Any, ...]
     replaced: Mapping[Any, Any]
     """Symbols that are known to be functions of others."""
+    guards_are_checked: bool = True
+    """False if the graph may be called at sizes that break a guard of its trace."""
 
     @classmethod
     def of(cls, module: GraphModule) -> "DynamicSizes | None":

@@ -62,6 +62,8 @@ class Landmarks:
     """The sizes of the dimensions that it indexes."""
     unsigned: set[int] = field(default_factory=set)
     """Indices for an op that does not count negative ones from the end."""
+    unreached: list[str] = field(default_factory=list)
+    """A sentence for each boundary that the candidate moved, and that no trial could reach."""
 
     def learn(self, reference: "Landmarks", candidate: "Landmarks", cautious: set[int]) -> None:
         """Only the reference can say that a value is valid for the `cautious` inputs."""

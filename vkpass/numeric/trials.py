@@ -25,6 +25,7 @@ from vkpass.numeric.recipes import (
     SPECIALS,
     Recipe,
 )
+from vkpass.numeric.subjects import Subject
 
 _SPECIALS_ALONE, _NAN_THROUGHOUT = 3, 2
 _MOST_SIZE_TRIALS = 8
@@ -43,6 +44,8 @@ class Trial:
     finite: bool = True
     new_masks: bool = False
     planted: bool = False
+    native: bool = False
+    """Both sides round alike, and meet a threshold that a float64 run would miss."""
     resized: bool = False
     broken_guard: Any = None
     """A guard that the pass added, and that these sizes do not meet."""
@@ -56,6 +59,7 @@ def trials(
     landmarks: Landmarks,
     new_guards: Sequence[Any] = (),
     cache: DrawCache | None = None,
+    subjects: Sequence[Subject] = (),
 ) -> Iterator[Trial]:
     """`roles` and `landmarks` are read only after the given inputs have run."""
     first = Drawer(example, seed)
