@@ -76,7 +76,7 @@ def _apply(
 
     def call() -> GraphModule:
         if not is_manager(member.function):
-            recorder.uses(getattr(member.function, "__self__", None))
+            recorder.calls(member.function)
             return member.run(module, is_inference)
         with members_recorded(recorder, member.function):
             return member.run(module, is_inference)

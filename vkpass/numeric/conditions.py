@@ -28,6 +28,8 @@ class Conditions:
     """Run in float64. The native run on the same inputs gives the dtypes to fall back on."""
     round_constants: bool = False
     """In float64, round what depends on no input to its native dtype."""
+    shared: frozenset[int] = frozenset()
+    """The inputs that a native run gets without a copy, because nothing writes to them."""
 
     @property
     def wide(self) -> bool:

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from vkpass.capture.sizes import size_for
-from vkpass.capture.snapshot import attribute, attribute_paths
+from vkpass.capture.snapshot import OWN_CODE, attribute, attribute_paths
 from vkpass.capture.tensors import copy_values, is_plain, same_bits, tensors_in
 from vkpass.compat import triton_nodes
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY, HigherOrderOperator
@@ -34,6 +34,10 @@ class Interpreter:
         machine.run_subgraph = self.run
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
+        if (code := module.meta.get(OWN_CODE)) is not None:
+            self._machine.outcome.node = module.graph.output_node()
+            with self._machine:
+                return code(*inputs)
         values: dict[Node, Any] = {}
         remaining = iter(inputs)
         self._inputs[id(module)] = module, inputs

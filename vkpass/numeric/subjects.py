@@ -65,7 +65,10 @@ class Subject(ABC):
             outcome = Outcome([])
             try:
                 storage = widened_storage if conditions.wide else cloned_storage
-                outcome.inputs, relocation = _relocated_copies(values, storage)
+                copied = [None if i in conditions.shared else v for i, v in enumerate(values)]
+                outcome.inputs, relocation = _relocated_copies(copied, storage)
+                for position in conditions.shared:
+                    outcome.inputs[position] = values[position]
                 if relocation:
                     outcome.restore_addresses = relocation.restored
                 if conditions.wide and not self.can_widen:
