@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from vkpass.capture.sizes import DynamicSizes
+from vkpass.capture.sizes import Assignment, DynamicSizes
 from vkpass.capture.snapshot import placeholders, traced_value
 from vkpass.compat.core import storage_id
 from vkpass.compat.tracing import expression, shape_env_of, traced_values
@@ -35,34 +35,36 @@ class Example:
         return not any(isinstance(value, torch.Tensor) and value.is_meta for value in self.values)
 
     @classmethod
-    def without_data(cls, module: GraphModule) -> "Example":
+    def without_data(cls, module: GraphModule, at: Assignment | None = None) -> "Example":
         """Meta tensors with the layouts and aliasing that the placeholders were traced with."""
         nodes = placeholders(module)
         storages: dict[int, torch.UntypedStorage] = {}
-        values = [meta_twin(traced_value(node), storages) for node in nodes]
+        values = [meta_twin(traced_value(node), storages, at) for node in nodes]
         return cls(values, [node.name for node in nodes])
 
 
-def meta_twin(value: Any, storages: dict[int, torch.UntypedStorage]) -> Any:
-    """A fake value at its traced sizes, on the meta device. Twins share storage as fakes do."""
+def meta_twin(
+    value: Any, storages: dict[int, torch.UntypedStorage], at: Assignment | None = None
+) -> Any:
+    """A fake value on the meta device, at its traced sizes or those in `at`. Aliasing is kept."""
     if isinstance(value, list | tuple):
-        return [meta_twin(item, storages) for item in value]
+        return [meta_twin(item, storages, at) for item in value]
     if isinstance(value, torch.SymInt):
-        return traced_size(value)
+        return traced_size(value, at)
     if not isinstance(value, torch.Tensor):
         return value
-    nbytes = traced_size(value.untyped_storage().nbytes())
+    nbytes = traced_size(value.untyped_storage().nbytes(), at)
     storage = storages.setdefault(storage_id(value), torch.UntypedStorage(nbytes, device="meta"))
-    sizes, strides = ([traced_size(n) for n in part] for part in (value.shape, value.stride()))
+    sizes, strides = ([traced_size(n, at) for n in part] for part in (value.shape, value.stride()))
     twin = torch.empty(0, dtype=value.dtype, device="meta")
-    return twin.set_(storage, traced_size(value.storage_offset()), sizes, strides)
+    return twin.set_(storage, traced_size(value.storage_offset(), at), sizes, strides)
 
 
-def traced_size(size: Any) -> int:
+def traced_size(size: Any, at: Assignment | None = None) -> int:
     """The value that a size had in the trace. Unlike `int`, this adds no guard."""
     if not isinstance(size, torch.SymInt):
         return size
-    known = expression(size).xreplace(traced_values(shape_env_of(size)))
+    known = expression(size).xreplace({**traced_values(shape_env_of(size)), **(at or {})})
     symbols = getattr(known, "free_symbols", ())
     return int(known.xreplace(dict.fromkeys(symbols, _GUESSED_SIZE)) if symbols else known)
 
