@@ -196,7 +196,7 @@ class _Worker:
             self.process.join(5)
             alive = False
         if not alive:
-            return [self._fail(Kind.PROCESS_DIED, _cause_of_death(self.process.exitcode))]
+            return [self._fail(Kind.PROCESS_DIED, cause_of_death(self.process.exitcode))]
         if self.started is None:
             return []
         if timeout is not None and time.monotonic() - self.started > timeout:
@@ -240,7 +240,7 @@ class _Worker:
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _cause_of_death(code: int | None) -> str:
+def cause_of_death(code: int | None) -> str:
     if code is None or code >= 0:
         return f"the process exited with code {code}"
     if code == -signal.SIGKILL:
@@ -297,11 +297,16 @@ def _serve(
                 pipe.send((Failure(Kind.INTERNAL, message), True))
 
 
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _detach(stack_file: int) -> None:
     """Leave signals and the terminal to the parent, and die with it."""
     os.setpgid(0, 0)
+    die_with_parent()
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with suppress(OSError):  # short of memory, the kernel should pick a worker
             Path("/proc/self/oom_score_adj").write_text("1000")
     for number in (signal.SIGTERM, signal.SIGUSR1):

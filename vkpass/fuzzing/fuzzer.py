@@ -21,7 +21,7 @@ from vkpass.fuzzing.reproducers import checked_folder
 from vkpass.fuzzing.search import Budget, Results, Search
 from vkpass.ops.declarations import Declarations, Domain, InputName
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
-from vkpass.results.progress import announce
+from vkpass.results.progress import INTERRUPTION, announce
 
 DEFAULT_PROGRAMS = 300
 _LARGEST_MODEL = 1 << 25
@@ -82,6 +82,7 @@ def fuzz(
     except KeyboardInterrupt:
         message = f"the search was interrupted after {results.figures['valid']} programs"
         report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+        report.options.update(INTERRUPTION)
     _add_results(report, results, job, folder)
     return report
 

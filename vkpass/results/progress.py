@@ -6,6 +6,9 @@ from contextvars import ContextVar
 
 Listener = Callable[[str, int, int | None], None]
 
+INTERRUPTION = {"stopped": "interrupted"}
+"""Among the options of a report that Ctrl-C cut short."""
+
 _listener: ContextVar[Listener | None] = ContextVar("vkpass_progress", default=None)
 
 

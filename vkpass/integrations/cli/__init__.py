@@ -3,6 +3,7 @@
 import faulthandler
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from unittest import SkipTest
 
@@ -10,6 +11,7 @@ import click
 
 from vkpass.integrations.cli import checks, ci, graphs, listing, verify, watch
 from vkpass.integrations.cli.output import INTERRUPTED
+from vkpass.integrations.cli.supervisor import supervised
 from vkpass.integrations.suite.running import FAULT, NOT_VERIFIED, USAGE
 from vkpass.results import Undecidable, UnsupportedVersion, UsageError
 
@@ -23,6 +25,11 @@ _SHORT_ERRORS = {
 
 class _Program(click.Group):
     """Exits with what the command returns, or with the code for what it raises."""
+
+    def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
+        """With `args`, a program is calling, and its process is not the command's to fork."""
+        command = partial(super().main, args, *more, **options)
+        return supervised(command) if args is None else command()
 
     def invoke(self, ctx: click.Context) -> Any:
         if not faulthandler.is_enabled():  # a segfault in a kernel should show the user's line

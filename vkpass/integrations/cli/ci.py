@@ -81,6 +81,7 @@ def ci(
 
     cases = select(suite.cases, only)
     if merge:
+        output.withdraw_old_reports("verify")
         reports = shards.merge(cases, report_paths)
         for report in reports:
             if baseline and baseline_path:  # the shards may have been held to another

@@ -17,6 +17,7 @@ from vkpass.integrations.cli.output import (
     check_writable,
     folder_kept,
     prints_to_stderr,
+    remove_old_output,
     say,
 )
 from vkpass.integrations.suite.case import Case
@@ -61,6 +62,7 @@ def dump(model: str, format: str | None, output: str | None, **values: Any) -> i
         raise UsageError(f"{path} would hold JSON; for --format {format}, name a folder")
     if path:
         check_writable(path if one_file else path / "graph")
+        remove_old_output(path)
     tops, _ = _capture(case)
     if path and one_file:
         _save_last(tops, path)
@@ -169,6 +171,7 @@ def diff(subjects: tuple[str, ...], json_path: str | None, **values: Any) -> int
     elif len(subjects) == 1 and values["passes"]:
         case = flags.case_from("verify", subjects[0], values)
         output.spare(case.files)
+        remove_old_output(json_path or "-")
         tops, expectations = _capture(case)
         diffs = [
             (f"{edit.name} on {edit.graph}", vkpass.diff(edit.before, edit.after))

@@ -21,8 +21,9 @@ import click
 
 from vkpass import reporting
 from vkpass.integrations.cli.flags import flags
+from vkpass.reporting.files import write_atomically
 from vkpass.reporting.summary import printable
-from vkpass.results import Report, UsageError
+from vkpass.results import Finding, Kind, Report, UsageError, Verdict
 
 INTERRUPTED = 130
 
@@ -60,6 +61,14 @@ class Output:
             if os.path.realpath(path) in protected:
                 raise UsageError(f"--{format} would overwrite {path}, which this run reads")
 
+    def withdraw_old_reports(self, check: str) -> None:
+        """If this run dies, the report of an earlier one must not pass for its result."""
+        finding = Finding(Kind.NOT_CHECKED, "this run has not finished", Verdict.UNKNOWN)
+        unfinished = Report(check, findings=[finding])
+        for format, path in self.paths.items():
+            if _is_old_output(path):
+                write_atomically(path, reporting.render(unfinished, format) + "\n")
+
     def text(self) -> AbstractContextManager[object]:
         """Print text for people inside this. It moves to stderr when a report has stdout."""
         return redirect_stdout(sys.stderr) if self.takes_stdout else nullcontext()
@@ -73,6 +82,19 @@ class Output:
             reporting.write(reports, format, path)
         if self.takes_stdout:  # the user's exit handlers may print too, and they run after this
             atexit.register(os.dup2, 2, 1)
+
+
+def remove_old_output(path: str | Path) -> None:
+    """For a file that has no way to say that the run has not finished."""
+    if _is_old_output(str(path)):
+        Path(path).resolve().unlink()
+
+
+def _is_old_output(path: str) -> bool:
+    """False for a stream, and for GitHub's step summary, which other steps write to as well."""
+    if path == "-" or not os.path.isfile(path) or path.startswith(("/dev/std", "/dev/fd/")):
+        return False
+    return os.path.realpath(path) != os.path.realpath(os.environ.get("GITHUB_STEP_SUMMARY", ""))
 
 
 def say(text: str) -> None:

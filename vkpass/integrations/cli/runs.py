@@ -9,14 +9,13 @@ from vkpass.integrations.suite.running import case_pool, exit_code, not_run, run
 from vkpass.reporting import progress_bar
 from vkpass.reporting.terminal import show_totals
 from vkpass.results import Report
-from vkpass.results.progress import announce
-
-_INTERRUPTION = "the run was interrupted before this case finished"
+from vkpass.results.progress import INTERRUPTION, announce
 
 
 def run_one(case: Case, output: Output) -> int:
     """In this process, so that a breakpoint in the pass works."""
     output.spare(case.files)
+    output.withdraw_old_reports(case.check)
     with folder_kept(), prints_to_stderr(), progress_bar():
         announce("loading torch")
         from vkpass.integrations.suite.execution import run_case
@@ -28,7 +27,7 @@ def run_one(case: Case, output: Output) -> int:
 def finish_one(report: Report, output: Output) -> int:
     output.show(report)
     output.write(report)
-    return exit_code([report])
+    return INTERRUPTED if was_interrupted([report]) else exit_code([report])
 
 
 def run_suite(
@@ -45,6 +44,7 @@ def run_suite(
     if not cases:
         return []
     output.spare({file for case in cases for file in case.files})
+    output.withdraw_old_reports(cases[0].check)
     with (
         suppress(KeyboardInterrupt),
         progress_bar(),
@@ -61,11 +61,17 @@ def run_suite(
     for case in cases[shown:]:
         if case.name in done:
             output.show(done[case.name])
-    return [done.get(case.name) or not_run(case, _INTERRUPTION) for case in cases]
+    return [done.get(case.name) or _cut_off(case) for case in cases]
+
+
+def _cut_off(case: Case) -> Report:
+    report = not_run(case, "the run was interrupted before this case finished")
+    report.options.update(INTERRUPTION)
+    return report
 
 
 def was_interrupted(reports: Sequence[Report]) -> bool:
-    return any(f.message == _INTERRUPTION for report in reports for f in report.findings)
+    return any(report.options.items() >= INTERRUPTION.items() for report in reports)
 
 
 def finish_suite(reports: list[Report], output: Output, notes: Sequence[str] = ()) -> int:

@@ -58,6 +58,7 @@ def watch(script: Path, args: tuple[str, ...], output: Output, **values: Any) ->
     if not script.is_file():
         raise UsageError(f"no such file: {script}")
     output.spare([script])
+    output.withdraw_old_reports("watch")
     # No progress bar: the script has the terminal.
     with (
         prints_to_stderr() if output.takes_stdout else nullcontext(),
