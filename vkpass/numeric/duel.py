@@ -101,7 +101,7 @@ class Duel:
         if expected.dtype == actual.dtype and self._is_integer_arithmetic(expected):
             fault = bit_fault(expected, actual, defined)
             return fault and replace(fault, kind=Kind.VALUE)
-        oracle = self._oracle(label)
+        oracle = None if trial.native else self._oracle(label)
         wide = wide and oracle is not None
         comparison = Comparison(
             dtype=expected.dtype,
@@ -111,7 +111,9 @@ class Duel:
             wide_candidate=_like(self._wide_actual[1].get(label), expected) if wide else None,
             precision=self.precision if wide else NATIVE,
             pure=wide and not (self._wide_expected[0].narrowed or self._wide_actual[0].narrowed),
-            probe=lambda amount: self._probe(label, amount, wide=oracle is not None),
+            probe=lambda amount: (
+                () if trial.native else self._probe(label, amount, wide=oracle is not None)
+            ),
             defined=defined,
             given=self.values is self.pair.example.values,
             planted=trial.planted,

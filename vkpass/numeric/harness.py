@@ -1,7 +1,8 @@
 """Run a reference and a candidate on each trial, and turn differences into findings."""
 
+import gc
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.example import Example
 from vkpass.capture.invocation import GRADIENT
-from vkpass.capture.tensors import tensors_in
+from vkpass.capture.tensors import same_bits, tensors_in
+from vkpass.compat.memory import is_out_of_memory
 from vkpass.numeric import structure
 from vkpass.numeric.attribution import attribute
 from vkpass.numeric.conditions import POISONS, Conditions, Outcome
@@ -19,11 +21,12 @@ from vkpass.numeric.drawing import is_float
 from vkpass.numeric.duel import Duel, Pair
 from vkpass.numeric.indices import IntegerRoles
 from vkpass.numeric.landmarks import Landmarks
-from vkpass.numeric.metrics import Fault, as_real
-from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, REDRAWN, SIZES
-from vkpass.numeric.shortcut import Shortcut
-from vkpass.numeric.subjects import Subject, random_state_kept
+from vkpass.numeric.metrics import Fault, comparable
+from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, LARGE_INTEGERS, REDRAWN, SIZES
+from vkpass.numeric.seeds import random_state_kept
+from vkpass.numeric.subjects import Subject
 from vkpass.numeric.trials import Trial, trials
+from vkpass.numeric.tuning import under_each_config
 from vkpass.numeric.weighing import Weigher
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_check
@@ -31,6 +34,11 @@ from vkpass.ops.origin import nearest_source_line
 from vkpass.results import Finding, Kind, OutOfBounds, Undecidable, Verdict, brief
 
 _NUMERIC = (Kind.VALUE, Kind.PRECISION, Kind.BITS)
+_WORTH_COLLECTING = 1 << 22  # elements
+
+ONLY_EMPTY_RESULTS = (
+    "nothing was compared, as every result is an empty tensor: give inputs that have elements"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Settings:
     new_guards: Sequence[Any] = ()
     """Guards that the candidate added. Sizes that break them are tried first."""
     draws: DrawCache | None = None
+    may_be_empty: bool = False
+    """Empty results are accepted, because the caller compares values elsewhere."""
 
 
 @dataclass
@@ -59,6 +69,8 @@ class Evidence:
     inherited: list[Finding] = field(default_factory=list)
     """Faults of the reference itself."""
     device: str = "cpu"
+    empty: bool = False
+    """Every result was an empty tensor."""
 
     @property
     def refuted(self) -> bool:
@@ -69,8 +81,11 @@ def examine(
     reference: Subject, candidate: Subject, example: Example, settings: Settings
 ) -> Evidence:
     """Stop at the first trial that refutes. `example` must hold real tensors."""
+    pair = Pair(reference, candidate, example, settings.exact)
     with random_state_kept(), kernels.cpu_triton():
-        return _Examination(Pair(reference, candidate, example, settings.exact), settings).run()
+        return under_each_config(
+            lambda names: _Examination(pair, replace(settings, trials=names)).run(), settings.trials
+        )
 
 
 class _Examination:
@@ -83,32 +98,50 @@ class _Examination:
         self._known_lies: set[tuple[str, str]] = set()
 
     def run(self) -> Evidence:
-        example, settings, evidence = self.pair.example, self.settings, self.evidence
-        known = self._roles, self._landmarks, settings.new_guards
-        wanted = trials(example, settings.trials, settings.seed, *known, settings.draws)
-        shortcut = None
-        for number, trial in enumerate(wanted):
-            values = trial.draw(0)
-            if shortcut and not trial.resized and shortcut.agrees(values):
-                evidence.runs.append(trial.name)
-                continue
-            duel = self._duel(trial, values, 0, POISONS[number % 2])
-            going_on = self._settle(trial, duel)
-            if trial.name == GIVEN and self._informative and self._nonempty:
-                shortcut = Shortcut.after(duel)
-            self._unsettled |= duel.widened
-            self._note(*duel.limits())
-            if not going_on or evidence.refuted:
-                break
-        else:
-            self._check_coverage()
-        if self._unsettled and self._opaque:
-            # An op may keep state, which a float64 run must not be the last to touch.
-            self.pair.reference.run(example.values, Conditions(settings.seed))
+        example, evidence = self.pair.example, self.evidence
+        try:
+            self._run_trials()
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            message = (
+                f"memory ran out after {len(evidence.runs)} trials: use smaller inputs, or a "
+                "machine with more memory"
+            )
+            self._undecided(Kind.NOT_CHECKED, message)
         device = next((t.device.type for t in tensors_in(example.values) if not t.is_cpu), "cpu")
         interpreted = device == "cpu" and any(name.startswith("Triton") for name in self._opaque)
         evidence.device = "cpu, Triton interpreted" if interpreted else device
         return evidence
+
+    def _run_trials(self) -> None:
+        pair, settings = self.pair, self.settings
+        known = self._roles, self._landmarks, settings.new_guards, settings.draws
+        sides = pair.reference, pair.candidate
+        wanted = trials(pair.example, settings.trials, settings.seed, *known, sides)
+        large = sum(t.numel() for t in tensors_in(pair.example.values)) > _WORTH_COLLECTING
+        for number, trial in enumerate(wanted):
+            if not self._run_trial(trial, POISONS[number % 2]) or self.evidence.refuted:
+                break
+            if large:  # an exception or a closure can keep a finished run's tensors in a cycle
+                gc.collect()
+        else:
+            self._check_coverage()
+        if self._unsettled and self._opaque:
+            # An op may keep state, which a float64 run must not be the last to touch.
+            pair.reference.run(pair.example.values, Conditions(settings.seed))
+
+    def _run_trial(self, trial: Trial, poison: int) -> bool:
+        duel = self._duel(trial, trial.draw(0), 0, poison)
+        # Large integers may be sizes, and then the inputs are simply not valid for the original.
+        error = duel.expected.error or duel.actual.error
+        invalid = duel.expected.error is not None and trial.name == LARGE_INTEGERS
+        if error is not None and is_out_of_memory(error) and not invalid:
+            raise error
+        going_on = self._settle(trial, duel)
+        self._unsettled |= duel.widened
+        self._note(*duel.limits())
+        return going_on
 
     def _duel(self, trial: Trial, values: Sequence[Any], draw: int, poison: int) -> Duel:
         conditions = Conditions(self.settings.seed + draw, poison, audit=trial.audit)
@@ -149,7 +182,7 @@ class _Examination:
             self.evidence.runs.append(trial.name)
             self._resized |= trial.resized
             self._informative = self._informative or _says_something(duel)
-            self._nonempty = self._nonempty or any(t.numel() for t in tensors_in(duel.seen[0]))
+            self._nonempty = self._nonempty or not _has_only_empty_results(duel)
         for op in sorted(expected.referenced | actual.referenced):
             self._note(f"{op} was tested through its reference implementation, not its kernel")
         return True
@@ -253,12 +286,15 @@ class _Examination:
         self.evidence.findings.append(Finding(kind, message, Verdict.UNKNOWN, node))
 
     def _check_coverage(self) -> None:
+        for reason in self._landmarks.unreached:
+            self._undecided(Kind.NOT_CHECKED, reason)
         if not self._informative:
             reason = "no run gave a finite result" if self.evidence.runs else "no run finished"
             self._undecided(Kind.NOT_CHECKED, f"nothing was compared: {reason}")
         elif not self._nonempty:
-            message = "no tensor has any element, so no value was compared"
-            self.evidence.findings.append(Finding(Kind.NOT_CHECKED, message, verdict=None))
+            self.evidence.empty = True
+            if not self.settings.may_be_empty:
+                self._undecided(Kind.NOT_CHECKED, ONLY_EMPTY_RESULTS)
         sizes = self.pair.example.sizes
         if sizes and sizes.symbols and SIZES in self.settings.trials and not self._resized:
             message = "only the traced sizes were run: no other value that was tried is valid"
@@ -278,10 +314,21 @@ def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
     return any((known.kind, known.verdict) == (finding.kind, finding.verdict) for known in findings)
 
 
+def _has_only_empty_results(duel: Duel) -> bool:
+    """An input that the run left as it was is no result."""
+    expected = duel.expected
+    results = list(tensors_in([expected.outputs, structure.stateful_arguments(expected)]))
+    tensors = [*results, *tensors_in(duel.values)]
+    if any(t.numel() for t in results) or all(t.numel() for t in tensors):
+        return False
+    inputs = zip(tensors_in(duel.values), tensors_in(expected.inputs), strict=False)
+    return all(same_bits(before, after) for before, after in inputs)
+
+
 def _says_something(duel: Duel) -> bool:
     """False if every result is NaN or infinite, which any two programs could agree on."""
     if not any(map(is_float, duel.values)):
         return True  # an infinity is then the program's own constant
     results = [value for label, value in duel.seen[0].items() if label in duel.expected.outputs]
     floats = [v for v in results if isinstance(v, Tensor) and v.is_floating_point() and v.numel()]
-    return not floats or any(bool(as_real(tensor).isfinite().any()) for tensor in floats)
+    return not floats or any(bool(comparable(tensor).isfinite().any()) for tensor in floats)

@@ -55,6 +55,13 @@ def as_real(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
+def comparable(tensor: Tensor) -> Tensor:
+    """Like `as_real`, but with no copy where torch can compute in the tensor's own dtype."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return as_real(tensor) if tensor.element_size() == 1 else tensor
+
+
 def distance(left: Tensor, right: Tensor) -> Tensor:
     gap = (left.double() - right.double()).abs()
     return gap if left.is_floating_point() else torch.where(left != right, gap.clamp(min=1), 0)

@@ -1,0 +1,12 @@
+"""Recognising that an allocation failed."""
+
+import torch
+
+# On a CPU, torch raises a plain RuntimeError, so only its text tells.
+_CPU_FAILURES = ("can't allocate memory", "not enough memory", "std::bad_alloc")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _CPU_FAILURES)
