@@ -1,6 +1,7 @@
 """Dead-code removal that keeps every write."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch.fx import Graph, Node
 
@@ -10,7 +11,9 @@ from vkpass.passes.support.base import Pass
 
 @dataclass(frozen=True)
 class Cleanup(Pass):
-    """Remove unused nodes, but no write, Triton launch, random draw or unknown call."""
+    """Remove unused nodes, but no write, launch, random draw, collective or unknown call."""
+
+    removes_dead_code: ClassVar[bool] = True
 
     keep: tuple[str, ...] = ()
     """Ops with effects that their schemas hide, as "namespace.op" or "namespace.op.overload"."""

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.fx import GraphModule, Node, map_arg
 
 import vkpass
@@ -42,6 +43,39 @@ _BATCH_NORMS = frozenset(
         "aten::native_batch_norm",
     }
 )
+
+# These write an argument, though their schemas do not say so.
+_HIDDEN_WRITERS = frozenset(
+    {
+        "fsdp::all_gather_copy_in",
+        "inductor::accumulate_grad_",
+        "inductor::resize_storage_bytes_",
+        "_c10d_functional::batch_p2p_ops",
+        "_c10d_functional::irecv",
+        "symm_mem::nccl_wait_for_signal",
+        "symm_mem::nvshmem_wait_for_signal",
+        "symm_mem::one_shot_all_reduce_copy",
+        "symm_mem::one_shot_all_reduce_copy_out",
+    }
+)
+
+# With any post-op but "add", which this argument names, these sum into an operand and return it.
+_ACCUMULATORS = {
+    "onednn::qlinear_pointwise": "binary_post_op",
+    "onednn::qconv2d_pointwise": "binary_attr",
+}
+
+_COLLECTIVE_NAMESPACES = frozenset(
+    {
+        "c10d",
+        "c10d_functional",
+        "_c10d_functional",
+        "_c10d_functional_autograd",
+        "_dtensor",
+        "symm_mem",
+    }
+)
+_LOCAL_NAMESPACES = frozenset({"aten", "prims", "prim", "inductor", "mkldnn", "mkl", "onednn"})
 
 
 def value(node: Node) -> Any:
@@ -132,7 +166,7 @@ def is_understood(node: Node) -> bool:
     if node.op != "call_function":
         return node.op in ("placeholder", "get_attr", "output")
     if isinstance(node.target, OpOverload):
-        return not _updates_statistics(node)
+        return not _writes_undeclared(node)
     if node.target in OP_WRAPPERS:
         return op_of(node) is not None and CLONED_ARGUMENTS_KEY not in node.meta
     if is_launch(node.target):
@@ -154,26 +188,42 @@ def is_pure(node: Node) -> bool:
     if not is_understood(node) or written_names(node) or is_random(node):
         return False
     op = op_of(node)
-    if op is not None and ("c10d" in op.namespace or not _has_visible_result(op)):
+    if op is not None and (_may_communicate(op) or _keeps_state(op)):
         return False
     return not node.is_impure()
 
 
-def _has_visible_result(op: Any) -> bool:
-    # An op that neither returns nor writes anything must be there for another reason.
-    return bool(schema_of(op).returns or mutable_names(op))
+def _may_communicate(op: Any) -> bool:
+    """In a process that has peers, any custom op may hold a collective that they wait for."""
+    takes_group = any(a.name == "group_name" for a in schema_of(op).arguments)
+    if takes_group or op.namespace in _COLLECTIVE_NAMESPACES:
+        return True
+    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return has_peers and op.namespace not in _LOCAL_NAMESPACES
+
+
+def _keeps_state(op: Any) -> bool:
+    """True for an op that takes an object, or that neither returns nor writes anything."""
+    schema = schema_of(op)
+    takes_object = any(a.type.kind() in ("ClassType", "PyObjectType") for a in schema.arguments)
+    return takes_object or not (schema.returns or mutable_names(op))
 
 
 @cache
 def _draws_random(op: Any) -> bool:
     takes_generator = any("Generator" in str(a.type) for a in schema_of(op).arguments)
-    return takes_generator or torch.Tag.nondeterministic_seeded in op.tags
+    untagged = schema_of(op).name in ("prims::normal", "prims::uniform")
+    return takes_generator or untagged or torch.Tag.nondeterministic_seeded in op.tags
 
 
-def _updates_statistics(node: Node) -> bool:
-    if schema_of(node.target).name not in _BATCH_NORMS:
-        return False
-    return named_arguments(node).get("training", True) is not False
+def _writes_undeclared(node: Node) -> bool:
+    op: Any = node.target
+    name = schema_of(op).name
+    if name in _BATCH_NORMS:
+        return named_arguments(node).get("training", True) is not False
+    if name in _ACCUMULATORS:
+        return named_arguments(node).get(_ACCUMULATORS[name], "add") != "add"
+    return name in _HIDDEN_WRITERS or op.namespace == "c10d"  # No c10d schema marks its writes.
 
 
 def _is_analysable(launch: Node) -> bool:

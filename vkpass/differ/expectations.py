@@ -17,12 +17,12 @@ from vkpass.differ.labels import (
     FUNCTIONAL_WRAPPERS,
     PUBLIC_HOMES,
     aten_packet,
-    attribute,
-    is_kernel,
     op_label,
     target_label,
-    wrapped_op,
 )
+from vkpass.ops.observing import attribute
+from vkpass.ops.ordering import is_kernel
+from vkpass.ops.wrappers import wrapped_op
 from vkpass.results import Expectation, UsageError
 
 Selector = Callable[[Node], bool]

@@ -7,9 +7,10 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from vkpass.differ.cutting import Region, cut, fingerprint
-from vkpass.differ.labels import traced_value, value_label
+from vkpass.differ.labels import value_label
 from vkpass.differ.matcher import Matching
 from vkpass.differ.outlines import Entry, Outline, live_outline
+from vkpass.ops.observing import traced_value
 from vkpass.results import Diff, Hunk, UsageError
 
 AnyGraph = GraphModule | Graph | Outline

@@ -17,10 +17,10 @@ from vkpass.compat.core import (
     OpOverloadPacket,
 )
 from vkpass.compat.triton_nodes import is_launch, read_launch
+from vkpass.ops.observing import attribute
+from vkpass.ops.wrappers import wrapped_op
 
 FUNCTIONAL_WRAPPERS = (AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2, TRITON_FUNCTIONAL, WITH_EFFECTS)
-
-_WRAPPED_POSITION = {AUTO_FUNCTIONALIZED: 0, AUTO_FUNCTIONALIZED_V2: 0, WITH_EFFECTS: 1}
 
 PUBLIC_HOMES = {
     "operator": operator,
@@ -51,16 +51,6 @@ def op_label(node: Node) -> str:
     return label if inner is None else f"{label}({target_label(inner)})"
 
 
-def wrapped_op(node: Node) -> Any:
-    """The operator inside a functional wrapper, or None."""
-    if not isinstance(node.target, HigherOrderOperator):
-        return None
-    position = _WRAPPED_POSITION.get(node.target)
-    if position is None:
-        return None
-    return node.args[position] if position < len(node.args) else node.kwargs.get("_mutable_op")
-
-
 def target_label(target: Any) -> str:
     if isinstance(target, OpOverload | OpOverloadPacket):
         return str(target)
@@ -79,29 +69,12 @@ def _is_method(target: Any, name: str) -> bool:
     return getattr(torch.Tensor, name, None) is target
 
 
-def is_kernel(value: Any) -> bool:
-    """True for a Triton kernel, autotuned or not."""
-    return any(base.__name__ == "KernelInterface" for base in type(value).__mro__)
-
-
 @cache
 def aten_packet(label: str) -> Any:
     """The ATen op behind a label such as "torch.add" or "Tensor.add_", or None."""
     home, _, name = label.rpartition(".")
     packet = getattr(torch.ops.aten, name, None) if home in PUBLIC_HOMES else None
     return packet if isinstance(packet, OpOverloadPacket) else None
-
-
-def attribute(root: Any, node: Node) -> Any:
-    """What a `get_attr` or `call_module` node refers to, or None if the graph has no module."""
-    try:
-        return operator.attrgetter(str(node.target))(root)
-    except AttributeError:
-        return None
-
-
-def traced_value(node: Node) -> Any:
-    return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")
 
 
 def value_label(value: Any) -> str:

@@ -8,9 +8,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from vkpass.compat.core import OpOverload, storage_id
 from vkpass.differ.arguments import HOLE, code_digest, digest, spell_arguments, tensor_digest
-from vkpass.differ.behaviour import behaviour
-from vkpass.differ.labels import attribute, op_label, traced_value, value_label
+from vkpass.differ.labels import op_label, value_label
+from vkpass.ops import effects_of
 from vkpass.ops.effects import ALLOCATORS
+from vkpass.ops.observing import attribute, traced_value
 from vkpass.ops.origin import module_path, source_line
 from vkpass.results import NodeView, UsageError
 from vkpass.results.serial import LIVE
@@ -158,7 +159,7 @@ def _has_storage(value: Any) -> bool:
 def _entry(node: Node, positions: dict[Node, int]) -> Entry:
     label = op_label(node)
     arguments, operands = spell_arguments(node)
-    does = behaviour(node, label)
+    does = effects_of(node)
     return Entry(
         node.name,
         label,

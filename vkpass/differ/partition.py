@@ -12,10 +12,11 @@ from torch.fx import GraphModule
 from vkpass.capture.snapshot import same_graph
 from vkpass.differ.cutting import Region, cut
 from vkpass.differ.hunks import place
-from vkpass.differ.labels import aten_packet, wrapped_op
+from vkpass.differ.labels import aten_packet
 from vkpass.differ.matcher import NO_PAIR, NONE, Matching, Side
 from vkpass.differ.outlines import Entry, live_outline
 from vkpass.differ.values import SEVERAL, layout_key, propagate, type_key
+from vkpass.ops import wrappers
 from vkpass.ops.declarations import Declarations
 from vkpass.results import Undecidable
 
@@ -125,7 +126,7 @@ class Partition:
 
 def callee(entry: Entry) -> Any:
     """The op that a node calls, through any wrapper."""
-    return wrapped_op(entry.node) or entry.node.target
+    return wrappers.callee(entry.node)
 
 
 def _computations(side: Side, nodes: list[int]) -> Iterator[str]:

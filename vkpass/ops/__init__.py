@@ -1,1 +1,5 @@
-"""What an op does: effects from its schema, and what users declare about it."""
+"""What an op or a node does, and what users declare about it."""
+
+from vkpass.ops.nodes import Effects, effects_of, written_inputs
+
+__all__ = ["Effects", "effects_of", "written_inputs"]

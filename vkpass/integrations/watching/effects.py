@@ -9,7 +9,8 @@ from torch.fx import GraphModule, Node
 from vkpass.compat import pipeline
 from vkpass.compat.core import WITH_EFFECTS
 from vkpass.ops.declarations import Declarations
-from vkpass.ops.effects import is_collective, is_custom, is_operator
+from vkpass.ops.effects import is_custom, is_operator
+from vkpass.ops.ordering import may_communicate
 from vkpass.results import Undecidable
 
 
@@ -28,7 +29,7 @@ def unrepeatable(module: GraphModule, declared: Declarations) -> set[Any]:
     """One more run would hang the other ranks, corrupt a cache or print, or has no kernel left."""
     found = {op for node, op in _calls(module) if node.target is WITH_EFFECTS}
     for op in custom_ops(module):
-        if is_collective(op) or declared.is_stateful(op) or not pipeline.is_registered(op):
+        if may_communicate(op) or declared.is_stateful(op) or not pipeline.is_registered(op):
             found.add(op)
     return {op for op in found if not declared.reference_for(op)}
 
@@ -41,4 +42,9 @@ def refusals(
 
 
 def _refuse(op: Any, *_: Any, **__: Any) -> NoReturn:
-    raise Undecidable(f"{op} has effects outside the graph; give a stand-in in `references`")
+    reach = (
+        "may communicate with other ranks"
+        if may_communicate(op)
+        else "has effects outside the graph"
+    )
+    raise Undecidable(f"{op} {reach}; give a stand-in in `references`")

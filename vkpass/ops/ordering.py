@@ -1,0 +1,114 @@
+"""Whether a call must keep its place in the order of calls, and whether it reaches other ranks.
+
+A custom op can call a collective without any sign of it in its schema, and running the op to find
+out would block the other ranks. So in a process that has peers, every custom op counts as
+communicating unless its source shows that it cannot.
+"""
+
+import builtins
+import dis
+from collections.abc import Iterator, Mapping
+from functools import cache
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from vkpass.compat.core import schema_of
+from vkpass.compat.custom_ops import overload_of, python_kernels
+from vkpass.compat.inference import has_registered_effect
+from vkpass.ops.effects import (
+    draws_random,
+    is_collective,
+    is_custom,
+    is_operator,
+    written_arguments,
+)
+
+_LOCAL_PACKAGES = frozenset(
+    {"builtins", "math", "operator", "_operator", "numpy", "torch", "triton"}
+)
+_WAYS_OUT = frozenset({"distributed", "ops", "_C", "getattr", "globals", "eval", "__import__"})
+"""Attributes and builtins through which code can reach a function that it does not name."""
+_CONSTANTS = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.Tensor)
+
+
+def is_ordered(op: Any, bound: Mapping[str, Any]) -> bool:
+    """True for a call that draws random numbers, communicates or keeps state."""
+    return draws_random(op, (), bound) or keeps_state(op) or may_communicate(op)
+
+
+def keeps_state(op: Any) -> bool:
+    """True if the op has a registered effect, takes an object, or shows no result at all."""
+    return _schema_shows_state(op) or has_registered_effect(op)
+
+
+@cache
+def _schema_shows_state(op: Any) -> bool:
+    schema = schema_of(op)
+    objects = any(a.type.kind() in ("ClassType", "PyObjectType") for a in schema.arguments)
+    return objects or not (schema.returns or written_arguments(op))
+
+
+def has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def may_communicate(op: Any) -> bool:
+    return is_collective(op) or (is_custom(op) and has_peers() and not _is_local(op, set()))
+
+
+def _is_local(value: Any, seen: set[int]) -> bool:
+    """True if using `value` can reach only tensor functions, constants and Triton kernels."""
+    if id(value) in seen or isinstance(value, _CONSTANTS):
+        return True
+    seen.add(id(value))
+    if isinstance(value, tuple):
+        return all(_is_local(member, seen) for member in value)
+    if is_operator(op := overload_of(value)):
+        kernels = python_kernels(op)
+        return bool(kernels) and all(_is_local(kernel, seen) for kernel in kernels)
+    if isinstance(value, ModuleType):
+        return _is_local_module(value.__name__)
+    if isinstance(value, BuiltinFunctionType | FunctionType | type):
+        home = value.__module__ or ""
+        if home.partition(".")[0] in _LOCAL_PACKAGES:
+            return _is_local_module(home)
+        return isinstance(value, FunctionType) and _is_local_function(value, seen)
+    return is_kernel(value)
+
+
+def is_kernel(value: Any) -> bool:
+    """True for a Triton kernel, autotuned or not."""
+    return any(base.__name__ == "KernelInterface" for base in type(value).__mro__)
+
+
+def _is_local_module(name: str) -> bool:
+    package, *parts = name.split(".")
+    private = package == "torch" and any(part.startswith("_") for part in parts[:1])
+    return package in _LOCAL_PACKAGES and not private and "distributed" not in parts
+
+
+def _is_local_function(function: FunctionType, seen: set[int]) -> bool:
+    used = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    try:
+        used += [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # The variable is not assigned yet.
+        return False
+    for instruction in _instructions(function.__code__):
+        name = instruction.argval
+        if instruction.opname == "IMPORT_NAME":
+            return False
+        if instruction.opcode in dis.hasname and name in _WAYS_OUT:
+            return False
+        if instruction.opname == "LOAD_GLOBAL":
+            used.append(function.__globals__.get(name, getattr(builtins, name, None)))
+    return all(_is_local(value, seen) for value in used)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

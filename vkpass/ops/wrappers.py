@@ -1,0 +1,51 @@
+"""Reads the higher-order ops that wrap one operator: `auto_functionalized` and `with_effects`."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch.fx import Node
+
+from vkpass.compat.core import (
+    AUTO_FUNCTIONALIZED,
+    AUTO_FUNCTIONALIZED_V2,
+    CLONED_ARGUMENTS_KEY,
+    WITH_EFFECTS,
+    HigherOrderOperator,
+)
+from vkpass.compat.dispatch import CLONE_OPTIONS
+from vkpass.ops.effects import declared_writes, is_operator
+
+_WRAPPED_POSITION = {AUTO_FUNCTIONALIZED: 0, AUTO_FUNCTIONALIZED_V2: 0, WITH_EFFECTS: 1}
+
+
+def is_functionalized(target: Any) -> bool:
+    return target is AUTO_FUNCTIONALIZED or target is AUTO_FUNCTIONALIZED_V2
+
+
+def wrapped_op(node: Node) -> Any:
+    """The operator inside a functional wrapper, or None."""
+    if not isinstance(node.target, HigherOrderOperator):
+        return None
+    position = _WRAPPED_POSITION.get(node.target)
+    if position is None:
+        return None
+    return node.args[position] if position < len(node.args) else node.kwargs.get("_mutable_op")
+
+
+def callee(node: Node) -> Any:
+    """What a node calls, through any wrapper."""
+    return wrapped_op(node) or node.target
+
+
+def mutable_operands(node: Node) -> dict[Any, Any]:
+    """What a functionalized op writes: by name in the first version, by base in the second."""
+    if node.target is AUTO_FUNCTIONALIZED_V2:
+        return dict(enumerate(node.kwargs.get("_all_bases") or ()))  # type: ignore[arg-type]
+    op = wrapped_op(node)
+    return {name: node.kwargs.get(name) for name in declared_writes(op)} if is_operator(op) else {}
+
+
+def cloned_operands(node: Node) -> Collection[Any]:
+    """The keys of the `mutable_operands` that are copied first. Reinplacing spares the others."""
+    chosen = node.meta.get(CLONED_ARGUMENTS_KEY, node.kwargs.get(CLONE_OPTIONS[node.target]))
+    return mutable_operands(node).keys() if chosen is None else chosen
