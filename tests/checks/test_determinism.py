@@ -109,7 +109,7 @@ def test_integer_atomics_pass(device):
     assert [last.name, last.device] == (on_cpu if device == "cpu" else ["inductor", "cuda"])
 
 
-def test_an_mlp_with_atomics_in_its_backward_pass_is_refuted_only_with_backward(device):
+def test_an_mlp_with_atomics_in_its_backward_pass_is_refuted_by_default(device):
     mlp, _ = silu_mlp.build(device=device)
     x = torch.randn(rows_for(device), 64, device=device)
     args = x, torch.zeros(64, device=device, requires_grad=True)
@@ -117,8 +117,8 @@ def test_an_mlp_with_atomics_in_its_backward_pass_is_refuted_only_with_backward(
     def twin(x, bias):
         return mlp(AtomicBias.apply(x, bias))
 
-    vkpass.check_determinism(twin, args, inductor=False).assert_ok()
-    finding = only_finding(vkpass.check_determinism(twin, args, backward=True))
+    vkpass.check_determinism(twin, args, backward=False, inductor=False).assert_ok()
+    finding = only_finding(vkpass.check_determinism(twin, args))
     assert finding.counterexample.where == "gradient of bias"
     assert finding.node == "Triton kernel column_sums_kernel"
 

@@ -206,24 +206,6 @@ def test_bad_out_arguments_are_refused(names):
         vkpass.check_memory(copy_into, (torch.ones(8), torch.ones(8)), out_arguments=names)
 
 
-def test_an_undeclared_argument_written_in_part_is_a_warning(device):
-    def findings(fn, **options):
-        args = torch.zeros(8, device=device), torch.ones(8, device=device)
-        report = vkpass.check_memory(fn, args, **options)
-        assert report.ok
-        return report.steps[0].findings
-
-    def short(out, x):
-        copy_into(out, x, written=6)
-        return out
-
-    [warning] = findings(short)
-    assert "2 of its 8 elements are left unwritten, the first at byte offset 24" in warning.message
-    assert not findings(short, out_arguments=[])
-    assert not findings(copy_into)
-    assert not findings(lambda state, x: state[:4].add_(x[:4]))
-
-
 @triton.jit
 def total_kernel(Out, X, n, OTHER: tl.constexpr):
     i = tl.arange(0, 16)

@@ -12,6 +12,7 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.calling import name_of
 from vkpass.capture.invocation import GRADIENT, Invocation
+from vkpass.checks.backward import Backward
 from vkpass.checks.calls import NOTHING_COMPARED, check_seed, device_label, raised_at
 from vkpass.checks.determinism_log import (
     Entry,
@@ -28,7 +29,8 @@ from vkpass.numeric import structure
 from vkpass.numeric.conditions import POISONS
 from vkpass.numeric.counterexample import counterexample, locate
 from vkpass.numeric.metrics import as_real, bit_fault
-from vkpass.numeric.subjects import random_state_kept
+from vkpass.numeric.recipes import GIVEN
+from vkpass.numeric.seeds import random_state_kept
 from vkpass.results import (
     Finding,
     Kind,
@@ -44,6 +46,9 @@ from vkpass.results.progress import announce
 
 __all__ = ["check_determinism", "deterministic"]
 
+_FULL_CONFIGS, _FEWEST_RUNS = 4, 3
+"""With more autotune configs than the first number, each gets fewer runs, down to the second."""
+
 LoggedRun = Callable[[int], tuple[list[Entry], Results]]
 Logging = Callable[[], AbstractContextManager[LoggedRun]]
 
@@ -53,15 +58,16 @@ def check_determinism(
     args: Sequence[Any],
     *,
     kwargs: Mapping[str, Any] | None = None,
-    backward: bool = False,
+    backward: bool | None = None,
     seed: int = 0,
     runs: int = 8,
     inductor: bool = True,
 ) -> Report:
     """Run `fn` several times from one seed, in deterministic mode, uncompiled and under Inductor.
 
-    With `backward`, gradients must repeat too, and equal those of a run in which no checkpoint
-    recomputes anything. docs/determinism.md describes the steps.
+    With `backward`, which is the default if an argument requires a gradient, gradients must repeat
+    too, and equal those of a run in which no checkpoint recomputes anything. docs/determinism.md
+    describes the steps.
     """
     check_seed(seed)
     if type(runs) is not int or runs < 2:
@@ -69,13 +75,21 @@ def check_determinism(
     invocation = Invocation(fn, args, kwargs)
     if any(tensor.is_meta for tensor in invocation.tensors):
         raise UsageError("check_determinism needs values, and tensors on the meta device have none")
-    options = {"backward": "True"} if backward else {}
+    options = {} if backward is None else {"backward": str(backward)}
+    runner = Runner(invocation, Backward.of(backward, invocation), seed)
     report = Report("check_determinism", name_of(fn), options=options, seed=seed)
-    with random_state_kept(), deterministic(), kernels.cpu_triton():
-        check = _Check(report, Runner(invocation, backward, seed), runs)
+    with (
+        random_state_kept(),
+        deterministic(),
+        kernels.cpu_triton(),
+        kernels.each_config() as configs,
+    ):
+        check = _Check(report, runner, runs, configs)
         with torch.compiler.set_stance("force_eager"):  # `fn` may be compiled already
             check.uncompiled()
-            if backward and report.ok:
+            if report.ok:
+                check.other_configs()
+            if runner.backward and report.ok:
                 check.recomputation()
         if not inductor:
             report.notes.append("inductor=False, so nothing was compiled")
@@ -91,6 +105,7 @@ class _Check:
     report: Report
     runner: Runner
     runs: int
+    configs: kernels.Configs
     device: str = "cpu"
     interpreted: bool = False
 
@@ -100,7 +115,7 @@ class _Check:
             # without deterministic mode's filling, before freed memory is full of it.
             with unfilled_memory():
                 unfilled = self._first_run(step)
-            first = self._repeat(step, self.runner, self._logged)
+            first = self._repeat(step, self.runner, self._logged, self.runs)
             if step.verdict.clean and (finding := self._difference(first, unfilled)):
                 again = self._difference(first, self.runner.run(poison=POISONS[1]))
                 with unfilled_memory():
@@ -122,6 +137,25 @@ class _Check:
         if self.interpreted:
             step.notes.append("the programs of each Triton launch ran in a new order each time")
         return results
+
+    def other_configs(self) -> None:
+        """One config may sum with atomics, as split-K does, though the first does not."""
+        if not self.configs.is_tuned:
+            return
+        runs = min(self.runs, max(_FEWEST_RUNS, _FULL_CONFIGS * self.runs // self.configs.count))
+        with self._step("autotune configs", self.runner) as step:
+            first, varying = self.runner.run(), None
+            for kind in self.configs.rounds("autotune configs"):
+                if kind is kernels.Round.NEXT and step.verdict.clean:
+                    results = self._repeat(step, self.runner, self._logged, runs)
+                    varying = varying or self._difference(first, results)
+            if varying and step.verdict.clean:
+                varying.verdict = None
+                varying.message = (
+                    f"under another config, {varying.message}. A tuner keeps its choice within one "
+                    "process, but the next process may choose differently"
+                )
+                step.add(varying)
 
     def recomputation(self) -> None:
         with self._step("nothing recomputed", self.runner) as step:
@@ -146,7 +180,7 @@ class _Check:
         with self._compiled_runner(backend) as runner, self._step(backend, runner) as step:
             if self.interpreted:
                 step.notes.append("Inductor cannot compile a Triton launch for CPU tensors")
-            self._repeat(step, runner, self._logged_compiled)
+            self._repeat(step, runner, self._logged_compiled, self.runs)
 
     @contextmanager
     def _compiled_runner(self, backend: Any) -> Iterator[Runner]:
@@ -168,13 +202,13 @@ class _Check:
             alert = runner.alerts[0].strip().splitlines()[0]
             step.add(self._finding(Kind.NONDETERMINISM, f"it warns: {alert}"))
 
-    def _repeat(self, step: Step, runner: Runner, logged: Logging) -> Results:
+    def _repeat(self, step: Step, runner: Runner, logged: Logging, runs: int) -> Results:
         first = runner.run()
-        step.runs.append("run 1")
-        for number in range(1, self.runs):
-            announce(f"{step.name} runs", number, self.runs)
+        step.runs.append(self.configs.label("run 1"))
+        for number in range(1, runs):
+            announce(f"{step.name} runs", number, runs)
             results = runner.run(number)
-            step.runs.append(f"run {number + 1}")
+            step.runs.append(self.configs.label(f"run {number + 1}"))
             if finding := self._difference(first, results):
                 finding.message = f"in run {number + 1}, {finding.message}"
                 with logged() as run:
@@ -238,7 +272,7 @@ class _Check:
     def _finding(self, kind: Kind, message: str) -> Finding:
         invocation = self.runner.invocation
         given = counterexample(
-            "given inputs", self.report.seed, invocation.names, invocation.tensors
+            self.configs.label(GIVEN), self.report.seed, invocation.names, invocation.tensors
         )
         return Finding(kind, message, counterexample=given)
 

@@ -1,13 +1,17 @@
 """Check that a function stays inside its tensors, and writes all of its outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 import torch
 
 from vkpass import kernels
+from vkpass.capture.invocation import GRADIENT
 from vkpass.checks.calls import NOTHING_COMPARED
+from vkpass.checks.memory_lanes import lanes_filled, undefined_lanes
+from vkpass.checks.memory_outputs import partly_written
 from vkpass.checks.memory_runs import (
     Difference,
     Subject,
@@ -17,7 +21,6 @@ from vkpass.checks.memory_runs import (
     unequal_bits,
     unequal_nans,
 )
-from vkpass.checks.memory_warnings import lanes_filled, partly_written, undefined_lanes
 from vkpass.numeric.conditions import POISONS
 from vkpass.numeric.guarded import Guard, GuardedRun, Poisoning, uniform
 from vkpass.numeric.recipes import GIVEN
@@ -43,6 +46,7 @@ def check_memory(
     args: Sequence[Any],
     *,
     kwargs: Mapping[str, Any] | None = None,
+    backward: bool | None = None,
     seed: int = 0,
     out_arguments: Sequence[InputName] | None = None,
 ) -> Report:
@@ -52,8 +56,10 @@ def check_memory(
     a Triton kernel is also stopped at any access outside the argument that it came from.
 
     `out_arguments` names, or gives the positions of, arguments that `fn` must write whole.
+    Without it, an argument that is overwritten in part is judged by its shape. The backward pass
+    is checked too if an argument requires a gradient, or with `backward=True`.
     """
-    subject = Subject("check_memory", fn, args, kwargs, seed)
+    subject = Subject("check_memory", fn, args, kwargs, seed, backward)
     if out_arguments is not None:
         _declare(subject, out_arguments)
     with subject.checking():
@@ -82,15 +88,35 @@ def _examine_each_config(subject: Subject, step: Step, *, guess_outputs: bool) -
             loads.clear()
             with lanes_filled(lambda line: loads.setdefault(line, 0)):
                 base = subject.run(uniform(0))
-            if finding := _examine(subject, step, base, configs.label(GIVEN)):
-                if finding.verdict != Verdict.UNKNOWN:
-                    step.add(finding)
-                    return
-                if step.verdict != Verdict.UNKNOWN:  # another config may yet be refuted
-                    step.add(finding)
-            elif not step.findings:
-                step.add(*filter(None, [undefined_lanes(subject, base, loads)]))
-                step.add(*partly_written(subject, base) if guess_outputs else ())
+            trial = configs.label(GIVEN)
+            if finding := _examine(subject, step, base, trial):
+                found = [finding]
+            else:
+                found = [*partly_written(subject, base, trial)] if guess_outputs else []
+                found += filter(None, [undefined_lanes(subject, base, loads)])
+                found += filter(None, [_with_expanded_gradients(subject, step, base, trial)])
+            # Configs tend to repeat a finding, and after an `unknown` another may yet be refuted.
+            known = {(finding.kind, finding.verdict) for finding in step.findings}
+            step.add(*(f for f in found if (f.kind, f.verdict) not in known))
+            if not (step.verdict.clean or step.verdict == Verdict.UNKNOWN):
+                return
+
+
+def _with_expanded_gradients(
+    subject: Subject, step: Step, base: GuardedRun, trial: str
+) -> Finding | None:
+    """A backward kernel that takes its gradient to be contiguous reads far outside this one."""
+    dense = subject.backward
+    if dense is None or not any(label.startswith(GRADIENT) for label in base.results):
+        return None
+    subject.backward = replace(dense, expanded=True)
+    try:
+        run = subject.run(uniform(0))
+        finding = _examine(subject, step, run, f"{trial}, the gradient of output.sum()")
+    finally:
+        subject.backward = dense
+    # An op may refuse such a gradient with an error, which harms no memory.
+    return finding if finding and finding.verdict == Verdict.REFUTED else None
 
 
 def _examine(subject: Subject, step: Step, base: GuardedRun, inputs: str) -> Finding | None:

@@ -1,11 +1,9 @@
 """What `check_memory` and `check_triton` share: guarded runs of a function, and their findings."""
 
 import math
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,12 +13,13 @@ from vkpass import kernels
 from vkpass.capture.example import describe
 from vkpass.capture.invocation import Invocation
 from vkpass.capture.tensors import as_words, covered_bytes, is_plain, whole_storage
-from vkpass.checks.calls import check_seed, device_label
+from vkpass.checks.backward import Backward
+from vkpass.checks.calls import check_seed, device_label, raised_at
 from vkpass.checks.compare_addresses import escaping_table
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.triton_nodes import last_words
 from vkpass.numeric.guarded import GuardedRun, Poisoning
-from vkpass.numeric.subjects import random_state_kept
+from vkpass.numeric.seeds import random_state_kept
 from vkpass.results import (
     Counterexample,
     Finding,
@@ -39,15 +38,6 @@ Function = Callable[[Sequence[Tensor]], Mapping[str, Any]]
 Unequal = Callable[[Tensor, Tensor], Tensor]
 """A mask of the elements in which two tensors of one shape and dtype differ."""
 
-_LIBRARIES = (
-    "/torch/",
-    "/triton/",
-    "/vkpass/c",
-    "/vkpass/numeric/",
-    "/vkpass/kernels/",
-    "contextlib",
-)
-
 
 @dataclass
 class Difference:
@@ -61,18 +51,28 @@ class Difference:
 class Subject:
     """The function under a check, with its arguments."""
 
-    def __init__(self, check: str, fn: Any, args: Any, kwargs: Any, seed: int) -> None:
+    def __init__(
+        self, check: str, fn: Any, args: Any, kwargs: Any, seed: int, backward: Any
+    ) -> None:
         check_seed(seed)
         self.invocation = Invocation(fn, args, kwargs)
         self.tensors, self.names = self.invocation.tensors, self.invocation.names
         if any(tensor.is_meta for tensor in self.tensors):
             raise UsageError(f"{check} runs the function, so it cannot take meta tensors")
         name = getattr(fn, "__name__", type(fn).__name__)
-        self.report = Report(check, name, seed=seed)
+        self.backward = Backward.of(backward, self.invocation)
+        options = {} if backward is None else {"backward": str(backward)}
+        self.report = Report(check, name, options=options, seed=seed)
         self._devices = {tensor.device for tensor in self.tensors}
         self._interpreted = False
         self.out_arguments: list[int] = []
         """The positions of the tensors that start as poison."""
+
+    def call(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
+        """The function on stand-ins for its tensors, with its backward pass if that is checked."""
+        if self.backward is None:
+            return self.invocation.call(tensors)
+        return self.backward.call(self.invocation, tensors)
 
     def run(self, poisoning: Poisoning, function: Function | None = None) -> GuardedRun:
         run = GuardedRun(poisoning, self.report.seed)
@@ -81,12 +81,12 @@ class Subject:
             for position in self.out_arguments:
                 _poison(tensors[position], run)
             with kernels.stops_kept():
-                return (function or self.invocation.call)(tensors)
+                return (function or self.call)(tensors)
 
         run.run(call, self.tensors, self.names)
         self._devices.update(guard.buffer.device for guard in run.guards)
         self._interpreted |= any(call.interpreted for call in run.launches)
-        if isinstance(run.error, UnsupportedVersion):
+        if isinstance(run.error, UnsupportedVersion | UsageError):
             raise run.error
         return run
 
@@ -142,7 +142,7 @@ class Subject:
             reason = last_words(error) if hasattr(error, "src") else brief(error)
             finding = self.refutation(Kind.EXCEPTION, f"the function raised {reason}", trial)
             finding.verdict = Verdict.CRASHED
-        finding.source = getattr(error, "source", None) or _users_line(error)
+        finding.source = raised_at(error)
         return finding
 
 
@@ -159,13 +159,6 @@ def _poison(tensor: Tensor, run: GuardedRun) -> None:
             data.copy_(torch.where(covered_bytes([tensor]), unwritten, data))
 
 
-def _users_line(error: BaseException) -> str | None:
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.line and not any(part in frame.filename for part in _LIBRARIES):
-            return f"{Path(frame.filename).name}:{frame.lineno}: {frame.line}"
-    return None
-
-
 def unequal_bits(left: Tensor, right: Tensor) -> Tensor:
     unequal = as_words(left) != as_words(right)
     return unequal.any(-1) if left.is_complex() else unequal
@@ -176,7 +169,11 @@ def unequal_nans(left: Tensor, right: Tensor) -> Tensor:
 
 
 def first_difference(
-    expected: GuardedRun, actual: GuardedRun, unequal: Unequal = unequal_bits
+    expected: GuardedRun,
+    actual: GuardedRun,
+    unequal: Unequal = unequal_bits,
+    *,
+    leaving_out: str = "",
 ) -> Difference | None:
     """The first result, or the exception, in which two runs differ."""
     if expected.error or actual.error:
@@ -185,7 +182,7 @@ def first_difference(
         return None if same else Difference("the call", f"ends with {ends[1]}, not {ends[0]}")
     for label in {**expected.results, **actual.results}:
         left, right = expected.results.get(label), actual.results.get(label)
-        if difference := _difference(label, left, right, unequal):
+        if label != leaving_out and (difference := _difference(label, left, right, unequal)):
             return difference
     return None
 

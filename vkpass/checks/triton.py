@@ -21,8 +21,9 @@ from vkpass.checks.memory_runs import (
 from vkpass.checks.triton_writes import WriteAudit
 from vkpass.compat import triton_compiler, triton_launches, triton_tracing
 from vkpass.compat.triton_nodes import last_words
-from vkpass.numeric.guarded import GuardedRun, seed_generators
+from vkpass.numeric.guarded import GuardedRun, uniform
 from vkpass.numeric.recipes import GIVEN
+from vkpass.numeric.seeds import seed_generators
 from vkpass.results import Finding, Kind, Report, Step, Undecidable, Verdict, brief, progress
 
 DIRECT = "direct launch"
@@ -33,20 +34,24 @@ WRITES = "inferred writes"
 TUNING = "autotuning"
 COMPILE = "GPU compilation"
 
+_ROUNDINGS = 3
+
 
 def check_triton(
     fn: Callable[..., Any],
     args: Sequence[Any],
     *,
     kwargs: Mapping[str, Any] | None = None,
+    backward: bool | None = None,
     seed: int = 0,
 ) -> Report:
     """Compare the kernels that `fn` launches across every path that a launch can take.
 
     A direct launch, `wrap_triton`, the `make_fx` graph and its functional form must agree bit for
     bit, under every autotune config. torch must see each write, and each kernel must compile.
+    The backward pass counts too if an argument requires a gradient, or with `backward=True`.
     """
-    subject = Subject("check_triton", fn, args, kwargs, seed)
+    subject = Subject("check_triton", fn, args, kwargs, seed, backward)
     with subject.checking():
         if finding := subject.escaping_table():
             subject.step(DIRECT).add(finding)
@@ -112,6 +117,7 @@ class _Check:
             finding = not_checked("the function launched no Triton kernel")
         elif not finding and not any(math.prod(call.grid) for call in direct.launches):
             finding = not_checked("every launch has an empty grid, so no kernel ran")
+        finding = finding or self._unwritten(direct)
         self._record(DIRECT, finding)
         # A graph would hold the addresses of the tensors that it was traced with.
         if self.audit.see_addresses(calls) or finding:
@@ -124,11 +130,23 @@ class _Check:
         if self.configs.is_tuned:
             self._tuning(direct, trial)
 
+    def _unwritten(self, direct: GuardedRun) -> Finding | None:
+        """Every path has the same poison, so they would all agree on a result that holds it."""
+        with triton_launches.launches_unwrapped():
+            difference = first_difference(direct, self.subject.run(uniform(0)))
+        if difference is None or first_difference(direct, self._direct()):
+            return None
+        message = (
+            f"{difference.label} {difference.text} when memory that nobody wrote holds other "
+            "bytes; check_memory finds the place"
+        )
+        return self.subject.refutation(Kind.UNINITIALISED, message, self._trial, difference)
+
     def _graphs(self, direct: GuardedRun) -> None:
         subject, labels = self.subject, list[str]()
 
         def flat(*tensors: Tensor) -> tuple[Any, ...]:
-            results = subject.invocation.call(tensors)
+            results = subject.call(tensors)
             labels.extend(results)
             return tuple(results.values())
 
@@ -235,18 +253,31 @@ def _labelled(graph: Callable[..., Any], labels: Sequence[str]) -> Function:
 
 
 def _beyond_rounding(run: GuardedRun) -> Unequal:
-    """Configs sum in different orders. They may differ in the lower half of the digits."""
+    """Configs sum in different orders. They may differ in the lower half of the digits.
+
+    In 16 bits that would be a tenth of the largest value, so there a few roundings are the limit.
+    """
     dtypes = {value.dtype for value in run.results.values() if isinstance(value, Tensor)}
     halves = [torch.finfo(d).eps for d in dtypes & {torch.float16, torch.bfloat16, torch.float32}]
 
     def unequal(left: Tensor, right: Tensor) -> Tensor:
         if left.dtype in (torch.int8, torch.uint8):  # quantised values may round the other way
             return (left.int() - right.int()).abs() > 1
+        if left.is_complex():
+            return unequal(
+                *map(torch.view_as_real, (left.resolve_conj(), right.resolve_conj()))
+            ).any(-1)
         if not left.is_floating_point() or not left.numel():
             return unequal_bits(left, right)
         epsilon = max([torch.finfo(left.dtype).eps, *halves])
         left, right = left.double(), right.double()
-        allowed = math.sqrt(epsilon) * float(left.nan_to_num(0, 0, 0).abs().max())
-        return ~torch.isclose(left, right, rtol=0, atol=allowed, equal_nan=True)
+        size = left.nan_to_num(0, 0, 0).abs()
+        allowed = math.sqrt(epsilon) * size.max()
+        if epsilon > torch.finfo(torch.float32).eps:
+            # A sum that cancels keeps the rounding of terms that are as large as its neighbours.
+            typical = size.square().mean(-1, keepdim=True).maximum(size.square().mean()).sqrt()
+            allowed = allowed.minimum(_ROUNDINGS * epsilon * (size + typical))
+        same = (left == right) | (left.isnan() & right.isnan())
+        return ~(same | ((left - right).abs() <= allowed))
 
     return unequal
