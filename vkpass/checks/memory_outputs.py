@@ -141,15 +141,15 @@ class _Writes:
             return _Role.UNCLEAR if self._has_a_source_of(int(self.written.sum())) else _Role.OUTPUT
         return _Role.CACHE if self._holds_the_inputs() else _Role.UNCLEAR
 
-    def _written_along(self, first: int, last: int) -> Tensor:
+    def _written_along(self, *dims: int) -> Tensor:
         """The positions that have a write, along these dimensions taken as one."""
-        flat = self.written.flatten(first, last).movedim(first, 0)
+        flat = self.written.movedim(dims, tuple(range(len(dims)))).flatten(0, len(dims) - 1)
         return flat.reshape(len(flat), -1).any(1).nonzero().flatten().cpu()
 
     @cached_property
     def _slots(self) -> dict[int, Tensor]:
         """The written positions of each dimension in which some position has no write at all."""
-        along = {dim: self._written_along(dim, dim) for dim in range(self.written.dim())}
+        along = {dim: self._written_along(dim) for dim in range(self.written.dim())}
         return {dim: at for dim, at in along.items() if len(at) < self.written.shape[dim]}
 
     @cached_property
@@ -158,8 +158,10 @@ class _Writes:
 
     def _is_selected(self) -> bool:
         """True if a mask or an index tensor names just the written slots. Negative ones pad."""
-        dims = combinations(range(self.written.dim() + 1), 2)
-        slots = [self._written_along(first, end - 1) for first, end in dims]
+        dims = range(self.written.dim())
+        # In a paged cache, two dimensions make up a slot: the page, and the place in it.
+        groups = {*combinations(dims, 1), *combinations(dims, 2), tuple(dims)}
+        slots = [self._written_along(*group) for group in groups if self._selectors]
         for selector in self._selectors:
             flat = selector.flatten().cpu().long()
             if selector.dtype == torch.bool:
