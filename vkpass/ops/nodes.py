@@ -5,7 +5,7 @@ observed on fake tensors. A call about which nothing is known may do everything.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -82,13 +82,21 @@ def effects_of(node: Node) -> Effects:
     return _of_python_call(node)
 
 
-def written_inputs(graph: Graph, distrusted: Callable[[Node], bool] | None = None) -> set[Node]:
-    """The placeholders and attributes that a graph may write, also through a view.
+def written_inputs(graph: Graph) -> set[int]:
+    """The positions of the inputs that a graph may write, also through a view.
 
-    A `distrusted` node is taken to write all its operands, whatever its schema says.
+    This protects the user's tensors, so it does not take a custom op or a kernel at its word.
     """
-    does = {n: _unknown(n) if distrusted and distrusted(n) else effects_of(n) for n in graph.nodes}
-    return _roots(does, (operand for one in does.values() for operand in one.writes))
+    does = {n: _unknown(n) if _may_be_foreign(n) else effects_of(n) for n in graph.nodes}
+    written = _written_roots(does)
+    return {i for i, node in enumerate(graph.find_nodes(op="placeholder")) if node in written}
+
+
+def _may_be_foreign(node: Node) -> bool:
+    target = node.target
+    ops = overloads(target) if isinstance(target, OpOverloadPacket) else [target]
+    nested = isinstance(target, HigherOrderOperator) or node.op == "call_module"
+    return nested or is_launch(target) or any(map(effects.is_custom, ops))
 
 
 def nodes_in(value: Any) -> tuple[Node, ...]:
@@ -103,6 +111,10 @@ def subgraphs(node: Node) -> list[GraphModule]:
     named += [operand for operand in node.all_input_nodes if operand.op == "get_attr"]
     found = (attribute(node.graph.owning_module, name) for name in named)
     return [module for module in found if isinstance(module, GraphModule)]
+
+
+def _written_roots(does: dict[Node, Effects]) -> set[Node]:
+    return _roots(does, (operand for one in does.values() for operand in one.writes))
 
 
 def _roots(does: dict[Node, Effects], nodes: Iterable[Node]) -> set[Node]:
@@ -201,7 +213,7 @@ def _of_nested(node: Node) -> Effects:
     ordered = any(is_ordered(op, {}) for op in ops)
     for module in modules:
         does = {inner: effects_of(inner) for inner in module.graph.nodes}
-        written = _roots(does, (operand for one in does.values() for operand in one.writes))
+        written = _written_roots(does)
         writes |= any(root.op == "placeholder" for root in written)
         aliases |= bool(_roots(does, module.graph.output_node().all_input_nodes))
         ordered |= any(root.op == "get_attr" for root in written)
