@@ -110,8 +110,13 @@ def arguments(dtype, device="cpu", width=64):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_rewrite_passes_in_both_directions(name, dtype, device):
-    for seed, (original, replacement) in enumerate((SOUND[name], SOUND[name][::-1])):
-        rewritten(original, replacement, arguments(dtype, device), seed=seed).assert_ok()
+    rewritten(*SOUND[name], arguments(dtype, device)).assert_ok()
+    backwards = rewritten(*SOUND[name][::-1], arguments(dtype, device), seed=1)
+    if (name, dtype) == ("attention", torch.float16):
+        # The fused op keeps its scores in float32, and in float16 they overflow.
+        assert kinds(backwards) == ["new-nan"]
+    else:
+        backwards.assert_ok()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

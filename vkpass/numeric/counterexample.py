@@ -9,7 +9,7 @@ from torch.nn.functional import adaptive_max_pool2d
 
 from vkpass.capture.example import describe
 from vkpass.capture.tensors import is_plain
-from vkpass.numeric.metrics import as_real
+from vkpass.numeric.metrics import as_real, comparable
 from vkpass.results import Counterexample
 
 _MAP_SIZE = (32, 64)
@@ -32,7 +32,7 @@ def _summary(value: Any) -> str:
 
 def locate(example: Counterexample, label: str, expected: Any, actual: Any, error: Tensor) -> None:
     """Add the worst element of one tensor, and a picture of where its error lies."""
-    expected, actual = (as_real(torch.as_tensor(value)) for value in (expected, actual))
+    expected, actual = (comparable(torch.as_tensor(value)) for value in (expected, actual))
     # The error may be that of the float64 runs, so prefer an element where it shows natively.
     shown = torch.where(expected != actual, error, 0)
     worst = (shown if shown.any() else error).argmax()

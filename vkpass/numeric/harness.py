@@ -18,7 +18,7 @@ from vkpass.numeric.conditions import POISONS, Conditions, Outcome
 from vkpass.numeric.counterexample import counterexample, locate
 from vkpass.numeric.draw_cache import DrawCache
 from vkpass.numeric.drawing import is_float
-from vkpass.numeric.duel import Duel, Pair
+from vkpass.numeric.duel import Duel, Pair, is_large
 from vkpass.numeric.indices import IntegerRoles
 from vkpass.numeric.landmarks import Landmarks
 from vkpass.numeric.metrics import Fault, comparable
@@ -34,7 +34,6 @@ from vkpass.ops.origin import nearest_source_line
 from vkpass.results import Finding, Kind, OutOfBounds, Undecidable, Verdict, brief
 
 _NUMERIC = (Kind.VALUE, Kind.PRECISION, Kind.BITS)
-_WORTH_COLLECTING = 1 << 22  # elements
 
 ONLY_EMPTY_RESULTS = (
     "nothing was compared, as every result is an empty tensor: give inputs that have elements"
@@ -95,6 +94,7 @@ class _Examination:
         self._landmarks = Landmarks()
         self._informative = self._nonempty = self._resized = self._unsettled = False
         self._opaque: set[str] = set()
+        self._always_tied: set[str] | None = None
         self._known_lies: set[tuple[str, str]] = set()
 
     def run(self) -> Evidence:
@@ -119,11 +119,12 @@ class _Examination:
         known = self._roles, self._landmarks, settings.new_guards, settings.draws
         sides = pair.reference, pair.candidate
         wanted = trials(pair.example, settings.trials, settings.seed, *known, sides)
-        large = sum(t.numel() for t in tensors_in(pair.example.values)) > _WORTH_COLLECTING
         for number, trial in enumerate(wanted):
             if not self._run_trial(trial, POISONS[number % 2]) or self.evidence.refuted:
                 break
-            if large:  # an exception or a closure can keep a finished run's tensors in a cycle
+            if is_large(
+                pair.example.values
+            ):  # an exception or a closure can keep a finished run's tensors in a cycle
                 gc.collect()
         else:
             self._check_coverage()
@@ -132,7 +133,7 @@ class _Examination:
             pair.reference.run(pair.example.values, Conditions(settings.seed))
 
     def _run_trial(self, trial: Trial, poison: int) -> bool:
-        duel = self._duel(trial, trial.draw(0), 0, poison)
+        duel = Duel(self.pair, trial.draw(0), Conditions(self.settings.seed, poison, trial.audit))
         # Large integers may be sizes, and then the inputs are simply not valid for the original.
         error = duel.expected.error or duel.actual.error
         invalid = duel.expected.error is not None and trial.name == LARGE_INTEGERS
@@ -142,10 +143,6 @@ class _Examination:
         self._unsettled |= duel.widened
         self._note(*duel.limits())
         return going_on
-
-    def _duel(self, trial: Trial, values: Sequence[Any], draw: int, poison: int) -> Duel:
-        conditions = Conditions(self.settings.seed + draw, poison, audit=trial.audit)
-        return Duel(self.pair, values, conditions)
 
     def _settle(self, trial: Trial, duel: Duel) -> bool:
         """Record what one trial shows. False if further trials would be of no use."""
@@ -217,11 +214,10 @@ class _Examination:
                 yield Finding(Kind.STALE_METADATA, f'meta["val"] {how}', verdict=None, node=name)
 
     def _value_differences(self, trial: Trial, duel: Duel) -> Iterator[Finding]:
-        def redrawn(draw: int) -> Duel:
-            return self._duel(trial, trial.draw(draw), draw, duel.conditions.poison)
-
-        weigher = Weigher(duel, trial, redrawn)
-        for label in duel.unequal():
+        weigher = Weigher(duel, trial)
+        for label, fault in duel.unpromised_orders() if trial.finite else ():
+            yield self._from_fault(label, fault, trial, duel)
+        for label in duel.unequal:
             fault = duel.fault(label, trial)
             if duel.leaves_undefined(label) and label not in self.settings.internal_outputs:
                 message = f"{label} depends on memory that nobody wrote, even before any pass"
@@ -231,8 +227,12 @@ class _Examination:
                 if trial.name in (GIVEN, REDRAWN.name):
                     message = f"{label} changes from one run of the original to the next"
                     yield Finding(Kind.NONDETERMINISM, message, Verdict.UNKNOWN)
-            elif fault and (fault := weigher.weigh(label, fault)):
-                yield self._from_fault(label, fault, trial, duel)
+            elif fault:
+                for weighed, shown_by in weigher.weigh(label, fault):
+                    yield self._from_fault(label, weighed, trial, shown_by)
+        if trial.audit:
+            tied = duel.mostly_tied
+            self._always_tied = tied if self._always_tied is None else self._always_tied & tied
 
     def _counterexample(self, trial: Trial, duel: Duel) -> Any:
         return counterexample(trial.name, self.settings.seed, self.pair.example.names, duel.values)
@@ -250,8 +250,7 @@ class _Examination:
             kind = Kind.MUTATION
         example = self._counterexample(trial, duel)
         locate(example, label, duel.seen[0][label], duel.seen[1][label], fault.error)
-        verdict = None if fault.harmless else Verdict.REFUTED
-        return Finding(kind, f"{label} {fault.message}", verdict, counterexample=example)
+        return Finding(kind, f"{label} {fault.message}", fault.verdict, counterexample=example)
 
     def _charge(self, finding: Finding, trial: Trial, duel: Duel) -> None:
         findings = self.evidence.findings
@@ -288,6 +287,12 @@ class _Examination:
     def _check_coverage(self) -> None:
         for reason in self._landmarks.unreached:
             self._undecided(Kind.NOT_CHECKED, reason)
+        for label in sorted(self._always_tied or ()):
+            message = (
+                f"{label} differs, but mostly where the order of ties decides it: sort with "
+                "stable=True on both sides, or give inputs with fewer ties"
+            )
+            self._undecided(Kind.NOT_CHECKED, message)
         if not self._informative:
             reason = "no run gave a finite result" if self.evidence.runs else "no run finished"
             self._undecided(Kind.NOT_CHECKED, f"nothing was compared: {reason}")

@@ -1,6 +1,6 @@
-"""Small observers of a graph's run."""
+"""Small observers of a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,29 @@ from torch.fx import GraphModule, Node
 
 from vkpass.capture.example import describe, meta_twin
 from vkpass.capture.snapshot import traced_value
-from vkpass.capture.tensors import copy_values, is_plain, tensors_in
-from vkpass.compat.core import COND
+from vkpass.capture.tensors import copy_values, is_plain
+from vkpass.compat.core import COND, TorchDispatchMode
 from vkpass.numeric.layouts import significant_strides
 from vkpass.ops.effects import is_operator, written_arguments
 
-_NEAR_OVERFLOW = 1 / 8
+
+class OpObserver(TorchDispatchMode):
+    """Entered around `Subject.run`, it sees each op that runs, also inside a custom op."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        self.see(op, args, kwargs or {}, result)
+        return result
+
+    def see(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+        """It may change the result in place."""
+        raise NotImplementedError
 
 
 class StaleMetadata:
@@ -60,25 +77,6 @@ class RoundedConstants:
             if fresh:
                 value.detach().copy_(value.to(recorded.dtype))
         return value
-
-
-class NearOverflow:
-    """Counts the nodes whose values come close to the largest of their dtype."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
-        value = evaluate()
-        self.count += any(map(is_near_overflow, tensors_in(value)))
-        return value
-
-
-def is_near_overflow(tensor: Tensor) -> bool:
-    # The largest fp8 values are ordinary: quantisation aims for them.
-    if not (is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1):
-        return False
-    return bool((tensor.abs() >= torch.finfo(tensor.dtype).max * _NEAR_OVERFLOW).any())
 
 
 class SubgraphInputs:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,15 +19,32 @@ from vkpass.capture.tensors import (
 from vkpass.compat.core import pytree, storage_id
 from vkpass.ops.effects import is_custom
 
+_KEEP_FP8 = ContextVar("keep_fp8", default=False)
+
 
 class NotPromotable(Exception):
     """The bits of a float are read as something else, so no wider float can stand in."""
 
 
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1 and not is_packed(dtype)
+
+
+@contextmanager
+def fp8_kept() -> Iterator[None]:
+    """Within this block, a float64 run widens every float but fp8."""
+    token = _KEEP_FP8.set(True)
+    try:
+        yield
+    finally:
+        _KEEP_FP8.reset(token)
+
+
 def widest(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128
-    return torch.float64 if dtype.is_floating_point and not is_packed(dtype) else dtype
+    stays = not dtype.is_floating_point or is_packed(dtype) or (is_fp8(dtype) and _KEEP_FP8.get())
+    return dtype if stays else torch.float64
 
 
 def single(dtype: torch.dtype) -> torch.dtype:

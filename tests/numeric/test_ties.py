@@ -1,0 +1,100 @@
+"""Either answer to a tie is right, unless the program promises one."""
+
+import pytest
+import torch
+
+import vkpass
+from tests.rewriting import kinds, randn, rewritten
+
+X = randn(16, 64)
+
+
+def last_argmax(x):
+    return x.shape[1] - 1 - x.flip(1).argmax(1)
+
+
+def last_topk(x, k=4):
+    return x.shape[1] - 1 - x.flip(1).sort(descending=True, stable=True).indices[:, :k]
+
+
+def one_hot(x, indices):
+    return torch.zeros_like(x).scatter(1, indices, 1.0)
+
+
+def quantised(x, divide, rounded=torch.round):
+    scale = x.float().abs().amax(-1, True).clamp(min=1e-10) / 127
+    return rounded(divide(x.float(), scale)).to(torch.int8)
+
+
+EITHER = {
+    "sort and topk": (
+        lambda x: x.sort(descending=True).indices[:, :4].contiguous(),
+        lambda x: x.topk(4).indices,
+    ),
+    "a whole sort": (lambda x: x.argsort(), lambda x: 63 - x.flip(1).argsort()),
+    "argmax": (lambda x: x.argmax(1), last_argmax),
+    "max": (lambda x: x.max(1).indices, last_argmax),
+    "a flat argmin": (lambda x: x.argmin(), lambda x: x.numel() - 1 - x.flatten().flip(0).argmin()),
+    "a routing mask": (lambda x: one_hot(x, x.topk(4).indices), lambda x: one_hot(x, last_topk(x))),
+    "chosen rows": (
+        lambda x: x.T[x.topk(4).indices].sum(1),
+        lambda x: x.T[last_topk(x)].sum(1),
+    ),
+    "a reciprocal": (
+        lambda x: quantised(x, torch.div),
+        lambda x: quantised(x, lambda x, scale: x * scale.reciprocal()),
+    ),
+}
+
+PROMISED = {
+    "a stable sort and topk": (
+        lambda x: x.sort(descending=True, stable=True).indices[:, :4].contiguous(),
+        lambda x: x.topk(4).indices,
+    ),
+    "a stable sort reversed": (
+        lambda x: x.argsort(descending=True, stable=True),
+        lambda x: x.argsort(stable=True).flip(1),
+    ),
+    "stability dropped": (lambda x: x.argsort(stable=True), lambda x: x.argsort()),
+    "a strict comparison": (lambda x: x * 2 > 1, lambda x: x * 2 >= 1),
+    "halves away from zero": (
+        lambda x: (x * 4).round(),
+        lambda x: (x * 4 + 0.5 * x.sign()).trunc(),
+    ),
+    "the wrong end": (lambda x: x.topk(4).indices, lambda x: x.topk(4, largest=False).indices),
+    "a comparison beside topk": (
+        lambda x: (x.topk(4).indices, x > 0.5),
+        lambda x: (last_topk(x), x >= 0.5),
+    ),
+    "truncation": (
+        lambda x: quantised(x, torch.div),
+        lambda x: quantised(x, torch.div, torch.trunc),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", EITHER)
+def test_either_answer_passes(name, dtype):
+    rewritten(*EITHER[name], (X.to(dtype),)).assert_ok()
+
+
+@pytest.mark.parametrize("name", PROMISED)
+def test_a_promised_answer_is_kept(name):
+    assert kinds(rewritten(*PROMISED[name], (X,))) == ["value"]
+
+
+def test_a_stable_sort_may_replace_an_unstable_one():
+    stable, unstable = PROMISED["stability dropped"]
+    rewritten(unstable, stable, (X,)).assert_ok()
+    rewritten(stable, lambda x: (-x).argsort(descending=True, stable=True), (X,)).assert_ok()
+
+
+def test_exact_counts_the_order_of_ties():
+    assert kinds(vkpass.compare(*EITHER["argmax"], (X.round(),), exact=True)) == ["bits"]
+
+
+def test_a_result_that_is_all_ties_is_not_cleared():
+    experts = torch.arange(64) % 4
+    wrong = (lambda e: e.argsort(), lambda e: e.argsort(descending=True))
+    assert not vkpass.compare(*wrong, (experts,), domains={0: (0, 3)}).ok
