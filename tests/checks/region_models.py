@@ -65,3 +65,16 @@ def wrong_epsilon(number):
         [node for node in graph.nodes if "eps" in node.kwargs][number].update_kwarg("eps", 1e-6)
 
     return set_epsilon
+
+
+@torch.library.custom_op("regions_test::blocked_silu", mutates_args=())
+def _blocked_silu(x: torch.Tensor, skips: bool) -> torch.Tensor:
+    """With `skips`, a kernel for many tokens forgets the rows past the last whole block."""
+    result = x * x.sigmoid()
+    if skips and len(x) > 200:
+        result[len(x) // 64 * 64 :] = 0
+    return result
+
+
+_blocked_silu.register_fake(lambda x, skips: torch.empty_like(x))
+blocked_silu = torch.ops.regions_test.blocked_silu.default

@@ -25,7 +25,7 @@ from vkpass.differ.walls import find_walls
 from vkpass.differ.windows import Window, Windows
 from vkpass.numeric.harness import Evidence, Settings
 from vkpass.numeric.recipes import SIZES, SPECIALS
-from vkpass.numeric.subjects import random_state_kept
+from vkpass.numeric.seeds import random_state_kept
 from vkpass.ops.origin import source_line
 from vkpass.prover import opaque_region, prove
 from vkpass.results import Finding, Kind, Undecidable, Verdict
@@ -84,7 +84,8 @@ def _drawn_whole(
     modules: tuple[GraphModule, GraphModule], example: Example, settings: Settings
 ) -> Example | None:
     """Real values for a graph with no weights, if it is small enough to run."""
-    peak = largest_tensor([traced_value(node) for node in modules[0].graph.nodes])
+    at = example.sizes.traced if example.sizes else None
+    peak = largest_tensor([traced_value(node) for node in modules[0].graph.nodes], at)
     if stored_elements(example.values) + peak > _LARGEST_WHOLE_GRAPH:
         return None
     storages: dict = {}

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from vkpass.capture.example import Example, traced_size
+from vkpass.capture.sizes import Assignment
 from vkpass.capture.snapshot import placeholders, traced_value
 from vkpass.capture.tensors import by_storage, copy_values, is_plain, tensors_in
 from vkpass.compat.triton_nodes import is_launch
-from vkpass.differ.labels import wrapped_op
 from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.drawing import Drawer
 from vkpass.numeric.harness import Settings
@@ -21,6 +21,7 @@ from vkpass.numeric.indices import is_integer
 from vkpass.numeric.recipes import REDRAWN
 from vkpass.numeric.subjects import GraphSubject
 from vkpass.ops.effects import is_custom
+from vkpass.ops.wrappers import callee
 from vkpass.results import Undecidable
 
 _WIDE_RANGE = -1000, 1000
@@ -33,9 +34,9 @@ def stored_elements(values: Sequence[Any]) -> int:
     return sum(group[0].untyped_storage().nbytes() // group[0].element_size() for group in groups)
 
 
-def largest_tensor(values: Sequence[Any]) -> int:
-    sizes = (math.prod(map(traced_size, tensor.shape)) for tensor in tensors_in(list(values)))
-    return max(sizes, default=0)
+def largest_tensor(values: Sequence[Any], at: Assignment | None = None) -> int:
+    shapes = (tensor.shape for tensor in tensors_in(list(values)))
+    return max((math.prod(traced_size(n, at) for n in shape) for shape in shapes), default=0)
 
 
 def with_data(
@@ -82,7 +83,7 @@ def _integer_ranges(modules: Sequence[GraphModule], values: Sequence[Any]) -> li
     """Ranges to try, widest first. Torch's ops check their indices, but a kernel may not."""
     nodes = (node for module in modules for node in module.graph.nodes)
     tables = [tensor for tensor in tensors_in(list(values)) if tensor.dim() > 1]
-    if any(is_launch(n.target) or is_custom(wrapped_op(n) or n.target) for n in nodes):
+    if any(is_launch(n.target) or is_custom(callee(n)) for n in nodes):
         return [(0, min((len(table) for table in tables if len(table) > 1), default=2)), (0, 2)]
     sizes = {size for tensor in tensors_in(list(values)) for size in tensor.shape if size > 2}
     shortest = sorted(sizes)[:_MOST_RANGES]

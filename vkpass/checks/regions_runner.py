@@ -15,7 +15,10 @@ from vkpass.checks.regions_tokens import FEW_TOKENS, with_fewer_tokens
 from vkpass.compat.core import storage_id
 from vkpass.differ.partition import Partition
 from vkpass.differ.pieces import Piece, extract, signature
+from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.harness import Evidence, Settings, examine
+from vkpass.numeric.recipes import GIVEN
+from vkpass.numeric.screening import screen
 from vkpass.numeric.subjects import GraphSubject
 from vkpass.prover import prove
 from vkpass.results import Finding, Kind, Undecidable, Verdict
@@ -25,6 +28,8 @@ LARGEST_PIECE = 80_000_000
 
 _LARGEST_OPTIONAL_PIECE = 8_000_000  # when the whole graph has been run already
 _WORTH_SHRINKING = 1 << 21
+_WORTH_SCREENING = 1 << 24
+_LARGEST_SCREENED_PIECE = 1 << 29
 
 
 def undecided(reason: object) -> Evidence:
@@ -41,18 +46,30 @@ def examine_graphs(
     settings: Settings,
     differentiate: bool,
 ) -> Evidence:
+    return examine(*_subjects(modules, settings, differentiate), example, settings)
+
+
+def _subjects(
+    modules: tuple[GraphModule, GraphModule], settings: Settings, differentiate: bool
+) -> tuple[GraphSubject, GraphSubject]:
     before, after = (
         GraphSubject(module, settings.declarations, differentiate=differentiate)
         for module in modules
     )
-    return examine(before, after, example, settings)
+    return before, after
 
 
 class Runner:
     def __init__(
         self, partition: Partition, whole: Example, settings: Settings, differentiate: bool
     ) -> None:
-        self._partition, self._whole, self._settings = partition, whole, settings
+        self._partition, self._whole = partition, whole
+        self._at = whole.sizes.traced if whole.sizes else None
+        # An empty region is no gap in the test, unless all the graph's results are empty.
+        returned = partition.sides[0].entries[partition.output[0]].operands
+        results = [partition.values[0][position] for position in returned]
+        is_empty = any(map(is_plain, results)) and not largest_tensor(results, self._at)
+        self._settings = replace(settings, may_be_empty=settings.may_be_empty or not is_empty)
         self._differentiate = differentiate
         self._results: dict[Hashable, Evidence] = {}
         self._weights = self._derived_from_weights()
@@ -87,24 +104,59 @@ class Runner:
         blank, tokens = self._blank(piece, modules[0]), 0
         replaced = [{pair[which] for pair in piece.stand_ins} for which in (0, 1)]
         peak = largest_tensor(
-            [self._partition.values[w][p] for w in (0, 1) for p in piece.nodes[w] - replaced[w]]
+            [self._partition.values[w][p] for w in (0, 1) for p in piece.nodes[w] - replaced[w]],
+            self._at,
         )
-        if stored_elements(blank.values) + peak > _WORTH_SHRINKING:
+        full_size = stored_elements(blank.values) + peak
+        if full_size > _WORTH_SHRINKING:
             blank, tokens = with_fewer_tokens(modules, blank)
         size = stored_elements(blank.values) + (peak * FEW_TOKENS // tokens if tokens else peak)
         limit = _LARGEST_OPTIONAL_PIECE if self._whole.has_data else LARGEST_PIECE
         if size > limit:
             raise Undecidable(f"it needs {size:,} elements at once, and the limit is {limit:,}")
+        settings = replace(self._settings, internal_outputs=self._internal(piece))
+        ignored = [*settings.ignore, *[Kind.STALE_METADATA] * bool(tokens)]
+        example = self._example(piece, modules, blank)
+        evidence = examine_graphs(
+            modules, example, replace(settings, ignore=ignored), self._differentiate
+        )
+        if tokens:
+            note = f"regions ran their hard inputs on {FEW_TOKENS} tokens in the place of {tokens}"
+            evidence.notes.append(note)
+        if tokens and is_clean(evidence):
+            full = self._run_on_all_tokens(piece, settings, tokens, full_size)
+            evidence.findings += full.findings
+            evidence.inherited += full.inherited
+            evidence.runs += [f"all {tokens} tokens" for _ in full.runs]
+        self._name_outputs(evidence, piece)
+        return evidence
+
+    def _run_on_all_tokens(
+        self, piece: Piece, settings: Settings, tokens: int, size: int
+    ) -> Evidence:
+        """A kernel can be right on a few tokens, and yet skip the last block of many."""
+        needs = f"its {tokens} tokens need {size:,} elements at once"
+        advice = "check the pass on fewer tokens or on a narrower model"
+        if size > _LARGEST_SCREENED_PIECE:
+            return undecided(f"{needs}, and the limit is {_LARGEST_SCREENED_PIECE:,}; {advice}")
+        modules = extract(self._partition, piece)
+        example = self._example(piece, modules, self._blank(piece, modules[0]))
+        subjects = _subjects(modules, settings, self._differentiate)
+        if size > _WORTH_SCREENING:
+            seen = screen(*subjects, example, settings, Conditions(settings.seed, audit=True))
+            if seen and seen.values_agree and all(m.kind in settings.ignore for m in seen.layouts):
+                return Evidence(runs=[GIVEN])
+        if size > LARGEST_PIECE:
+            return undecided(f"the two sides differ, but to look closer {needs}; {advice}")
+        return examine(*subjects, example, replace(settings, trials=[GIVEN]))
+
+    def _example(
+        self, piece: Piece, modules: tuple[GraphModule, GraphModule], blank: Example
+    ) -> Example:
         example = with_data(modules, blank, self._settings, self._known(piece, blank))
         if self._differentiate:
             self._require_gradients(piece, example)
-        ignored = [*self._settings.ignore, *[Kind.STALE_METADATA] * bool(tokens)]
-        settings = replace(self._settings, ignore=ignored, internal_outputs=self._internal(piece))
-        evidence = examine_graphs(modules, example, settings, self._differentiate)
-        if tokens:
-            evidence.notes.append(f"regions ran on {FEW_TOKENS} tokens in the place of {tokens}")
-        self._name_outputs(evidence, piece)
-        return evidence
+        return example
 
     def _derived_from_weights(self) -> set[int]:
         """The nodes that depend on parameters and buffers alone."""
@@ -121,7 +173,8 @@ class Runner:
         sizes, whole = DynamicSizes.of(module), self._whole
         if sizes and whole.sizes:  # as they were before the pass could narrow them
             sizes = replace(sizes, conditions=whole.sizes.conditions, replaced=whole.sizes.replaced)
-        blank = Example.without_data(module)
+            sizes = replace(sizes, traced={**sizes.traced, **whole.sizes.traced})
+        blank = Example.without_data(module, self._at)
         if not all(is_plain(v) or isinstance(v, int | float | None) for v in blank.values):
             raise Undecidable("it takes a value that is neither a plain tensor nor a size")
         pairs = zip(numbers, blank.names, strict=True)

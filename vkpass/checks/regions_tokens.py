@@ -13,9 +13,9 @@ from vkpass.capture.sizes import DynamicSizes, SymbolicLayout
 from vkpass.capture.tensors import is_plain, tensors_in
 from vkpass.compat.core import pytree
 from vkpass.compat.triton_nodes import is_launch
-from vkpass.differ.labels import wrapped_op
 from vkpass.numeric.drawing import resized
 from vkpass.ops.effects import bind, is_custom, is_operator
+from vkpass.ops.wrappers import callee
 
 FEW_TOKENS = 16
 _MANY_TOKENS = 64
@@ -82,7 +82,7 @@ def _may_depend_on(tokens: int, node: Node) -> bool:
     """True if the count may be written into a call whose meaning is not known."""
     if is_launch(node.target):
         return True
-    opaque = is_custom(wrapped_op(node) or node.target) or "as_strided" in str(node.target)
+    opaque = is_custom(callee(node)) or "as_strided" in str(node.target)
     numbers = pytree.tree_leaves((node.args, node.kwargs)) if opaque else ()
     return any(type(number) is int and number and number % tokens == 0 for number in numbers)
 

@@ -174,25 +174,36 @@ def before_kernels_are_forgotten(action: Callable[[], None]) -> AbstractContextM
     return around(table, "reset_table", route)
 
 
-def on_first_call(compiled: Any, route: Callable[[Callable[..., Any], Any], Any]) -> Any:
-    """Send the first call of an inner compile's result to `route(function, inputs)`."""
-    if (function := getattr(compiled, "current_callable", None)) is not None:
+def route_calls(
+    compiled: Any, route: Callable[[Callable[..., Any], Any], Any], again: Callable[[], bool]
+) -> Any:
+    """Send calls of an inner compile's result to `route(function, inputs)`.
 
-        def once(inputs: Any) -> Any:
-            compiled.current_callable = function
-            return route(function, inputs)
-
-        compiled.current_callable = once
-        return compiled
-    if not (callable(compiled) and getattr(compiled, "_boxed_call", False)):
+    The first call always goes there, and each later one for as long as `again()` holds.
+    """
+    function = getattr(compiled, "current_callable", None)
+    if function is None and not (callable(compiled) and getattr(compiled, "_boxed_call", False)):
         return compiled  # ahead-of-time code, which this process does not run
-    routes = [route]
+    routes = [(route, again)]  # emptied in the end, to free what they hold
 
-    def boxed(inputs: Any) -> Any:
-        return routes.pop()(compiled, inputs) if routes else compiled(inputs)
+    def routed(inputs: Any) -> Any:
+        original = compiled if function is None else function
+        send, goes_on = next(iter(routes), (None, None))
+        if send is None or goes_on is None:
+            return original(inputs)
+        try:
+            return send(original, inputs)
+        finally:
+            if not goes_on():
+                routes.clear()
+                if function is not None:
+                    compiled.current_callable = function
 
-    boxed._boxed_call = True  # type: ignore[attr-defined]
-    return boxed
+    if function is None:
+        routed._boxed_call = True  # type: ignore[attr-defined]
+        return routed
+    compiled.current_callable = routed
+    return compiled
 
 
 def callers_outputs(*, joint: bool) -> frozenset[int] | None:

@@ -79,6 +79,8 @@ def propagate(matching: Matching, modules: tuple[GraphModule, GraphModule]) -> l
                     value = pytree.tree_map_only(Tensor, _fresh_like, seen[call])
                 else:
                     value = _evaluate(module, entry.node, known, mode)
+                    if entry.is_op and not entry.aliases:
+                        value = _with_real_strides(value, module, entry.node, known, mode)
                     if call and _is_fresh(value, operands):
                         seen[call] = value
                 known[entry.node] = value
@@ -97,9 +99,37 @@ def _is_fresh(value: Any, operands: list[Tensor]) -> bool:
     )
 
 
-def _fresh_like(tensor: Tensor) -> Tensor:
-    options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+def _fresh_like(tensor: Tensor, device: Any = None) -> Tensor:
+    options: dict[str, Any] = {"dtype": tensor.dtype, "device": device or tensor.device}
     return torch.empty_strided(tensor.shape, tensor.stride(), **options)
+
+
+def _with_real_strides(
+    value: Any, module: GraphModule, node: Node, known: dict[Node, Any], mode: Any
+) -> Any:
+    """A meta kernel may ignore a layout that the CPU's kernel keeps, as convolution's does."""
+    operands = {operand: known[operand] for operand in node.all_input_nodes}
+    results, given = list(tensors_in(value)), list(tensors_in(operands))
+    if not any(tensor.is_meta for tensor in results) or not all(map(is_plain, results + given)):
+        return value
+    if not set(map(storage_id, results)).isdisjoint(map(storage_id, given)):
+        return value
+    on_cpu = {
+        operand: pytree.tree_map_only(Tensor, lambda tensor: _fresh_like(tensor, "cpu"), own)
+        for operand, own in operands.items()
+    }
+    real = _evaluate(module, node, on_cpu, mode)
+    if pytree.tree_structure(real) != pytree.tree_structure(value):
+        return value
+
+    def restrided(meta: Any, cpu: Any) -> Any:
+        if not (is_plain(meta) and is_plain(cpu)) or cpu.is_meta:
+            return meta
+        twin = _fresh_like(cpu, meta.device)
+        differs = type_key(twin) == type_key(meta) and layout_key(twin) != layout_key(meta)
+        return twin if differs else meta
+
+    return pytree.tree_map(restrided, value, real)
 
 
 def _evaluate(module: GraphModule, node: Node, known: dict[Node, Any], mode: Any) -> Any:

@@ -1,7 +1,6 @@
 """A stand-in for the `TestBackend` of vLLM's compile tests, which also verifies each pass."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from vkpass.compat.core import AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2
 from vkpass.integrations.watching import Watcher
 from vkpass.integrations.watching.watcher import checked_settings
 from vkpass.ops.declarations import Domain, names_op
-from vkpass.results import Report, UsageError, Verdict
+from vkpass.results import Report, UsageError
 
 _HOOK = "post_grad_custom_post_pass"
 
@@ -37,7 +36,8 @@ class _Passes:
 class TestBackend:
     """A backend for `torch.compile` that runs `passes` after Inductor's post-grad passes.
 
-    The first call of each compiled graph raises `VerificationError` if a pass is refuted.
+    The first call of each compiled graph raises `VerificationError` if a pass is refuted or
+    could not be checked.
     """
 
     __test__ = False
@@ -60,7 +60,9 @@ class TestBackend:
         self.custom_passes = list(passes)
         resolve_passes(passes)  # so that a bad one fails here, and not inside Dynamo
         settings = checked_settings(seed, donated, domains, stateful, references, waive)
-        self._watcher = Watcher(settings, select=lambda edit: not edit.own, on_steps=_insist)
+        self._watcher = Watcher(
+            settings, select=lambda edit: not edit.own, on_steps=Report.assert_ok
+        )
         configured, self.range = vllm.current_settings()
         self.inductor_config = {
             "enable_auto_functionalized_v2": False,  # vLLM's passes know only the first version
@@ -132,12 +134,3 @@ class _OnGraph:
         module: Any = graph.owning_module
         if self._member.run(module, pipeline.is_inference_graph()) is not module:
             raise UsageError(f"{self.__name__} made a new module, but a hook has to edit in place")
-
-
-def _insist(report: Report) -> None:
-    if report.verdict == Verdict.UNKNOWN:
-        warnings.warn(
-            f"vkpass could not verify every pass:\n{report}", RuntimeWarning, stacklevel=1
-        )
-    else:
-        report.assert_ok()

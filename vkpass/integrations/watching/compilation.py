@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -13,13 +13,19 @@ from vkpass.capture.calling import name_of
 from vkpass.capture.edit import internal_fault
 from vkpass.capture.managers import members_recorded
 from vkpass.capture.recording import Recorder
+from vkpass.capture.sizes import DynamicSizes
 from vkpass.capture.snapshot import placeholders
 from vkpass.compat import patterns, pipeline
 from vkpass.integrations.watching import lowerings
-from vkpass.integrations.watching.inputs import Call, InputNames
+from vkpass.integrations.watching.inputs import Call, InputNames, sizes_of_call
 from vkpass.integrations.watching.partitions import Half, chained, output_names, rejoined
 from vkpass.integrations.watching.track import Track
-from vkpass.results import Finding
+from vkpass.results import Finding, Kind, Verdict
+
+_LATE_BACKWARD = (
+    "a backward graph was compiled after the watch had ended, so its passes were not judged; "
+    "call backward() inside the block"
+)
 
 
 class Audience(Protocol):
@@ -33,8 +39,14 @@ class Audience(Protocol):
     def called(self, tracks: Sequence[Track]) -> None:
         """Their code has run for the first time."""
 
+    def follows(self, tracks: Sequence[Track]) -> bool:
+        """Whether a call of these graphs at other sizes could change a verdict."""
+
+    def called_again(self, calls: Mapping[Track, Call]) -> None:
+        """Their code has run at sizes that it had not run at before."""
+
     def failed(self, finding: Finding) -> None:
-        """Part of the compile was lost to a fault of vkpass."""
+        """Part of the compile could not be watched."""
 
 
 def _harmless(listen: Callable[..., Any]) -> Callable[..., Any]:
@@ -136,11 +148,15 @@ class Compilation:
     def _compile(self, inner: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
         """Post-grad passes and code generation. For a backward graph that may be much later."""
         backward = options.get("is_backward", False)
+        for absent in (listener for listener in self._audience if not listener.listening):
+            absent.failed(Finding(Kind.NOT_CHECKED, _LATE_BACKWARD, Verdict.UNKNOWN))
         if not self._listeners():
             return inner(module, inputs, **options)
         self.awaits_backward = not (backward or options.get("is_inference"))
         names = [node.name for node in placeholders(module)]
-        returned = output_names(module)
+        returned, sizes = output_names(module), None
+        with self._contained():
+            sizes = DynamicSizes.of(module)
         track = self._inner = self._begin_inner(module, backward)
         lazily = self._given is None
         try:
@@ -151,22 +167,47 @@ class Compilation:
             tracks = self._hand_over()
         with self._contained():
             self._lend_code(track, names, returned)
+        return self._with_calls_watched(compiled, track, tracks, names, sizes)
 
-        def first_call(function: Callable[[Any], Any], values: Any) -> Any:
-            if not self._listeners():
+    def _with_calls_watched(
+        self,
+        compiled: Any,
+        track: Track,
+        tracks: Sequence[Track],
+        names: list[str],
+        sizes: DynamicSizes | None,
+    ) -> Any:
+        """The audience hears of the first call, and of the first one at each other size."""
+        met: set[Hashable] = set()
+
+        def is_followed() -> bool:
+            return sizes is not None and any(each.follows(tracks) for each in self._listeners())
+
+        def route(function: Callable[[Any], Any], values: Any) -> Any:
+            shapes = tuple(v if type(v) is int else getattr(v, "shape", None) for v in values)
+            if not self._listeners() or shapes in met:
                 return function(values)
+            is_first = not met
+            met.add(shapes)
+            later: dict[Track, Call] = {}
             with self._contained():
-                call = Call.before(
-                    track.recorder, dict(zip(names, values, strict=True)), self.names
-                )
-                for waiting in tracks:
-                    waiting.call = waiting.call or call
+                given = dict(zip(names, values, strict=True))
+                call = Call.before(track.recorder, given, self.names)
+                for each in tracks:
+                    if is_first:
+                        each.call = each.call or call
+                    elif sizes and each.call and each.recorder.first and track.call:
+                        at = sizes_of_call(sizes, list(values))
+                        later[each] = each.call.again(each.recorder.first, track.call, call, at)
             outputs = function(values)
             for listener in self._listeners():
-                listener.called(tracks)
+                if is_first:
+                    listener.called(tracks)
+                else:
+                    listener.called_again(later)
             return outputs
 
-        return pipeline.on_first_call(compiled, pipeline.unseen_by_dynamo(first_call))
+        return pipeline.route_calls(compiled, pipeline.unseen_by_dynamo(route), is_followed)
 
     def _lend_code(self, track: Track, takes: list[str], returns: list[str]) -> None:
         """The joint graph's code is the forward graph's, and in time the backward graph's too."""
@@ -267,7 +308,7 @@ class Compilation:
             return recorder.run(name, call, own=True, adopt=self._open[-1].role == "pre_grad")
 
         def users() -> Any:
-            recorder.uses(getattr(hook, "__self__", None))
+            recorder.calls(hook)
             with ExitStack() as stack:
                 with self._contained():
                     stack.enter_context(members_recorded(recorder, hook))

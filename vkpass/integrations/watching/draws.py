@@ -18,7 +18,7 @@ from vkpass.capture.snapshot import snapshot, traced_value
 from vkpass.capture.tensors import tensors_in
 from vkpass.compat import private
 from vkpass.compat.core import no_dispatch_modes
-from vkpass.numeric.subjects import random_state_kept
+from vkpass.numeric.seeds import random_state_kept, seed_generators
 from vkpass.ops.effects import bind, draws_random
 
 aten = torch.ops.aten
@@ -127,9 +127,7 @@ def _give_seed(node: Node, seed: int) -> None:
 def _seeded(op: Any, seed: int) -> Callable[..., Any]:
     def seeded(*args: Any, **kwargs: Any) -> Any:
         with random_state_kept():
-            torch.default_generator.manual_seed(seed)
-            if torch.cuda.is_initialized():
-                torch.cuda.manual_seed_all(seed)
+            seed_generators(seed)
             return op(*args, **kwargs)
 
     return seeded

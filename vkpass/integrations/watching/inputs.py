@@ -1,8 +1,7 @@
 """Inputs for a watched graph: those of its first call, and made-up ones for the rest."""
 
-import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,13 +10,17 @@ from torch.fx import GraphModule, Node
 
 from vkpass.capture.example import Example, meta_twin, traced_size
 from vkpass.capture.recording import Recorder
+from vkpass.capture.sizes import Assignment, DynamicSizes, SymbolicLayout, evaluate
 from vkpass.capture.snapshot import placeholders, traced_value
 from vkpass.capture.tensors import by_storage, copy_values, is_plain, view_like
+from vkpass.checks.regions_inputs import with_data
 from vkpass.compat import pipeline
 from vkpass.compat.core import FakeTensor, storage_id
+from vkpass.numeric.harness import Settings
+from vkpass.numeric.indices import is_integer
 from vkpass.numeric.subjects import fresh_copies
+from vkpass.ops import written_inputs
 from vkpass.ops.declarations import Declarations
-from vkpass.ops.effects import bind, is_custom, is_operator, returns_alias, written_arguments
 
 LIGHT_BYTES = 8 << 20
 """A full comparison holds about ten copies of its inputs, so larger ones are not copied."""
@@ -66,6 +69,9 @@ class Call:
 
     values: Mapping[str, Any]
     names: Mapping[str, str]
+    at: Assignment | None = None
+    """The dynamic sizes of a later call. The first call has the traced ones."""
+    copied_bytes: int = 0
 
     @classmethod
     def before(cls, recorder: Recorder, values: Mapping[str, Any], names: InputNames) -> "Call":
@@ -78,8 +84,29 @@ class Call:
                 # Generated code may reuse the memory of what was saved for a backward graph.
                 saved = enumerate(given) if recorder.graph == "backward" else ()
                 at_risk = {i for i, value in saved if not names.holds_memory_of(value)}
-                kept = sharing_the_rest(given, at_risk | written_inputs(recorder.latest))
-        return cls(dict(zip(values, kept, strict=True)), known)
+                kept = _sharing_the_rest(given, at_risk | written_inputs(recorder.latest.graph))
+        copies = [copy for copy, value in zip(kept, given, strict=True) if copy is not value]
+        return cls(dict(zip(values, kept, strict=True)), known, None, size_in_bytes(copies))
+
+    def again(self, module: GraphModule, first: "Call", later: "Call", at: Assignment) -> "Call":
+        """The inputs of `module` in a later call. `first` and `later` are calls of the final code.
+
+        An earlier graph may name its inputs differently, and take some that the code does not.
+        """
+        if self is first:
+            return replace(later, names=self.names, at=at)
+        sizes = DynamicSizes.of(module)
+        dynamic = {
+            node.name
+            for node, layout in zip(
+                placeholders(module), sizes.inputs if sizes else (), strict=False
+            )
+            if layout is not None
+        }
+        values = {key: value for key, value in self.values.items() if key not in dynamic}
+        given = {name: later.values[key] for key, name in first.names.items()}
+        values |= {key: given[name] for key, name in self.names.items() if name in given}
+        return Call(values, self.names, at)
 
     @classmethod
     def at_compile_time(
@@ -93,31 +120,32 @@ class Call:
         return cls.before(recorder, real, names)
 
 
-def sharing_the_rest(values: Sequence[Any], written: set[int]) -> list[Any]:
+def sizes_of_call(sizes: DynamicSizes, values: Sequence[Any]) -> Assignment:
+    """The value of each symbol in a call with these inputs."""
+    at = dict(sizes.traced)
+    for described, value in zip(sizes.inputs, values, strict=True):
+        pairs = [(described, value)]
+        if isinstance(described, SymbolicLayout):
+            symbolic = (*described.sizes, *described.strides, described.offset)
+            real = (*value.shape, *value.stride(), value.storage_offset())
+            pairs = list(zip(symbolic, real, strict=True))
+        at.update((symbol, size) for symbol, size in pairs if symbol in at)
+    return at | {symbol: evaluate(size, at) for symbol, size in sizes.replaced.items()}
+
+
+def with_aliases(values: Sequence[Any], positions: set[int]) -> set[int]:
+    """These positions, and those of the tensors that share a storage with one of them."""
+    plain = {i: storage_id(value) for i, value in enumerate(values) if is_plain(value)}
+    storages = {storage for i, storage in plain.items() if i in positions}
+    return positions | {i for i, storage in plain.items() if storage in storages}
+
+
+def _sharing_the_rest(values: Sequence[Any], written: set[int]) -> list[Any]:
     """Copies of the tensors at `written` and of their aliases. The others are not copied."""
-    storages = {storage_id(values[i]) for i in written if i < len(values) and is_plain(values[i])}
-    chosen = [v if is_plain(v) and storage_id(v) in storages else None for v in values]
+    copied = with_aliases(values, written)
+    chosen = [value if i in copied and is_plain(value) else None for i, value in enumerate(values)]
     pairs = zip(values, copy_values(chosen), strict=True)
     return [value if copy is None else copy for value, copy in pairs]
-
-
-def written_inputs(module: GraphModule) -> set[int]:
-    """The inputs that a graph might write to. In doubt, an op writes all that it gets."""
-    written: set[Node] = set()
-    for node in reversed(module.graph.nodes):
-        if node.op == "output":
-            continue
-        target: Any = node.target
-        trusted = is_operator(target) and not is_custom(target)
-        if target is operator.getitem or (trusted and returns_alias(target)):
-            if node in written:
-                written.update(node.all_input_nodes)
-        elif not trusted:
-            written.update(node.all_input_nodes)
-        if trusted and (names := written_arguments(target)):
-            given = bind(target, node.args, node.kwargs)
-            torch.fx.node.map_arg([given[name] for name in names], written.add)
-    return {i for i, node in enumerate(placeholders(module)) if node in written}
 
 
 def example_for(
@@ -126,7 +154,8 @@ def example_for(
     """The call's values where it has them, and seeded noise or zeros in the traced layouts."""
     nodes = placeholders(module)
     real = call.values if call else {}
-    made = dict(_made_up([n.name not in real or not _fits(real[n.name], n) for n in nodes], nodes))
+    missing = [node.name not in real or not _fits(real[node.name], node) for node in nodes]
+    made = dict(_made_up(missing, nodes, call.at if call else None))
     values = [made[i] if i in made else real[node.name] for i, node in enumerate(nodes)]
     known = call.names if call else {}
     names = [known.get(node.name, node.name) for node in nodes]
@@ -144,6 +173,21 @@ def example_for(
     )
 
 
+def with_varied_integers(module: GraphModule, example: Example, settings: Settings) -> Example:
+    """For made-up inputs. Indices that are all zero would hide any mistake in their order."""
+    if not (example.has_data and any(map(is_integer, example.values))):
+        return example
+    twins = [meta_twin(value, {}) if is_plain(value) else value for value in example.values]
+    blank = replace(example, values=twins)
+    groups = by_storage(example.values)
+    known = {
+        i: value
+        for i, value in enumerate(example.values)
+        if not is_integer(value) or len(groups[storage_id(value)]) > 1
+    }
+    return with_data([module], blank, settings, known)
+
+
 def _fits(value: Any, placeholder: Node) -> bool:
     """Two graphs of one compile can use one name for different things."""
     traced = traced_value(placeholder)
@@ -154,7 +198,9 @@ def _fits(value: Any, placeholder: Node) -> bool:
     return same and (value.dtype, value.dim()) == (traced.dtype, traced.dim())
 
 
-def _made_up(wanted: Sequence[bool], nodes: Sequence[Node]) -> Iterator[tuple[int, Any]]:
+def _made_up(
+    wanted: Sequence[bool], nodes: Sequence[Node], at: Assignment | None
+) -> Iterator[tuple[int, Any]]:
     flats: dict[int, Tensor] = {}
     generator = torch.Generator().manual_seed(0)
     for position, node in enumerate(nodes):
@@ -162,9 +208,9 @@ def _made_up(wanted: Sequence[bool], nodes: Sequence[Node]) -> Iterator[tuple[in
         if not wanted[position]:
             continue
         if not isinstance(traced, FakeTensor) or not is_plain(traced):
-            yield position, traced_size(traced)
+            yield position, traced_size(traced, at)
             continue
-        twin = meta_twin(traced, {})
+        twin = meta_twin(traced, {}, at)
         if storage_id(traced) not in flats:
             count = twin.untyped_storage().nbytes() // twin.element_size()
             inexact = twin.is_floating_point() or twin.is_complex()

@@ -1,14 +1,15 @@
 """Verdicts on the steps of one watched graph, at a cost that a real compile can bear."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
 
+from vkpass import kernels
 from vkpass.capture.edit import Edit, internal_fault
 from vkpass.capture.example import Example, traced_size
 from vkpass.capture.sizes import DynamicSizes
@@ -18,25 +19,37 @@ from vkpass.checks.judge import Judge
 from vkpass.checks.why_not import why_not
 from vkpass.compat import pipeline
 from vkpass.differ import diff
-from vkpass.integrations.watching import draws, effects, lowerings, screening
+from vkpass.integrations.watching import draws, effects, lowerings
 from vkpass.integrations.watching.inputs import (
     LIGHT_BYTES,
+    Call,
     example_for,
     is_affordable,
     size_in_bytes,
+    with_varied_integers,
 )
+from vkpass.integrations.watching.layouts import despite_restored_layouts
 from vkpass.integrations.watching.result import NOT_YET, CompiledResult
-from vkpass.integrations.watching.screening import LAYOUT
+from vkpass.integrations.watching.screening import screen_call
 from vkpass.integrations.watching.track import Code, Track
-from vkpass.numeric.counterexample import counterexample
 from vkpass.numeric.harness import Settings
+from vkpass.numeric.indices import is_integer
 from vkpass.numeric.recipes import ALL_TRIALS, FEW_TRIALS, GIVEN
-from vkpass.results import Finding, Kind, Step, Verdict, worst
+from vkpass.numeric.screening import LAYOUT, Screen
+from vkpass.results import Finding, Kind, Step, Undecidable, Verdict, worst
 
 _SHALLOW_NODES = 160
 """A graph up to this size gets every hard input as a whole. A deeper one gets them by region."""
 _LIGHT_WORK_BYTES = 1 << 26
-_TOO_LARGE = "the results differ on the call's inputs, which are too large to look closer"
+_TOO_LARGE = (
+    "the results differ on the call's inputs, which are too large to look closer; "
+    "watch a model with fewer layers"
+)
+_ZERO_INDICES = (
+    "the subgraph ran only with zeros in its integer inputs, as a bad index would halt the GPU; "
+    "watch the same compile on a CPU"
+)
+_LATER_CALL = "a later call, at other sizes"
 _CHANCE = (Kind.VALUE, Kind.PRECISION, Kind.GRADIENT, Kind.RANDOM_STREAM)
 
 
@@ -46,22 +59,55 @@ class TrackJudge:
     ) -> None:
         self._track, self._untouched = track, track.recorder.first
         self._runnable = cache(lambda module: lowerings.without_lowerings(module, stand_ins))
-        self._given_settings = settings
+        self._stand_ins, self._given_settings = stand_ins, settings
+        self._at = track.call.at if track.call else None
+        self._trials = ALL_TRIALS if self._at is None else (GIVEN,)
         self._caller = track.parent and TrackJudge(track.parent, stand_ins, settings)
         self.awaiting: list[Step] = []
         """Steps that broke a gradient, which only the backward graph's code can confirm."""
         self.inherited: list[Finding] = []
+        self._tested: list[tuple[Edit, Step]] = []
 
     def steps(self, wanted: Callable[[Edit], bool]) -> Iterator[tuple[Edit, Step]]:
         for edit in filter(wanted, self._track.recorder.edits):
-            try:
-                with pipeline.plain_eager():
-                    step = self._step(edit)
-            except Exception as error:
-                step = Step(edit.name, Verdict.UNCHANGED, before=edit.before, after=edit.after)
-                if edit.fired:
-                    step.add(internal_fault(error))
+            step = self._contained_step(edit)
+            if step.verdict == Verdict.TESTED:
+                self._tested.append((edit, step))
             yield edit, step
+
+    @property
+    def rests_on_runs(self) -> bool:
+        """True if a verdict holds only for the sizes that were run."""
+        return any(step.verdict == Verdict.TESTED for _, step in self._tested)
+
+    def judge_call(self, call: Call) -> list[Step]:
+        """Run the tested steps on a later call, at other sizes. Returns those that fail there."""
+        later = TrackJudge(replace(self._track, call=call), self._stand_ins, self._given_settings)
+        if self._caller:
+            later._caller = self._caller
+        failed = []
+        for edit, step in self._tested:
+            if step.verdict != Verdict.TESTED:
+                continue
+            again = later._contained_step(edit)
+            if again.verdict.clean:
+                step.runs.append(_LATER_CALL)
+            else:
+                step.add(*(finding for finding in again.findings if finding.verdict))
+                step.notes += [note for note in again.notes if note not in step.notes]
+                step.notes.append(f"the finding comes from {_LATER_CALL}")
+                failed.append(step)
+        return failed
+
+    def _contained_step(self, edit: Edit) -> Step:
+        try:
+            with pipeline.plain_eager():
+                return self._step(edit)
+        except Exception as error:
+            step = Step(edit.name, Verdict.UNCHANGED, before=edit.before, after=edit.after)
+            if edit.fired:
+                step.add(internal_fault(error))
+            return step
 
     @cached_property
     def _settings(self) -> Settings:
@@ -80,21 +126,31 @@ class TrackJudge:
     @cached_property
     def _example(self) -> Example:
         assert self._untouched is not None
-        track = self._track
-        call = None if track.parent else track.call
-        return example_for(self._untouched, call, self._settings.declarations, track.donated)
+        track, settings = self._track, self._settings
+        call = Call({}, {}, self._at) if track.parent or not track.call else track.call
+        example = example_for(self._untouched, call, settings.declarations, track.donated)
+        if not call.values and self._may_run(self._untouched):
+            with suppress(Undecidable), kernels.cpu_triton():
+                return with_varied_integers(self._untouched, example, settings)
+        return example
+
+    @property
+    def _has_only_zero_indices(self) -> bool:
+        integers = filter(is_integer, self._example.values if self._caller else ())
+        return any(t.is_cuda and t.numel() > 1 and t.dtype != torch.bool for t in integers)
 
     @cached_property
     def _blank(self) -> Example:
         """The same inputs with no weights."""
         assert self._untouched is not None
-        return replace(self._example, values=Example.without_data(self._untouched).values)
+        return replace(self._example, values=Example.without_data(self._untouched, self._at).values)
 
     @cached_property
     def _is_light(self) -> bool:
         assert self._untouched is not None
         values = tensors_in([traced_value(node) for node in self._untouched.graph.nodes])
-        largest = max((traced_size(v.numel()) * v.element_size() for v in values), default=0)
+        sizes = (traced_size(value.numel(), self._at) * value.element_size() for value in values)
+        largest = max(sizes, default=0)
         return size_in_bytes(self._example.values) <= LIGHT_BYTES and largest <= _LIGHT_WORK_BYTES
 
     @cached_property
@@ -139,6 +195,8 @@ class TrackJudge:
             notes.append("Inductor draws its own random numbers, so both sides got the same seeds")
         # Dynamo checks every guard, also those that came after this pass.
         sizes = DynamicSizes.of(before)
+        if sizes and self._at:
+            sizes = replace(sizes, traced={**sizes.traced, **self._at})
         judged = replace(edit, before=before, after=after, notes=notes, sizes=sizes)
         with self._autocast():
             step = self._despite_restored_layouts(judged)
@@ -146,6 +204,8 @@ class TrackJudge:
             _excuse(step, _CHANCE, "another op draws the random numbers now")
         elif edit.own and not self._example.has_data:
             _excuse(step, (Kind.UNINITIALISED,), "Inductor computes nothing on the meta device")
+        if step.verdict == Verdict.TESTED and self._has_only_zero_indices:
+            step.add(Finding(Kind.NOT_CHECKED, _ZERO_INDICES, Verdict.UNKNOWN))
         if (before, after) != (edit.before, edit.after):
             step.before, step.after = edit.before, edit.after
             step.diff = diff(edit.before, edit.after)
@@ -158,41 +218,21 @@ class TrackJudge:
 
     def _despite_restored_layouts(self, edit: Edit) -> Step:
         settings = self._settings
-        notes: list[str] = []
         if self._track.visible == frozenset():
             settings = replace(settings, ignore=LAYOUT)
-        while True:
-            step = self._within_budget(edit, settings)
-            finding = next((f for f in step.findings if f.verdict == Verdict.REFUTED), None)
-            if finding is None or finding.kind in settings.ignore or finding.kind not in LAYOUT:
-                break
-            where = finding.counterexample.where if finding.counterexample else None
-            if not self._is_restored(finding.kind, where):
-                break
-            notes.append(f"{finding.message}, but the compiled result is as before")
-            settings = replace(settings, ignore=(*settings.ignore, finding.kind))
-        lasting = self._lasting_layouts(edit) if notes and finding is None else []
-        step.add(*lasting)
-        step.notes += [] if lasting else notes
-        return step
-
-    def _lasting_layouts(self, edit: Edit) -> list[Finding]:
-        """What was excused may be one output of several, or the result of a region."""
-        assert edit.after is not None
-        example, settings = self._example, self._settings
-        if not (self._may_run(edit.before) and self._may_run(edit.after)):
-            return []
-        seen = screening.glance(edit.before, edit.after, example, settings)
-        lasting = (
-            (m for m in seen.layouts if not self._is_restored(m.kind, m.where)) if seen else ()
+        return despite_restored_layouts(
+            partial(self._within_budget, edit),
+            partial(self._screen, edit, settings),
+            self._is_restored,
+            self._example,
+            settings,
         )
-        findings: dict[Kind, Finding] = {}
-        for mismatch in lasting:
-            shown = counterexample(GIVEN, settings.seed, example.names, example.values)
-            shown.where = mismatch.where
-            finding = Finding(mismatch.kind, mismatch.message, counterexample=shown)
-            findings.setdefault(mismatch.kind, settings.declarations.waived(finding))
-        return list(findings.values())
+
+    def _screen(self, edit: Edit, settings: Settings) -> Screen | None:
+        assert edit.after is not None
+        if not (self._may_run(edit.before) and self._may_run(edit.after)):
+            return None
+        return screen_call(edit.before, edit.after, self._example, settings)
 
     def _is_restored(self, kind: Kind, where: str | None) -> bool:
         if where in self._settings.internal_outputs:
@@ -229,17 +269,19 @@ class TrackJudge:
         modules, example = (edit.before, edit.after), self._example
         may_run = all(map(self._may_run, modules))
         if may_run and self._is_light and len(edit.before.graph.nodes) <= _SHALLOW_NODES:
-            return self._judge(edit, example, settings, ALL_TRIALS)
-        step = self._judge(edit, self._blank, settings, ALL_TRIALS)
+            return self._judge(edit, example, settings, self._trials)
+        # A model may be called at hundreds of sizes, and Inductor's steps are many.
+        if self._at and edit.own and _agrees(self._screen(edit, settings)):
+            return Step(edit.name, Verdict.TESTED, runs=[GIVEN])
+        step = self._judge(edit, self._blank, settings, self._trials)
         # A proof takes each op at its word, which only a custom op is likely to break.
         trusted = not any(map(effects.custom_ops, modules))
         settled = step.verdict == Verdict.PROVED and trusted and not self._is_light
         if settled or not may_run or step.verdict == Verdict.REFUTED:
             return step
         if self._is_light and (step.verdict == Verdict.UNKNOWN or not trusted):
-            return self._judge(edit, example, settings, ALL_TRIALS)
-        seen = screening.glance(*modules, example, settings)
-        if seen and seen.values_agree:
+            return self._judge(edit, example, settings, self._trials)
+        if _agrees(self._screen(edit, settings)):
             step.runs.append(GIVEN)
         elif not is_affordable(example.values):
             step.add(Finding(Kind.NOT_CHECKED, _TOO_LARGE, Verdict.UNKNOWN))
@@ -248,6 +290,8 @@ class TrackJudge:
             if whole.verdict == Verdict.REFUTED:
                 return whole
             step.runs += whole.runs
+            known = {finding.kind for finding in step.findings}
+            step.add(*(f for f in whole.findings if f.verdict or f.kind not in known))
         return step
 
     def _whether_it_shows(self, step: Step) -> str:
@@ -281,7 +325,7 @@ class TrackJudge:
             return
         step.notes.append("a pattern left its work to code generation, so that code was compared")
         runnable = self._runnable(final)
-        seen = None if self._is_light else self._result.glance(runnable)
+        seen = None if self._is_light else self._result.screen(runnable)
         if seen and seen.values_agree and all(m.kind == Kind.STRIDES for m in seen.layouts):
             step.runs.append(f"generated code, {GIVEN}")
             return
@@ -289,12 +333,16 @@ class TrackJudge:
             step.add(Finding(Kind.NOT_CHECKED, _TOO_LARGE, Verdict.UNKNOWN))
             return
         example = replace(self._example, sizes=DynamicSizes.of(final))
-        trials = ALL_TRIALS if self._is_light else [GIVEN]
+        trials = self._trials if self._is_light else [GIVEN]
         evidence = self._result.compare(runnable, example, trials)
         step.runs += [f"generated code, {run}" for run in evidence.runs]
         step.add(*evidence.findings)
         if evidence.refuted:
             step.notes.append("the fault shows in the compiled result")
+
+
+def _agrees(seen: Screen | None) -> bool:
+    return seen is not None and seen.values_agree
 
 
 def _excuse(step: Step, kinds: Collection[Kind], reason: str) -> None:

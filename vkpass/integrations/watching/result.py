@@ -9,39 +9,20 @@ import torch
 from torch.fx import GraphModule
 
 from vkpass.capture.example import Example
-from vkpass.capture.invocation import GRADIENT, label_outputs
-from vkpass.integrations.watching import draws, screening
-from vkpass.integrations.watching.inputs import is_affordable
+from vkpass.capture.invocation import GRADIENT
+from vkpass.integrations.watching import draws
+from vkpass.integrations.watching.inputs import LIGHT_BYTES, size_in_bytes
+from vkpass.integrations.watching.screening import screen_call, subject_for
 from vkpass.integrations.watching.track import Code
 from vkpass.numeric.harness import Evidence, Settings, examine
-from vkpass.numeric.interpreter import Observer
-from vkpass.numeric.machine import Machine
 from vkpass.numeric.recipes import GIVEN
-from vkpass.numeric.subjects import GraphSubject, Subject
+from vkpass.numeric.screening import LAYOUT, Screen
 from vkpass.results import Finding, Kind, Verdict
 
 # Generated code checks less than eager ops do, and could take the user's process down.
 _UNSAFE_TO_RUN = (Kind.EXCEPTION, Kind.OUT_OF_BOUNDS, Kind.SHAPE, Kind.DTYPE, Kind.PINNED_SIZE)
 
 NOT_YET = "the backward graph was not compiled, so its result was not compared"
-
-
-class _Generated(Subject):
-    can_widen = False
-
-    def __init__(self, code: Code, outputs: int | None) -> None:
-        super().__init__()
-        self._code, self._outputs = code, outputs
-
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
-        return label_outputs(list(self._code(list(machine.outcome.inputs)))[: self._outputs])
-
-
-class _FirstOutputs(GraphSubject):
-    outputs: int | None = None
-
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
-        return dict(list(super().execute(machine, observer).items())[: self.outputs])
 
 
 class CompiledResult:
@@ -58,30 +39,26 @@ class CompiledResult:
         self._code, self._outputs = code, outputs
         self._untouched, self._example, self._settings = untouched, example, settings
 
-    def _subject(self, module: GraphModule) -> Subject:
-        subject = _FirstOutputs(module, self._settings.declarations)
-        subject.outputs = self._outputs
-        return subject
-
     @cached_property
     def layout_changes(self) -> set[tuple[Kind, str | None]] | None:
         """The strides and aliases that differ from the untouched graph's. None if unknown."""
-        seen = self.glance(self._untouched)
+        seen = self.screen(self._untouched)
         return {(mismatch.kind, mismatch.where) for mismatch in seen.layouts} if seen else None
 
-    def glance(self, module: GraphModule) -> screening.Glance | None:
-        return screening.glance(module, self._code, self._example, self._settings, self._outputs)
+    def screen(self, module: GraphModule, example: Example | None = None) -> Screen | None:
+        settings = replace(self._settings, exact=False)
+        return screen_call(module, self._code, example or self._example, settings, self._outputs)
 
     def compare(self, module: GraphModule, example: Example, trials: Collection[str]) -> Evidence:
         ignore = {Kind.STRIDES, *([Kind.RANDOM_STREAM] if draws.is_random(module) else [])}
         settings = replace(self._settings, exact=False, trials=trials, ignore=ignore)
-        generated = _Generated(self._code, self._outputs)
-        return examine(self._subject(module), generated, example, settings)
+        old, new = (subject_for(side, settings, self._outputs) for side in (module, self._code))
+        return examine(old, new, example, settings)
 
     def shows(self, finding: Finding, before: GraphModule) -> str:
         """Whether a step's fault reaches the user, as a sentence."""
         where = finding.counterexample.where if finding.counterexample else None
-        if finding.kind in screening.LAYOUT and self.layout_changes:
+        if finding.kind in LAYOUT and self.layout_changes:
             return "the fault also shows in the compiled result"
         if finding.kind in _UNSAFE_TO_RUN:
             return "the compiled code was not run on these inputs, as it might not survive them"
@@ -90,15 +67,18 @@ class CompiledResult:
         if self._outputs is not None and where and _is_gradient(where, self._outputs):
             return NOT_YET
         example = self._on(finding)
-        if not is_affordable(example.values):
-            return "the inputs are too large to compare the compiled result"
+        inputs = "the call's" if example is self._example else "these"
+        hidden = f"the fault does not show in the compiled result on {inputs} inputs"
+        if size_in_bytes(example.values) > LIGHT_BYTES:
+            if (seen := self.screen(before, example)) is None:
+                return "the compiled result could not be compared"
+            return hidden if seen.values_agree else "the fault also shows in the compiled result"
         evidence = self.compare(before, example, [GIVEN])
         for found in evidence.findings:
             if found.verdict == Verdict.REFUTED and found.kind != Kind.EXCEPTION:
                 return f"the fault also shows in the compiled result: {found.message}"
         if evidence.runs and not any(found.verdict for found in evidence.findings):
-            inputs = "the call's" if example is self._example else "these"
-            return f"the fault does not show in the compiled result on {inputs} inputs"
+            return hidden
         return "the compiled result could not be compared"
 
     def _on(self, finding: Finding) -> Example:

@@ -9,16 +9,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkpass.capture.edit import Edit, internal_fault
+from vkpass.capture.sizes import DynamicSizes
 from vkpass.compat import pipeline
 from vkpass.integrations.watching.compilation import Compilation
 from vkpass.integrations.watching.effects import custom_ops
+from vkpass.integrations.watching.inputs import Call
 from vkpass.integrations.watching.judging import TrackJudge
 from vkpass.integrations.watching.track import Track
 from vkpass.integrations.watching.traps import show_traps
 from vkpass.numeric.harness import Settings
-from vkpass.numeric.subjects import random_state_kept
+from vkpass.numeric.seeds import random_state_kept
 from vkpass.ops.declarations import Declarations, Domain
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
+
+_MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 256, 1 << 30
+_TOO_MANY_SIZES = (
+    "a graph with a custom op was called at more sizes than could be kept for judging; "
+    "read `watcher.report` between the calls, which judges those so far"
+)
 
 
 def watch(
@@ -84,6 +92,9 @@ class Watcher:
         self._compilations: dict[Compilation, int] = {}
         self._history: dict[Compilation, list[tuple[Edit, Step]]] = {}
         self._awaiting: dict[Compilation, TrackJudge] = {}
+        self._dynamic: dict[Track, TrackJudge] = {}
+        """The graphs whose tested steps have to hold at the sizes of later calls too."""
+        self._later_calls: list[Mapping[Track, Call]] = []
         self._lock = threading.RLock()
         self._stack: ExitStack | None = None
         self.listening = on_steps is not None
@@ -118,6 +129,7 @@ class Watcher:
             self._judge(self._waiting)
         self._close_report()
         self._waiting, self._compilations, self._history, self._awaiting = [], {}, {}, {}
+        self._dynamic, self._later_calls = {}, []
 
     @property
     def report(self) -> Report:
@@ -144,14 +156,32 @@ class Watcher:
         graphs = [graph for graph in self._waiting if graph.track in tracks]
         for graph in graphs:
             graph.called = True
+        self._judge_if_safe(tracks, graphs)
+
+    def follows(self, tracks: Sequence[Track]) -> bool:
+        judges = (self._dynamic[track] for track in tracks if track in self._dynamic)
+        waiting = any(graph.track in tracks for graph in self._waiting)
+        return waiting or any(judge.rests_on_runs for judge in judges)
+
+    def called_again(self, calls: Mapping[Track, Call]) -> None:
+        with self._lock:
+            held = [max((c.copied_bytes for c in e.values()), default=0) for e in self._later_calls]
+            if len(held) >= _MOST_WAITING_CALLS or sum(held) > _MOST_WAITING_BYTES:
+                self.failed(Finding(Kind.NOT_CHECKED, _TOO_MANY_SIZES, Verdict.UNKNOWN))
+                return
+            self._later_calls.append(calls)
+        self._judge_if_safe(list(calls), [])
+
+    def _judge_if_safe(self, tracks: Sequence[Track], graphs: Sequence[_Graph]) -> None:
         # A custom op may keep state, and runs of ours must not come between the user's calls.
         if self._on_steps or not any(map(_calls_custom_ops, tracks)):
-            part = self._judge(graphs)
-            if self._on_steps:
+            part = self._judge(graphs, tracks)
+            if self._on_steps and (graphs or part.steps):
                 self._on_steps(part)
 
     def failed(self, finding: Finding) -> None:
-        self._report.findings.append(finding)
+        if all(finding.message != known.message for known in self._report.findings):
+            self._report.findings.append(finding)
 
     def _judge_called(self) -> None:
         self._judge([graph for graph in self._waiting if graph.called])
@@ -160,7 +190,8 @@ class Watcher:
         chosen = not self._names or any(name in edit.name for name in self._names)
         return chosen and self._select(edit)
 
-    def _judge(self, graphs: Sequence[_Graph]) -> Report:
+    def _judge(self, graphs: Sequence[_Graph], only: Sequence[Track] | None = None) -> Report:
+        """Judge these graphs, and then the later calls that wait: all, or those of `only`."""
         part = self._new_report()
         with self._lock, random_state_kept():
             for graph in [graph for graph in graphs if graph in self._waiting]:
@@ -173,7 +204,25 @@ class Watcher:
             part.findings = [f for f in part.findings if f.message not in known]
             self._report.steps += part.steps
             self._report.findings += part.findings
+            part.steps += [step for step in self._judge_later_calls(only) if step not in part.steps]
         return part
+
+    def _judge_later_calls(self, only: Sequence[Track] | None) -> Iterator[Step]:
+        waiting, self._later_calls = self._later_calls, []
+        for calls in waiting:
+            if only is not None and calls.keys().isdisjoint(only):
+                self._later_calls.append(calls)
+                continue
+            for track, call in calls.items():
+                for step in self._dynamic[track].judge_call(call) if track in self._dynamic else ():
+                    self._say_how_to_reproduce(step)
+                    yield step
+
+    def _say_how_to_reproduce(self, step: Step) -> None:
+        for finding in step.findings:
+            if finding.verdict == Verdict.REFUTED and not finding.reproduce:
+                options = f"passes={[step.name]!r}, seed={self._settings.seed}"
+                finding.reproduce = f"the same call inside vkpass.watch({options})"
 
     def _judge_graph(self, graph: _Graph, part: Report) -> None:
         compilation, track = graph.compilation, graph.track
@@ -189,11 +238,10 @@ class Watcher:
                 step.notes.append("the graph was never called, so its inputs were made up")
             if step.verdict == Verdict.REFUTED:
                 show_traps([pair for pair in history if _precedes(pair[0], edit)], edit, step)
-                for finding in step.findings:
-                    if finding.verdict == Verdict.REFUTED and not finding.reproduce:
-                        options = f"passes={[step.name]!r}, seed={part.seed}"
-                        finding.reproduce = f"the same call inside vkpass.watch({options})"
+                self._say_how_to_reproduce(step)
             history.append((edit, step))
+        if judge.rests_on_runs and track.recorder.first and DynamicSizes.of(track.recorder.first):
+            self._dynamic[track] = judge
         if judge.awaiting:
             self._awaiting[compilation] = judge
         elif track.role == "backward" and compilation in self._awaiting:

@@ -1,0 +1,239 @@
+"""A comparison of one native run of each side, for results that are too large for float64.
+
+It covers every element, and judges each row against the rounding of the reference. It refutes
+nothing: a row that differs only says that a full comparison is worth its memory.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn.functional import pad
+
+from vkpass import kernels
+from vkpass.capture.example import Example
+from vkpass.capture.tensors import is_packed, is_plain, tensors_in
+from vkpass.compat.core import pytree, storage_id
+from vkpass.numeric import structure
+from vkpass.numeric.blocks import POOLED_WIDTH, Runs
+from vkpass.numeric.comparison import agrees_natively
+from vkpass.numeric.conditions import Conditions, Outcome
+from vkpass.numeric.harness import Settings
+from vkpass.numeric.interpreter import Observer
+from vkpass.numeric.metrics import as_real
+from vkpass.numeric.seeds import random_state_kept
+from vkpass.numeric.subjects import Subject
+from vkpass.results import Kind
+
+LAYOUT = (Kind.STRIDES, Kind.ALIASING)
+
+_CHUNK = 1 << 20
+_LONGEST_ROW = 1024
+_PROBES = 2
+# In these dtypes a kernel's order of summation moves a result more than its last rounding does.
+_LEAST_NOISE = {torch.float32: 5e-7, torch.float64: 5e-13}
+
+
+@dataclass
+class Screen:
+    """How a candidate's run differs from that of the reference."""
+
+    values_agree: bool
+    layouts: list[structure.Mismatch]
+    """The strides and aliases that differ, of the outputs that the caller sees."""
+
+
+@dataclass(eq=False)
+class _Sketch:
+    """A float tensor with each row folded into a few random sums, which keep the row's norm."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    rows: list[Tensor]
+    """In chunks, with zeros for NaN and infinity."""
+    specials: dict[int, Tensor]
+    """For each chunk that has NaN or infinity, the same sums of a code for those."""
+
+
+def screen(
+    reference: Subject,
+    candidate: Subject,
+    example: Example,
+    settings: Settings,
+    conditions: Conditions,
+    unkept: Collection[Node] = (),
+) -> Screen | None:
+    """None if a side raises. The results of `unkept` nodes are sketched and freed at once."""
+    seen = None
+    with random_state_kept(), kernels.cpu_triton(), kernels.each_config() as configs:
+        for _ in configs.rounds("autotune configs"):
+            seen = _screen_once(reference, candidate, example, settings, conditions, unkept)
+            if not (seen and seen.values_agree):
+                break
+    return seen
+
+
+def _screen_once(
+    reference: Subject,
+    candidate: Subject,
+    example: Example,
+    settings: Settings,
+    conditions: Conditions,
+    unkept: Collection[Node],
+) -> Screen | None:
+    compared = replace(example, donated=example.donated | conditions.shared)
+    internal = settings.internal_outputs
+
+    def run(subject: Subject, noise: Observer | None = None) -> Outcome:
+        return subject.run(example.values, conditions, _Sketching(unkept, noise))
+
+    def sketches(outcome: Outcome) -> dict[str, Any]:
+        seen = structure.observed(outcome, compared) if outcome.error is None else {}
+        return {label: _sketch(value) for label, value in seen.items()}
+
+    @cache
+    def probes() -> list[dict[str, Any]]:
+        return [sketches(run(reference, _Rounding(seed))) for seed in range(_PROBES)]
+
+    actual, expected = run(candidate), run(reference)
+    if expected.error or actual.error:
+        return None
+    outputs = [
+        {label: value for label, value in outcome.outputs.items() if label not in internal}
+        for outcome in (expected, actual)
+    ]
+    mismatches = [
+        *structure.layout_mismatches(*outputs),
+        *structure.aliasing_mismatches(expected, actual, example, internal),
+        *structure.effect_mismatches(expected, actual),
+    ]
+    layouts = [mismatch for mismatch in mismatches if mismatch.kind in LAYOUT]
+    kinds = {mismatch.kind for mismatch in mismatches if mismatch not in layouts}
+    kinds |= {finding.kind for key, finding in actual.audit.items() if key not in expected.audit}
+    if kinds.difference(settings.ignore):
+        return Screen(False, layouts)
+    old, new = sketches(expected), sketches(actual)
+    del expected, actual, outputs  # the probes need the memory
+    agree = old.keys() == new.keys() and all(
+        _same(old[label], new[label])
+        or (not settings.exact and _near(old[label], new[label], label, probes))
+        for label in old
+    )
+    return Screen(agree, layouts)
+
+
+class _Sketching:
+    def __init__(self, unkept: Collection[Node], noise: Observer | None) -> None:
+        self._unkept, self._noise = unkept, noise
+
+    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
+        value = self._noise(node, evaluate, values) if self._noise else evaluate()
+        return _sketch(value) if node in self._unkept else value
+
+
+class _Rounding:
+    """Moves each new float by about one rounding, as another sound kernel would.
+
+    Moving the inputs instead would need a copy of every weight.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._generator = cache(lambda device: torch.Generator(device).manual_seed(seed))
+
+    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
+        value = evaluate()
+        if not node.op.startswith("call_"):
+            return value
+        operands = tensors_in([values[operand] for operand in node.all_input_nodes])
+        taken = {storage_id(tensor) for tensor in operands if is_plain(tensor)}
+
+        def move(tensor: Tensor) -> Tensor:
+            rounds = is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+            return self._moved(tensor) if rounds and storage_id(tensor) not in taken else tensor
+
+        return pytree.tree_map_only(Tensor, move, value)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        moved = tensor.clone()  # a custom op may hand out a table that it keeps
+        if moved.stride() != tensor.stride():
+            return tensor
+        amount = _LEAST_NOISE.get(tensor.dtype, torch.finfo(tensor.dtype).eps / 4)
+        for chunk in moved.data.as_strided([moved.numel()], [1]).split(_CHUNK):
+            generator = self._generator(chunk.device)
+            noise = torch.randn(len(chunk), generator=generator, device=chunk.device)
+            # Masks, counts and positions are whole numbers, which no kernel rounds.
+            exact = (chunk == chunk.round()) | chunk.isnan()
+            chunk.copy_(torch.where(exact, chunk, chunk + chunk * (noise * amount)))
+        return moved
+
+
+def _sketch(value: Any) -> Any:
+    """Integers, and whatever is no tensor, stay as they are."""
+    if isinstance(value, float):
+        value = torch.tensor(value, dtype=torch.float64)
+    if not is_plain(value) or is_packed(value.dtype):
+        return value
+    if not (value.is_floating_point() or value.is_complex()):
+        return value
+    sketch = _Sketch(value.shape, value.dtype, [], {})
+    for number, rows in enumerate(_rows(value.detach())):
+        if not rows.sum().isfinite():
+            codes = rows.isnan() + 2 * rows.isposinf() + 4 * rows.isneginf()
+            sketch.specials[number] = _folded(codes.double())
+            rows = rows.nan_to_num(0, 0, 0)
+        sketch.rows.append(_folded(rows))
+    return sketch
+
+
+def _rows(tensor: Tensor) -> Iterator[Tensor]:
+    """Chunks of rows in float64. Short rows are joined, and long ones cut, lest they dilute."""
+    last = max(tensor.shape[-1], 1) if tensor.dim() else 1
+    width = last * -(-POOLED_WIDTH // last) if last < 2 * _LONGEST_ROW else _LONGEST_ROW
+    for chunk in tensor.reshape(-1).split(_CHUNK // width * width) if tensor.numel() else ():
+        flat = as_real(chunk).flatten()
+        yield pad(flat, (0, -len(flat) % width)).view(-1, width)
+
+
+def _folded(rows: Tensor) -> Tensor:
+    groups = pad(rows, (0, -rows.shape[1] % POOLED_WIDTH)).view(len(rows), -1, POOLED_WIDTH)
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.rand(groups.shape[1:], generator=generator, device="cpu") - 0.5
+    # No weight is near zero, and no two are alike, so a wrong element cannot drop out.
+    return (groups * (noise + 0.75 * noise.sign()).to(rows.device)).sum(1)
+
+
+def _alike(expected: Any, actual: Any) -> bool:
+    """True for sketches that can differ only in their finite values."""
+    if not (isinstance(expected, _Sketch) and isinstance(actual, _Sketch)):
+        return False
+    ours, theirs = expected.specials, actual.specials
+    same_type = (expected.shape, expected.dtype) == (actual.shape, actual.dtype)
+    return (
+        same_type and ours.keys() == theirs.keys() and all(ours[n].equal(theirs[n]) for n in ours)
+    )
+
+
+def _same(expected: Any, actual: Any) -> bool:
+    if isinstance(expected, _Sketch) or isinstance(actual, _Sketch):
+        return _alike(expected, actual) and all(map(torch.equal, expected.rows, actual.rows))
+    if isinstance(expected, Tensor) and isinstance(actual, Tensor):
+        return expected.dtype == actual.dtype and torch.equal(as_real(expected), as_real(actual))
+    return type(expected) is type(actual) and bool(expected == actual)
+
+
+def _near(
+    expected: Any, actual: Any, label: str, probes: Callable[[], Sequence[dict[str, Any]]]
+) -> bool:
+    def chunk_agrees(number: int) -> bool:
+        def probe(_: float | None) -> list[Tensor]:
+            moved = (seen.get(label) for seen in probes())
+            return [sketch.rows[number] for sketch in moved if _alike(expected, sketch)]
+
+        old, new = expected.rows[number], actual.rows[number]
+        return agrees_natively(Runs(old, new, old, dtype=expected.dtype), probe)
+
+    return _alike(expected, actual) and all(map(chunk_agrees, range(len(expected.rows))))
