@@ -11,7 +11,7 @@ from vkpass.capture.tensors import same_bits
 from vkpass.checks.memory_runs import Subject, not_checked
 from vkpass.compat.core import TRITON_MUTATION, no_dispatch_modes, storage_id
 from vkpass.compat.triton_compiler import writes_unseen
-from vkpass.compat.triton_nodes import read_launch, written_by
+from vkpass.compat.triton_nodes import read_launch, writes_known_to_torch
 from vkpass.numeric.layouts import overlap
 from vkpass.results import Finding, Kind, Undecidable
 
@@ -40,7 +40,7 @@ class WriteAudit:
         with no_dispatch_modes():  # the interpreter sees every store; a GPU shows only changes
             changed = {name for name, copy in copies.items() if not same_bits(copy, tensors[name])}
             try:
-                inferred = written_by(node_kwargs)
+                inferred = writes_known_to_torch(node_kwargs)
             except Undecidable as error:
                 self._keep(not_checked(f"{error}; it assumes that every argument is written"))
                 return

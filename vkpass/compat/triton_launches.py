@@ -19,7 +19,7 @@ from vkpass.compat.triton_nodes import (
     jit_function,
     omitted_defaults,
     raw_triton_launch,
-    written_by,
+    writes_known_to_torch,
 )
 from vkpass.results import Undecidable
 
@@ -211,7 +211,7 @@ def _writes_or_refuse(
         "tma_descriptor_metadata": tma_descriptor_metadata,
     }
     try:
-        return [name for name in written_by({**launch, "grid": []}) if name in kwargs]
+        return [name for name in writes_known_to_torch({**launch, "grid": []}) if name in kwargs]
     except Undecidable:
         if not any(tensor.is_cuda for _, tensor in named_tensors(kwargs)):
             raise

@@ -123,9 +123,18 @@ def frozen(value: Any) -> Hashable:
     return _Identity(id(value), getattr(value, "__name__", kind.__name__))
 
 
-def written_by(node_kwargs: Mapping[str, Any]) -> list[str]:
-    """The arguments that torch infers the kernel to write. Raises `Undecidable` if it cannot."""
+def writes_known_to_torch(node_kwargs: Mapping[str, Any]) -> list[str]:
+    """The arguments that torch infers the kernel to write. Raises `Undecidable` if it cannot.
+
+    torch looks only at the first autotune config.
+    """
     return list(_inferred_writes(_Specialisation(node_kwargs)))
+
+
+def written_by(node_kwargs: Mapping[str, Any]) -> list[str]:
+    """The same analysis for every autotune config, since any of them may run."""
+    special = _Specialisation(node_kwargs)
+    return list(dict.fromkeys([*_inferred_writes(special), *_writes_of_later_configs(special)]))
 
 
 def writes_through_pointers(node_kwargs: Mapping[str, Any]) -> bool:
@@ -197,29 +206,61 @@ def _stand_in(value: Any, is_constexpr: bool, widened: bool) -> Any:
 
 @lru_cache(maxsize=1024)
 def _inferred_writes(special: _Specialisation) -> tuple[str, ...]:
-    indices = _table.add_kernel(special.kernel), _table.add_constant_args({})
+    return _analysed_writes(special, special.kernel, special.values)
+
+
+@lru_cache(maxsize=1024)
+def _writes_of_later_configs(special: _Specialisation) -> tuple[str, ...]:
+    function, written = jit_function(special.kernel), list[str]()
+    for values in _values_by_config(special)[1:]:
+        try:
+            written += _analysed_writes(special, function, values)
+        except Undecidable as error:
+            if not _is_rejection(error.__cause__):
+                raise
+    return tuple(written)
+
+
+def _values_by_config(special: _Specialisation) -> list[dict[str, Any]]:
+    """The kernel's arguments under each config, without repeats."""
+    names = jit_function(special.kernel).arg_names
+    tunings = [config.all_kwargs() for config in getattr(special.kernel, "configs", ())] or [{}]
+    merged = ({k: v for k, v in {**special.values, **t}.items() if k in names} for t in tunings)
+    return list({frozen(values): values for values in merged}.values())
+
+
+def _is_rejection(error: BaseException | None) -> bool:
+    """True if a `tl.static_assert` rules the config out, so that it never runs."""
+    rejection = private("triton.compiler.errors:CompileTimeAssertionFailure")
+    return error is not None and (isinstance(error, rejection) or _is_rejection(error.__cause__))
+
+
+def _analysed_writes(
+    special: _Specialisation, kernel: Any, values: Mapping[str, Any]
+) -> tuple[str, ...]:
+    indices = _table.add_kernel(kernel), _table.add_constant_args({})
     logger, failures = logging.Logger("analysis", logging.WARNING), BufferingHandler(sys.maxsize)
     logger.addHandler(failures)
     # When the analysis fails, torch logs a warning and says that everything is written.
     with gpu_target(), no_dispatch_modes(), patched(_wrap, "log", logger):
-        written = _infer_writes(*indices, dict(special.values), special.descriptors)
+        written = _infer_writes(*indices, dict(values), special.descriptors)
     for failure in failures.buffer:
         if failure.exc_info:
-            raise _unanalysable(special.name, failure.exc_info[1])
+            raise _unanalysable(special.name, failure.exc_info[1]) from failure.exc_info[1]
     return tuple(written)
 
 
 @lru_cache(maxsize=256)
 def _intermediate(special: _Specialisation) -> tuple[str, ...]:
     """Triton's IR for each autotune config."""
-    kernel, texts = special.kernel, []
-    function = jit_function(kernel)
-    for tuned in [config.kwargs for config in getattr(kernel, "configs", ())] or [{}]:
-        values = {k: v for k, v in {**special.values, **tuned}.items() if k in function.arg_names}
+    function, texts = jit_function(special.kernel), []
+    for number, values in enumerate(_values_by_config(special)):
         try:
             with gpu_target(), no_dispatch_modes():
                 module = _generate_ir(function, values, special.descriptors)[0]
         except Exception as error:
+            if number and _is_rejection(error):
+                continue
             raise _unanalysable(special.name, error) from error
         texts.append(re.sub(r'"[^"\n]*"', "", str(module)))  # file and variable names
     return tuple(texts)
