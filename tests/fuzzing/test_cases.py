@@ -10,6 +10,7 @@ from tests.fuzzing.subjects import failures, load_reproducer, statements
 from tests.rewriting import add_dead_clone
 
 CASES = {name: c for name, c in load_cases("passes").items() if hasattr(c, "build_benign")}
+del CASES["autotuned_kernel_overruns_last_heads"]  # interpreting its many programs takes minutes
 # The search finds a second fault in these first, which their repaired twins also have.
 WRONG_ELSEWHERE = {
     "attention_fusion_drops_cache_write",

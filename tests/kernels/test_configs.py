@@ -85,6 +85,15 @@ def test_verify_runs_every_config(wrap, device):
     assert "BLOCK=32" in refutation(verify(64, 32)).counterexample.trial
 
 
+def test_fuzz_and_watch_run_every_config():
+    x, swap = torch.randn(128), swapping_in(as_custom_op(doubler(64, 32)))
+    searched = vkpass.fuzz(twice, (x,), [swap], programs=1)
+    with torch._inductor.config.patch(post_grad_custom_post_pass=swap), vkpass.watch() as watcher:
+        with vkpass.cpu_triton():
+            torch.compile(lambda x: x * 2)(x)
+    assert all("BLOCK=32" in refutation(r).counterexample.trial for r in (searched, watcher.report))
+
+
 def test_both_sides_run_a_shared_kernel_under_the_same_config():
     faulty = doubler(64, 32)
     assert vkpass.compare(lambda x: faulty(x) + 0, faulty, (torch.randn(128),)).ok
@@ -177,7 +186,7 @@ def test_many_configs_share_the_hard_trials():
 
     one, many = runs(2), runs(2, 4, 8, 16, 32, 64, 128)
     assert all(any(f"BLOCK={2**n} " in run for run in many) for n in range(2, 8))
-    assert len(many) < 6 * len(one)
+    assert len(many) < 5 * len(one)
 
 
 @triton.jit

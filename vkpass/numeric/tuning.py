@@ -1,11 +1,11 @@
 """Repeat a comparison under each autotune config, with fewer trials the more configs there are."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 from vkpass import kernels
-from vkpass.kernels import Configs, Round
+from vkpass.kernels import Round
 from vkpass.numeric.recipes import FAR_SIZES, GIVEN, REDRAWN, SIZES
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _ORDINARY = (GIVEN, REDRAWN.name)
 # A config mostly sets block sizes, so its faults show at other sizes rather than at other values.
 _FOR_EVERY_CONFIG = (*_ORDINARY, SIZES, FAR_SIZES)
-_HARD_TRIAL_REPEATS = 3
+_HARD_TRIAL_REPEATS = 2
 """The configs after the first share this many runs of each hard trial. Each gets at least one."""
 
 _TRIAL_RUN = "after the autotuner's trial run"
@@ -25,7 +25,8 @@ def under_each_config(
     examine: Callable[[Collection[str]], "Evidence"], trials: Collection[str]
 ) -> "Evidence":
     """Call `examine` with the trials for each round of configs, until one refutes."""
-    hard = cycle([name for name in trials if name not in _FOR_EVERY_CONFIG])
+    hard = [name for name in trials if name not in _FOR_EVERY_CONFIG]
+    turns = cycle(hard)
     with kernels.each_config() as configs:
         rounds = configs.rounds("autotune configs")
         next(rounds)
@@ -36,7 +37,11 @@ def under_each_config(
         if total.refuted or not configs.is_tuned:
             return total
         for kind in rounds:
-            _add(total, examine(_share(trials, kind, hard, configs)), configs.label(""))
+            chosen = {*_ORDINARY}
+            if kind is Round.NEXT:
+                share = max(1, _HARD_TRIAL_REPEATS * len(hard) // (configs.count - 1))
+                chosen.update(_FOR_EVERY_CONFIG, islice(turns, share))
+            _add(total, examine([name for name in trials if name in chosen]), configs.label(""))
             if total.refuted:
                 return total
         with kernels.tuning_rehearsed():
@@ -45,16 +50,6 @@ def under_each_config(
             finding.message += f"; {_TRIAL_RUN_ADVICE}"
         _add(total, rehearsed, configs.label(f", {_TRIAL_RUN}"))
     return total
-
-
-def _share(
-    trials: Collection[str], kind: Round, hard: Iterator[str], configs: Configs
-) -> list[str]:
-    if kind is Round.MIXED:
-        return [name for name in trials if name in _ORDINARY]
-    count = max(1, _HARD_TRIAL_REPEATS * len(trials) // (configs.count - 1))
-    chosen = {*_FOR_EVERY_CONFIG, *islice(hard, count)}
-    return [name for name in trials if name in chosen]
 
 
 def _add(total: "Evidence", later: "Evidence", suffix: str) -> None:
