@@ -66,6 +66,25 @@ def test_either_kind_of_checkpoint_is_found_under_any_name(dtype, reentrant, pre
     assert layers[0][0].weight.grad is None and not x.requires_grad
 
 
+@pytest.mark.parametrize(("restores", "verdict"), [(True, "tested"), (False, "refuted")])
+def test_a_librarys_own_checkpoint_must_draw_the_same_mask(restores, verdict):
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x, ctx.state = x.detach().requires_grad_(), torch.get_rng_state()
+            return torch.dropout(x, 0.5, True)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.random.fork_rng([]), torch.enable_grad():
+                if restores:
+                    torch.set_rng_state(ctx.state)
+                return torch.autograd.grad(torch.dropout(ctx.x, 0.5, True), ctx.x, gradient)
+
+    x = torch.randn(8, 8, requires_grad=True)
+    assert vkpass.check_determinism(Recomputed.apply, (x,), inductor=False).verdict == verdict
+
+
 @triton.jit
 def column_sums_kernel(X, Out, WIDTH: tl.constexpr):
     columns = tl.arange(0, WIDTH)

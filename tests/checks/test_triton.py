@@ -117,6 +117,19 @@ def test_a_grid_that_suits_only_the_first_config(x):
     assert finding.kind == "value" and "BLOCK=16" in finding.counterexample.trial
 
 
+@triton.jit
+def scaling_kernel(Out, X, n, BLOCK: tl.constexpr, ERROR: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    factor = 1.0 + ERROR * (BLOCK == 32)
+    tl.store(Out + i, tl.load(X + i, mask=i < n).to(tl.float32) * factor, mask=i < n)
+
+
+@pytest.mark.parametrize(("error", "expected"), [(2**-7, {}), (0.07, {"autotuning": "value"})])
+def test_configs_may_differ_by_only_a_few_roundings_in_bf16(error, expected, x):
+    fn = adder(tuned(16, 32, kernel=scaling_kernel), ERROR=error)
+    assert kinds(vkpass.check_triton(fn, (x.bfloat16(),))) == expected
+
+
 def test_a_heuristic_that_is_wrong_for_a_later_config(x):
     kernel = triton.heuristics({"EVEN": lambda a: a["n"] % 16 == 0})(add_kernel)
     report = vkpass.check_triton(adder(tuned(16, 32, kernel=kernel, restore_value=["Out"])), (x,))

@@ -14,6 +14,7 @@ from vkpass.capture.calling import name_of
 from vkpass.capture.invocation import GRADIENT, Invocation
 from vkpass.checks.backward import Backward
 from vkpass.checks.calls import NOTHING_COMPARED, check_seed, device_label, raised_at
+from vkpass.checks.determinism_draws import RecomputedDraws
 from vkpass.checks.determinism_log import (
     Entry,
     checksums,
@@ -159,8 +160,13 @@ class _Check:
 
     def recomputation(self) -> None:
         with self._step("nothing recomputed", self.runner) as step:
+            draws = RecomputedDraws()
             with without_recomputation() as reentrant:
-                plain = _gradients_in(self.runner.run())
+                plain = _gradients_in(self.runner.run(watch=lambda: draws))
+            if draws.fresh:
+                step.runs.append("with the random draws logged")
+                step.add(self._redrawn(*draws.fresh[0]))
+                return
             if not reentrant:
                 self.report.steps.remove(step)  # there was no checkpoint
                 return
@@ -174,6 +180,13 @@ class _Check:
                     "forward pass computed (is preserve_rng_state False?)"
                 )
                 step.add(replace(finding, kind=Kind.GRADIENT, message=message))
+
+    def _redrawn(self, op: str, source: str | None) -> Finding:
+        message = (
+            f"the backward pass recomputes {op} with other random numbers than the forward pass "
+            "drew, so the gradients are those of another function; restore the generator's state"
+        )
+        return replace(self._finding(Kind.GRADIENT, message), node=op, source=source)
 
     def compiled(self) -> None:
         backend = "aot_eager" if self.interpreted else "inductor"

@@ -25,6 +25,10 @@ def set_switch(owner: Any, name: str, value: bool) -> None:
         setattr(owner, name, value)
 
 
+def in_backward_pass() -> bool:
+    return private("torch._C:_current_graph_task_id")() != -1
+
+
 @contextmanager
 def without_recomputation() -> Iterator[list[bool]]:
     """Make each checkpoint a plain call. Yields a list that gains whether each was reentrant.
