@@ -88,9 +88,9 @@ def test_verify_runs_every_config(wrap, device):
 def test_fuzz_and_watch_run_every_config():
     x, swap = torch.randn(128), swapping_in(as_custom_op(doubler(64, 32)))
     searched = vkpass.fuzz(twice, (x,), [swap], programs=1)
-    with torch._inductor.config.patch(post_grad_custom_post_pass=swap), vkpass.watch() as watcher:
-        with vkpass.cpu_triton():
-            torch.compile(lambda x: x * 2)(x)
+    installed = torch._inductor.config.patch(post_grad_custom_post_pass=swap)
+    with installed, vkpass.watch() as watcher, vkpass.cpu_triton():
+        torch.compile(lambda x: x * 2)(x)
     assert all("BLOCK=32" in refutation(r).counterexample.trial for r in (searched, watcher.report))
 
 
