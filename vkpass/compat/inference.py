@@ -21,6 +21,8 @@ no_autocast = private("torch._C:_DisableAutocast")
 python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 log_api_usage = private("torch._C:_log_api_usage_once")
+_ValueRanges = private("torch.utils._sympy.value_ranges:ValueRanges")
+_UNBOUNDED = private("torch.utils._sympy.numbers:int_oo")
 _SymNode = private("torch.fx.experimental.sym_node:SymNode")
 _resolve_packet = private("torch._C:_jit_resolve_packet")
 _fake_log = logging.getLogger("torch._subclasses.fake_tensor")
@@ -49,14 +51,39 @@ _KNOWLEDGE = (
 class PrivateShapes:
     """A ShapeEnv that starts with what the user's knows, and keeps its new guards to itself."""
 
-    def __init__(self, example: Any) -> None:
-        """`example` is a symbolic scalar of the user's, or None for a graph of static sizes."""
+    def __init__(self, example: Any, hints: Mapping[Any, Any] | None = None) -> None:
+        """`example` is a symbolic scalar of the user's, or None for a graph of static sizes.
+
+        With `hints`, it knows what it would know had the graph been traced at those sizes.
+        """
         self.env: Any = ShapeEnv()
         known = vars(example.node.shape_env) if example is not None else {}
         for name in _KNOWLEDGE:
             if name in known:
                 setattr(self.env, name, copy.copy(known[name]))
         self.hints: Any = vars(self.env).get("backed_var_to_val", vars(self.env).get("var_to_val"))
+        self.pinned: dict[Any, Any] = {}
+        if hints is not None:
+            self._move_to(hints)
+
+    def _move_to(self, hints: Mapping[Any, Any]) -> None:
+        env, guards = self.env, self.guards()
+        for symbol, size in hints.items():
+            if size != self.hints[symbol]:
+                self.hints[symbol], bounds = size, env.var_to_range[symbol]
+                lower = bounds.lower if bounds.lower <= size else 2
+                upper = bounds.upper if size <= bounds.upper else _UNBOUNDED
+                env.var_to_range[symbol] = _ValueRanges(lower, upper)
+        env.guards, env.axioms, env.divisible = [], {}, set()
+        for guard in guards:
+            env.evaluate_expr(guard)
+        self.pinned = dict(env.replacements)
+
+    def guards(self) -> list[Any]:
+        """The guards that still ask something of the sizes that have hints."""
+        guards = dict.fromkeys(g.expr.xreplace(self.env.replacements) for g in self.env.guards)
+        symbols = {guard: getattr(guard, "free_symbols", None) for guard in guards}
+        return [guard for guard, free in symbols.items() if free and free <= self.hints.keys()]
 
     def scalar(self, expression: Any, kind: type = int) -> Any:
         """The SymInt, SymFloat or SymBool for a sympy expression."""

@@ -57,16 +57,23 @@ class Inputs:
             if i not in self._scalars:
                 example = examples[i] if examples is not None else value
                 example = example if isinstance(example, torch.Tensor) else value
-                self.views[i] = Layout.of(value), self._offset(value, example)
+                self.views[i] = self._layout(value), self._offset(value, example)
                 for tensor in (value, example):
                     groups.union(i, self._owners.setdefault(storage_id(tensor), i))
         self.groups: list[list[int]] = sorted(sorted(group) for group in groups.to_sets())
         """The positions of the inputs in each storage."""
         self._sizes = [self._size(group) for group in self.groups]
 
+    def _layout(self, value: torch.Tensor) -> Layout:
+        shape, strides, dtype, device = Layout.of(value)
+        settled = self._memory.sizes.settled
+        return Layout(tuple(map(settled, shape)), tuple(map(settled, strides)), dtype, device)
+
     def _offset(self, value: torch.Tensor, example: torch.Tensor) -> Size:
         traced, real = byte_offset(value), byte_offset(example)
-        return traced if type(real) is not int or self._memory.sizes.hint(traced) == real else real
+        sizes = self._memory.sizes
+        as_traced = type(real) is not int or sizes.traced_hint(traced) == real
+        return sizes.settled(traced) if as_traced else real
 
     def _size(self, group: list[int]) -> tuple[Size, Size]:
         """How many bytes surely exist, and a length that holds every member."""

@@ -1,7 +1,5 @@
 """Which rule a node's target gets."""
 
-import inspect
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +8,7 @@ import torch
 
 from vkpass.compat.core import HigherOrderOperator, OpOverload
 from vkpass.compat.inference import is_packet, log_api_usage, overload_for
+from vkpass.ops.functions import ARITHMETIC
 from vkpass.prover import higher_order
 from vkpass.prover.lowering import call_function
 from vkpass.prover.machine import Machine
@@ -26,15 +25,6 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.sym_sum: lambda machine, *terms: torch.sym_sum(*terms),
 }
 
-_ARITHMETIC = frozenset(
-    {
-        *(getattr(operator, name) for name in operator.__all__ if name != "call"),
-        *filter(inspect.isbuiltin, vars(math).values()),
-        *(getattr(torch, name) for name in dir(torch) if name.startswith(("sym_", "_sym_"))),
-        *(min, max, abs, round, pow),
-    }
-)
-
 
 def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if isinstance(target, OpOverload):
@@ -47,7 +37,7 @@ def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping
         return call_with_subgraphs(machine, target, args, kwargs)
     if is_packet(target):
         return call_operator(machine, _overload(machine, target, args, kwargs), args, kwargs)
-    if target in _ARITHMETIC and not kwargs and all(map(_is_scalar, args)):
+    if target in ARITHMETIC and not kwargs and all(map(_is_scalar, args)):
         key = ("arithmetic", target, signature(args, []))
         if key not in machine.session.memo:
             machine.session.memo[key] = target(*args)

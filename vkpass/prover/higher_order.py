@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from vkpass.compat import core, triton_nodes
-from vkpass.ops import effects
+from vkpass.ops import effects, wrappers
 from vkpass.prover.machine import Call, Machine, Stream
 from vkpass.prover.values import (
     Refusal,
     Tensor,
+    as_lists,
     members,
     signature,
     substitute,
@@ -24,10 +25,9 @@ HONEST_KERNELS = (
 )
 
 
-def _names_to_clone(machine: Machine, keyword: Any) -> Any:
-    """What reinplacing left to be cloned, or None for everything."""
+def _node(machine: Machine) -> Node:
     assert machine.node is not None
-    return machine.node.meta.get(core.CLONED_ARGUMENTS_KEY, keyword)
+    return machine.node
 
 
 def _mutable_op(op: Any) -> Any:
@@ -41,21 +41,21 @@ def _with_outputs(returned: Any, *more: Any) -> tuple[Any, ...]:
 
 
 def _auto_functionalized(machine: Machine, op: Any, /, **kwargs: Any) -> tuple[Any, ...]:
-    cloned = _names_to_clone(machine, kwargs.pop("_only_clone_these_tensors", None))
-    written = effects.written_arguments(_mutable_op(op))
+    kwargs.pop("_only_clone_these_tensors", None)
+    cloned = wrappers.cloned_operands(_node(machine))
+    written = effects.declared_writes(_mutable_op(op))
     for name in written:
-        if cloned is None or name in cloned:
+        if name in cloned:
             kwargs[name] = substitute(kwargs[name], Tensor, machine.memory.clone_with_storage)
     return _with_outputs(machine.call(op, **kwargs), *[kwargs[name] for name in written])
 
 
 def _auto_functionalized_v2(machine: Machine, op: Any, /, **kwargs: Any) -> Any:
-    cloned = _names_to_clone(machine, kwargs.pop("_only_clone_these_bases", None))
-    written = effects.written_arguments(_mutable_op(op))
+    kwargs.pop("_only_clone_these_bases", None)
+    cloned = wrappers.cloned_operands(_node(machine))
+    written = effects.declared_writes(_mutable_op(op))
     bases = [
-        machine.memory.clone_with_storage(base)
-        if base and (cloned is None or i in cloned)
-        else base
+        machine.memory.clone_with_storage(base) if base and i in cloned else base
         for i, base in enumerate(kwargs.pop("_all_bases", ()))
     ]
     if all(f"_{name}_dtype" in kwargs for name in written):  # an `out=` op, which allocates
@@ -131,7 +131,7 @@ def _describe_launch(machine: Machine, kwargs: dict[str, Any]) -> Call:
     session.rely_on(HONEST_KERNELS, launch.name)
     return Call(
         name=launch.name,
-        head=session.number((launch.key, signature((launch.grid, seen), []))),
+        head=session.number((launch.key, signature((as_lists(launch.grid), seen), []))),
         reads=range(len(names)),
         writes=[i for i, name in enumerate(names) if name in written],
         sees_offsets=True,
@@ -141,7 +141,8 @@ def _describe_launch(machine: Machine, kwargs: dict[str, Any]) -> Call:
 
 def _functional_launch(machine: Machine, *, tensors_to_clone: Any, **launch: Any) -> Any:
     # Reinplacing edits this argument itself, and nothing reads the meta key on a Triton node.
-    if _names_to_clone(machine, None) not in (None, tensors_to_clone, tuple(tensors_to_clone)):
+    recorded = _node(machine).meta.get(core.CLONED_ARGUMENTS_KEY)
+    if recorded not in (None, tensors_to_clone, tuple(tensors_to_clone)):
         raise Refusal("its metadata and its arguments disagree on which tensors to clone")
     bases, launch = triton_nodes.viewed_bases(launch), triton_nodes.mutation_keywords(launch)
     copies = {

@@ -15,7 +15,15 @@ from vkpass.compat.core import storage_id
 from vkpass.compat.inference import fake_mode_for, faking, no_autocast
 from vkpass.ops.effects import is_custom
 from vkpass.prover.sizes import Size, Sizes
-from vkpass.prover.values import Layout, Refusal, Tensor, byte_offset, signature, substitute
+from vkpass.prover.values import (
+    Invalid,
+    Layout,
+    Refusal,
+    Tensor,
+    byte_offset,
+    signature,
+    substitute,
+)
 from vkpass.results import brief
 
 
@@ -61,7 +69,7 @@ class Inference:
         except Refusal:
             raise
         except Exception as error:
-            raise Refusal(f"it does not run on fake tensors: {brief(error)}") from error
+            raise Invalid(f"it does not run on fake tensors: {brief(error)}") from error
 
     def fake(self, tensor: Tensor) -> torch.Tensor:
         """A stand-in with a storage of its own. Call it inside `faking`."""

@@ -7,32 +7,24 @@ recorded, and then replayed on symbolic tensors.
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 
 from vkpass.compat.core import FakeTensor, TorchDispatchMode
-from vkpass.compat.inference import generalized_scatters, native_functions
+from vkpass.compat.inference import generalized_scatters
+from vkpass.ops.functions import is_tensor_function, name_of
 from vkpass.prover.machine import Machine
 from vkpass.prover.traits import is_factory
 from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
 
-# What these do or return is not in the operators that they reach.
-_UNMODELLED_MEMBERS = frozenset(
-    """
-    backward register_hook register_post_accumulate_grad_hook retain_grad requires_grad_ data_ptr
-    numpy storage untyped_storage storage_offset share_memory_ record_stream apply_ map_ map2_
-    is_set_to as_subclass pin_memory is_pinned as_strided_ set_ resize_ resize_as_
-    from_file from_numpy frombuffer
-    """.split()  # noqa: SIM905
-)
 _LAYOUT_QUERIES = frozenset(
     """
     size stride dim ndimension numel nelement element_size is_contiguous is_floating_point
     is_complex
     """.split()  # noqa: SIM905
 )
+_EXTENDING = (operator.iadd, operator.iconcat, operator.imul, operator.ior)
 _ATTRIBUTES = frozenset({"shape", "dtype", "device", "ndim", "T", "mT", "real", "imag"})
 
 
@@ -87,29 +79,18 @@ class _Recorder(TorchDispatchMode):
         return returned
 
 
-@cache
-def _tensor_functions() -> frozenset[Any]:
-    """Functions that do nothing but call operators. Anything else might have a side effect."""
-    spaces = torch.overrides.get_overridable_functions().values()
-    arithmetic = (getattr(operator, name) for name in operator.__all__ if name != "call")
-    factories = (torch.tensor, torch.as_tensor)
-    return frozenset(
-        {*(f for space in spaces for f in space), *native_functions(), *arithmetic, *factories}
-    )
-
-
 def _function_for(target: Any, args: Sequence[Any]) -> Any:
-    name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
-    if name not in _UNMODELLED_MEMBERS:
-        if isinstance(target, str):
-            if isinstance(args[0], Tensor) and hasattr(torch.Tensor, target):
-                return lambda tensor, *args, **kwargs: getattr(tensor, target)(*args, **kwargs)
-        elif target is getattr:
-            if args[1] in _ATTRIBUTES:
-                return getattr
-        elif target in _tensor_functions() or target in generalized_scatters():
-            return target
-    raise Refusal(f"what {name} does is not modelled")
+    if target in _EXTENDING and isinstance(args[0], list | dict):
+        raise Refusal("it changes a Python container in place")
+    if isinstance(target, str):
+        if isinstance(args[0], Tensor) and is_tensor_function(target):
+            return lambda tensor, *args, **kwargs: getattr(tensor, target)(*args, **kwargs)
+    elif target is getattr:
+        if args[1] in _ATTRIBUTES:
+            return getattr
+    elif is_tensor_function(target) or target in generalized_scatters():
+        return target
+    raise Refusal(f"what {name_of(target)} does is not modelled")
 
 
 def call_function(

@@ -56,6 +56,10 @@ class Session:
     dispatch: Callable[["Machine", Any, Sequence[Any], Mapping[str, Any]], Any]
     literal_keywords: tuple[Any, ...]
     """The targets whose keyword arguments are descriptions, not values."""
+    kernel_strides: bool = False
+    """Where a kernel and its fake disagree on the strides of a result, follow the kernel."""
+    doubts_strides: bool = False
+    """True once there was such a disagreement."""
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """What rules have worked out from layouts alone. Each rule starts its keys differently."""
     relied_on: dict[str, set[str]] = field(default_factory=dict)
@@ -164,6 +168,10 @@ class Machine:
         self.calls.setdefault((memory.branch, term), self.node)
         for stream in call.advances:
             self.streams[stream] = term
+        if call.advances == (Stream.CHECKS,):
+            memory.log.append(None)
+        elif Stream.ORDERED in call.advances:
+            memory.log.append((Stream.ORDERED, term))
         if call.foreign or call.advances:
             self.history.append((call.name if call.foreign else None, term))
         for i in call.writes:

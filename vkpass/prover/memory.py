@@ -6,7 +6,7 @@ from vkpass.compat.inference import Max
 from vkpass.prover.maps import IndexMap, Maps
 from vkpass.prover.sizes import Size, Sizes
 from vkpass.prover.terms import Term, Terms
-from vkpass.prover.values import Layout, Refusal, Storage, Tensor
+from vkpass.prover.values import Invalid, Layout, Refusal, Storage, Tensor
 
 
 class Memory:
@@ -19,6 +19,8 @@ class Memory:
         self.branch: tuple[Hashable, ...] = ()
         """The `cond` branches that are being executed, outermost first."""
         self.written: set[Storage] = set()
+        self.log: list[tuple[Hashable, Term] | None] = []
+        """Each storage or stream as a write leaves it, in order, and None for a run-time check."""
         self._places: dict[tuple[Layout, Size], IndexMap] = {}
 
     def place(self, layout: Layout, offset: Size = 0) -> IndexMap:
@@ -42,6 +44,7 @@ class Memory:
             raise Refusal("a branch of cond writes to memory from outside the branch")
         storage.content = self.terms.put(storage.content, where, value)
         self.written.add(storage)
+        self.log.append((storage, storage.content))
 
     def storage(self, content: Term) -> Storage:
         return Storage(content, content.length, self.branch)
@@ -87,7 +90,7 @@ class Memory:
         added = len(shape) - len(layout.shape)
         pairs = list(zip(layout.shape, shape[added:], strict=False))
         if added < 0 or not all(old == 1 or self.sizes.equal(old, new) for old, new in pairs):
-            raise Refusal(f"shape {list(layout.shape)} does not broadcast to {list(shape)}")
+            raise Invalid(f"shape {list(layout.shape)} does not broadcast to {list(shape)}")
         kept = (0 if n == 1 else step for n, step in zip(layout.shape, layout.strides, strict=True))
         return (*[0] * added, *kept)
 

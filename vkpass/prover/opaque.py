@@ -9,13 +9,14 @@ import torch
 from vkpass.compat.core import schema_of
 from vkpass.compat.inference import has_registered_effect
 from vkpass.ops import effects
+from vkpass.ops.ordering import may_communicate
 from vkpass.prover import traits
 from vkpass.prover.inference import Inferred, Result
 from vkpass.prover.machine import Call, Machine, Stream
 from vkpass.prover.sites import Plan, Site, view_of
 from vkpass.prover.sizes import SYMBOLIC
 from vkpass.prover.terms import Term
-from vkpass.prover.values import PLAIN, Refusal, Tensor, members, signature, substitute
+from vkpass.prover.values import PLAIN, Invalid, Refusal, Tensor, members, signature, substitute
 
 HONEST_OPS = "these ops touch only their arguments' elements, as their schemas and fakes say"
 COLLECTIVES = "every rank runs the same graph, and these collectives finish in program order"
@@ -23,8 +24,7 @@ COLLECTIVES = "every rank runs the same graph, and these collectives finish in p
 
 def opaque_plan(machine: Machine, site: Site, inferred: Inferred) -> Plan:
     call = _describe(machine, site, inferred)
-    if site.name in traits.WAITS:
-        inferred = Inferred(Result(site.operands[0].layout, 0, 0, is_operand=True), {}, False)
+    inferred = _with_undeclared_alias(site, inferred)
     for result in members(inferred.results, Result):
         if result.operand is not None and not (result.is_operand and result.operand in call.writes):
             raise Refusal(f"{site.op} both computes and returns a view of an argument")
@@ -51,13 +51,28 @@ def opaque_plan(machine: Machine, site: Site, inferred: Inferred) -> Plan:
     return plan
 
 
+def _with_undeclared_alias(site: Site, inferred: Inferred) -> Inferred:
+    """An op such as `wait_tensor` returns the operand that it writes, whatever its fake returns."""
+    names = effects.undeclared_aliases(site.op, site.bound)
+    aliased = [i for name in names for i in site.positions[name]]
+    if not aliased:
+        return inferred
+    if len(aliased) > 1 or aliased != site.written() or type(inferred.results) is not Result:
+        raise Refusal(f"{site.op} may return memory of an argument, which its schema does not say")
+    layout = site.operands[aliased[0]].layout
+    return Inferred(Result(layout, 0, aliased[0], is_operand=True), {}, False)
+
+
 def _check(machine: Machine, site: Site, call: Call) -> Plan:
     """A run-time check stays in the graph, and what it checks is known from there on."""
     condition = site.bound["self"] if site.name == "aten::_assert_scalar" else None
     if condition is True:
         return lambda machine, operands: None
     if isinstance(condition, torch.SymBool) and not machine.memory.branch:
-        machine.sizes.assume(condition)
+        try:
+            machine.sizes.assume(condition)
+        except RuntimeError:
+            raise Invalid(f"the check {condition} fails") from None
 
     def plan(machine: Machine, operands: list[Tensor]) -> None:
         machine.perform(call, operands)
@@ -92,7 +107,7 @@ def _describe(machine: Machine, site: Site, inferred: Inferred) -> Call:
     constants = signature(substitute(site.bound, Tensor, lambda t: ("tensor", seen(t))), [])
     # A generator fills its result in memory order.
     filled = [r.layout.physical() for r in members(inferred.results, Result) if random]
-    foreign = custom and not effects.is_collective(op)
+    foreign = custom and not effects.is_torch_collective(op)
     if custom:
         session.rely_on(HONEST_OPS if foreign else COLLECTIVES, str(op))
     return Call(
@@ -110,7 +125,7 @@ def _ordering(machine: Machine, site: Site, inferred: Inferred) -> tuple[Stream,
     op = site.op
     if site.name in traits.CHECKS:
         return (Stream.CHECKS,)
-    if effects.is_collective(op) or machine.session.declarations.is_stateful(op):
+    if may_communicate(op) or machine.session.declarations.is_stateful(op):
         return (Stream.ORDERED,)
     outputs = [site.operands[i].layout for i in site.written()]
     outputs += [result.layout for result in members(inferred.results, Result)]

@@ -21,6 +21,12 @@ from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
 
 aten = torch.ops.aten
 
+CAST_THEIR_RESULT = frozenset(
+    f"aten::{name}"
+    for name in "add sub mul div eq ne lt le gt ge logical_and logical_or logical_xor".split()  # noqa: SIM905
+)
+"""Their kernels cast into a destination of another dtype. Many others raise, unlike their fakes."""
+
 
 def call_operator(machine: Machine, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     op = aten.view.default if op is UNSAFE_VIEW else op  # its schema hides that it is a view
@@ -118,7 +124,8 @@ def _view_copy(site: Site, view: Any) -> Plan:
 
 def _is_copy(site: Site, result: Result) -> bool:
     if site.name in traits.COPIES:
-        return not site.bound.get("pin_memory")
+        lags = views.may_lag(site.operands[0].layout, result.layout, site.bound.get("non_blocking"))
+        return not (lags or site.bound.get("pin_memory"))
     is_identity = traits.IDENTITIES.get(site.name)
     return (
         is_identity is not None
@@ -151,13 +158,16 @@ def _through_twin(
     writes, results = site.written(), members(made.results, Result)
     passed = [i for name in twin_site.bound for i in site.positions[name]]
     pointwise = traits.is_pointwise(twin)
-    in_memory_order = machine.session.exact or site.draws_random()
+    casts = twin_site.name in CAST_THEIR_RESULT
+    # Outside pointwise ops, many kernels refuse or misuse an `out=` with strides of its own.
+    takes_out = not pointwise and any(argument.is_out for argument in schema_of(site.op).arguments)
+    same_strides = machine.session.exact or site.draws_random() or takes_out
 
     def fits(result: Result, position: int) -> bool:
         layout = site.operands[position].layout
-        if pointwise and torch.can_cast(result.layout.dtype, layout.dtype):
+        if casts and torch.can_cast(result.layout.dtype, layout.dtype):
             layout = layout._replace(dtype=result.layout.dtype)
-        if in_memory_order:
+        if same_strides:
             return result.layout.physical() == layout.physical()
         return result.layout.logical() == layout.logical()
 

@@ -5,10 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkpass.prover.boundary import Constants, Inputs
-from vkpass.prover.machine import Machine
+from vkpass.prover.checks import Event, written_too_early
+from vkpass.prover.machine import Machine, Stream
 from vkpass.prover.sizes import Size, tidy
 from vkpass.prover.terms import Refinement, Term
-from vkpass.prover.values import Refusal, Storage, Tensor, members, signature, substitute
+from vkpass.prover.values import (
+    EarlyWrite,
+    Refusal,
+    Storage,
+    Tensor,
+    as_lists,
+    members,
+    signature,
+    substitute,
+)
 
 
 @dataclass
@@ -19,6 +29,7 @@ class Outcome:
     terms: dict[str, Term]
     """What must be equal wherever it was defined before the pass."""
     writes_constants: bool
+    events: list[Event]
 
 
 def observe(
@@ -45,8 +56,15 @@ def observe(
     written = [storage for storage in constants.identities if storage in memory.written]
     for storage in written:
         terms[f"the final value of constant {constants.identities[storage][0]}"] = storage.content
+    reachable: dict[Hashable, str] = {
+        Stream.ORDERED: "the state of a stateful op or a collective",
+        **{storage: name for storage, (_, name, _) in homes.items()},
+        **{storage: f"constant {constants.identities[storage][0]}" for storage in written},
+    }
+    seen = (event for event in memory.log if event is None or event[0] in reachable)
+    events = [event and (reachable[event[0]], event[1]) for event in seen]
 
-    structure = signature(substitute(returned, Tensor, lambda tensor: Tensor), [])
+    structure = signature(as_lists(substitute(returned, Tensor, lambda tensor: Tensor)), [])
     facts = {"the structure of the outputs, or a scalar among them": (structure, "")}
     for position, output in enumerate(members(returned, Tensor)):
         name, storage = f"output {position}", output.storage
@@ -62,7 +80,7 @@ def observe(
         else:
             homes[storage] = name, name, output.offset
             facts[f"the memory of {name}"] = None, "its own"
-    return Outcome(machine, facts, terms, bool(written))
+    return Outcome(machine, facts, terms, bool(written), events)
 
 
 def compare(before: Outcome, after: Outcome) -> bool:
@@ -84,6 +102,8 @@ def compare(before: Outcome, after: Outcome) -> bool:
     for call in after.machine.calls:
         if call not in before.machine.calls and call not in known:
             raise _refusal("the pass adds a call, which might raise", after.machine, [call[1]])
+    if name := written_too_early(before.events, after.events, images):
+        raise EarlyWrite(f"{name} is now written before a run-time check that used to guard it")
     _note_purity(before.machine, after.machine, images)
     return refined
 

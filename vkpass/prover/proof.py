@@ -1,26 +1,34 @@
 """The prover's entry point: run both graphs symbolically, compare, and list the assumptions."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
 
+from vkpass.compat.core import HigherOrderOperator
+from vkpass.compat.inference import expression_of, is_packet
+from vkpass.compat.module_code import added_code
 from vkpass.ops.declarations import Declarations
+from vkpass.ops.effects import is_operator, written_arguments
 from vkpass.prover.boundary import Constants, Inputs, symbolic_scalars, traced_inputs
 from vkpass.prover.dispatch import dispatch
+from vkpass.prover.guards import Hints, holds, sizes_that_break
 from vkpass.prover.inference import Inference
 from vkpass.prover.machine import Machine, Session
 from vkpass.prover.memory import Memory
 from vkpass.prover.outcome import Outcome, compare, observe
 from vkpass.prover.regions import opaque_region
 from vkpass.prover.sizes import SYMBOLIC, Sizes
-from vkpass.prover.values import Refusal
+from vkpass.prover.values import EarlyWrite, Invalid, Refusal
 from vkpass.results import brief
 
 _NO_DECLARATIONS = Declarations()
 _MOST_LISTED = 12
+_MOST_OTHER_SIZES = 12  # a `split` into pieces of one size has a case for each number of pieces
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Proof:
     """Why there is no proof."""
     node: str | None = None
     """Where the proof fails: a node of the graph that `reason` names, or else of `after`."""
+    unguards_a_write: bool = False
+    """True if the same writes now come before a check. Only a run that fails could show that."""
 
 
 def prove(
@@ -43,24 +53,74 @@ def prove(
     donated: Collection[int] = frozenset(),
     declarations: Declarations = _NO_DECLARATIONS,
     exact: bool = False,
+    guards_are_checked: bool = False,
 ) -> Proof:
     """Try to show that `after` behaves as `before` does, whatever values the inputs hold.
 
     `inputs` are example values, which show what memory the inputs share. `donated` holds the
     positions of those that may be overwritten or returned. With `exact`, every op must also see
-    the same strides. No kernel is run, and neither graph nor its ShapeEnv is changed.
+    the same strides. Unless `guards_are_checked`, the proof may not rest on the guards that tracing
+    made. No kernel is run, and neither graph nor its ShapeEnv is changed.
     """
     try:
-        attempt = _Attempt(before, inputs, donated, declarations, exact)
-        return Proof(True, attempt.assumptions_for(after))
+        _refuse_what_the_nodes_do_not_say(before, after)
+        begin = functools.partial(_Attempt, before, inputs, donated, declarations, exact)
+        attempt = begin()
+        assumptions = attempt.assumptions_for(after)
+        if attempt.session.doubts_strides:
+            begin(kernel_strides=True).confirm(after, "with the strides that the kernels give")
+        if attempt.symbols and not guards_are_checked:
+            _confirm_beyond_guards(attempt, begin, after)
+        return Proof(True, assumptions)
     except Refusal as refusal:
-        return Proof(False, reason=str(refusal), node=refusal.node)
+        moved = isinstance(refusal, EarlyWrite) and _writers(before) == _writers(after)
+        return Proof(False, reason=str(refusal), node=refusal.node, unguards_a_write=moved)
     except Exception as error:  # a graph can hold anything
         return Proof(False, reason=f"the prover cannot follow these graphs: {brief(error)}")
 
 
 def _graph_of(program: GraphModule | Graph) -> Graph:
     return program if isinstance(program, Graph) else program.graph
+
+
+def _writers(program: GraphModule | Graph) -> Counter[Any]:
+    targets = (node.target for node in _graph_of(program).nodes)
+    return Counter(op for op in targets if is_operator(op) and written_arguments(op))
+
+
+def _refuse_what_the_nodes_do_not_say(*programs: GraphModule | Graph) -> None:
+    autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    for program in programs:
+        code = added_code(program) if isinstance(program, GraphModule) else ()
+        # The code generators of FX itself only pack and unpack arguments.
+        if any(getattr(each, "__module__", None) != Graph.__module__ for each in code):
+            raise Refusal("the module runs hooks or other code besides its graph")
+        # Tracing has applied autocast to any later graph, and torch functions are lowered under it.
+        for node in _graph_of(program).nodes if autocast else ():
+            target = node.target
+            direct = is_packet(target) or isinstance(target, HigherOrderOperator)
+            if (direct or is_operator(target)) and "example_value" in node.meta:
+                raise Refusal(f"what autocast makes of {target} is not modelled")
+
+
+def _confirm_beyond_guards(
+    first: "_Attempt", begin: Callable[..., "_Attempt"], after: GraphModule | Graph
+) -> None:
+    """Each attempt covers all sizes that satisfy its guards, and may come upon further guards."""
+    symbols = {s for scalar in first.symbols for s in expression_of(scalar).free_symbols}
+    symbols = {s for s in symbols if s.is_integer and s in first.sizes.shapes.hints}
+    pending, covered = [first.sizes.shapes], [first.sizes.shapes.guards()]
+    for shapes in pending:
+        for hints in sizes_that_break(shapes.guards(), shapes.hints, symbols):
+            if any(all(holds(guard, hints) for guard in guards) for guards in covered):
+                continue
+            if len(covered) > _MOST_OTHER_SIZES:
+                return
+            attempt = begin(hints=hints)
+            sizes = _listed({f"{symbol} = {hints[symbol]}" for symbol in symbols})
+            if attempt.confirm(after, f"with {sizes}, where a guard of the trace fails"):
+                pending.append(attempt.sizes.shapes)
+            covered.append(attempt.sizes.shapes.guards())
 
 
 class _Attempt:
@@ -71,23 +131,38 @@ class _Attempt:
         donated: Collection[int],
         declarations: Declarations,
         exact: bool,
+        hints: Hints | None = None,
+        kernel_strides: bool = False,
     ) -> None:
         self.before, self.donated = before, donated
         self.placeholders = _graph_of(before).find_nodes(op="placeholder")
         self.names = [node.name for node in self.placeholders]
         self.traced = traced_inputs(self.placeholders, examples)
         self.symbols = symbolic_scalars(self.traced)
-        self.sizes = sizes = Sizes(next(iter(self.symbols), None))
+        self.sizes = sizes = Sizes(next(iter(self.symbols), None), hints)
         self.session = Session(
             Memory(sizes), Inference(sizes), declarations, exact, dispatch, (opaque_region,)
         )
+        self.session.kernel_strides = kernel_strides
         self.inputs = Inputs(self.session, self.traced, examples)
+        self._original_runs = False
+
+    def confirm(self, after: GraphModule | Graph, case: str) -> bool:
+        """Refuses if there is no proof in this case. False if the original raises in it."""
+        try:
+            self.assumptions_for(after)
+        except Refusal as refusal:
+            if isinstance(refusal, Invalid) and not self._original_runs:
+                return False
+            refusal.args = (f"{case}, {refusal}",)
+            raise
+        return True
 
     def assumptions_for(self, after: GraphModule | Graph) -> list[str]:
         """Refuses if there is no proof."""
         for constants_by_name in (False, True):
             old = self._run(self.before, "before", constants_by_name)
-            conditions = self.sizes.conditions()
+            conditions, self._original_runs = self.sizes.conditions(), True
             new = self._run(after, "after", constants_by_name)
             if added := set(self.sizes.conditions()).difference(conditions):
                 needed = _listed(set(map(str, added)))
@@ -101,6 +176,7 @@ class _Attempt:
     def _run(self, program: GraphModule | Graph, when: str, constants_by_name: bool) -> Outcome:
         constants = Constants(self.session, self.inputs, constants_by_name)
         machine, values = Machine(self.session, constants.load), self.inputs.make()
+        self.session.memory.log.clear()
         try:
             returned = machine.run(program, values)
             return observe(

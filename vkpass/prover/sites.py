@@ -10,9 +10,10 @@ from vkpass.compat.core import schema_of
 from vkpass.ops import effects
 from vkpass.prover import traits
 from vkpass.prover.inference import Inferred, Result
+from vkpass.prover.kernel_strides import as_the_kernel_returns
 from vkpass.prover.machine import Machine
 from vkpass.prover.sizes import divide, tidy
-from vkpass.prover.values import Refusal, Tensor, members, substitute
+from vkpass.prover.values import Refusal, Tensor, as_lists, members, substitute
 
 Plan = Callable[[Machine, list[Tensor]], Any]
 
@@ -28,6 +29,7 @@ class Site:
 
     def __post_init__(self) -> None:
         self.name = traits.name_of(self.op)
+        self.bound = {name: as_lists(value) for name, value in self.bound.items()}
         self.bound = substitute(self.bound, Tensor, copy)  # an op such as `t_` changes a Tensor
         self.operands: list[Tensor] = members(self.bound, Tensor)
         numbers = count()
@@ -41,21 +43,23 @@ class Site:
             return Inferred(None, {}, False)  # it needs no fake
         # With a twin this only checks that the call is legal: the twin's call adds the guards.
         guarded = traits.functional_twin(self.op) is None
-        return machine.session.inference.infer_operator(self.op, self.bound, guarded)
+        session, layouts = machine.session, [operand.layout for operand in self.operands]
+        faked = session.inference.infer_operator(self.op, self.bound, guarded)
+        real = as_the_kernel_returns(self.op, self.name, layouts, faked, machine.sizes)
+        session.doubts_strides |= real is not faked and real != faked
+        return real if session.kernel_strides else faked
 
     def written(self) -> list[int]:
-        if self.name in traits.WAITS:
-            return [0]
-        if not schema_of(self.op).is_mutable and self.bound.get("training") is False:
-            return []  # batch norm, whose undeclared writes happen only in training
-        names = effects.written_arguments(self.op)
+        names = effects.written_arguments(self.op, self.bound)
         return [i for name in names for i in self.positions[name]]
 
     def has_effects(self) -> bool:
         return bool(self.written()) or self.draws_random()
 
     def draws_random(self) -> bool:
-        return self.name in traits.UNTAGGED_RANDOM or effects.draws_random(self.op, (), self.bound)
+        # Run eagerly, Inductor's random ops ignore their seed and use the global generator.
+        seeded = effects.is_seeded_by_argument(self.op)
+        return seeded or effects.draws_random(self.op, (), self.bound)
 
 
 def view_of(operand: Tensor, result: Result) -> Tensor:

@@ -52,14 +52,15 @@ def _divide_terms(size: Any, unit: Any) -> tuple[Size, Size]:
 class Sizes:
     """What is known about the symbols of one proof."""
 
-    def __init__(self, example: Any) -> None:
-        self._example = example
+    def __init__(self, example: Any, hints: Any = None) -> None:
+        """With `hints`, the symbols have those values in place of the traced ones."""
+        self._example, self._given_hints = example, hints
         self._order: dict[tuple[Size, Size], bool] = {}
         self._hints: dict[Size, int] = {}
 
     @cached_property
     def shapes(self) -> PrivateShapes:
-        return PrivateShapes(self._example)
+        return PrivateShapes(self._example, self._given_hints)
 
     @property
     def are_static(self) -> bool:
@@ -109,14 +110,28 @@ class Sizes:
             self._hints[size] = int(size.xreplace(values))
         return self._hints[size]
 
+    def traced_hint(self, size: Size) -> int:
+        """Like `hint`, whatever other hints were given."""
+        return (self if self._given_hints is None else self._as_traced).hint(size)
+
+    @cached_property
+    def _as_traced(self) -> "Sizes":
+        return Sizes(self._example)
+
     def scalar(self, size: Size) -> int | torch.SymInt:
         """A size as torch takes it."""
         return size if type(size) is int else self.shapes.scalar(size)
 
+    def settled(self, size: Size) -> Size:
+        """A traced size, without the symbols that the guards pin at the given hints."""
+        if type(size) is int or self._given_hints is None:
+            return size
+        return tidy(size.xreplace(self.shapes.pinned))
+
     def adopt(self, scalar: Any) -> Any:
         """A symbolic scalar of the user's as one of this proof's, which can be guarded on."""
         if isinstance(scalar, torch.SymInt):
-            return self.scalar(tidy(scalar))
+            return self.scalar(self.settled(tidy(scalar)))
         kind = float if isinstance(scalar, torch.SymFloat) else bool
         return self.shapes.scalar(expression_of(scalar), kind)
 

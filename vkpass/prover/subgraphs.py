@@ -33,7 +33,7 @@ def call_with_subgraphs(
         return machine.run(args[0], args[2:])
     if op.name() not in _OPAQUE:
         raise Refusal(f"{op} is not modelled")
-    session, arguments = machine.session, (args, kwargs)
+    session, arguments = machine.session, (tuple(args), kwargs)
     operands: list[Tensor] = []
     coded = substitute(arguments, GraphModule, lambda module: [session.number(_code(module))])
     head = session.number((op, signature(coded, operands)))

@@ -54,8 +54,6 @@ COPIES = _named(
 ) | _named("prims", "clone convert_element_type copy_strided inductor_force_stride_order")
 """Unless the result is a view, it holds the first operand's elements in order, cast if need be."""
 
-_UNDECLARED_VIEWS = _named("aten", "unsafe_split unsafe_split_with_sizes")
-
 RELAYOUTS = _named("aten", "t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ detach_")
 """These change how a tensor views its storage, and nothing in the storage."""
 
@@ -75,12 +73,6 @@ CHECKS = _named(
     sym_constrain_range_for_size
     """,
 )
-
-UNTAGGED_RANDOM = _named("prims", "normal uniform inductor_random inductor_randint")
-"""Inductor's prims ignore their seed when they are run eagerly, and use the global generator."""
-
-WAITS = frozenset({"_c10d_functional::wait_tensor", "c10d_functional::wait_tensor"})
-"""These return their operand, whose values are not there until then."""
 
 
 def _is_number(value: Any, number: int) -> bool:
@@ -125,7 +117,7 @@ def is_pointwise(op: Any) -> bool:
 
 def may_view(op: Any) -> bool:
     """False for an op that makes new tensors, even if its fake hands back an operand."""
-    return returns_alias(op) or is_composite(op) or name_of(op) in _UNDECLARED_VIEWS
+    return returns_alias(op) or is_composite(op)
 
 
 def is_factory(op: Any) -> bool:

@@ -17,6 +17,14 @@ class Refusal(Exception):
     node: str | None = None
 
 
+class Invalid(Refusal):
+    """A call would raise, given the layouts of its operands."""
+
+
+class EarlyWrite(Refusal):
+    """The graphs agree while every run-time check passes, and not once one fails."""
+
+
 class Layout(NamedTuple):
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -100,7 +108,7 @@ def signature(value: Any, tensors: list[Tensor]) -> Hashable:
         return value
     if isinstance(value, _SEQUENCES):
         return (
-            "list",
+            list if isinstance(value, list) else tuple,  # `x[[0, 1]]` is not `x[0, 1]`
             *[item if type(item) is int else signature(item, tensors) for item in value],
         )
     if isinstance(value, _NUMBERS):
@@ -114,6 +122,11 @@ def signature(value: Any, tensors: list[Tensor]) -> Hashable:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return kind, signature(vars(value), tensors)
     return _Identity(value)
+
+
+def as_lists(value: Any) -> Any:
+    """`value` with a list for each tuple, for a reader that does not tell them apart."""
+    return [as_lists(item) for item in value] if isinstance(value, _SEQUENCES) else value
 
 
 def substitute(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:

@@ -12,7 +12,7 @@ import torch
 from vkpass.compat.inference import Max, Min
 from vkpass.prover.machine import Machine
 from vkpass.prover.sizes import Size, divide, tidy
-from vkpass.prover.values import Layout, Refusal, Tensor
+from vkpass.prover.values import Invalid, Layout, Refusal, Tensor
 
 aten = torch.ops.aten
 
@@ -64,9 +64,6 @@ def _clamp(machine: Machine, index: Size, low: Size, high: Size) -> Size:
         index = low if at_most(index, low) else tidy(Max(low, index))
     if at_most(index, high):
         return index
-    if type(index) is int and type(high) is not int:
-        # Tracing x[:16] on 8 rows guards on rows <= 16, but some runtimes drop their guards.
-        return tidy(Min(index, high))
     return high if at_most(high, index) else tidy(Min(index, high))
 
 
@@ -93,7 +90,7 @@ def _select(machine: Machine, tensor: Tensor, dim: int, index: Any) -> Tensor:
     size = tensor.layout.shape[dim]
     index = _from_the_front(machine, tidy(index), size)
     if not (machine.sizes.at_most(0, index) and machine.sizes.at_most(index + 1, size)):
-        raise Refusal(f"index {index} may be out of range for size {size}")
+        raise Invalid(f"index {index} may be out of range for size {size}")
     return _along(tensor, dim, index, [])
 
 
@@ -109,14 +106,19 @@ def _as_strided(
     if not all(at_most(0, number) for number in (*layout.shape, *layout.strides, offset)):
         raise Refusal("a size, stride or offset may be negative")
     if not at_most(machine.memory.place(layout, offset).end, tensor.storage.size):
-        raise Refusal("the view may reach past the end of its storage")
+        raise Invalid("the view may reach past the end of its storage")
     return Tensor(tensor.storage, layout, offset)
+
+
+def may_lag(source: Layout, target: Layout, non_blocking: Any) -> bool:
+    """True for a copy to the host that the host does not wait for."""
+    return bool(non_blocking) and target.device.type == "cpu" and source.device.type != "cpu"
 
 
 @_rule("aten.copy_.default")
 def copy_into(machine: Machine, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
     memory = machine.memory
-    if not isinstance(source, Tensor):
+    if not isinstance(source, Tensor) or may_lag(source.layout, target.layout, non_blocking):
         return NotImplemented
     if memory.may_overlap(target, source) and not memory.same_view(target, source):
         return NotImplemented
@@ -136,7 +138,7 @@ def _writable_copy(machine: Machine, tensor: Tensor) -> Tensor:
 
 @_rule("aten.copy.default")
 def _copy(machine: Machine, target: Tensor, source: Any, non_blocking: bool) -> Any:
-    return copy_into(machine, _writable_copy(machine, target), source)
+    return copy_into(machine, _writable_copy(machine, target), source, non_blocking)
 
 
 def _scatter(view: Any) -> Callable[..., Tensor]:
@@ -145,7 +147,7 @@ def _scatter(view: Any) -> Callable[..., Tensor]:
         part = machine.call(view, result, *where)
         have, need = source.layout.shape, part.layout.shape
         if len(have) != len(need) or not all(map(machine.sizes.equal, have, need)):
-            raise Refusal(f"it scatters shape {list(have)} into shape {list(need)}")
+            raise Invalid(f"it scatters shape {list(have)} into shape {list(need)}")
         copy_into(machine, part, source)
         return result
 
@@ -160,7 +162,7 @@ RULES["aten.as_strided_scatter.default"] = _scatter(aten.as_strided.default)
 
 @_rule("prims.device_put.default")
 def _device_put(machine: Machine, tensor: Tensor, device: Any, non_blocking: bool) -> Tensor:
-    return machine.call(aten.to.device, tensor, device, tensor.layout.dtype)
+    return machine.call(aten.to.device, tensor, device, tensor.layout.dtype, non_blocking)
 
 
 @_rule("aten.sym_size.int", "aten.size.int")

@@ -1,0 +1,73 @@
+"""The code that calling a `GraphModule` runs besides its graph, and copies that keep that code."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+from torch.fx.graph import CodeGen
+from torch.nn import Module
+
+from vkpass.compat.core import LazyGraphModule
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_ENTRY_POINTS = ("__call__", "_call_impl", "_wrapped_call_impl")
+_GENERATED_FILES = ("<eval_with_key>", "fx_generated_")
+
+
+def added_code(root: GraphModule) -> list[Any]:
+    """Each hook, code transformer and overriding method of `root` and of its submodules."""
+    found: list[Any] = []
+    for module in root.modules():
+        found += [hook for table in _HOOKS for hook in vars(module)[table].values()]
+        found += [vars(module).get(name) for name in ("forward", *_ENTRY_POINTS)]
+        if isinstance(module, GraphModule):
+            codegen = module.graph._codegen
+            found += [codegen._body_transformer, _replaced_forward(module)]
+            found += [type(codegen)] if type(codegen) is not CodeGen else []
+            # The first class is the one that FX makes for each module, to hold its code.
+            classes = type(module).__mro__
+            subclasses = classes[1 : classes.index(GraphModule)]
+            found += [vars(each).get(name) for each in subclasses for name in _ENTRY_POINTS]
+    return [code for code in found if code is not None]
+
+
+def _replaced_forward(module: GraphModule) -> Any:
+    forward = vars(type(module)).get("forward")
+    file = forward.__code__.co_filename if inspect.isfunction(forward) else ""
+    generated = file.startswith(_GENERATED_FILES) or forward is LazyGraphModule._lazy_forward
+    return None if generated else forward
+
+
+def generate_code(module: GraphModule) -> None:
+    """A lazy module's first `forward` calls the module again, which runs its hooks twice."""
+    LazyGraphModule.force_recompile(module)
+
+
+def copy_with_code(
+    module: Any, copy_graph: Callable[[Graph], Graph], copy_member: Callable[[Any], Any]
+) -> Any:
+    """Unlike a deep copy, this keeps a `GraphModule`'s class, attributes and hooks."""
+    twin = type(module).__new__(type(module))
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Module):
+            return copy_with_code(value, copy_graph, copy_member)
+        if isinstance(value, MethodType) and value.__self__ is module:
+            return MethodType(value.__func__, twin)
+        return copy.copy(value) if isinstance(value, dict | list | set) else copy_member(value)
+
+    vars(twin).update({name: copied(value) for name, value in vars(module).items()})
+    for table in _MEMBERS:
+        vars(twin)[table] = {name: copied(value) for name, value in vars(module)[table].items()}
+    if isinstance(module, GraphModule):
+        graph = copy_graph(module.graph)
+        graph.set_codegen(copy.copy(module.graph._codegen))
+        twin.graph = graph
+        generate_code(twin)
+        if forward := _replaced_forward(module):
+            type(twin).forward = forward
+    return twin

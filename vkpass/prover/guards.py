@@ -1,0 +1,48 @@
+"""Sizes on the far side of each guard.
+
+Tracing `x[-16:]` on 8 rows guards on `rows < 16`, and under that guard the slice is all of `x`. The
+traced graph is right for any number of rows, and some runtimes drop their guards. So a proof is
+made again wherever a guard fails and the original graph still runs.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+
+Hints = Mapping[Any, Any]
+"""A sympy integer for each symbol."""
+
+_SMALLEST = 2  # torch traces sizes 0 and 1 apart, and no graph with a symbol is meant for them
+_DOUBLINGS = 12
+
+
+def holds(condition: Any, hints: Hints) -> bool:
+    try:
+        return bool(condition.xreplace(hints))
+    except (TypeError, ZeroDivisionError):  # it has no truth value at these sizes
+        return False
+
+
+def sizes_that_break(
+    guards: Sequence[Any], hints: Hints, symbols: Collection[Any]
+) -> Iterator[Hints]:
+    """For each guard, sizes that differ from `hints` in one symbol and break few other guards."""
+    for guard in guards:
+        nearby = [
+            {**hints, symbol: sympy.Integer(size)}
+            for symbol in sorted(guard.free_symbols & set(symbols), key=str)
+            for size in _candidates(guard, int(hints[symbol]))
+        ]
+        breaking = [sizes for sizes in nearby if not holds(guard, sizes)]
+        if breaking:
+            yield min(breaking, key=lambda sizes: sum(not holds(g, sizes) for g in guards))
+
+
+def _candidates(guard: Any, size: int) -> list[int]:
+    """The nearest come first."""
+    farthest = max(size, _SMALLEST) << _DOUBLINGS
+    marks = {size, _SMALLEST, *(abs(int(number)) for number in guard.atoms(sympy.Integer))}
+    marks |= {size << n for n in range(_DOUBLINGS)} | {size >> n for n in range(_DOUBLINGS)}
+    near = {mark + step for mark in marks for step in (-1, 0, 1)}
+    return sorted((n for n in near if _SMALLEST <= n <= farthest), key=lambda n: (abs(n - size), n))
