@@ -22,12 +22,13 @@ def retarget(old, new):
 
 
 def add_dead_clone(graph):
-    """Always fires, and is always right."""
+    """Is always right. It always fires too, since a check that cannot fail reads the clone."""
     inputs = graph.find_nodes(op="placeholder")
     values = [node.meta.get("val", node.meta.get("example_value")) for node in inputs]
     tensor = next(n for n, v in zip(inputs, values, strict=True) if isinstance(v, torch.Tensor))
     with graph.inserting_before(graph.output_node()):
-        graph.call_function(aten.clone.default, (tensor,))
+        clone = graph.call_function(aten.clone.default, (tensor,))
+        graph.call_function(aten._assert_tensor_metadata.default, (clone,))
 
 
 def rewritten(original, replacement, args, **options):

@@ -144,7 +144,7 @@ def test_an_invalid_graph_is_crashed(member):
 
 
 def test_inductor_sorts_a_graph_after_its_hook():
-    assert check(unsorted, stage="post_grad").ok
+    assert check(unsorted, stage="post_grad").verdict == "unchanged"
     assert check(cyclic, stage="post_grad").verdict == "crashed"
 
 

@@ -7,17 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.fx.passes import pass_manager
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from vkpass.capture import registry
+from vkpass.capture.snapshot import attribute, attribute_paths
 from vkpass.compat.inductor import (
     CustomGraphModulePass,
+    CustomGraphPass,
     is_inference_aware,
     is_pattern_pass,
 )
+from vkpass.compat.module_code import generate_code
+from vkpass.compat.tracing import lazy_module
 from vkpass.results import UsageError, brief
 
 
@@ -37,6 +41,8 @@ def on_module(fn: Callable[[GraphModule], Any]) -> OnModule:
 
 
 _MODULE_PASSES = (OnModule, CustomGraphModulePass, PassBase, PassManager, pass_manager.PassManager)
+_EDIT_IN_PLACE = (CustomGraphPass, CustomGraphModulePass)
+"""Only Inductor calls these, and it ignores what they return."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +57,35 @@ class NamedPass:
     def run(self, module: GraphModule, is_inference: bool) -> GraphModule:
         """Apply the pass. Returns `module`, or the one that the pass made to replace it."""
         flag = {"is_inference": is_inference} if self.wants_inference_flag else {}
-        if not self.wants_module:
-            self.function(module.graph, **flag)
+        if self.wants_module:
+            generate_code(module)  # the pass may wrap `forward`
+        result = self.function(module if self.wants_module else module.graph, **flag)
+        if isinstance(self.function, _EDIT_IN_PLACE):
             return module
-        result = self.function(module, **flag)
         if isinstance(result, PassResult):
             result = result.graph_module
-        ignored = isinstance(self.function, CustomGraphModulePass)
-        return result if isinstance(result, GraphModule) and not ignored else module
+        if isinstance(result, Graph) and result is not module.graph:
+            return _module_for(result, module)
+        return result if isinstance(result, GraphModule) else module
+
+
+def _module_for(graph: Graph, original: GraphModule) -> GraphModule:
+    """A new graph names the attributes of the module that it came from, unless it has its own."""
+    owner = original if graph.owning_module is None else graph.owning_module
+    module = lazy_module({path: attribute(owner, path) for path in attribute_paths(graph)}, graph)
+    module.meta.update(original.meta)
+    return module
+
+
+def removes_dead_code(function: Any) -> bool:
+    """True for a pass with the attribute `removes_dead_code = True`."""
+    if getattr(function, "removes_dead_code", False) is True:
+        return True
+    if isinstance(function, OnModule):
+        return removes_dead_code(function.function)
+    if isinstance(function, functools.partial):
+        return removes_dead_code(function.func)
+    return inspect.ismethod(function) and removes_dead_code(function.__self__)
 
 
 def resolve_passes(passes: Any) -> list[NamedPass]:

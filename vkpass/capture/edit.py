@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from vkpass.capture.sizes import DynamicSizes
-from vkpass.capture.snapshot import InvalidGraph, placeholders, same_graph, snapshot
+from vkpass.capture.snapshot import OWN_CODE, InvalidGraph, placeholders, same_graph, snapshot
 from vkpass.ops.origin import is_users_file
 from vkpass.results import Finding, Kind, Verdict, brief
 
@@ -32,19 +32,30 @@ class Edit:
     """True for one of Inductor's own passes."""
     matchers: list[Any] = field(default_factory=list)
     """The `PatternMatcherPass` objects that the pass applied."""
+    removes_dead_code: bool = False
+    """True for a pass that says that this is its job, so that it fires by doing that."""
+    doubts: list[Finding] = field(default_factory=list)
+    """What the pass did that no comparison of the two graphs can settle."""
 
     @property
     def fired(self) -> bool:
+        """True for any change. The judge decides whether it reached anything live."""
         return self.after is not self.before
 
 
-def finish_edit(edit: Edit, live: GraphModule, sort: bool) -> None:
-    """Fill in what a pass made of `edit.before`, now that it has returned."""
+def finish_edit(edit: Edit, live: GraphModule, sort: bool, recoded: bool = False) -> None:
+    """Fill in what a pass made of `edit.before`, now that it has returned.
+
+    `recoded` says that the pass changed what a call of the module runs besides the graph.
+    """
     if edit.sizes and (now := DynamicSizes.of(edit.before)):
         known = set(edit.sizes.conditions)
         edit.new_guards = [condition for condition in now.conditions if condition not in known]
     try:
-        edit.after = edit.before if same_graph(edit.before, live) else snapshot(live, sort=sort)
+        edit.after = edit.before
+        if recoded or not same_graph(edit.before, live):
+            own_code = recoded or OWN_CODE in edit.before.meta
+            edit.after = snapshot(live, sort=sort, own_code=own_code)
         had, has = len(placeholders(edit.before)), len(placeholders(edit.after))
         if had != has:
             raise InvalidGraph(f"it takes {has} inputs, and its caller passes {had}")

@@ -33,12 +33,12 @@ def members_recorded(recorder: Recorder, outermost: Any) -> Iterator[None]:
             return call()
         calling.append(function)
 
-        def noting_its_matcher() -> Any:
-            recorder.uses(getattr(function, "__self__", None))
+        def announced() -> Any:
+            recorder.calls(function)
             return call()
 
         try:
-            return recorder.run(name_of(member), noting_its_matcher, own=False, adopt=adopt)
+            return recorder.run(name_of(member), announced, own=False, adopt=adopt)
         finally:
             calling.pop()
 

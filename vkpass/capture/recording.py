@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,22 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
+from vkpass.capture.calling import removes_dead_code
 from vkpass.capture.edit import Edit, finish_edit, internal_fault, raised
 from vkpass.capture.sizes import DynamicSizes
 from vkpass.capture.snapshot import attribute, attribute_paths, snapshot
 from vkpass.compat import patterns, pipeline
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
+from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.inductor import is_pattern_pass
+from vkpass.compat.module_code import added_code
 from vkpass.results import Finding, Kind, Undecidable, Verdict
+
+_RETURN_IGNORED = "the result that the pass returned was judged; as a hook it has to edit in place"
+_CODE_IGNORED = (
+    "the pass changed the module's generated code, hooks or forward method, and Inductor compiles "
+    "the graph without them; make the change in the graph's nodes"
+)
 
 
 @dataclass
@@ -27,6 +37,8 @@ class _Pass:
     own: bool
     """Inductor's own, and not the user's."""
     has_members: bool = False
+    removes_dead_code: bool = False
+    notes: list[str] = field(default_factory=list)
     patterns: dict[str, None] = field(default_factory=dict)
     matchers: list[Any] = field(default_factory=list)
 
@@ -50,6 +62,7 @@ class Recorder:
 
         `strict` is for `verify`: faults of vkpass are raised, edits say what a pass assumed about
         dynamic sizes, and they keep the names that the user gave, with patterns in a note.
+        Code that a pass adds outside the graph is kept, and torch's settings are put back.
         """
         self.module, self.graph = module, graph
         self.edits: list[Edit] = []
@@ -59,6 +72,7 @@ class Recorder:
         self._running: list[_Pass] = []
         self._blamed: BaseException | None = None
         self._identity: list[Any] = []
+        self._code: tuple[GraphModule, list[Any]] = module, []
         self._sizes: DynamicSizes | None = None
         self.latest: GraphModule | None = None
         self.start_afresh(before)
@@ -76,6 +90,7 @@ class Recorder:
         try:
             self.latest, self._identity = known or snapshot(self.module), _identity(self.module)
             self._sizes = DynamicSizes.of(self.latest) if self._strict else None
+            self._code = self.module, added_code(self.module) if self._strict else []
         except Exception:  # the next edit tries again, and reports it
             self.latest = None
 
@@ -85,15 +100,22 @@ class Recorder:
         module, this = self.module, _Pass(name, own)
         if self._running:
             self._running[-1].has_members = True
+        # Inside a manager, one member may change a setting for the next.
+        keeping = settings_kept() if self._strict and self.idle else nullcontext([])
         self._running.append(this)
         try:
-            result = call()
+            with keeping as changed:
+                result = call()
         except (Exception, SystemExit) as error:
             self._blame(error)
             raise
         else:
             made = result.graph_module if isinstance(result, PassResult) else result
             self.module = made if adopt and isinstance(made, GraphModule) else module
+            if changed:
+                this.notes.append(f"these settings of torch were put back: {', '.join(changed)}")
+            if self._strict and self._sort and self.module is not module:
+                this.notes.append(_RETURN_IGNORED)
             self._record(self._name(), even_unchanged=not this.has_members)
             return result
         finally:
@@ -126,6 +148,7 @@ class Recorder:
     def calls(self, function: Any) -> None:
         """Say which function the innermost pass is."""
         self.uses(getattr(function, "__self__", None))
+        self._running[-1].removes_dead_code = removes_dead_code(function)
 
     def uses(self, matcher: Any) -> None:
         if is_pattern_pass(matcher):
@@ -158,7 +181,8 @@ class Recorder:
         edit.own = all(running.own for running in self._running)
         if self._running:
             this = self._running[-1]
-            edit.matchers = this.matchers
+            edit.matchers, edit.notes = this.matchers, list(this.notes)
+            edit.removes_dead_code = this.removes_dead_code
             if this.patterns and self._strict:
                 edit.notes.append(f"patterns that fired: {', '.join(this.patterns)}")
             this.patterns, this.matchers = {}, []
@@ -187,7 +211,12 @@ class Recorder:
         if not thorough and _same_objects(identity, self._identity):
             edit.after = edit.before
             return
-        finish_edit(edit, self.module, self._sort)
+        (module, known), code = self._code, added_code(self.module) if self._strict else []
+        recoded = not _same_objects(code, known)
+        finish_edit(edit, self.module, self._sort, recoded)
+        if recoded and self._sort and module is self.module:
+            edit.doubts.append(Finding(Kind.NOT_CHECKED, _CODE_IGNORED, Verdict.UNKNOWN))
+        self._code = self.module, code
         self.latest, self._identity = edit.after, identity
         self._sizes = self._sizes and DynamicSizes.of(edit.before)
 

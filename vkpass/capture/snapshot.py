@@ -1,6 +1,7 @@
 """Frozen copies of graphs, and whether a pass changed anything."""
 
 import copy
+import functools
 import operator
 import re
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,16 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from vkpass.capture.tensors import copy_values, same_bits
-from vkpass.compat.core import CLONED_ARGUMENTS_KEY, FakeTensor, no_dispatch_modes
+from vkpass.compat.core import (
+    CLONED_ARGUMENTS_KEY,
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    no_dispatch_modes,
+)
 from vkpass.compat.inductor import sort_topologically
+from vkpass.compat.module_code import added_code, copy_with_code
 from vkpass.compat.tracing import lazy_module, rename
 
 CALLERS_OUTPUTS = "vkpass_callers_outputs"
@@ -63,11 +72,23 @@ def traced_value(node: Node) -> Any:
     return node.meta.get("val", node.meta.get("example_value"))
 
 
-def snapshot(module: GraphModule, *, sort: bool = True) -> GraphModule:
+def runs_python(node: Node) -> bool:
+    """True if the node's arguments reach Python code, where `x[[0, 1]]` is not `x[0, 1]`.
+
+    An operator reads a tuple as it reads a list, and the caller of a graph unpacks either.
+    """
+    operators = (OpOverload, OpOverloadPacket, HigherOrderOperator)
+    return node.op.startswith("call_") and not isinstance(node.target, operators)
+
+
+def snapshot(module: GraphModule, *, sort: bool = True, own_code: bool = False) -> GraphModule:
     """A copy that no later pass can reach: of the graph, its subgraphs and its constants.
 
-    Inductor sorts a graph after a custom pass, so with `sort` nodes may be out of order.
+    Inductor sorts a graph after a custom pass, so with `sort` nodes may be out of order. With
+    `own_code` the copy also keeps hooks, edits of the generated code and overriding methods.
     """
+    if (own_code or OWN_CODE in module.meta) and added_code(module):
+        return _snapshot_with_code(module, sort)
     graph = _copy_graph(module.graph, sort)
     paths = attribute_paths(graph)
     try:
@@ -81,7 +102,22 @@ def snapshot(module: GraphModule, *, sort: bool = True) -> GraphModule:
             for value, copied in zip(values, copy_values(real), strict=True)
         ]
     frozen = lazy_module(dict(zip(paths, copies, strict=True)), graph)
-    frozen.meta.update(module.meta)
+    frozen.meta.update({key: value for key, value in module.meta.items() if key != OWN_CODE})
+    return frozen
+
+
+def _snapshot_with_code(module: GraphModule, sort: bool) -> GraphModule:
+    def copy_member(value: Any) -> Any:
+        real = isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+        return copy_values([value])[0] if real else value
+
+    def copied(source: GraphModule) -> GraphModule:
+        with no_dispatch_modes():
+            return copy_with_code(source, functools.partial(_copy_graph, sort=sort), copy_member)
+
+    # The inputs of `frozen` get renamed, which code that was added as text would not follow.
+    frozen, pristine = copied(module), copied(module)
+    frozen.meta[OWN_CODE] = lambda *inputs: copied(pristine)(*inputs)
     return frozen
 
 
@@ -133,13 +169,19 @@ def _put_in_order(graph: Graph, sort: bool) -> None:
 
 def same_graph(left: GraphModule, right: GraphModule) -> bool:
     """True if the two do the same things in the same order. Names do not count."""
-    if len(left.graph.nodes) != len(right.graph.nodes):
+    return same_nodes(left, right, list(left.graph.nodes), list(right.graph.nodes))
+
+
+def same_nodes(
+    left: GraphModule, right: GraphModule, nodes: Sequence[Node], others: Sequence[Node]
+) -> bool:
+    """Like `same_graph`, for a selection from each graph that includes its own operands."""
+    if len(nodes) != len(others):
         return False
-    twins = dict(zip(left.graph.nodes, right.graph.nodes, strict=True))
+    twins = dict(zip(nodes, others, strict=True))
     for node, twin in twins.items():
-        if node.op != twin.op or not _same(
-            (node.args, node.kwargs), (twin.args, twin.kwargs), twins
-        ):
+        arguments = [(each.args, sorted(each.kwargs.items())) for each in (node, twin)]
+        if node.op != twin.op or not _same(arguments[0], arguments[1], twins, runs_python(node)):
             return False
         if node.meta.get(CLONED_ARGUMENTS_KEY) != twin.meta.get(CLONED_ARGUMENTS_KEY):
             return False
@@ -156,16 +198,20 @@ def same_graph(left: GraphModule, right: GraphModule) -> bool:
     return True
 
 
-def _same(left: Any, right: Any, twins: dict[Node, Node]) -> bool:
+def _same(left: Any, right: Any, twins: dict[Node, Node], typed: bool = True) -> bool:
+    """With `typed`, the type of a sequence and the order of a dict count too."""
     if isinstance(left, Node):
         return twins.get(left) is right
     if left is right:
         return True
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+        if typed and _sequence_type(left) is not _sequence_type(right):
+            return False
         pairs = zip(left, right, strict=False)
-        return len(left) == len(right) and all(_same(a, b, twins) for a, b in pairs)
+        return len(left) == len(right) and all(_same(a, b, twins, typed) for a, b in pairs)
     if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(_same(left[k], right[k], twins) for k in left)
+        same_keys = list(left) == list(right) if typed else left.keys() == right.keys()
+        return same_keys and all(_same(left[key], right[key], twins, typed) for key in left)
     if isinstance(left, GraphModule) and isinstance(right, GraphModule):
         return same_graph(left, right)
     if type(left) is not type(right):
@@ -184,3 +230,7 @@ def _same(left: Any, right: Any, twins: dict[Node, Node]) -> bool:
     if isinstance(left, float | complex | torch.SymInt | torch.SymFloat | torch.SymBool):
         return repr(left) == repr(right)
     return (left == right) is True
+
+
+def _sequence_type(sequence: Sequence[Any]) -> type:
+    return list if isinstance(sequence, list) else type(sequence)  # FX has a list class of its own

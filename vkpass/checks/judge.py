@@ -10,10 +10,11 @@ from torch.fx import GraphModule
 from vkpass.capture.editing import Edit
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, DynamicSizes
-from vkpass.capture.snapshot import CALLERS_OUTPUTS
+from vkpass.capture.snapshot import CALLERS_OUTPUTS, OWN_CODE
 from vkpass.checks.regions import check_regions
 from vkpass.checks.why_not import why_not
 from vkpass.differ import diff
+from vkpass.differ.liveness import changed_only_dead_nodes
 from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.drawing import resized
 from vkpass.numeric.harness import Evidence, Settings, examine
@@ -21,6 +22,11 @@ from vkpass.numeric.recipes import FEW_TRIALS
 from vkpass.numeric.subjects import GraphSubject
 from vkpass.prover import prove
 from vkpass.results import Counterexample, Finding, Kind, Step, Verdict
+
+_ONLY_DEAD_NODES = (
+    "did not fire: it changed only nodes that nothing uses; if that is its job, "
+    "give the pass the attribute removes_dead_code = True"
+)
 
 
 @dataclass
@@ -44,9 +50,16 @@ class Judge:
             step.add(edit.crash)
             return step
         step.diff = diff(edit.before, edit.after)
-        step.notes += why_not(edit)
         if edit.fired:
+            edit = replace(edit, doubts=list(edit.doubts))  # the prover may add to them
             self._compare(step, edit, replace(example, sizes=self._sizes(edit)))
+            step.add(*edit.doubts)
+        # Even dead nodes are judged first, since one that looks dead may have a hidden effect.
+        if step.verdict in (Verdict.PROVED, Verdict.TESTED) and _did_nothing_live(edit):
+            step.verdict, step.assumptions = Verdict.UNCHANGED, []
+            step.notes.append(_ONLY_DEAD_NODES)
+        if step.verdict == Verdict.UNCHANGED:
+            step.notes += why_not(edit)
         if edit.new_guards and not self.guards_are_checked and step.verdict != Verdict.REFUTED:
             step.add(self.settings.declarations.waived(self._guard_finding(edit, example)))
         for finding in step.findings:
@@ -55,15 +68,22 @@ class Judge:
         return step
 
     def _sizes(self, edit: Edit) -> DynamicSizes | None:
-        checked = edit.sizes and self.guards_are_checked
-        return edit.sizes.also_assuming(edit.new_guards) if edit.sizes and checked else edit.sizes
+        if edit.sizes is None:
+            return None
+        if self.guards_are_checked:
+            return edit.sizes.also_assuming(edit.new_guards)
+        return replace(edit.sizes, guards_are_checked=False)
 
     def _compare(self, step: Step, edit: Edit, example: Example) -> None:
         before, after = step.before, step.after
         new_guards = () if self.guards_are_checked else edit.new_guards
         internal = [*self.settings.internal_outputs, *_internal_outputs(before)]
         settings = replace(self.settings, new_guards=new_guards, internal_outputs=internal)
-        proved = self.proofs and self._prove(step, edit, example)
+        # Proofs and regions know only the graph.
+        only_graphs = OWN_CODE not in before.meta and OWN_CODE not in after.meta
+        if not only_graphs:
+            step.notes.append("the module runs code besides its graph, so it was called as a whole")
+        proved = self.proofs and only_graphs and self._prove(step, edit, example)
         step.verdict = Verdict.PROVED if proved else Verdict.TESTED
         if example.has_data:
             wanted = [name for name in settings.trials if not proved or name in FEW_TRIALS]
@@ -72,7 +92,7 @@ class Judge:
                 for module in (before, after)
             )
             self._record(step, examine(old, new, example, replace(settings, trials=wanted)))
-        if not proved and step.verdict == Verdict.TESTED:
+        if only_graphs and not proved and step.verdict == Verdict.TESTED:
             regions = check_regions(
                 before, after, example, settings, differentiate=self.differentiate
             )
@@ -98,7 +118,12 @@ class Judge:
             donated=example.donated,
             declarations=self.settings.declarations,
             exact=self.settings.exact,
+            guards_are_checked=self.guards_are_checked,
         )
+        if proof.unguards_a_write and not edit.own:
+            message = f"{proof.reason}, so a call that fails the check would leave it changed"
+            finding = Finding(Kind.MUTATION, message, Verdict.UNKNOWN)
+            edit.doubts.append(self.settings.declarations.waived(finding))
         step.assumptions = [*proof.assumptions, *(f"the guard {guard} holds" for guard in added)]
         for places in example.sizes.shared(example.names) if example.sizes else ():
             step.assumptions.append(f"these sizes stay equal: {', '.join(places)}")
@@ -138,6 +163,13 @@ class Judge:
                 return Finding(Kind.PINNED_SIZE, message, counterexample=trial)
         guards = ", ".join(map(str, edit.new_guards))
         return Finding(Kind.NEW_GUARD, f"the pass added the guard {guards}", verdict=None)
+
+
+def _did_nothing_live(edit: Edit) -> bool:
+    """Inductor's own passes do not have to fire, so any change of theirs keeps its verdict."""
+    if edit.own or edit.removes_dead_code or edit.after is None:
+        return False
+    return changed_only_dead_nodes(edit.before, edit.after)
 
 
 def _pinned_symbols(guards: Sequence[Any]) -> set[Any]:

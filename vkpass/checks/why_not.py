@@ -63,8 +63,8 @@ class _Miss:
 
 
 def why_not(edit: Edit) -> list[str]:
-    """Notes for the step of a pass that applied Inductor's pattern matcher and changed nothing."""
-    if edit.fired or not edit.matchers:
+    """Notes for the step of a pass that applied Inductor's pattern matcher and did not fire."""
+    if not edit.matchers:
         return []
     entries = [entry for matcher in edit.matchers for entry in near_misses.entries(matcher)]
     if not entries:

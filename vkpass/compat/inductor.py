@@ -15,6 +15,7 @@ from vkpass.compat.core import no_dispatch_modes
 from vkpass.results import UsageError
 
 config = private("torch._inductor.config")
+CustomGraphPass = private("torch._inductor.custom_graph_pass:CustomGraphPass")
 CustomGraphModulePass = private("torch._inductor.custom_graph_pass:CustomGraphModulePass")
 _V = private("torch._inductor.virtualized:V")
 _detect_fake_mode = private("torch._guards:detect_fake_mode")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from vkpass.capture.snapshot import runs_python
 from vkpass.compat.core import (
     CLONED_ARGUMENTS_KEY,
     FakeTensor,
@@ -39,8 +40,9 @@ def spell_arguments(node: Node) -> tuple[str, list[Node]]:
         args = tuple(arg for arg in args if arg is not inner)
         if (cloned := node.meta.get(CLONED_ARGUMENTS_KEY)) is not None:
             kwargs = {**kwargs, CLONED_ARGUMENTS_KEY: sorted(cloned)}
-    parts = [_spell(arg, operands) for arg in args]
-    parts += [f"{name}={_spell(kwargs[name], operands)}" for name in sorted(kwargs)]
+    typed = runs_python(node) and not is_launch(node.target)
+    parts = [_spell(arg, operands, typed) for arg in args]
+    parts += [f"{name}={_spell(kwargs[name], operands, typed)}" for name in sorted(kwargs)]
     return ", ".join(parts), operands
 
 
@@ -73,18 +75,21 @@ def _spell_by_schema(node: Node, operands: list[Node]) -> str:
     return ", ".join(parts)
 
 
-def _spell(value: Any, operands: list[Node]) -> str:
+def _spell(value: Any, operands: list[Node], typed: bool = False) -> str:
+    """Without `typed`, a tuple is spelt as a list."""
     if isinstance(value, Node):
         operands.append(value)
         return HOLE
     if value is None or isinstance(value, int | float | str):
         return ascii(value)
     if isinstance(value, list | tuple):
-        items = ", ".join([_spell(item, operands) for item in value])
+        items = ", ".join([_spell(item, operands, typed) for item in value])
+        if typed and isinstance(value, tuple):
+            return f"({items},)" if len(value) == 1 else f"({items})"
         return f"[{items}]"
     if isinstance(value, dict):
         pairs = sorted(value.items(), key=lambda pair: str(pair[0]))
-        return "{" + ", ".join(f"{k!a}: {_spell(v, operands)}" for k, v in pairs) + "}"
+        return "{" + ", ".join(f"{k!a}: {_spell(v, operands, typed)}" for k, v in pairs) + "}"
     if isinstance(value, slice):
         return f"slice({_spell([value.start, value.stop, value.step], operands)[1:-1]})"
     if isinstance(value, torch.Tensor):

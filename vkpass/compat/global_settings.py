@@ -1,0 +1,115 @@
+"""The global settings of torch, which a pass might leave changed."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from vkpass.compat import optional, private
+from vkpass.compat.case_settings import inductor_settings
+
+
+class _Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+
+
+def _flag(name: str) -> _Setting | None:
+    """The accessors in `torch._C`, as the public properties warn or raise about mixed use."""
+    read, write = (optional(f"torch._C:_{verb}_{name}") for verb in ("get", "set"))
+    return _Setting(read, write) if read and write else None
+
+
+def _default_device() -> torch.device | None:
+    context = getattr(private("torch:_GLOBAL_DEVICE_CONTEXT"), "device_context", None)
+    return context and context.device
+
+
+def _determinism() -> tuple[bool, bool]:
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), warn_only
+
+
+def _for(subject: Any, read: Callable[..., Any], write: Callable[..., Any]) -> _Setting:
+    return _Setting(functools.partial(read, *subject), functools.partial(write, *subject))
+
+
+def _reduced_precision(dtype: str) -> _Setting:
+    """Newer versions hold a pair of flags here."""
+    read, write = (
+        private(f"torch._C:_{verb}_cublas_allow_{dtype}_reduced_precision_reduction")
+        for verb in ("get", "set")
+    )
+    return _Setting(read, lambda old: write(*old) if isinstance(old, tuple) else write(old))
+
+
+_FLAGS = """
+    float32_matmul_precision cudnn_allow_tf32 cudnn_enabled cudnn_benchmark cudnn_deterministic
+    mkldnn_enabled mkldnn_deterministic cublas_allow_fp16_accumulation
+    deterministic_fill_uninitialized_memory math_sdp_allow_fp16_bf16_reduction
+""".split()  # noqa: SIM905
+_PRECISIONS = [
+    ("generic", "all"),
+    *(("cuda", op) for op in ("all", "matmul", "conv", "rnn")),
+    *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
+]
+_PRECISION = [private(f"torch._C:_{verb}_fp32_precision_{verb}ter") for verb in ("get", "set")]
+_cuda = torch.backends.cuda
+
+# In this order, since `float32_matmul_precision` also sets the precision of each backend.
+_SETTINGS: dict[str, _Setting] = {
+    "default dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
+    "default device": _Setting(_default_device, torch.set_default_device),
+    "grad mode": _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "determinism": _Setting(
+        _determinism, lambda old: torch.use_deterministic_algorithms(old[0], warn_only=old[1])
+    ),
+    "anomaly detection": _Setting(
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda old: torch.set_anomaly_enabled(*old),
+    ),
+    "number of threads": _Setting(torch.get_num_threads, torch.set_num_threads),
+    **{
+        f"{device} autocast{part}": _for([device], read, write)
+        for device in ("cpu", "cuda")
+        for part, read, write in (
+            ("", torch.is_autocast_enabled, torch.set_autocast_enabled),
+            (" dtype", torch.get_autocast_dtype, torch.set_autocast_dtype),
+        )
+    },
+    **{
+        f"{kernel} attention": _Setting(
+            getattr(_cuda, f"{kernel}_sdp_enabled"), getattr(_cuda, f"enable_{kernel}_sdp")
+        )
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    **{f"{dtype} reductions": _reduced_precision(dtype) for dtype in ("fp16", "bf16")},
+    **{name: setting for name in _FLAGS if (setting := _flag(name))},
+    **{f"float32 precision ({' '.join(key)})": _for(key, *_PRECISION) for key in _PRECISIONS},
+}
+
+_UNREADABLE = object()
+
+
+def _read(setting: _Setting) -> Any:
+    try:
+        return setting.read()
+    except RuntimeError:  # an old precision flag that the newer ones contradict
+        return _UNREADABLE
+
+
+@contextmanager
+def settings_kept() -> Iterator[list[str]]:
+    """Undo what the block does to torch's settings, and list those that it had left changed."""
+    previous = {name: _read(setting) for name, setting in _SETTINGS.items()}
+    changed: list[str] = []
+    with inductor_settings({}):
+        try:
+            yield changed
+        finally:
+            for name, setting in _SETTINGS.items():
+                if previous[name] is not _UNREADABLE and _read(setting) != previous[name]:
+                    setting.write(previous[name])
+                    changed.append(name)
