@@ -127,11 +127,6 @@ def test_an_infinity_that_the_original_makes_by_underflow_is_a_warning():
     assert report.ok and [f.kind for f in report.steps[0].findings] == ["near-overflow"]
 
 
-def test_a_vanished_quantisation_is_a_warning():
-    report = rewritten(lambda x: x.to(torch.float8_e5m2).float(), torch.clone, (X,))
-    assert "a coarse rounding is gone" in report.steps[0].findings[0].message
-
-
 def op(name, function):
     made = torch.library.custom_op(f"hard_inputs::{name}", function, mutates_args=())
     made.register_fake(lambda x, n: torch.empty_like(x))

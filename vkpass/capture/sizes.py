@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import GraphModule
 
@@ -15,6 +16,8 @@ Assignment = Mapping[Any, int]
 
 Layout = tuple[list[int], list[int], int]
 """Sizes, strides and offset."""
+
+_INEQUALITIES = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class DynamicSizes:
     conditions: tuple[Any, ...]
     replaced: Mapping[Any, Any]
     """Symbols that are known to be functions of others."""
+    guards: tuple[Any, ...] = ()
+    """The conditions that tracing added, as opposed to the ranges that were declared."""
     guards_are_checked: bool = True
     """False if the graph may be called at sizes that break a guard of its trace."""
 
@@ -56,13 +61,31 @@ class DynamicSizes:
         replaced = {s: shape_env.replace(s) for s in shape_env.replacements if s in traced}
         symbols = tuple(symbol for symbol in traced if symbol in free)
         inputs = [_describe(value, traced) for value in values]
-        return cls(inputs, symbols, traced, tuple(assumed(shape_env)), replaced)
+        guards = tuple(guard.expr for guard in shape_env.guards)
+        return cls(inputs, symbols, traced, tuple(assumed(shape_env)), replaced, guards)
 
     def allows(self, values: Assignment) -> bool:
         return all(holds(condition, values) for condition in self.conditions)
 
     def also_assuming(self, conditions: Sequence[Any]) -> "DynamicSizes":
         return replace(self, conditions=(*self.conditions, *conditions))
+
+    def guards_at(self, bound: int) -> list[Any]:
+        """The inequalities that tracing may have added for a slice with this bound."""
+        return [
+            guard
+            for guard in self.guards
+            if isinstance(guard, _INEQUALITIES) and bound in map(abs, guard.atoms(sympy.Integer))
+        ]
+
+    def without(self, guards: Sequence[Any]) -> "DynamicSizes":
+        """Drop some guards, and the ranges that they may have narrowed."""
+        symbols = {symbol for guard in guards for symbol in guard.free_symbols}
+        ranges = (c for c in self.conditions if isinstance(c, _INEQUALITIES))
+        narrowed = (c for c in ranges if c not in self.guards and c.free_symbols <= symbols)
+        dropped = {*guards, *narrowed}
+        kept = [condition for condition in self.conditions if condition not in dropped]
+        return replace(self, conditions=(*kept, *(sympy.Ge(symbol, 2) for symbol in symbols)))
 
     def neighbours(self, symbol: Any, hints: Sequence[int] = ()) -> Iterator[Assignment]:
         """Allowed assignments that change `symbol` alone: to `hints` first, then nearby."""

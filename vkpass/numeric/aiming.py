@@ -11,14 +11,17 @@ from torch import Tensor
 
 from vkpass.capture.example import Example
 from vkpass.capture.tensors import is_plain
+from vkpass.numeric.boundaries import BoundarySearch
 from vkpass.numeric.drawing import Drawer, Edit, activations, is_float
 from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.landmarks import Landmarks
-from vkpass.numeric.recipes import INDEX_ENDS, LANDMARKS, REPEATED_WRITE
+from vkpass.numeric.recipes import INDEX_ENDS, LANDMARKS, RANDOM_SIGNS, REPEATED_WRITE
+from vkpass.numeric.subjects import Subject
 
 _MOST_MARKS = 8
 _MOST_ALONE = 6
 _LARGE = 16
+_SMALL, _SIGN_TRIALS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,18 @@ class Aim:
     """Changes freshly drawn values."""
     planted: bool = False
     large: bool = False
+    native: bool = False
 
 
 def aims(
-    example: Example, wanted: Collection[str], roles: IntegerRoles, landmarks: Landmarks
+    example: Example,
+    wanted: Collection[str],
+    roles: IntegerRoles,
+    landmarks: Landmarks,
+    subjects: Sequence[Subject],
+    drawer: Callable[[], Drawer],
 ) -> Iterator[Aim]:
+    """`drawer` starts the draw that a search for a boundary changes."""
     free = {
         position
         for position, value in enumerate(example.values)
@@ -41,8 +51,15 @@ def aims(
     # A custom op may expect the given range, and a domain is drawn from anyway.
     indices = (free & roles.indices) - roles.bounded - example.domains.keys()
     indices = {position for position in indices if example.values[position].element_size() > 1}
+    if RANDOM_SIGNS in wanted:
+        yield from _with_other_signs(example, free - roles.indices - roles.bounded)
     if LANDMARKS in wanted:
         yield from _at_landmarks(example, roles, landmarks, free)
+    if LANDMARKS in wanted and subjects:
+        for point in BoundarySearch(example, subjects, drawer, roles, landmarks, free).points():
+            yield Aim(
+                point.name, _editing(point.edits), point.on_the_limit, point.large, point.native
+            )
     if INDEX_ENDS in wanted:
         ends: dict[int, Edit] = {}
         for position in indices & landmarks.extents.keys():
@@ -72,6 +89,27 @@ def _may_change(example: Example, roles: IntegerRoles, position: int, value: Any
 
 def _editing(edits: Mapping[int, Edit]) -> Callable[[Drawer, list[Any]], list[Any]]:
     return lambda drawer, values: drawer.edited(values, edits)
+
+
+def _with_other_signs(example: Example, free: set[int]) -> Iterator[Aim]:
+    """Random signs may leave a few elements as they were. Apart, as two signs can cancel."""
+    small = [i for i in sorted(free) if example.values[i].numel() <= _SMALL]
+    small = [i for i in small if not example.values[i].is_complex()]
+    small = [i for i in small if example.domains.get(i, (-1, 1))[0] < 0]
+    for group in filter(None, (small[turn::_SIGN_TRIALS] for turn in range(_SIGN_TRIALS))):
+        edits: dict[int, Edit] = {i: partial(_opposite, given=example.values[i]) for i in group}
+        others = " and others" if group[1:] else ""
+        yield Aim(f"the other sign in {example.names[group[0]]}{others}", _editing(edits))
+
+
+def _opposite(values: Tensor, generator: torch.Generator, *, given: Tensor) -> Tensor:
+    if values.dtype == torch.bool:
+        return ~values
+    sizes = values.double().abs()
+    if is_integer(values):
+        sizes = (sizes + 1).clamp(max=torch.iinfo(values.dtype).max)
+    negative = bool((given.detach().double() < 0).all())
+    return sizes if negative or not values.dtype.is_signed else -sizes
 
 
 def _at_landmarks(

@@ -34,7 +34,7 @@ class DrawCache:
             def kept(number: int) -> Sequence[Any]:
                 if number:  # only a difference asks for further draws
                     return draw(number)
-                key = name, *map(frozenset, vars(roles).values())
+                key = name, *(frozenset(r) for r in vars(roles).values() if isinstance(r, set))
                 if key not in shelf:
                     shelf[key] = draw(0)
                 return shelf[key]

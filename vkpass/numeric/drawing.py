@@ -107,9 +107,13 @@ class Drawer:
         *,
         roles: IntegerRoles | None = None,
         special: Collection[int] = (),
+        factors: Collection[int] = (),
         values: list[Any] | None = None,
     ) -> list[Any]:
-        """The `special` floats get NaN and infinity. Without `roles`, integers are kept."""
+        """The `special` floats get NaN, and infinity too unless they are `factors`.
+
+        Without `roles`, integers are kept.
+        """
         example, focus = self._example, self._focus()
 
         def draw(position: int, target: Tensor) -> Tensor | None:
@@ -144,7 +148,9 @@ class Drawer:
                 return drawn
             largest = torch.finfo(target.dtype).max
             drawn = drawn.clamp_(-largest, largest)
-            return with_specials(drawn, generator) if position in special else drawn
+            if position not in special:
+                return drawn
+            return with_specials(drawn, generator, infinities=position not in factors)
 
         return self._fill(fresh_copies(example.values) if values is None else values, draw)
 
@@ -185,7 +191,8 @@ class Drawer:
     def _in_same_range(self, target: Tensor) -> Tensor:
         given = target.double()
         low, high = float(given.min()), float(given.max())
-        span = high - low + 1 if high != 0 or low != 0 else 4  # all zeros would hide anything
+        # All zeros or all ones would hide anything.
+        span = 4 if low == high and low in (0, 1) else high - low + 1
         drawn = (low + self._uniform(target) * span).floor()
         if target.dim() != 1 or bool((given.diff() < 0).any()) or low == high:
             return drawn

@@ -18,6 +18,8 @@ _DATA_ARGUMENTS = frozenset(
     | {"batch1", "batch2", "elements", "mat1", "tensor1", "tensor2", "test_elements"}
 )
 
+CASTS = ("_to_copy", "convert_element_type", "copy", "to")
+
 # On a CPU these raise for an index that is out of range.
 _INDEXING = re.compile(
     "embedding|gather|nll_loss(2d)?_(forward|backward)"
@@ -41,6 +43,8 @@ class IntegerRoles:
     """Data to a custom op, which may expect the given range and order."""
     unseen: set[int] = field(default_factory=set)
     """Given to a custom op that was not seen to use them, as after `tolist`."""
+    trusts_floats: bool = False
+    """A kernel gets integers that were cast from floats."""
 
     def learn(self, reference: "IntegerRoles", candidate: "IntegerRoles") -> None:
         # That the candidate leaves an input unused, or needs it distinct, may be its very fault.
@@ -48,6 +52,7 @@ class IntegerRoles:
         self.indices = reference.indices | candidate.indices
         self.distinct = set(reference.distinct)
         self.bounded = reference.bounded | candidate.bounded
+        self.trusts_floats = reference.trusts_floats or candidate.trusts_floats
 
 
 def is_integer(value: Any) -> bool:
@@ -66,6 +71,8 @@ class IndexTracker:
         self._roles = roles
         self._sources: dict[int, set[int]] = {}
         self._used: set[int] = set()
+        self._truncated: set[int] = set()  # the storages of integers that were floats
+        self._follows_floats = any(not tensor.is_cpu for tensor in tensors_in(list(inputs)))
         self._alive: list[Tensor] = []  # so that no storage id is used twice
         for position, value in enumerate(inputs):
             if is_integer(value):
@@ -83,6 +90,8 @@ class IndexTracker:
 
     def see(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         """A call of a built-in op, or of one that cannot be looked into."""
+        if self._follows_floats:
+            self._see_truncation(op, (args, kwargs), result)
         sources = self._behind((args, kwargs)) if self._sources else None
         if not sources:
             return
@@ -102,7 +111,22 @@ class IndexTracker:
             self._roles.fixed |= sources
         self.derive(result, (args, kwargs))
 
+    def _see_truncation(self, op: Any, arguments: Any, result: Any) -> None:
+        if not is_operator(op) or op.namespace not in ("aten", "prims"):
+            self._roles.trusts_floats |= self._was_float(arguments)
+            return
+        is_cast = op.overloadpacket.__name__.rstrip("_") in CASTS
+        from_floats = is_cast and any(t.is_floating_point() for t in tensors_in(arguments))
+        if from_floats or self._was_float(arguments):
+            made = _may_be_addresses(result)
+            self._truncated.update(map(storage_id, made))
+            self._alive += made
+
+    def _was_float(self, value: Any) -> bool:
+        return any(storage_id(tensor) in self._truncated for tensor in _may_be_addresses(value))
+
     def see_kernel(self, arguments: Any) -> None:
+        self._roles.trusts_floats |= self._was_float(arguments)
         self._roles.fixed |= self._behind(_may_be_addresses(arguments))
 
     @contextmanager

@@ -4,7 +4,7 @@ Random draws almost never hit them, so one run is watched for what each input is
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from vkpass.capture.tensors import is_plain, tensors_in
 from vkpass.compat.core import schema_of
+from vkpass.numeric.decisions import Decision, Dependencies, decides, decisions_in, listed
+from vkpass.numeric.indices import CASTS, is_integer
 from vkpass.ops.effects import bind, is_operator
 
 # For integers, the steps from the other operand to the values on both sides of the decision.
@@ -43,7 +45,15 @@ _ALONG_A_DIM_WRAPPING = ("index_fill",)
 _WRAPPING = ("index", "index_put", *_ALONG_A_DIM_WRAPPING)
 _LARGEST_FLOAT = 1e4  # beyond it a threshold guards against overflow
 _TIE = 1
-_LONGEST_LIST = 8
+_SCALING = ("mul", "div")
+_SCALES = ("weight", "running_var")
+_SLICING = ("slice", "slice_copy", "slice_scatter")
+_TRIANGLES = ("tril", "triu")
+_NO_BOUND = 2**31 - 1
+
+
+Bound = tuple[int, int]
+"""How far a slice or a triangle reaches, and the size of the dimension that it cuts."""
 
 
 class _Origin(NamedTuple):
@@ -62,12 +72,26 @@ class Landmarks:
     """The sizes of the dimensions that it indexes."""
     unsigned: set[int] = field(default_factory=set)
     """Indices for an op that does not count negative ones from the end."""
+    factors: set[int] = field(default_factory=set)
+    """Inputs that scale another tensor, as a gain or a filter does."""
+    truncated: set[int] = field(default_factory=set)
+    """Inputs behind a float that is cast to an integer wide enough to be an index."""
+    decisions: list[Decision] = field(default_factory=list)
+    bounds: set[Bound] = field(default_factory=set)
+    reference_decisions: Sequence[Decision] = ()
+    candidate_decisions: Sequence[Decision] = ()
+    reference_bounds: Collection[Bound] = ()
+    candidate_bounds: Collection[Bound] = ()
     unreached: list[str] = field(default_factory=list)
     """A sentence for each boundary that the candidate moved, and that no trial could reach."""
 
     def learn(self, reference: "Landmarks", candidate: "Landmarks", cautious: set[int]) -> None:
         """Only the reference can say that a value is valid for the `cautious` inputs."""
         self.extents, self.unsigned = reference.extents, reference.unsigned
+        self.factors = reference.factors | candidate.factors
+        self.truncated = reference.truncated | candidate.truncated
+        self.reference_decisions, self.reference_bounds = reference.decisions, reference.bounds
+        self.candidate_decisions, self.candidate_bounds = candidate.decisions, candidate.bounds
         for position in sorted({*reference.values, *candidate.values}):
             ours = reference.values.get(position, {})
             theirs = {} if position in cautious else candidate.values.get(position, {})
@@ -81,6 +105,7 @@ class LandmarkTracker:
 
     def __init__(self, inputs: Sequence[Any], found: Landmarks) -> None:
         self._found = found
+        self._dependencies = Dependencies(inputs)
         self._origins: WeakKeyDictionary[Any, set[_Origin]] = WeakKeyDictionary()
         for position, value in enumerate(inputs):
             self._note(value, {_Origin(position)})
@@ -95,16 +120,39 @@ class LandmarkTracker:
 
     def copied(self, copy: Any, original: Any) -> None:
         self._note(copy, self._behind(original))
+        self._dependencies.note(copy, self._dependencies.behind(original))
 
     def see(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if not self._origins or not (name := _name_if_relevant(op)):
+        if not self._dependencies:
             return
-        bound = bind(op, args, kwargs)
+        if name := _name_if_relevant(op):
+            bound = bind(op, args, kwargs)
+            self._see_values(name, bound, result)
+            self._see_computed(op, name, bound, result)
+        self._dependencies.see(op, args, kwargs, result)
+
+    def _see_computed(self, op: Any, name: str, bound: Mapping[str, Any], result: Any) -> None:
+        found, behind = self._found, self._dependencies.behind
+        if decides(op):
+            found.decisions += decisions_in(
+                name, bound, self._dependencies, lambda tensor: bool(self._behind(tensor))
+            )
+        found.bounds.update(_bounds(name, bound))
+        if name in _SCALING and is_plain(result):
+            operands = list(tensors_in(bound))
+            spread = [tensor for tensor in operands if tensor.numel() < result.numel()]
+            full = [tensor for tensor in operands if tensor.numel() >= result.numel()]
+            found.factors |= behind(spread) - behind(full)
+        found.factors |= behind([bound.get(n) for n in _SCALES]) - behind(bound.get("input"))
+        if name in CASTS and is_integer(result) and result.element_size() > 1:
+            found.truncated |= behind([t for t in tensors_in(bound) if t.is_floating_point()])
+
+    def _see_values(self, name: str, bound: Mapping[str, Any], result: Any) -> None:
         if name in _COMPARISONS:
             self._compared(bound["self"], bound["other"], _COMPARISONS[name])
             self._compared(bound["other"], bound["self"], [-n for n in _COMPARISONS[name]])
         for argument in _THRESHOLDS.keys() & bound.keys():
-            for limit in _listed(bound[argument]):
+            for limit in listed(bound[argument]):
                 if (argument, limit) != ("padding_idx", -1):  # which means none
                     self._compared([bound.get(n) for n in _THRESHOLDS[argument]], limit, (0,))
         for index, extent in _indexed(name, bound):
@@ -130,7 +178,7 @@ class LandmarkTracker:
             return
         if is_plain(other) and self._behind(other):
             other, steps = _TIE, (0,)
-        elif len(numbers := _listed(other)) == 1:
+        elif len(numbers := listed(other)) == 1:
             other = numbers[0]
         floating = any(t.is_floating_point() for t in tensors_in(tensor))
         largest = _LARGEST_FLOAT if floating else 2**53
@@ -143,13 +191,6 @@ class LandmarkTracker:
                 self._found.values[origin.position].update(dict.fromkeys(signed))
 
 
-def _listed(value: Any) -> list[Any]:
-    if not isinstance(value, Tensor):
-        return [value]
-    short = is_plain(value) and not value.is_meta and value.numel() <= _LONGEST_LIST
-    return value.flatten().tolist() if short else []
-
-
 @cache
 def _name_if_relevant(op: Any) -> str | None:
     if not is_operator(op) or op.namespace not in ("aten", "prims"):
@@ -160,8 +201,20 @@ def _name_if_relevant(op: Any) -> str | None:
         return name if arguments >= {"self", "other"} else None
     if name in _MIRRORING:
         return name if "self" in arguments else None
-    known = name in (*_PASSING, *_ALONG_A_DIM, *_WRAPPING)
-    return name if known or arguments & _THRESHOLDS.keys() else None
+    known = (*_PASSING, *_ALONG_A_DIM, *_WRAPPING, *_SCALING, *CASTS, *_SLICING, *_TRIANGLES)
+    return name if name in known or decides(op) or arguments & {*_THRESHOLDS, *_SCALES} else None
+
+
+def _bounds(name: str, bound: Mapping[str, Any]) -> Iterator[Bound]:
+    if name in _SLICING and "dim" in bound:
+        reaches, dim = (bound["start"], bound["end"]), bound["dim"]
+    elif name in _TRIANGLES:
+        reaches, dim = (bound["diagonal"], None), -1 if bound["diagonal"] > 0 else -2
+    else:
+        return
+    for reach in reaches:
+        if reach is not None and 1 < abs(reach) < _NO_BOUND:
+            yield abs(reach), bound["self"].shape[dim]
 
 
 def _indexed(name: str, bound: Mapping[str, Any]) -> Iterator[tuple[Tensor, int]]:

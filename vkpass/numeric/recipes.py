@@ -63,14 +63,15 @@ def _ties(noise: Tensor, generator: torch.Generator) -> Tensor:
     return (noise * 1.5 * steps).round() / steps
 
 
-def with_specials(values: Tensor, generator: torch.Generator) -> Tensor:
+def with_specials(values: Tensor, generator: torch.Generator, *, infinities: bool) -> Tensor:
     """NaN and both infinities, in different rows where there are enough."""
     rows = _rows(values)
     height, width = rows.shape
     columns = torch.randperm(width, generator=generator, device=values.device)
-    for number, special in enumerate((-torch.inf, torch.inf, torch.nan)):
+    specials = (-torch.inf, torch.inf, torch.nan) if infinities else (torch.nan,)
+    for number, special in enumerate(specials):
         rows[number % height, columns[number % width]] = special
-    if height > 4:
+    if height > 4 and infinities:
         rows[3] = -torch.inf  # as a mask that hides everything
     return values
 
@@ -83,13 +84,14 @@ INDEX_ENDS = "first, last and negative indices"
 REPEATED_WRITE = "an index written twice"
 SIZES = "other sizes"
 FAR_SIZES = "much larger sizes"
+RANDOM_SIGNS = "random signs"
 
 REDRAWN = Recipe("redrawn values")
 OTHER_MASKS = Recipe("other masks", integers="redrawn")
 
 RECIPES = (
     REDRAWN,
-    Recipe("random signs", any_sign=True, integers="redrawn"),
+    Recipe(RANDOM_SIGNS, any_sign=True, integers="redrawn"),
     Recipe("scale 0.001", lambda noise, _: noise * 1e-3),
     Recipe("values near -3.5", lambda noise, _: noise * 0.25 - 3.5),
     Recipe("zero rows and blocks", _zeros),

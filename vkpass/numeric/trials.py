@@ -1,23 +1,24 @@
 """The sequence of inputs that two programs are run on."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import sympy
 import torch
 
 from vkpass.capture.example import Example
-from vkpass.capture.sizes import Assignment, DynamicSizes, holds
+from vkpass.capture.sizes import Assignment, holds
 from vkpass.numeric.aiming import Aim, aims
 from vkpass.numeric.draw_cache import DrawCache, keep_nothing
 from vkpass.numeric.drawing import Drawer, activations, is_float, resized
 from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.landmarks import Landmarks
+from vkpass.numeric.other_sizes import SizeChooser
 from vkpass.numeric.recipes import (
     FAR_SIZES,
     GIVEN,
+    LANDMARKS,
     OTHER_MASKS,
     RECIPES,
     REDRAWN,
@@ -28,9 +29,6 @@ from vkpass.numeric.recipes import (
 from vkpass.numeric.subjects import Subject
 
 _SPECIALS_ALONE, _NAN_THROUGHOUT = 3, 2
-_MOST_SIZE_TRIALS = 8
-_MOST_FAR_TRIALS = 2
-_FAR = 131
 
 
 @dataclass(frozen=True)
@@ -73,16 +71,23 @@ def trials(
 
     def by_recipe(recipe: Recipe, name: str, special: Collection[int] = (), **flags: Any) -> Trial:
         def draw(number: int) -> Sequence[Any]:
-            return drawer(name, number).by_recipe(recipe, roles=roles, special=special)
+            # An infinite factor gives infinity after a sum and NaN before it, so a sound fold of
+            # a scale or a weight would show a new NaN.
+            factors = landmarks.factors | example.weights
+            source = drawer(name, number)
+            return source.by_recipe(recipe, roles=roles, special=special, factors=factors)
 
-        return Trial(name, kept(name, draw), large=recipe.large, extreme=recipe.extreme, **flags)
+        draw_or_reuse = draw if special else kept(name, draw)
+        return Trial(name, draw_or_reuse, large=recipe.large, extreme=recipe.extreme, **flags)
 
     def aimed(aim: Aim) -> Trial:
         def draw(number: int) -> Sequence[Any]:
-            source = drawer(aim.name, number)
+            source = drawer(LANDMARKS, number)
             return aim.change(source, source.by_recipe(REDRAWN))
 
-        return Trial(aim.name, draw, large=aim.large, new_masks=True, planted=aim.planted)
+        return Trial(
+            aim.name, draw, large=aim.large, new_masks=True, planted=aim.planted, native=aim.native
+        )
 
     def all_nan(position: int) -> Trial:
         """A few NaNs miss a narrow slice, and what a mask hides."""
@@ -105,6 +110,10 @@ def trials(
 
     if GIVEN in wanted:
         yield Trial(GIVEN, given, audit=True)
+    if roles.trusts_floats:  # on a GPU, where a new float could send a kernel out of bounds
+        unbounded = landmarks.truncated - example.domains.keys()
+        example = replace(example, pinned=example.pinned | unbounded)
+        first = Drawer(example, seed)
     floats = [i for i, value in enumerate(example.values) if is_float(value)]
     integers = {i for i, value in enumerate(example.values) if is_integer(value)}
     has_masks = any(example.values[i].dtype == torch.bool for i in integers)
@@ -119,7 +128,8 @@ def trials(
                 audit=recipe is REDRAWN,
                 new_masks=has_masks and recipe.integers != "kept",
             )
-    yield from map(aimed, aims(example, wanted, roles, landmarks))
+    searched = partial(drawer, LANDMARKS, 0)
+    yield from map(aimed, aims(example, wanted, roles, landmarks, subjects, searched))
     if SPECIALS in wanted:
         # One tensor at a time, since a NaN in another could hide a lost one.
         free = [
@@ -131,41 +141,10 @@ def trials(
             yield by_recipe(REDRAWN, f"{SPECIALS} in {where}", group, finite=False)
         yield from map(all_nan, [i for i in activations(example) if i in free][:_NAN_THROUGHOUT])
     if SIZES in wanted and example.sizes:
-        chosen = _assignments(example, example.sizes, new_guards)
-        chosen += _far_assignments(example, example.sizes) if FAR_SIZES in wanted else []
+        chooser = SizeChooser(example, example.sizes, roles)
+        chosen = chooser.nearby(new_guards) + (chooser.far() if FAR_SIZES in wanted else [])
+        for choice in chooser.across_bounds(landmarks):
+            chosen += [] if choice in chosen else [choice]
         for symbol, assignment in chosen:
             name = f"{example.sizes.name(symbol, example.names)} = {assignment[symbol]}"
             yield at_sizes(name, assignment)
-
-
-def _assignments(
-    example: Example, sizes: DynamicSizes, new_guards: Sequence[Any]
-) -> list[tuple[Any, Assignment]]:
-    """Sizes that break a new guard, then a larger one for each symbol, then a smaller one."""
-    bounds = {int(n) for guard in new_guards for n in guard.atoms(sympy.Integer)}
-    hints = [max(map(abs, bounds)) * 2 + 1] if bounds else []
-    hints += [abs(bound) + step for bound in sorted(bounds) for step in (1, -1, 0)]
-    tests: list[Callable[[Any, Assignment], bool]] = [
-        *[lambda _, values: not all(holds(guard, values) for guard in new_guards)] * 2,
-        lambda symbol, values: values[symbol] > sizes.traced[symbol],
-        lambda symbol, values: values[symbol] < sizes.traced[symbol],
-    ]
-    options = {symbol: list(sizes.neighbours(symbol, hints)) for symbol in sizes.symbols}
-    chosen: list[tuple[Any, Assignment]] = []
-    for test in tests:
-        for symbol, candidates in options.items():
-            fitting = (v for v in candidates if test(symbol, v) and (symbol, v) not in chosen)
-            valid = (values for values in fitting if resized(example, values) is not None)
-            chosen += [(symbol, values) for values in islice(valid, 1)]
-    return chosen[:_MOST_SIZE_TRIALS]
-
-
-def _far_assignments(example: Example, sizes: DynamicSizes) -> list[tuple[Any, Assignment]]:
-    """Past one tile of most kernels, and a multiple of none."""
-    far = (
-        (symbol, values)
-        for symbol in sizes.symbols
-        for values in islice(sizes.neighbours(symbol, [_FAR, _FAR + 1, _FAR + 5]), 1)
-        if values[symbol] >= _FAR > sizes.traced[symbol] and resized(example, values) is not None
-    )
-    return list(islice(far, _MOST_FAR_TRIALS))
