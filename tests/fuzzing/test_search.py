@@ -7,7 +7,8 @@ import torch
 import vkpass
 from tests.fuzzing import subjects as s
 from tests.fuzzing.subjects import failures, fuzz_centre, program_of, statements
-from tests.rewriting import add_dead_clone, randn, retarget
+from tests.rewriting import randn, retarget
+from vkpass.fuzzing.probing import harmless_pass
 from vkpass.results import progress
 
 aten = torch.ops.aten
@@ -60,14 +61,10 @@ def test_a_pass_that_fires_on_no_near_miss_has_not_been_searched():
     class OnlyOnTheModel:
         def __call__(self, graph):
             if any("in centre" in (node.stack_trace or "") for node in graph.nodes):
-                add_dead_clone(graph)
+                harmless_pass(graph)
 
     report = fuzz_centre(OnlyOnTheModel(), programs=25)
     assert report.steps[0].verdict == "proved" and report.exit_code == 5
-
-
-def test_seconds_alone_replace_the_default_budget():
-    assert fuzz_centre(add_dead_clone, seconds=1e-3).figures["valid"] == 1
 
 
 def test_a_crash_is_reported_apart_and_hides_no_miscompile():
@@ -110,7 +107,7 @@ packed_only.register_fake(lambda x: x.new_empty(x.shape))
 
 
 def test_a_kernel_that_dies_before_any_pass_is_only_a_warning():
-    report = vkpass.fuzz(lambda x: packed_only(x), [randn(2, 3)], [add_dead_clone], programs=8)
+    report = vkpass.fuzz(lambda x: packed_only(x), [randn(2, 3)], [harmless_pass], programs=8)
     assert report.ok and [finding.kind for finding in report.findings] == ["process-died"]
 
 
@@ -128,15 +125,15 @@ def test_ctrl_c_keeps_what_was_found():
     assert nothing.verdict == "unknown" and "interrupted after 3" in str(nothing)
 
 
-def test_a_fault_that_needs_earlier_programs_is_a_warning():
+def test_a_fault_that_needs_earlier_programs_is_not_ok():
     calls = []
 
     def tires(graph):
         calls.append(1)
-        (retarget(aten.relu.default, aten.abs.default) if len(calls) > 3 else add_dead_clone)(graph)
+        (retarget(aten.relu.default, aten.abs.default) if len(calls) > 3 else harmless_pass)(graph)
 
     report = fuzz_centre(tires, programs=5)
-    assert report.ok and report.figures["unconfirmed"] and "keep state" in str(report)
+    assert report.verdict == "unknown" and report.figures["unconfirmed"]
 
 
 def drop_abs_of_inputs(graph):
@@ -144,7 +141,7 @@ def drop_abs_of_inputs(graph):
         readers = {user.target for user in node.users}
         if node.args[0].op == "placeholder" and readers == {aten.sqrt.default}:
             next(iter(node.users)).args = node.args
-    add_dead_clone(graph)
+    harmless_pass(graph)
 
 
 def test_programs_keep_to_a_declared_domain():
@@ -223,7 +220,7 @@ def test_a_model_without_weights_is_refused():
 def test_a_fault_that_needs_dynamic_sizes_is_a_warning_unless_they_were_asked_for():
     def pins_sizes(graph):
         [int(size) for size in next(iter(graph.nodes)).meta["val"].shape]
-        add_dead_clone(graph)
+        harmless_pass(graph)
 
     model, args = lambda x: x.sin(), [randn(3)]
     report = vkpass.fuzz(model, args, [pins_sizes], programs=40)
@@ -234,6 +231,6 @@ def test_a_fault_that_needs_dynamic_sizes_is_a_warning_unless_they_were_asked_fo
 def test_a_search_does_not_return_every_part_of_a_wide_split():
     def look(graph):
         assert len(graph.output_node().args[0]) < 32
-        add_dead_clone(graph)
+        harmless_pass(graph)
 
     assert vkpass.fuzz(lambda x: x.unbind()[0].sin(), [randn(40, 2)], [look], programs=40).ok

@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import math
 import multiprocessing
 import os
 import signal
@@ -20,11 +21,12 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Generic, Literal, TypeVar
 
 from vkpass.compat.forking import gpu_is_broken, prepare_worker
@@ -34,7 +36,8 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 Start = Literal["fork", "spawn", "inline"]
-"""With "spawn", `work` is pickled. With "inline" it runs in the caller, with no protection."""
+"""With "spawn", `work` is pickled, and the running script is not imported again. With "inline"
+it runs in the caller, with no protection."""
 
 POLL_SECONDS = 0.1
 MAX_GROWTH = 2**30
@@ -65,6 +68,14 @@ class Outcome(Generic[Task, Result]):
     """The position of the task among those given."""
     task: Task
     result: Result | Failure
+
+
+class OutOfTime(Exception):
+    """The caller's time is up."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.seconds = seconds
+        """How long the oldest unfinished task had run."""
 
 
 def fork_is_safe() -> bool:
@@ -118,16 +129,24 @@ class Pool(Generic[Task, Result]):
             self._workers.pop().stop()
 
     def run(
-        self, tasks: Iterable[Task], *, timeout_of: Callable[[Task], float] | None = None
+        self,
+        tasks: Iterable[Task],
+        *,
+        timeout_of: Callable[[Task], float] | None = None,
+        until: float = math.inf,
     ) -> Iterator[Outcome[Task, Result]]:
         """Yield each outcome as it finishes. A task is taken only when a worker is free for it.
 
         Ctrl-C raises `KeyboardInterrupt` in the caller, who keeps what was yielded. Leaving the
-        loop stops the tasks that are still running.
+        loop stops the tasks that are still running. So does `OutOfTime`, which is raised once
+        `time.monotonic` has passed `until`.
         """
         waiting = enumerate(tasks)
         if self.start == "inline":
-            yield from (Outcome(i, task, _attempt(self.work, task)) for i, task in waiting)
+            for index, task in waiting:
+                if time.monotonic() > until:
+                    raise OutOfTime
+                yield Outcome(index, task, _attempt(self.work, task))
             return
         running: dict[_Worker, tuple[int, Task]] = {}
         try:
@@ -138,6 +157,8 @@ class Pool(Generic[Task, Result]):
                     worker.begin(entry[1])
                 if not running:
                     return
+                if (now := time.monotonic()) > until:
+                    raise OutOfTime(max(now - (worker.started or now) for worker in running))
                 wait([worker.pipe for worker in running], POLL_SECONDS)
                 for worker, (_, task) in list(running.items()):
                     timeout = timeout_of(task) if timeout_of else self.timeout
@@ -169,7 +190,7 @@ class _Worker:
         self.process = context.Process(
             target=_serve, args=(pool.work, pool.warm_up, theirs, their_stacks, inherited)
         )
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _script_hidden(pool.start == "spawn"):
             warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
             self.process.start()
         theirs.close()
@@ -238,6 +259,17 @@ class _Worker:
         except OSError:
             return 0
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextmanager
+def _script_hidden(hidden: bool) -> Iterator[None]:
+    """A spawned process would run the user's script again, which seldom expects that."""
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__") if hidden else script
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 def cause_of_death(code: int | None) -> str:

@@ -1,11 +1,12 @@
 """From a program that shows a fault to a reported step: confirm, shrink, and write the test."""
 
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vkpass.checks.workers import Failure
+from vkpass.checks.workers import Failure, OutOfTime
 from vkpass.fuzzing import shrinking
 from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.laboratory import Laboratory
@@ -20,6 +21,7 @@ from vkpass.results.progress import announce
 
 FATAL = (Kind.HANG, Kind.PROCESS_DIED)
 _ATTEMPTS_AT_A_HANG = 6
+_HEADROOM = 4
 
 
 @dataclass
@@ -42,21 +44,22 @@ class Find:
 
 def fatal_fault(job: Job, failure: Failure) -> Fault:
     """A dead process cannot say which of several passes was running."""
-    names = ", ".join(dict.fromkeys(member.name for member in job.passes))
-    return Fault(names, failure.kind, Verdict.CRASHED)
+    return Fault(job.name, failure.kind, Verdict.CRASHED)
 
 
-def confirmed(lab: Laboratory, program: Program, fault: Fault) -> Find | None:
-    evidence = lab.confirm(program)
+def is_long_enough(timeout: float, control_seconds: float, job: Job) -> bool:
+    """Whether to call it a hang, given how long the same work takes with a harmless pass."""
+    return timeout > _HEADROOM * len(job.passes) * control_seconds
+
+
+def confirmed(lab: Laboratory, program: Program, fault: Fault, until: float) -> Find | None:
+    """Only a hang has to show by `until`. Any other finding is worth the short wait."""
+    evidence = lab.confirm(program, until if fault.kind == Kind.HANG else math.inf)
     if isinstance(evidence, Failure):
         return Find(fault, program, evidence) if evidence.kind == fault.kind else None
     if evidence and fault in faults_of(Report.from_dict(evidence.report)):
         return Find(fault, program, evidence)
     return None
-
-
-class _OutOfBudget(Exception):
-    pass
 
 
 class Shrinker:
@@ -74,43 +77,48 @@ class Shrinker:
         self._lab, self._preconditions, self._fault = lab, preconditions, fault
         self._budget = _ATTEMPTS_AT_A_HANG if fault.kind == Kind.HANG else attempts
         self._spent = 0
-        self._deadline = time.monotonic() + (seconds or float("inf"))
+        self._deadline = time.monotonic() + (seconds or math.inf)
         self._trials: tuple[str, ...] = ALL_TRIALS
 
     def smallest(self, program: Program) -> Find | None:
         """The smallest program that is confirmed. `program` must have run."""
         smaller = self._run(program, shrinking.STRUCTURE)
-        find = confirmed(self._lab, smaller, self._fault)
+        try:
+            find = confirmed(self._lab, smaller, self._fault, self._deadline)
+        except OutOfTime:
+            return None
         if find is None or not isinstance(find.evidence, Confirmation):
             return find
         # From here on the given inputs should show the fault, with no help from hard ones.
         witness = find.evidence.witnesses.get(self._fault)
         self._trials = (GIVEN, SIZES)
-        with suppress(_OutOfBudget):
+        with suppress(OutOfTime):
             smaller = self.still_fails(shrinking.with_values(smaller, witness or {})) or smaller
         simpler = self._run(smaller, shrinking.VALUES)
         if simpler is find.program:
             return find
-        return confirmed(self._lab, simpler, self._fault) or find
+        return confirmed(self._lab, simpler, self._fault, math.inf) or find
 
     def _run(self, program: Program, phases: tuple[shrinking.Phase, ...]) -> Program:
-        with suppress(_OutOfBudget):
+        with suppress(OutOfTime):
             for smaller in shrinking.shrink(program, phases, self.still_fails):
                 program = smaller
         return program
 
     def still_fails(self, program: Program) -> Program | None:
         if self._spent >= self._budget or time.monotonic() > self._deadline:
-            raise _OutOfBudget
+            raise OutOfTime
         if not self._preconditions.hold_for(program):
             return None
         announce(f"shrinking: {len(program.calls)} calls", self._spent, self._budget)
         ran = None
         if self._fault.kind in FATAL:  # the process that could tell the values will not live
-            untouched = self._lab.probe(program, Method((GIVEN,), with_passes=False))
+            untouched = self._lab.probe(
+                program, Method((GIVEN,), with_passes=False), self._deadline
+            )
             if isinstance(untouched, Failure) or (ran := untouched.program) is None:
                 return None
-        result = self._lab.probe(program, Method(self._trials))
+        result = self._lab.probe(program, Method(self._trials), self._deadline)
         self._spent += isinstance(result, Failure) or result.program is not None
         if isinstance(result, Failure):
             return ran if result.kind == self._fault.kind else None

@@ -7,26 +7,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vkpass.capture.calling import name_of, resolve_passes
-from vkpass.capture.invocation import Invocation
-from vkpass.checks.verify import verify
-from vkpass.checks.workers import Failure
-from vkpass.compat.forking import NO_AUTOGRAD_AFTER_FORK
+from vkpass.capture.calling import resolve_passes
 from vkpass.differ import Count
-from vkpass.fuzzing import laboratory
-from vkpass.fuzzing.finds import attach, fatal_fault
+from vkpass.fuzzing.baseline import verify_the_model
+from vkpass.fuzzing.finds import attach
 from vkpass.fuzzing.job import Job
+from vkpass.fuzzing.laboratory import DEFAULT_TIMEOUT, Laboratory
 from vkpass.fuzzing.origins import programs_of
+from vkpass.fuzzing.placement import on_the_cpu
 from vkpass.fuzzing.reproducers import checked_folder
-from vkpass.fuzzing.search import Budget, Results, Search
+from vkpass.fuzzing.search import GRACE, Budget, Results, Search
 from vkpass.ops.declarations import Declarations, Domain, InputName
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
-from vkpass.results.progress import INTERRUPTION, announce
+from vkpass.results.progress import INTERRUPTION
 
 DEFAULT_PROGRAMS = 300
 _LARGEST_MODEL = 1 << 25
 _ENOUGH = 20
-"""A pass that fires on none of this many near misses has not been searched."""
+"""Fewer near misses are no search, nor are this many on which a pass never fires."""
 
 
 class _Default(int):
@@ -41,7 +39,7 @@ def fuzz(
     programs: int | None = _Default(DEFAULT_PROGRAMS),
     seconds: float | None = None,
     jobs: int = 1,
-    timeout: float = laboratory.DEFAULT_TIMEOUT,
+    timeout: float = DEFAULT_TIMEOUT,
     keep_going: bool = False,
     reproducers: str | os.PathLike[str] | None = None,
     kwargs: Mapping[str, Any] | None = None,
@@ -73,17 +71,22 @@ def fuzz(
     options: dict[str, Any] = {"kwargs": kwargs, "expect": expect, "seed": seed}
     options |= {"stage": stage, "dynamic": dynamic, "backward": backward, "exact": exact}
     options |= {"allow_unchanged": allow_unchanged, **vars(declarations)}
-    report, results = _verify_the_model(job, args, options, timeout), Results()
-    died = [f for f in report.findings if f.kind in (Kind.HANG, Kind.PROCESS_DIED)]
+    baseline = verify_the_model(job, args, options, timeout, budget.deadline + GRACE)
+    report, placement, results = baseline.report, baseline.placement, Results()
+    report.check = "fuzz"
     try:
-        if originals := [] if died else programs_of(job, args, kwargs, largest=_LARGEST_MODEL):
-            with laboratory.Laboratory(job, originals[0], jobs=jobs, timeout=timeout) as lab:
+        originals = programs_of(job, args, kwargs, largest=_LARGEST_MODEL) if placement else []
+        if baseline.moved_to_the_cpu:
+            originals = list(map(on_the_cpu, originals))
+        if placement and originals:
+            with Laboratory(placement, originals[0], jobs=jobs, timeout=timeout) as lab:
                 Search(job, lab, budget, results).run(originals)
     except KeyboardInterrupt:
         message = f"the search was interrupted after {results.figures['valid']} programs"
         report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
         report.options.update(INTERRUPTION)
     _add_results(report, results, job, folder)
+    _check_enough_was_compared(report, results, budget)
     return report
 
 
@@ -103,40 +106,13 @@ def _checked_budget(
     return Budget(programs, time.monotonic() + (seconds or math.inf), keep_going)
 
 
-def _verify_the_model(job: Job, args: Any, options: dict[str, Any], timeout: float) -> Report:
-    """In a worker, as every run of a pass is. This also checks the options."""
-    start = laboratory.start_method(job, Invocation(job.model, args, options["kwargs"]).tensors)
-    announce("verifying the model")
-    laboratory.warm_up(job.stage)
-
-    def attempt(passes: Any, **changes: Any) -> Any:
-        def work() -> Any:
-            try:
-                return verify(job.model, args, passes, **(options | changes)).to_dict()
-            except UsageError as error:
-                return str(error)
-
-        outcome = laboratory.in_fresh_process(work, start, timeout)
-        if isinstance(outcome, str) and NO_AUTOGRAD_AFTER_FORK in outcome:
-            # The model calls autograd itself. Its programs are flat, and will not.
-            return laboratory.in_fresh_process(work, "inline", timeout)
-        return outcome
-
-    outcome = attempt(job.passes)
-    if isinstance(outcome, str):
-        raise UsageError(outcome)
-    if not isinstance(outcome, Failure):
-        report = Report.from_dict(outcome)
-    else:
-        report = Report("", name_of(job.model), options={"stage": job.stage}, seed=job.seed)
-        blameless = {"allow_unchanged": True, "expect": ()}
-        if outcome.kind == Kind.INTERNAL or isinstance(attempt([id], **blameless), Failure):
-            report.findings.append(outcome.finding())
-        else:
-            name = fatal_fault(job, outcome).step
-            report.steps.append(Step(name, Verdict.CRASHED, [outcome.finding()]))
-    report.check = "fuzz"
-    return report
+def _check_enough_was_compared(report: Report, results: Results, budget: Budget) -> None:
+    reached = budget.programs is not None and results.figures["valid"] >= budget.programs
+    if report.ok and not reached and results.near_misses < _ENOUGH:
+        timed_out = time.monotonic() >= budget.deadline
+        cause = "raise seconds" if timed_out else "too few valid programs lie near this model"
+        message = f"the search compared only {results.near_misses} nearby programs; {cause}"
+        report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
 
 
 def _add_results(report: Report, results: Results, job: Job, folder: Path | None) -> None:
@@ -162,6 +138,6 @@ def _add_results(report: Report, results: Results, job: Job, folder: Path | None
         if name in fired_on_the_model and name not in searched and not results.finds:
             message = f"{name} fired on the model, but was judged on no program near it"
             report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
-    report.findings += results.warnings.values()
+    report.findings += results.findings.values()
     report.notes += dict.fromkeys(results.notes)
     report.figures = dict(results.figures)

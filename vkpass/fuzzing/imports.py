@@ -76,7 +76,7 @@ class Imports:
 
     def _global(self, value: Any) -> str | None:
         home = sys.modules.get(getattr(value, "__module__", None) or "")
-        own = (m for m in list(sys.modules.values()) if _is_users_module(m))
+        own = (m for m in list(sys.modules.values()) if is_users_module(m))
         for module in filter(None, (home, *self._homes, *own)):
             for name, held in list(vars(module).items()):
                 if held is value and (local := self.name_from(module, name)):
@@ -107,6 +107,6 @@ class Imports:
         return f"{name}({', '.join(f'{a}{b}' for a, b in zip(labels, parts, strict=True))})"
 
 
-def _is_users_module(module: Any) -> bool:
+def is_users_module(module: Any) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(file, str) and not file.startswith(_INSTALLED)

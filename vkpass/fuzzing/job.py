@@ -32,6 +32,11 @@ class Job:
     draws: DrawCache = field(default_factory=DrawCache, compare=False, repr=False)
     traces: Traces = field(default_factory=dict, compare=False, repr=False)
 
+    @property
+    def name(self) -> str:
+        """For a finding that cannot be traced to one of several passes."""
+        return ", ".join(dict.fromkeys(member.name for member in self.passes))
+
     def options_for(self, program: Program) -> dict[str, Any]:
         """The keywords of `verify`, with the declarations moved to the program's own inputs."""
         inputs = program.inputs.items()

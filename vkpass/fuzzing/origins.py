@@ -13,7 +13,7 @@ from vkpass.fuzzing.drafts import carved
 from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.transcribing import transcribe
-from vkpass.numeric.subjects import random_state_kept
+from vkpass.numeric.seeds import random_state_kept
 from vkpass.results import UsageError
 
 SMALL = 24

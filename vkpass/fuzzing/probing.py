@@ -1,5 +1,6 @@
 """The work on one program: run it, take it to the stage, run the passes, and judge them."""
 
+import math
 import operator
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
+from vkpass.capture.calling import resolve_passes
 from vkpass.capture.tensors import by_storage, same_bits
 from vkpass.checks.trace import captured
 from vkpass.checks.verify import judge_capture, verify
@@ -42,10 +44,13 @@ class Method:
 
     trials: Collection[str] = ALL_TRIALS
     with_passes: bool = True
+    """Without them, a harmless pass is judged, which shows what the program itself causes."""
     proofs: bool = True
     """Try the prover, which can spare trials."""
     abridged: bool = False
     """Try the abridged AOTAutograd first. Only a clean result of it stands."""
+    most_elements: float = math.inf
+    """A program with a larger tensor is not valid."""
 
 
 @dataclass
@@ -57,7 +62,8 @@ class Probe:
     """The steps that fired and got a verdict."""
     proved: bool = False
     """Some step was."""
-    undecided: bool = False
+    undecided: str | None = None
+    """Why some step got the verdict `unknown`."""
     faults: list[Fault] = field(default_factory=list)
     reached: set[Any] = field(default_factory=set)
     """The lines of the passes, and the ops that they added and removed."""
@@ -65,6 +71,7 @@ class Probe:
     """The abridged AOTAutograd gave this result."""
     graphs: int = 0
     """A hash of the graphs before and after each pass."""
+    seconds: float = 0.0
 
 
 @dataclass
@@ -89,7 +96,7 @@ def faults_of(report: Report) -> dict[Fault, tuple[Step, Any]]:
 def probe(job: Job, program: Program, method: Method) -> Probe:
     """The quick judgement, which guides the search and the shrinker, and is never reported."""
     try:
-        program = run(program, job.declarations)
+        program = run(program, job.declarations, method.most_elements)
         if program.changes and not program.reads_an_input:
             raise Invalid("no call that reads an input is left")
     except Invalid as error:
@@ -104,19 +111,26 @@ def probe(job: Job, program: Program, method: Method) -> Probe:
 
 def _probe(job: Job, program: Program, method: Method) -> Probe:
     lines: set[Line] = set()
-    passes = [TracedPass.of(member, lines) for member in job.passes if method.with_passes]
+    members = job.passes if method.with_passes else resolve_passes([harmless_pass])
+    passes = [TracedPass.of(member, lines) for member in members]
     try:
         report = _judged(job, program, passes, method)
     except (UsageError, Undecidable) as error:
         return Probe(why_invalid=str(error))
     if reasons := [finding.message for finding in report.findings if finding.verdict]:
-        return Probe(why_invalid=reasons[0])
-    result = Probe(faults=list(faults_of(report)), reached=set(lines))
+        control = replace(method, with_passes=False)
+        if not (method.with_passes and _probe(job, program, control).program):
+            return Probe(why_invalid=reasons[0])
+        _charge_the_passes(job, report)
+    undecided = (f for step in report.steps for f in step.findings if f.verdict == Verdict.UNKNOWN)
+    why = next((finding.message for finding in undecided), None)
+    if not method.with_passes:
+        return Probe(program, undecided=why)
+    result = Probe(faults=list(faults_of(report)), reached=set(lines), undecided=why)
     result.graphs = hash(tuple(_outline(m) for s in report.steps for m in (s.before, s.after) if m))
     touched = set()
     for step in report.steps:
         result.proved |= step.verdict == Verdict.PROVED
-        result.undecided |= step.verdict == Verdict.UNKNOWN
         if step.verdict not in (Verdict.UNCHANGED, Verdict.UNKNOWN):
             result.judged.append(step.name)
         if step.diff:
@@ -125,6 +139,14 @@ def _probe(job: Job, program: Program, method: Method) -> Probe:
     calls = [replace(c, touched=c.touched or at in touched) for at, c in enumerate(program.calls)]
     result.program = replace(program, calls=tuple(calls))
     return result
+
+
+def _charge_the_passes(job: Job, report: Report) -> None:
+    """Make a step of the findings about the whole program, which it has only with the passes."""
+    if findings := [finding for finding in report.findings if finding.verdict]:
+        report.steps.append(Step(job.name, Verdict.TESTED))
+        report.steps[-1].add(*findings)
+        report.findings = [finding for finding in report.findings if not finding.verdict]
 
 
 def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Report:
@@ -176,13 +198,12 @@ def confirm(job: Job, program: Program) -> Confirmation | None:
     function, options = function_of(program), job.options_for(program)
     try:
         # An op that keeps state can make a graph differ from its own copy.
-        if not verify(function, program.tensors, [add_dead_node], **options).verdict.clean:
+        if not verify(function, program.tensors, [harmless_pass], **options).verdict.clean:
             return None
         report = verify(function, program.tensors, job.passes, allow_unchanged=True, **options)
     except (UsageError, Undecidable):
         return None
-    if any(finding.verdict for finding in report.findings):
-        return None
+    _charge_the_passes(job, report)
     return confirmation_of(report)
 
 
@@ -195,25 +216,29 @@ def confirmation_of(report: Report) -> Confirmation:
     return Confirmation(report.to_dict(), witnesses)
 
 
-def add_dead_node(graph: Graph) -> None:
-    with graph.inserting_before(graph.output_node()):
-        graph.call_function(operator.add, (0, 0))
+def harmless_pass(graph: Graph) -> None:
+    """Return `[x][0]` for the first output `x`. That is a live change, so it gets judged."""
+    output = graph.output_node()
+    for node in output.all_input_nodes[:1]:
+        with graph.inserting_before(output):
+            same = graph.call_function(operator.getitem, ([node], 0))
+        same.meta.update(node.meta)
+        output.replace_input_with(node, same)
 
 
 class Canary:
     """Notices that a program has changed state which the user's ops keep between calls."""
 
-    def __init__(self, job: Job, original: Program | None) -> None:
-        self._job = job
+    def __init__(self, original: Program | None) -> None:
         self._original = original if original and any(map(is_opaque, original.calls)) else None
         self._first: list[Any] | None = None
 
-    def is_well(self) -> bool:
+    def is_well(self, job: Job) -> bool:
         """Running the original also puts back whatever state that writes."""
         if self._original is None:
             return True
         try:
-            values = run(self._original, self._job.declarations).values
+            values = run(self._original, job.declarations).values
             now = [values.get(name) for name in self._original.outputs]
         except Invalid:
             now = []

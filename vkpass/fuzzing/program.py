@@ -2,10 +2,10 @@
 
 import keyword
 import re
-import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -101,16 +101,18 @@ def refs_in(value: Any) -> Iterator[Ref]:
 
 
 def map_refs(value: Any, function: Callable[[Ref], Any]) -> Any:
-    if isinstance(value, Ref):
-        return function(value)
+    return map_leaves(value, lambda leaf: function(leaf) if isinstance(leaf, Ref) else leaf)
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
-        items = [map_refs(item, function) for item in value]
+        items = [map_leaves(item, function) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
-        return {key: map_refs(item, function) for key, item in value.items()}
+        return {key: map_leaves(item, function) for key, item in value.items()}
     if isinstance(value, slice):
-        return slice(*map_refs((value.start, value.stop, value.step), function))
-    return value
+        return slice(*map_leaves((value.start, value.stop, value.step), function))
+    return function(value)
 
 
 def unused_name(wanted: str, taken: Container[str]) -> str:
@@ -129,7 +131,7 @@ def callee(op: str) -> Any:
     if op.startswith("."):
         return lambda subject, *args, **kwargs: getattr(subject, op[1:])(*args, **kwargs)
     root, _, path = op.partition(":" if ":" in op else ".")
-    start = torch.ops.aten if root == "aten" else sys.modules[root]
+    start = torch.ops.aten if root == "aten" else import_module(root)
     return reduce(getattr, path.split("."), start)
 
 

@@ -1,5 +1,7 @@
 """Running a program eagerly, call by call, and dropping what a change has cut off."""
 
+import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -7,14 +9,15 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.capture.tensors import copy_values, is_plain
-from vkpass.compat.core import has_internal_overlap
+from vkpass.capture.tensors import copy_values, is_plain, tensors_in
+from vkpass.compat.core import has_internal_overlap, pytree
 from vkpass.fuzzing.program import Call, Program, callee, is_kernel, map_refs, unused_name
-from vkpass.fuzzing.slots import written_by
-from vkpass.numeric.conditions import Conditions, Outcome
-from vkpass.numeric.guarded import seed_generators
+from vkpass.fuzzing.slots import is_opaque, written_by
+from vkpass.numeric.conditions import Conditions
+from vkpass.numeric.interpreter import Observer
 from vkpass.numeric.machine import Machine
-from vkpass.numeric.subjects import fresh_copies, random_state_kept
+from vkpass.numeric.seeds import random_state_kept
+from vkpass.numeric.subjects import Subject
 from vkpass.ops.declarations import Declarations
 from vkpass.results import brief
 
@@ -29,21 +32,35 @@ class Invalid(Exception):
     """A program that says nothing about a pass."""
 
 
-def run(program: Program, declarations: Declarations) -> Program:
+def run(program: Program, declarations: Declarations, most_elements: float = math.inf) -> Program:
     """The program with its `values`.
 
     A change often breaks a later call, for example by a new shape. Such a call is dropped, and
-    its operands are returned in its place. If the call is one that matters, raises `Invalid`.
+    its operands are returned in its place. If the call is one that matters, or a tensor would
+    have over `most_elements`, raises `Invalid`.
     """
-    live = dict(zip(program.inputs, fresh_copies(program.tensors), strict=True))
-    values: dict[str, Any] = dict(zip(program.inputs, program.tensors, strict=True))
-    machine = Machine(Conditions(), Outcome(list(live.values())), declarations, {})
-    calls, outputs = [], list(program.outputs)
+    _check_sizes(program.tensors, most_elements)
+    subject = _ProgramSubject(program, declarations, most_elements)
     with torch.no_grad(), random_state_kept(), kernels.cpu_triton():
-        seed_generators(0)
+        if error := subject.run(program.tensors, Conditions()).error:
+            raise error
+    return subject.as_it_ran
+
+
+class _ProgramSubject(Subject):
+    def __init__(self, program: Program, declarations: Declarations, most_elements: float) -> None:
+        super().__init__(declarations)
+        self._program = self.as_it_ran = program
+        self._most_elements = most_elements
+
+    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+        program = self._program
+        live = dict(zip(program.inputs, machine.outcome.inputs, strict=False))
+        values: dict[str, Any] = dict(zip(program.inputs, program.tensors, strict=True))
+        calls, outputs = [], list(program.outputs)
         for call in program.calls:
             try:
-                call, result = _execute(call, live, machine)
+                call, result = _execute(call, live, machine, self._most_elements)
             except Exception as error:
                 if call.touched or call.edited:
                     raise Invalid(f"{call.op} raised {brief(error)}") from error
@@ -53,17 +70,19 @@ def run(program: Program, declarations: Declarations) -> Program:
             if call.unpacks:
                 call = _fitted(call, len(result), {*program.names, *live})
             calls.append(replace(call, edited=False))
-            for name, value in zip(
-                call.results, result if call.unpacks else [result], strict=False
-            ):
+            results = result if call.unpacks else [result]
+            for name, value in zip(call.results, results, strict=False):
                 live[name] = value
                 plain = is_plain(value)
                 values[name] = copy_values([value.detach()])[0] if plain else _if_number(value)
-    outputs = [name for name in outputs if live.get(name) is not None]
-    return replace(program, calls=tuple(calls), outputs=tuple(outputs), values=values)
+        outputs = [name for name in outputs if live.get(name) is not None]
+        self.as_it_ran = replace(program, calls=tuple(calls), outputs=tuple(outputs), values=values)
+        return {name: live[name] for name in outputs}
 
 
-def _execute(call: Call, live: dict[str, Any], machine: Machine) -> tuple[Call, Any]:
+def _execute(
+    call: Call, live: dict[str, Any], machine: Machine, most_elements: float
+) -> tuple[Call, Any]:
     args, kwargs = map_refs((call.args, call.kwargs), lambda ref: live[ref.name])
     targets = [live[name] for name in written_by(call)]
     if any(is_plain(target) and has_internal_overlap(target) for target in targets):
@@ -71,16 +90,43 @@ def _execute(call: Call, live: dict[str, Any], machine: Machine) -> tuple[Call, 
     function = callee(call.op)
     if is_kernel(call.op):
         function, args = function[args[0]], args[1:]
+    if _outer_product((args, kwargs)) > most_elements and not is_opaque(call):
+        _check_sizes(_without_data(function, args, kwargs), most_elements)
     try:
         with machine:
             result = function(*args, **kwargs)
     except RuntimeError:
         if call.op not in _WITH_A_COPY:
             raise
-        return _execute(replace(call, op=_WITH_A_COPY[call.op]), live, machine)
+        return _execute(replace(call, op=_WITH_A_COPY[call.op]), live, machine, most_elements)
     if call.unpacks and not isinstance(result, list | tuple):
         raise Invalid("one result in place of several")
+    _check_sizes(result, most_elements)
     return call, result
+
+
+def _outer_product(arguments: Any) -> int:
+    """A cheap bound on the elements of a result, as broadcasting multiplies sizes."""
+    leaves = (v.numel() if isinstance(v, Tensor) else v for v in pytree.tree_leaves(arguments))
+    return math.prod(size for size in leaves if type(size) is int and size > 1)
+
+
+def _without_data(function: Any, args: Any, kwargs: Any) -> Any:
+    """The result on the meta device, or None if that cannot tell."""
+    kinds = Tensor, torch.device
+    with suppress(Exception), torch.device("meta"):
+        args, kwargs = pytree.tree_map_only(kinds, _on_meta, (args, kwargs))
+        return function(*args, **kwargs)
+    return None
+
+
+def _on_meta(value: Tensor | torch.device) -> Any:
+    return value.to("meta") if isinstance(value, Tensor) else torch.device("meta")
+
+
+def _check_sizes(tensors: Any, most_elements: float) -> None:
+    if any(tensor.numel() > most_elements for tensor in tensors_in(tensors)):
+        raise Invalid("a tensor is far larger than any of the model's")
 
 
 def _fitted(call: Call, count: int, taken: set[str]) -> Call:

@@ -46,7 +46,7 @@ def shrink(program: Program, phases: tuple[Phase, ...], still_fails: Test) -> It
 
 
 def _safely(phase: Phase, program: Program) -> Iterator[Program]:
-    with suppress(RuntimeError):  # torch has few ops for some dtypes
+    with suppress(RuntimeError, ValueError):  # torch has few ops for some dtypes
         yield from phase(program)
 
 

@@ -1,9 +1,19 @@
 """Inputs for changed programs. They stay close to the user's values, which are valid."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+MOST_ELEMENTS = 1 << 22
+MOST_GROWTH = 4
+"""A changed tensor may have `MOST_ELEMENTS`, or this many times those of the user's."""
+
+
+def _check_growth(tensor: Tensor, shape: Sequence[int]) -> None:
+    if math.prod(shape) > max(MOST_ELEMENTS, MOST_GROWTH * tensor.numel()):
+        raise ValueError(f"a tensor of shape {list(shape)} is too large to try")
 
 
 def dressed(data: Tensor, like: Tensor) -> Tensor:
@@ -20,6 +30,7 @@ def packed(tensor: Tensor) -> Tensor:
 
 def refitted(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """The same values, cropped or repeated to fill `shape`."""
+    _check_growth(tensor, shape)
     data = tensor.detach()
     if not data.numel():
         return data.new_zeros(tuple(shape))
@@ -60,6 +71,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def similar(tensor: Tensor, shape: Sequence[int] | None = None, seed: int = 0) -> Tensor:
     """Other floats, which are positive if all of `tensor` is. Integers may be indices, and stay."""
     shape = tensor.shape if shape is None else shape
+    _check_growth(tensor, shape)
     if not tensor.is_floating_point():
         return refitted(tensor, shape)
     generator = torch.Generator().manual_seed(seed)

@@ -15,16 +15,17 @@ from vkpass.capture.tensors import is_plain, whole_storage
 from vkpass.compat.core import storage_id
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+class TensorPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, device: str | None = None) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._device = device
         self._storages: dict[int, _Storage] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.memory_format | torch.layout):
             return _named, (str(value).removeprefix("torch."),)
         if isinstance(value, _Storage):
-            return _flat, (value.flat.cpu().numpy().tobytes(), value.flat.device)
+            return _flat, (value.flat.cpu().numpy().tobytes(), self._device or value.flat.device)
         if not is_plain(value):
             return NotImplemented
         value, kind, gradient = value.detach().resolve_conj(), type(value), value.requires_grad
@@ -42,7 +43,7 @@ def _named(name: str) -> Any:
     return getattr(torch, name)
 
 
-def _flat(data: bytes, device: torch.device) -> Tensor:
+def _flat(data: bytes, device: torch.device | str) -> Tensor:
     if not data:
         return torch.empty(0, dtype=torch.uint8, device=device)
     return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device, copy=True)
@@ -53,9 +54,10 @@ def _tensor(flat: Tensor, dtype: Any, layout: Any, is_parameter: bool, gradient:
     return torch.nn.Parameter(data, gradient) if is_parameter else data.requires_grad_(gradient)
 
 
-def pack(value: Any) -> bytes:
+def pack(value: Any, device: str | None = None) -> bytes:
+    """With `device`, that is where its tensors will be unpacked."""
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
+    TensorPickler(buffer, device).dump(value)
     return buffer.getvalue()
 
 

@@ -12,6 +12,7 @@ from vkpass.fuzzing.finds import Find, Shrinker, attach
 from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.laboratory import DEFAULT_TIMEOUT, Laboratory
 from vkpass.fuzzing.origins import programs_of
+from vkpass.fuzzing.placement import places_to_shrink
 from vkpass.fuzzing.preconditions import Preconditions
 from vkpass.fuzzing.probing import Fault, Probe, faults_of
 from vkpass.fuzzing.program import Program
@@ -94,12 +95,12 @@ def _shrink_findings(
 
 
 def _smallest(job: Job, program: Program, fault: Fault, *, thorough: bool) -> Find | None:
-    with Laboratory(job, program, jobs=1, timeout=DEFAULT_TIMEOUT) as lab:
-        first = lab.probe(program)
-        if not isinstance(first, Probe) or first.program is None or fault not in first.faults:
-            return None
-        attempts, seconds = (_ATTEMPTS_FOR_A_FILE, None) if thorough else (_ATTEMPTS, _SECONDS)
-        shrinker = Shrinker(
-            lab, Preconditions([program]), fault, attempts=attempts, seconds=seconds
-        )
-        return shrinker.smallest(first.program)
+    attempts, seconds = (_ATTEMPTS_FOR_A_FILE, None) if thorough else (_ATTEMPTS, _SECONDS)
+    for placement, placed in places_to_shrink(job, program, may_spawn=thorough):
+        with Laboratory(placement, placed, jobs=1, timeout=DEFAULT_TIMEOUT) as lab:
+            first = lab.probe(placed)
+            if isinstance(first, Probe) and first.program and fault in first.faults:
+                preconditions = Preconditions([placed])
+                shrinker = Shrinker(lab, preconditions, fault, attempts=attempts, seconds=seconds)
+                return shrinker.smallest(first.program)
+    return None

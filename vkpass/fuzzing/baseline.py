@@ -1,0 +1,160 @@
+"""The first part of a search: verify the model itself, and settle where the rest will run."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vkpass.capture.calling import name_of
+from vkpass.capture.invocation import Invocation
+from vkpass.checks.trace import captured
+from vkpass.checks.verify import verify
+from vkpass.checks.workers import Failure, OutOfTime
+from vkpass.compat.forking import NO_AUTOGRAD_AFTER_FORK
+from vkpass.fuzzing import placement
+from vkpass.fuzzing.finds import FATAL, fatal_fault, is_long_enough
+from vkpass.fuzzing.job import Job
+from vkpass.fuzzing.placement import Placement, Work
+from vkpass.fuzzing.portable import NotPortable
+from vkpass.fuzzing.probing import harmless_pass
+from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
+from vkpass.results.progress import announce
+
+_NOT_PORTABLE = "the model and the passes cannot be rebuilt in a new process ({why})"
+_ONLY_ON_THE_CPU = (
+    "{cause}, so the search ran on copies on the CPU, which clears nothing on the GPU; define them "
+    "at the top level of a module that can be imported, or search with CPU tensors"
+)
+_NOT_CONTAINED = "{cause}, so the search ran in this process, with no timeout"
+
+
+@dataclass
+class Baseline:
+    report: Report
+    placement: Placement | None
+    """None if there is to be no search."""
+    moved_to_the_cpu: bool = False
+
+
+def verify_the_model(
+    job: Job, args: Sequence[Any], options: dict[str, Any], timeout: float, until: float
+) -> Baseline:
+    """`options` are those of `verify`, and this checks them."""
+    on_a_gpu = placement.uses_a_gpu(Invocation(job.model, args, options["kwargs"]).tensors)
+    announce("verifying the model")
+    model = _Model(job, args, options, timeout, until)
+    try:
+        if on_a_gpu or not placement.can_fork(job):
+            return _in_a_spawned_worker(model, on_a_gpu)
+        placement.warm_up(job.stage)
+        forked = Placement(job, "fork")
+        return model.baseline(forked, model.verified(forked))
+    except OutOfTime:
+        message = "the time ran out while the model itself was being verified; raise seconds"
+        return Baseline(model.unverified(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)), None)
+
+
+def _in_a_spawned_worker(model: "_Model", on_a_gpu: bool) -> Baseline:
+    """A worker imports the user's code again, so its copy has to act as the original does."""
+    here, report = Placement(model.job, "inline"), None
+    try:
+        spawned = Placement(model.job, "spawn")
+        copy = model.verified(spawned)
+        if isinstance(copy, Failure) and copy.kind in FATAL:
+            return model.baseline(spawned, copy)
+        if isinstance(copy, Failure):
+            raise NotPortable(copy.message)
+        report = model.verified(here)
+        if isinstance(report, Report) and _rewrites(report) != _rewrites(copy):
+            raise NotPortable("there the passes act differently")
+        return model.baseline(spawned, report)
+    except NotPortable as error:
+        cause = _NOT_PORTABLE.format(why=error)
+    baseline = model.baseline(Placement.for_the_cpu(model.job), report or model.verified(here))
+    if on_a_gpu:
+        message = _ONLY_ON_THE_CPU.format(cause=cause)
+        baseline.report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+    else:
+        baseline.report.notes.append(_NOT_CONTAINED.format(cause=cause))
+    return replace(baseline, moved_to_the_cpu=on_a_gpu)
+
+
+def _rewrites(report: Report) -> list[Any]:
+    return [(step.name, step.verdict, step.diff and step.diff.delta) for step in report.steps]
+
+
+@dataclass
+class _Model:
+    job: Job
+    args: Sequence[Any]
+    options: dict[str, Any]
+    timeout: float
+    until: float
+
+    def verified(self, where: Placement) -> Report | Failure:
+        # One copy is made of all three, since they may share tensors.
+        job, args, options = self.job, self.args, self.options
+
+        def work(*_: Any) -> Any:
+            try:
+                return verify(job.model, args, job.passes, **options).to_dict()
+            except UsageError as error:
+                return str(error)
+
+        outcome = self._attempt(where, work)
+        if isinstance(outcome, str) and where.start == "spawn":  # this process may not share it
+            return Failure(Kind.INTERNAL, outcome)
+        if isinstance(outcome, str) and NO_AUTOGRAD_AFTER_FORK in outcome and where.start == "fork":
+            # The model calls autograd itself. Its programs are flat, and will not.
+            return self.verified(Placement(job, "inline"))
+        if isinstance(outcome, str):
+            raise UsageError(outcome)
+        return outcome if isinstance(outcome, Failure) else Report.from_dict(outcome)
+
+    def baseline(self, where: Placement, outcome: Report | Failure) -> Baseline:
+        if isinstance(outcome, Report):
+            return Baseline(outcome, where)
+        if outcome.kind == Kind.INTERNAL:
+            return Baseline(self.unverified(outcome.finding()), where)
+        if self._passes_caused(where, outcome):
+            report, name = self.unverified(), fatal_fault(self.job, outcome).step
+            report.steps.append(Step(name, Verdict.CRASHED, [outcome.finding()]))
+            return Baseline(report, where)
+        finding = outcome.finding()
+        if outcome.kind == Kind.HANG:
+            message = f"verifying the model {outcome.message}; raise timeout, or use a smaller one"
+            finding = Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN, detail=finding.detail)
+        return Baseline(self.unverified(finding), None)
+
+    def unverified(self, *findings: Finding) -> Report:
+        job, options = self.job, {"stage": self.job.stage}
+        return Report("", name_of(job.model), findings=[*findings], options=options, seed=job.seed)
+
+    def _passes_caused(self, where: Placement, failure: Failure) -> bool:
+        """Judging a large model takes long, so a hang counts only if it shows with no judging."""
+        job, args, options = self.job, self.args, self.options
+        tracing = {name: options[name] for name in ("kwargs", "stage", "dynamic", "backward")}
+
+        def seconds_with(passes: Any) -> Work:
+            def work(*_: Any) -> float:
+                started = time.monotonic()
+                if failure.kind == Kind.HANG:
+                    with captured(
+                        job.model, args, passes, declarations=job.declarations, **tracing
+                    ):
+                        pass
+                else:
+                    verify(job.model, args, passes, **options | {"allow_unchanged": True})
+                return time.monotonic() - started
+
+            return work
+
+        control = self._attempt(where, seconds_with([harmless_pass]))
+        if isinstance(control, Failure) or failure.kind != Kind.HANG:
+            return not isinstance(control, Failure)
+        return is_long_enough(self.timeout, control, job) and isinstance(
+            self._attempt(where, seconds_with(job.passes)), Failure
+        )
+
+    def _attempt(self, where: Placement, work: Work) -> Any:
+        return where.once(work, timeout=self.timeout, until=self.until, muted=False)
