@@ -53,6 +53,23 @@ def test_compare_names_the_config_and_leaves_the_cache_alone(device):
     assert sound.kernel.cache == faulty.kernel.cache == {}
 
 
+@pytest.mark.parametrize(("blocks", "verdict"), [((64, 128), "tested"), ((64, 32), "refuted")])
+def test_a_launcher_may_read_and_keep_the_best_config(blocks, verdict):
+    kernel, kept = tuned(double_kernel, *blocks), {}
+
+    def double(x):
+        out = torch.zeros_like(x)
+        if kept:
+            kernel.fn[(1,)](out, x, 64, **kept)
+        else:
+            kernel[(1,)](out, x, 64)
+            kept.update({} if kernel.best_config.pre_hook else kernel.best_config.all_kwargs())
+        return out
+
+    assert vkpass.compare(twice, double, (torch.randn(64),)).verdict == verdict
+    assert not kept and not hasattr(kernel, "best_config")
+
+
 def swapping_in(function):
     """A pass that puts the graph of `function` in place of a multiplication."""
 

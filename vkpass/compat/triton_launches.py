@@ -1,8 +1,7 @@
 """The patches that route every Triton launch: into a graph, or to a function that runs it."""
 
-import copy
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, wraps
@@ -14,13 +13,13 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from vkpass.compat import patched, private
 from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, FakeTensor
 from vkpass.compat.triton_nodes import (
-    frozen,
     gpu_target,
     jit_function,
     omitted_defaults,
     raw_triton_launch,
     writes_known_to_torch,
 )
+from vkpass.compat.triton_tuning import best_configs_kept, publish, run_tuned
 from vkpass.results import Undecidable
 
 _wrap = private("torch._higher_order_ops.triton_kernel_wrap")
@@ -79,64 +78,12 @@ Runner = Callable[[KernelCall, Callable[[], Any]], Any]
 """Runs a call. Its second argument launches the real kernel."""
 
 
-@dataclass(frozen=True)
-class TunedLaunch:
-    """A launch whose autotuner has several configs."""
-
-    tuner: Any
-    configs: list[Any]
-    """Those that the tuner's pruning leaves for these arguments."""
-    interpreted: bool
-
-    @property
-    def kernel(self) -> Any:
-        """Unlike the tuner, which torch may rebuild, this is the same in a graph and outside it."""
-        return jit_function(self.tuner)
-
-    def distinct_configs(self) -> list[Any]:
-        """Leave out configs that differ from an earlier one only in what the interpreter ignores.
-
-        That is `num_warps`, `num_stages` and the like, unless a heuristic or a hook can read them.
-        """
-        if not self.interpreted or self.tuner.fn is not self.kernel:
-            return self.configs
-        distinct: dict[Any, Any] = {}
-        for config in self.configs:
-            seen = {k: v for k, v in config.all_kwargs().items() if k in self.kernel.arg_names}
-            distinct.setdefault(id(config) if config.pre_hook else frozen(seen), config)
-        return list(distinct.values())
-
-    def describe(self, config: Any) -> str:
-        options = config.all_kwargs()
-        varied = {
-            k for c in self.tuner.configs for k, v in c.all_kwargs().items() if v != options.get(k)
-        }
-        shown = {k: v for k, v in options.items() if k in config.kwargs or k in varied}
-        return " ".join([*(f"{k}={v}" for k, v in shown.items()), "of", self.kernel.__name__])
-
-
-Chooser = Callable[[TunedLaunch], Iterable[Any]]
-"""Gives the config to run, followed by those to try if the compiler rejects it."""
-
-
 @dataclass
 class _Overrides:
-    choose: Chooser = lambda launch: launch.configs
-    rehearse: bool = False
     wrap: Callable[[dict[str, Any]], Any] | None = None
 
 
 _overrides = _Overrides()
-
-
-def configs_chosen(choose: Chooser) -> AbstractContextManager[None]:
-    """Let `choose` pick the config of each autotuned launch, on any device."""
-    return patched(_overrides, "choose", choose)
-
-
-def tuning_rehearsed() -> AbstractContextManager[None]:
-    """Give each autotuned launch the trial run and the hooks of a first call on a GPU."""
-    return patched(_overrides, "rehearse", True)
 
 
 def launches_unwrapped() -> AbstractContextManager[None]:
@@ -158,6 +105,7 @@ def launches_routed(run: Runner) -> Iterator[None]:
     has_triton = private("torch.utils._triton:has_triton")
     with ExitStack() as stack:
         stack.enter_context(gpu_target())
+        stack.enter_context(best_configs_kept())
         for owner, name, replacement in (
             (jit, "run", _traceable(partial(_run_jit, jit.run, run))),
             (autotuner, "run", _traceable(_run_tuned)),
@@ -220,6 +168,8 @@ def _writes_or_refuse(
 
 def _traceable(run: Callable[..., Any]) -> Callable[..., Any]:
     def method(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if hasattr(kernel, "configs"):  # also for a launch that is only traced
+            publish(kernel, kernel.configs[0])
         tensors = dict(named_tensors({**dict(enumerate(args)), **kwargs})).values()
         if not warmup and (get_proxy_mode() is not None or any(map(_is_functional, tensors))):
             return raw_triton_launch(**as_node_kwargs(kernel, grid, args, kwargs))
@@ -296,37 +246,5 @@ def _run_jit(
 
 
 def _run_tuned(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run one config once, on any device. Nothing is timed, so the tuner's cache stays as it is."""
-    named = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
-
-    def run(config: Any, hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-        for before in filter(None, (config.pre_hook, hook)):
-            before({**named, **config.all_kwargs()})
-        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-
-    if len(tuner.configs) == 1:
-        return run(tuner.configs[0])
-    pruner = copy.copy(tuner)
-    pruner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    configs = list(pruner.prune_configs(kwargs))
-    launch = TunedLaunch(tuner, configs, _on_cpu(dict(named_tensors(named))))
-    rejection: Exception = ValueError(f"pruning left no config of kernel {launch.kernel.__name__}")
-    for config in _overrides.choose(launch) if configs else ():
-        try:
-            if _overrides.rehearse:
-                run(config, tuner.pre_hook)
-                tuner.post_hook({**named, **config.all_kwargs()}, exception=None)
-                tuner.pre_hook({**named, **config.all_kwargs()}, reset_only=True)
-            return run(config)
-        except _rejections() as error:
-            rejection = error
-    raise rejection
-
-
-def _rejections() -> tuple[type[Exception], ...]:
-    """The errors for which the real autotuner passes over a config."""
-    return (
-        private("triton.compiler.errors:CompileTimeAssertionFailure"),
-        private("triton.runtime.errors:OutOfResources"),
-        private("triton.runtime.errors:PTXASError"),
-    )
+    tensors = dict(named_tensors({**dict(enumerate(args)), **kwargs}))
+    return run_tuned(tuner, args, kwargs, interpreted=_on_cpu(tensors))

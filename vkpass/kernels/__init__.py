@@ -1,6 +1,7 @@
 """Triton on a CPU: launches, autotune configs, exact bounds, and tables of addresses."""
 
-from vkpass.compat.triton_launches import KernelCall, tuning_rehearsed
+from vkpass.compat.triton_launches import KernelCall
+from vkpass.compat.triton_tuning import tuning_rehearsed
 from vkpass.kernels.addresses import Relocation, address_tables, reachable
 from vkpass.kernels.configs import Configs, Round, each_config
 from vkpass.kernels.launching import (

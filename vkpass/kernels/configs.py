@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from vkpass.compat.triton_launches import TunedLaunch, configs_chosen
+from vkpass.compat.triton_tuning import TunedLaunch, configs_chosen
 from vkpass.results import progress
 
 _MOST_MIXES = 16

@@ -1,0 +1,132 @@
+"""A stand-in for Triton's autotuner, which runs the config that a check chooses."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from vkpass.compat import patched, private
+from vkpass.compat.triton_nodes import frozen, jit_function
+
+
+@dataclass(frozen=True)
+class TunedLaunch:
+    """A launch whose autotuner has several configs."""
+
+    tuner: Any
+    configs: list[Any]
+    """Those that the tuner's pruning leaves for these arguments."""
+    interpreted: bool
+
+    @property
+    def kernel(self) -> Any:
+        """Unlike the tuner, which torch may rebuild, this is the same in a graph and outside it."""
+        return jit_function(self.tuner)
+
+    def distinct_configs(self) -> list[Any]:
+        """Leave out configs that differ from an earlier one only in what the interpreter ignores.
+
+        That is `num_warps`, `num_stages` and the like, unless a heuristic or a hook can read them.
+        """
+        if not self.interpreted or self.tuner.fn is not self.kernel:
+            return self.configs
+        distinct: dict[Any, Any] = {}
+        for config in self.configs:
+            seen = {k: v for k, v in config.all_kwargs().items() if k in self.kernel.arg_names}
+            distinct.setdefault(id(config) if config.pre_hook else frozen(seen), config)
+        return list(distinct.values())
+
+    def describe(self, config: Any) -> str:
+        options = config.all_kwargs()
+        varied = {
+            k for c in self.tuner.configs for k, v in c.all_kwargs().items() if v != options.get(k)
+        }
+        shown = {k: v for k, v in options.items() if k in config.kwargs or k in varied}
+        return " ".join([*(f"{k}={v}" for k, v in shown.items()), "of", self.kernel.__name__])
+
+
+Chooser = Callable[[TunedLaunch], Iterable[Any]]
+"""Gives the config to run, followed by those to try if the compiler rejects it."""
+
+
+@dataclass
+class _Overrides:
+    choose: Chooser = lambda launch: launch.configs
+    rehearse: bool = False
+
+
+_overrides = _Overrides()
+_earlier_best: dict[Any, Any] = {}
+
+
+def configs_chosen(choose: Chooser) -> AbstractContextManager[None]:
+    """Let `choose` pick the config of each autotuned launch, on any device."""
+    return patched(_overrides, "choose", choose)
+
+
+def tuning_rehearsed() -> AbstractContextManager[None]:
+    """Give each autotuned launch the trial run and the hooks of a first call on a GPU."""
+    return patched(_overrides, "rehearse", True)
+
+
+def publish(tuner: Any, config: Any) -> None:
+    """Set `best_config`, which launchers read to learn the block sizes that ran.
+
+    Some launchers also keep it, and bypass the tuner from then on. They cannot do that with a
+    config that has a hook, so this one is given a hook that does nothing.
+    """
+    _earlier_best.setdefault(tuner, getattr(tuner, "best_config", None))
+    tuner.best_config = copy.copy(config)
+    tuner.best_config.pre_hook = config.pre_hook or (lambda arguments: None)
+
+
+@contextmanager
+def best_configs_kept() -> Iterator[None]:
+    """Undo `publish` on exit."""
+    try:
+        yield
+    finally:
+        while _earlier_best:
+            tuner, config = _earlier_best.popitem()
+            tuner.best_config = config
+            if config is None:
+                del tuner.best_config
+
+
+def run_tuned(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any], *, interpreted: bool) -> Any:
+    """Run one config once, on any device. Nothing is timed, so the tuner's cache stays as it is."""
+    named = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+
+    def run(config: Any, hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+        publish(tuner, config)
+        for before in filter(None, (config.pre_hook, hook)):
+            before({**named, **config.all_kwargs()})
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    if len(tuner.configs) == 1:
+        return run(tuner.configs[0])
+    pruner = copy.copy(tuner)
+    pruner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    configs = list(pruner.prune_configs(kwargs))
+    launch = TunedLaunch(tuner, configs, interpreted)
+    rejection: Exception = ValueError(f"pruning left no config of kernel {launch.kernel.__name__}")
+    for config in _overrides.choose(launch) if configs else ():
+        try:
+            if _overrides.rehearse:
+                run(config, tuner.pre_hook)
+                tuner.post_hook({**named, **config.all_kwargs()}, exception=None)
+                tuner.pre_hook({**named, **config.all_kwargs()}, reset_only=True)
+            return run(config)
+        except _rejections() as error:
+            rejection = error
+    raise rejection
+
+
+def _rejections() -> tuple[type[Exception], ...]:
+    """The errors for which the real autotuner passes over a config."""
+    return (
+        private("triton.compiler.errors:CompileTimeAssertionFailure"),
+        private("triton.runtime.errors:OutOfResources"),
+        private("triton.runtime.errors:PTXASError"),
+    )
