@@ -2,7 +2,7 @@
 
 import linecache
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -13,9 +13,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from vkpass.capture.editing import refuse_if_huge
+from vkpass.capture.footprint import LIFTS, Footprint
 from vkpass.capture.invocation import GRADIENT, Invocation, differentiable
-from vkpass.capture.reachable import Reach
 from vkpass.capture.snapshot import CALLERS_OUTPUTS, attribute, attribute_paths, name_inputs
+from vkpass.capture.tensors import is_plain
+from vkpass.compat.core import FakeTensor
+from vkpass.compat.random_state import drop_idle_random_state, random_state_traced
 from vkpass.compat.tracing import fake_inputs, lazy_module, node_of, trace_fakes
 from vkpass.ops.origin import is_users_file
 
@@ -26,8 +29,11 @@ class AtenTrace:
     forward: GraphModule
     """Returns the results, then what the backward graph needs."""
     labels: list[str]
-    constants: list[Tensor]
-    """The user's tensors that the model reached by some path that could not be followed."""
+    state: list[tuple[str, Tensor]]
+    """The user's tensors that the model reached from outside its arguments, with their names.
+
+    The forward graph takes them after its other inputs.
+    """
     backward: GraphModule | None = None
     """Takes what the forward graph saved, then a tangent for each of `differentiated`."""
     differentiated: Sequence[str] = ()
@@ -35,18 +41,31 @@ class AtenTrace:
 
 
 class _Annotator:
-    """Gives each node the user's line and module, as Dynamo would."""
+    """Gives each node the user's line and module, as Dynamo would, and notes outside tensors."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, footprint: Footprint) -> None:
+        self._footprint = footprint
+        self._constants: dict[Node, Tensor] = {}
         roots = [model] if isinstance(model, torch.nn.Module) else []
         self._paths = {id(m): path for root in roots for path, m in root.named_modules() if path}
         self._count = 0
 
-    def __call__(self, node: Node) -> None:
+    def state(self) -> dict[Node, Tensor]:
+        """The constants that existed before the trace. `torch.tensor` makes the others."""
+        constants = self._constants.items()
+        state = {node: t for node, t in constants if not any(u.target in LIFTS for u in node.users)}
+        self._footprint.touch(state)  # one that is only returned has not been an operand
+        return state
+
+    def __call__(self, node: Node, value: Any) -> None:
         self._count += 1
         refuse_if_huge(self._count)
+        if is_plain(value) and not isinstance(value, FakeTensor):
+            self._constants[node] = value
         if node.op != "call_function":
             return
+        constants = [self._constants[n] for n in node.all_input_nodes if n in self._constants]
+        self._footprint.touch(() if node.target in LIFTS else constants)
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code is not Invocation.call.__code__:
             code = frame.f_code
@@ -66,20 +85,31 @@ class _Annotator:
 
 
 def trace_aten(
-    invocation: Invocation, tensors: Sequence[Tensor], *, dynamic: bool, backward: bool
+    invocation: Invocation,
+    tensors: Sequence[Tensor],
+    footprint: Footprint,
+    *,
+    dynamic: bool,
+    backward: bool,
 ) -> AtenTrace:
     labels: list[str] = []
     differentiated: list[str] = []
     gradient_labels: list[str] = []
     tangent_nodes: list[Node] = []
+    annotator = _Annotator(invocation.model, footprint)
 
     def flat(*inputs: Tensor) -> tuple[Any, ...]:
+        with random_state_traced():
+            return forward_and_backward(inputs)
+
+    def forward_and_backward(inputs: Sequence[Tensor]) -> tuple[Any, ...]:
         results = invocation.call(inputs)
         labels.extend(results)
         if not backward:
             return tuple(results.values())
         outputs = {label: out for label, out in results.items() if differentiable([out])}
-        named = zip(invocation.names, inputs, strict=True)
+        state = _named(annotator.state().values(), footprint, invocation.names)
+        named = [*zip(invocation.names, inputs, strict=True), *state]
         wanted = {name: value for name, value in named if value.requires_grad}
         if not outputs or not wanted:
             return tuple(results.values())
@@ -98,14 +128,48 @@ def trace_aten(
     varies = [dynamic and i not in invocation.weights for i in range(len(tensors))]
     fake_mode, fakes = fake_inputs(tensors, varies)
     with fake_mode, torch.autograd.set_multithreading_enabled(False):
-        joint = trace_fakes(flat, fakes, _Annotator(invocation.model))
-    _flatten(joint, invocation.names)
+        joint = trace_fakes(flat, fakes, annotator)
+    drop_idle_random_state(joint.graph)
+    state = _lift(joint.graph, annotator.state(), invocation, footprint, fake_mode)
+    _flatten(joint, [*invocation.names, *(name for name, _ in state)])
     attributes = {path: attribute(joint, path) for path in attribute_paths(joint.graph)}
-    constants = list(Reach.of({"": list(attributes.values())}).tensors.values())
     if not tangent_nodes:
-        return AtenTrace(fake_mode, lazy_module(attributes, joint.graph), labels, constants)
+        return AtenTrace(fake_mode, lazy_module(attributes, joint.graph), labels, state)
     forward, rest = _split(joint.graph, attributes, len(labels), tangent_nodes)
-    return AtenTrace(fake_mode, forward, labels, constants, rest, differentiated, gradient_labels)
+    return AtenTrace(fake_mode, forward, labels, state, rest, differentiated, gradient_labels)
+
+
+def _named(
+    tensors: Iterable[Tensor], footprint: Footprint, taken: Sequence[str]
+) -> list[tuple[str, Tensor]]:
+    """Each distinct tensor, with a name that no other input has."""
+    named: dict[str, Tensor] = {}
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+        name = str(footprint.name(tensor))
+        named[f"{name} ({len(named)})" if name in named or name in taken else name] = tensor
+    return list(named.items())
+
+
+def _lift(
+    graph: Graph,
+    constants: Mapping[Node, Tensor],
+    invocation: Invocation,
+    footprint: Footprint,
+    fake_mode: Any,
+) -> list[tuple[str, Tensor]]:
+    """Make placeholders of these constants, since the user can change them between two calls."""
+    present = set(graph.nodes)
+    constants = {node: tensor for node, tensor in constants.items() if node in present}
+    state = _named(constants.values(), footprint, invocation.names)
+    inputs = {}
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for _, tensor in state:
+            inputs[id(tensor)] = graph.placeholder("state")
+            inputs[id(tensor)].meta["val"] = fake_mode.from_tensor(tensor, static_shapes=True)
+    for node, tensor in constants.items():
+        node.replace_all_uses_with(inputs[id(tensor)])
+        graph.erase_node(node)
+    return state
 
 
 def _flatten(module: GraphModule, names: Sequence[str]) -> None:

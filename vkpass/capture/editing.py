@@ -8,11 +8,12 @@ from torch.fx import GraphModule
 from vkpass.capture import vllm
 from vkpass.capture.calling import NamedPass
 from vkpass.capture.edit import Edit
+from vkpass.capture.footprint import Footprint
 from vkpass.capture.managers import is_manager, members_recorded
 from vkpass.capture.recording import Recorder
 from vkpass.capture.snapshot import snapshot, subgraphs
 from vkpass.compat.patterns import matches_routed
-from vkpass.results import UsageError
+from vkpass.results import Finding, Kind, UsageError, Verdict
 from vkpass.results.progress import announce
 
 __all__ = ["Edit", "History", "refuse_if_huge", "run_passes"]
@@ -38,14 +39,23 @@ def refuse_if_huge(nodes: int) -> None:
 
 
 def run_passes(
-    module: GraphModule, name: str, passes: Sequence[NamedPass], *, is_inference: bool, sort: bool
+    module: GraphModule,
+    name: str,
+    passes: Sequence[NamedPass],
+    inputs: Footprint,
+    *,
+    is_inference: bool,
+    sort: bool,
 ) -> History:
-    """Apply every pass: to subgraphs first, as Inductor does. A crashed pass is rolled back."""
+    """Apply every pass: to subgraphs first, as Inductor does. A crashed pass is rolled back.
+
+    So is a pass that edits one of `inputs`, the tensors that the graph will be called with.
+    """
     refuse_if_huge(len(module.graph.nodes))
     untouched = current = snapshot(module)
-    children = {}
+    children, flags = {}, {"is_inference": is_inference, "sort": sort}
     for path, subgraph in list(subgraphs(module)):
-        child = run_passes(subgraph, f"{name}/{path}", passes, is_inference=is_inference, sort=sort)
+        child = run_passes(subgraph, f"{name}/{path}", passes, inputs, **flags)
         children[path] = child
         setattr(module, path, snapshot(child.final))
     if children:
@@ -56,10 +66,24 @@ def run_passes(
         if reason := vllm.reason_to_skip(member.function):
             edits.append(Edit(member.name, name, current, current, notes=[reason]))
             continue
-        made, module = _apply(member, module, current, name, is_inference=is_inference, sort=sort)
+        with inputs.kept():
+            made, module = _apply(member, module, current, name, **flags)
+            edited = list(dict.fromkeys(inputs.changed()))
+        if edited and not any(edit.crash for edit in made):
+            made = [Edit(member.name, name, current, None, crash=_edited_inputs(edited))]
+            module = snapshot(current)
         edits += made
         current = next((edit.after for edit in reversed(made) if edit.after), current)
     return History(name, untouched, current, edits, children)
+
+
+def _edited_inputs(names: list[str]) -> Finding:
+    message = (
+        f"the pass changed the model's own {', '.join(names[:4])}, which was undone. The graph "
+        "takes that as an input, so the two graphs alone do not show what the pass did; compute "
+        "the new value in the graph, or compare the model before and after with vkpass.compare"
+    )
+    return Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)
 
 
 def _apply(

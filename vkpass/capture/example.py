@@ -1,7 +1,7 @@
 """One set of inputs for a graph or a call, with what is known about each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from vkpass.capture.sizes import Assignment, DynamicSizes
 from vkpass.capture.snapshot import placeholders, traced_value
 from vkpass.compat.core import storage_id
 from vkpass.compat.tracing import expression, shape_env_of, traced_values
-from vkpass.ops.declarations import Domain
+from vkpass.ops.declarations import Declarations, Domain, is_under
 
 _GUESSED_SIZE = 2  # for a size that depends on data
 
@@ -29,6 +29,29 @@ class Example:
     sizes: DynamicSizes | None = None
     pinned: frozenset[int] = frozenset()
     """The inputs that keep their given values in every trial."""
+    origins: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    """The user's own tensor behind each value that is a copy."""
+
+    def with_state(self, tensors: Sequence[tuple[str, Any]], declared: Declarations) -> "Example":
+        """This example, followed by some named tensors from outside the arguments."""
+        added = dict(enumerate((name for name, _ in tensors), start=len(self.values)))
+        donated = {i for i, path in added.items() for n in declared.donated if is_under(path, n)}
+        domains = {
+            position: domain
+            for position, path in added.items()
+            for name, domain in declared.domains.items()
+            if is_under(path, name)
+        }
+        sizes = self.sizes
+        return replace(
+            self,
+            values=[*self.values, *(tensor for _, tensor in tensors)],
+            names=[*self.names, *added.values()],
+            weights=self.weights.union(added),
+            donated=self.donated | donated,
+            domains={**self.domains, **domains},
+            sizes=sizes and replace(sizes, inputs=[*sizes.inputs, *[None] * len(added)]),
+        )
 
     @property
     def has_data(self) -> bool:

@@ -1,7 +1,9 @@
 """A model with its arguments, seen as a function of one flat list of tensors."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy
@@ -9,9 +11,12 @@ import torch
 from torch import Tensor
 
 from vkpass.capture.example import Example
-from vkpass.capture.reachable import Reach, substitute
-from vkpass.compat.core import FakeTensor, no_dispatch_modes, pytree
-from vkpass.ops.declarations import Declarations, InputName
+from vkpass.capture.lending import lending, substitute
+from vkpass.capture.reachable import Reach, Scope
+from vkpass.capture.tensors import extent, is_plain
+from vkpass.compat import patched
+from vkpass.compat.core import FakeTensor, is_wrapper, no_dispatch_modes, pytree
+from vkpass.ops.declarations import Declarations, InputName, is_under
 from vkpass.results import UsageError
 
 GRADIENT = "gradient of "
@@ -21,7 +26,14 @@ _TANGENT_SEED = 0x7A9
 class Invocation:
     """Calls lend the model stand-ins for its tensors, and leave it as they found it."""
 
-    def __init__(self, model: Any, args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        argument_names: list[str] | None = None,
+    ) -> None:
         if not callable(model):
             raise UsageError(f"the model should be a module or a function, not {model!r}")
         if isinstance(args, Tensor):
@@ -31,7 +43,9 @@ class Invocation:
         if not isinstance(kwargs or {}, Mapping):
             raise UsageError(f"kwargs should be a dict, not {type(kwargs).__name__}")
         self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs or {})
-        self.argument_names = _argument_names(model, self.args, self.kwargs)
+        own_names = _argument_names(model, self.args, self.kwargs)
+        self.argument_names = argument_names or own_names
+        self._call_lent: Callable[[Any], dict[str, Any]] | None = None
         reach = self._reach(self.args, self.kwargs)
         paths = {id(tensor): path for path, tensor in reversed(reach.tensors.items())}
         self.names = [path for path, tensor in reach.tensors.items() if paths[id(tensor)] == path]
@@ -44,6 +58,18 @@ class Invocation:
             raise UsageError("the model has lazy parameters; call it once first")
         if any(isinstance(tensor, FakeTensor) for tensor in self.tensors):
             raise UsageError("the model or its arguments hold fake tensors; use the meta device")
+        for name, tensor in zip(self.names, self.tensors, strict=True):
+            _check_memory_behind(name, tensor)
+
+    @cached_property
+    def surroundings(self) -> Reach:
+        """The variables and containers that the model's own code names."""
+        return Reach.of({"": self.model}, Scope.SURROUNDINGS)
+
+    @property
+    def reach(self) -> Reach:
+        """The model and its arguments, as they are now."""
+        return self._reach(self.args, self.kwargs)
 
     def _reach(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reach:
         arguments = {**dict(zip(self.argument_names, args, strict=True)), **kwargs}
@@ -55,23 +81,30 @@ class Invocation:
             reach.owned.update(p for p, t in reach.tensors.items() if _is_parameter(t))
         return reach
 
-    def example(self, declarations: Declarations) -> Example:
-        """The user's own tensors, with the declarations resolved to positions."""
-        donated = frozenset(i for name in declarations.donated for i in self._positions(name))
-        domains = {i: d for name, d in declarations.domains.items() for i in self._positions(name)}
-        return Example(self.tensors, self.names, self.weights, donated, domains)
+    def example(self, declarations: Declarations, *others: "Invocation") -> Example:
+        """The user's own tensors, with the declarations resolved to positions.
 
-    def _positions(self, name: InputName) -> list[int]:
-        """The tensors at or under a declared name."""
-        root = name
-        if isinstance(name, int) and -len(self.args) <= name < len(self.args):
-            root = self.argument_names[name]
-        prefixes = (f"{root}.", f"{root}[")
-        found = {id(t) for p, t in self._paths.items() if p == root or p.startswith(prefixes)}
-        if not found:
+        A declaration may also name state from outside, or a tensor of one of the `others`.
+        """
+        outside = [*declarations.state, *(path for other in others for path in other.names)]
+
+        def positions(name: InputName) -> list[int]:
+            is_index = isinstance(name, int) and -len(self.args) <= name < len(self.args)
+            root = self.argument_names[int(name)] if is_index else name
+            if found := {id(t) for path, t in self._paths.items() if is_under(path, root)}:
+                return [i for i, tensor in enumerate(self.tensors) if id(tensor) in found]
+            around = (path for side in (self, *others) for path in side.surroundings.tensors)
+            if any(is_under(path, root) for path in (*outside, *around)):
+                return []
             known = ", ".join(self.names[:20]) + ", ..." * (len(self.names) > 20)
-            raise UsageError(f"{name!r} names no tensor input; the inputs are {known}")
-        return [i for i, tensor in enumerate(self.tensors) if id(tensor) in found]
+            raise UsageError(
+                f"{name!r} names no tensor input; the inputs are {known}. To declare something "
+                "about a tensor from elsewhere, give it that name in state="
+            )
+
+        donated = frozenset(i for name in declarations.donated for i in positions(name))
+        domains = {i: d for name, d in declarations.domains.items() for i in positions(name)}
+        return Example(self.tensors, self.names, self.weights, donated, domains)
 
     def call(
         self, tensors: Sequence[Tensor], function: Callable[..., Any] | None = None
@@ -80,18 +113,71 @@ class Invocation:
 
         A tensor that the call stores on the model or an argument counts as a result.
         """
+        with nullcontext() if self._call_lent else self.lent(tensors):
+            assert self._call_lent is not None
+            return self._call_lent(function)
+
+    @contextmanager
+    def lent(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Lend these stand-ins to every call in the block, so that state lasts between calls."""
         stand_ins = {id(own): other for own, other in zip(self.tensors, tensors, strict=True)}
         args = substitute(self.args, stand_ins.get)
         kwargs = {key: substitute(value, stand_ins.get) for key, value in self.kwargs.items()}
-        with self._reach(self.args, self.kwargs).lending(stand_ins):
-            lent = self._reach(args, kwargs).tensors
+
+        def call(function: Callable[..., Any] | None = None) -> dict[str, Any]:
             returned = (self.model if function is None else function)(*args, **kwargs)
             self.result_spec = pytree.tree_structure(returned)
             results = label_outputs(returned)
             for path, tensor in self._reach(args, kwargs).tensors.items():
                 if lent.get(path) is not tensor:
                     results[f"{path} after the call"] = tensor
-        return results
+            for name, tensor, had in zip(self.names, tensors, grads, strict=True):
+                if tensor.is_leaf and tensor.grad is not had:
+                    results[f"{name}.grad after the call"] = tensor.grad
+            return results
+
+        with (
+            lending(self.reach, self.surroundings.holders, stand_ins),
+            _gradients_lent(self.tensors, tensors) as grads,
+            patched(self, "_call_lent", call),
+        ):
+            lent = self._reach(args, kwargs).tensors
+            yield
+
+
+@contextmanager
+def _gradients_lent(originals: Sequence[Tensor], copies: Sequence[Tensor]) -> Iterator[list[Any]]:
+    """Give each copy the very `.grad` of its original, which a run that uses it finds as state."""
+    earlier = [copy.grad if copy.is_leaf else None for copy in copies]
+    try:
+        for original, copy in zip(originals, copies, strict=True):
+            static = all(type(size) is int for size in copy.shape)
+            if original.is_leaf and copy.is_leaf and static and copy.shape == original.shape:
+                _set_gradient(copy, original.grad)
+        yield [copy.grad if copy.is_leaf else None for copy in copies]
+    finally:
+        for copy, gradient in zip(copies, earlier, strict=True):
+            if copy.is_leaf:
+                _set_gradient(copy, gradient)
+
+
+def _set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None and gradient.dtype != tensor.dtype:  # as in a float64 run
+        tensor.grad_dtype = None
+    if tensor.grad is not gradient:
+        tensor.grad = gradient
+
+
+def _check_memory_behind(name: str, tensor: Tensor) -> None:
+    if is_wrapper(tensor):
+        raise UsageError(
+            f"{name} is a {type(tensor).__name__}, a tensor subclass with no memory of its own; "
+            "give the plain tensors that it wraps, and build it inside the model"
+        )
+    if is_plain(tensor) and tensor.numel() and not tensor.is_meta:
+        needed = extent(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        if needed * tensor.element_size() > tensor.untyped_storage().nbytes():
+            raise UsageError(f"the storage of {name} has been freed or is too small for its shape")
 
 
 def label_outputs(result: Any) -> dict[str, Any]:
@@ -99,7 +185,7 @@ def label_outputs(result: Any) -> dict[str, Any]:
         label: torch.tensor(leaf.copy())
         if isinstance(leaf, numpy.ndarray | numpy.generic)
         else leaf
-        for label, leaf in Reach.of({"output": result}, is_result=True).leaves.items()
+        for label, leaf in Reach.of({"output": result}, Scope.RESULT).leaves.items()
     }
 
 

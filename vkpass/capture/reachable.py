@@ -1,13 +1,14 @@
-"""The tensors that a call can reach, and lending it others in their place."""
+"""Walking Python objects to find the tensors in them, and the containers that hold those."""
 
 import functools
 import inspect
 import logging
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
+from enum import Enum, auto
 from typing import Any
 
 import numpy
@@ -15,66 +16,94 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
-from vkpass.compat.core import FakeTensor, no_dispatch_modes
 from vkpass.compat.tracing import MODULE_INTERNALS, MODULE_TABLES
+from vkpass.ops.origin import is_users_module
 from vkpass.results import Undecidable
 
-_DEEPEST = 64
-_HELD = (Tensor, torch.nn.Module, torch.Generator)
+_HELD = (Tensor, torch.nn.Module, torch.Generator, torch.optim.Optimizer)
 _PLAIN = (int, float, complex, str, torch.SymInt, torch.dtype, numpy.ndarray, numpy.generic)
-_NEVER_ENTERED = (type, types.ModuleType, logging.Logger, Graph, torch.fx.Node, str, bytes)
+_NEVER_ENTERED = (logging.Logger, Graph, torch.fx.Node, bytes, bytearray, set, frozenset)
+_MOST_SURROUNDING_OBJECTS = 5000
 
 
-class _Cells(MutableMapping[str, Any]):
-    """Some of a function's free and global variables, as one dict."""
+class Scope(Enum):
+    """How far a walk goes."""
 
-    def __init__(self, function: types.FunctionType) -> None:
+    INPUTS = auto()
+    """A model and its arguments. Of a function's variables, only tensors and modules count."""
+    RESULT = auto()
+    """What a call returned. A part that it holds twice is listed twice."""
+    WHOLE = auto()
+    """Every attribute of every object, for making a deep copy."""
+    SURROUNDINGS = auto()
+    """What the user's code could reach by name: variables, class attributes and helpers."""
+
+
+_DEEPEST = {Scope.INPUTS: 64, Scope.RESULT: 64, Scope.WHOLE: 256, Scope.SURROUNDINGS: 8}
+
+
+class Variables(MutableMapping[str, Any]):
+    """Some of the free and global variables of a piece of code, as one dict."""
+
+    def __init__(self, names: Iterable[str], table: dict[str, Any], cells: dict[str, Any]) -> None:
+        self.names, self.cells, self._globals = list(dict.fromkeys(names)), cells, table
+
+    @classmethod
+    def of(cls, function: types.FunctionType) -> "Variables":
         code = function.__code__
-        self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        self._globals = function.__globals__
-        names = dict.fromkeys([*code.co_freevars, *code.co_names])
-        # Lists and dicts are left alone: tests keep their own records in them.
-        self._names = [n for n in names if isinstance(self.get(n), _HELD)]
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        return cls([*cells, *code.co_names], function.__globals__, cells)
+
+    @classmethod
+    def of_frame(cls, frame: types.FrameType) -> "Variables":
+        """A frame does not give its cells, so its free variables can be read but not rebound."""
+        code, values = frame.f_code, frame.f_locals
+        cells = {name: types.CellType(values[name]) for name in code.co_freevars if name in values}
+        return cls([*cells, *code.co_names], frame.f_globals, cells)
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return self._cells[name].cell_contents if name in self._cells else self._globals[name]
+            return self.cells[name].cell_contents if name in self.cells else self._globals[name]
         except ValueError:  # an empty cell
             raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name in self._cells:
-            self._cells[name].cell_contents = value
+        if name in self.cells:
+            self.cells[name].cell_contents = value
         else:
             self._globals[name] = value
 
     def __delitem__(self, name: str) -> None:
-        raise NotImplementedError("a variable can be replaced, but not removed")
+        if name in self.cells:
+            del self.cells[name].cell_contents
+        else:
+            del self._globals[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return (name for name in self.names if name in self)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return sum(1 for _ in self)
 
 
 class _Attributes(MutableMapping[str, Any]):
-    """Some of an object's attributes, slots too, as one dict."""
+    """Some attributes of an object or a class, slots too, as one dict."""
 
-    def __init__(self, owner: Any, names: list[str]) -> None:
-        self._owner, self._names = owner, names
+    def __init__(self, owner: Any, names: Iterable[str]) -> None:
+        self._owner, self._names = owner, list(names)
+        self._base: Any = type if isinstance(owner, type) else object
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return object.__getattribute__(self._owner, name)
+            return self._base.__getattribute__(self._owner, name)
         except AttributeError:  # an empty slot
             raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
-        object.__setattr__(self._owner, name, value)
+        self._base.__setattr__(self._owner, name, value)
 
     def __delitem__(self, name: str) -> None:
-        object.__delattr__(self._owner, name)
+        self._base.__delattr__(self._owner, name)
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in self._names if name in self)
@@ -83,139 +112,216 @@ class _Attributes(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
-def _tables_of(value: Any) -> list[Any]:
-    """The attributes of an object that is neither a function nor a module."""
-    own = vars(value) if isinstance(getattr(value, "__dict__", None), dict) else None
-    classes = [cls for cls in type(value).__mro__ if "__slots__" in vars(cls)]
-    members = (member for cls in classes for member in vars(cls).items())
-    slots = _Attributes(value, [n for n, m in members if inspect.ismemberdescriptor(m)])
-    if callable(value):  # like a function, it may keep records or caches in its containers
-        held = [n for n, v in {**(own or {}), **slots}.items() if isinstance(v, _HELD)]
-        return [_Attributes(value, held)]
-    has_state = is_dataclass(value) or any(isinstance(v, _HELD) for v in slots.values())
-    return [own] * (own is not None) + [slots] * has_state
+class _ContextValue:
+    """The value of a context variable, as an attribute."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self._variable = variable
+
+    @property
+    def value(self) -> Any:
+        try:
+            return self._variable.get()
+        except LookupError:
+            return None
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._variable.set(value)
+
+
+@dataclass(frozen=True, eq=False)
+class Holder:
+    """A container that a call could store into: a list, a deque or a mapping."""
+
+    path: str
+    table: Any
+    dotted: bool = False
+    """Its keys are the names of attributes or variables."""
+    enclosed: bool = False
+    """It is a local variable of an enclosing function."""
+
+    def items(self) -> list[tuple[Any, Any]]:
+        is_sequence = isinstance(self.table, list | deque)
+        return list(enumerate(self.table) if is_sequence else self.table.items())
+
+    def paths(self) -> Iterator[tuple[str, Any, Any]]:
+        """The path, key and value of each entry."""
+        for position, (key, value) in enumerate(self.items()):
+            # An optimizer keeps its state under the parameters themselves.
+            index = position if isinstance(key, Tensor) else key
+            step = f".{key}" if self.dotted else f"[{index!r}]"
+            yield (self.path + step).lstrip("."), key, value
 
 
 @dataclass
 class Reach:
     """Everything that can be reached from some named roots."""
 
+    scope: Scope = Scope.INPUTS
+    may_enter: Callable[[Any], bool] = lambda value: True
+    """Asked of each object that is not a tuple, a list, a deque or a dict."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """Every value that was not entered, by path."""
     leaves: dict[str, Any] = field(default_factory=dict)
-    """Tensors by path, and the plain values in tuples, lists and dicts."""
+    """Those of `values` that are tensors, or plain values in tuples, lists and dicts."""
     owned: set[str] = field(default_factory=set)
-    """The paths that pass through a module."""
-    holders: list[Any] = field(default_factory=list)
-    """The mutable containers on the way."""
-    generators: list[torch.Generator] = field(default_factory=list)
-    is_result: bool = False
-    """All of a result counts: a part that it holds twice, and a dataclass's plain fields."""
-    _entered: set[int] = field(default_factory=set)
+    """The paths of the tensors that a module holds."""
+    holders: list[Holder] = field(default_factory=list)
+    _entered: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, roots: Mapping[str, Any], *, is_result: bool = False) -> "Reach":
-        reach = cls(is_result=is_result)
+    def of(cls, roots: Mapping[str, Any], scope: Scope = Scope.INPUTS, **options: Any) -> "Reach":
+        reach = cls(scope, **options)
         for path, root in roots.items():
-            reach._visit(root, path, depth=0, in_object=False, in_module=False)
+            reach._visit(root, path, _Place())
         return reach
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
 
-    def _visit(self, value: Any, path: str, depth: int, in_object: bool, in_module: bool) -> None:
+    def _visit(self, value: Any, path: str, place: "_Place") -> None:
         if isinstance(value, Tensor):
-            self.leaves[path] = value
-            if in_module:
-                self.owned.add(path)
+            self._add_tensor(value, path, place)
             return
-        if isinstance(value, torch.Generator):
-            self.generators.append(value)
         if value is None or isinstance(value, _PLAIN):
-            if not in_object:
+            self.values[path] = value
+            if not place.in_object:
                 self.leaves[path] = value
             return
-        if self.is_result and not in_object and isinstance(value, Iterator):
+        if self.scope is Scope.RESULT and not place.in_object and isinstance(value, Iterator):
             raise Undecidable(f"{path} is an iterator, which cannot be compared; return a list")
-        if isinstance(value, _NEVER_ENTERED) or id(value) in self._entered or depth > _DEEPEST:
+        if id(value) in self._entered or self._is_too_far(place):
+            return
+        holders = self._holders_in(value, path, place)
+        parts = self._parts(value, path)
+        if not (holders or parts or isinstance(value, tuple)):
+            self.values[path] = value
             return
         if not isinstance(value, tuple):
-            self._entered.add(id(value))
-        is_record = self.is_result and (is_dataclass(value) or isinstance(value, deque))
-        in_object = in_object or not (is_record or isinstance(value, list | tuple | dict))
-        in_module = in_module or isinstance(value, torch.nn.Module)
-        for step, child in self._children(value):
-            self._visit(child, (path + step).lstrip("."), depth + 1, in_object, in_module)
-        if self.is_result and not in_object:
-            self._entered.discard(id(value))
-
-    def _children(self, value: Any) -> list[tuple[str, Any]]:
-        if isinstance(value, list | dict):
-            self.holders.append(value)
-        if isinstance(value, list | tuple) or (self.is_result and isinstance(value, deque)):
-            return [(f"[{index}]", item) for index, item in enumerate(value)]
-        if isinstance(value, dict):
-            return [(f"[{key!r}]", item) for key, item in value.items()]
-        if inspect.ismethod(value):
-            return [("", value.__self__)]
-        if isinstance(value, functools.partial):
-            self.holders.append(value.keywords)
-            modules = [("", a) for a in value.args if isinstance(a, torch.nn.Module)]
-            return [("", value.func), *modules, *((f".{k}", v) for k, v in value.keywords.items())]
-        tables: list[Any] = []
-        if isinstance(value, types.FunctionType):
-            tables = [_Cells(value)]
-        elif isinstance(value, torch.nn.Module):
-            tables = [vars(value)[name] for name in MODULE_TABLES]
-            tables += [] if isinstance(value, GraphModule) else [vars(value)]
-        else:
-            tables = _tables_of(value)
-        self.holders += tables
-        skipped = (
-            MODULE_INTERNALS.union(MODULE_TABLES) if isinstance(value, torch.nn.Module) else ()
+            self._entered[id(value)] = value
+        is_record = self.scope is Scope.RESULT and is_dataclass(value)
+        inside = _Place(
+            place.depth + 1,
+            place.in_object or not (is_record or isinstance(value, list | tuple | deque | dict)),
+            place.in_module or isinstance(value, torch.nn.Module),
         )
-        return [(f".{k}", v) for table in tables for k, v in table.items() if k not in skipped]
+        self.holders += holders
+        hides = isinstance(value, torch.nn.Module) and self.scope is not Scope.WHOLE
+        skipped = MODULE_INTERNALS if hides else ()
+        for holder in holders:
+            cells = holder.table.cells if isinstance(holder.table, Variables) else ()
+            for child_path, key, child in holder.paths():
+                if not (holder.dotted and (key in skipped or _is_module_table(value, key))):
+                    self._visit(child, child_path, inside.enclosing(cells and key in cells))
+        for child_path, child in parts:
+            self._visit(child, child_path, inside)
+        if self.scope is Scope.WHOLE or (self.scope is Scope.RESULT and not inside.in_object):
+            self._entered.pop(id(value), None)
 
-    @contextmanager
-    def lending(self, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-        """Swap tensors, by `id`, for stand-ins. On exit undo that and whatever the block stored."""
-        contents = [dict(_items(holder)) for holder in self.holders]
-        with no_dispatch_modes():
-            states = [(generator, generator.get_state()) for generator in self.generators]
-        try:
-            for holder, held in zip(self.holders, contents, strict=True):
-                for key, value in held.items():
-                    if (swapped := substitute(value, stand_ins.get)) is not value:
-                        holder[key] = swapped
-            yield
-        finally:
-            for holder, held in zip(self.holders, contents, strict=True):
-                _restore(holder, held)
-            for generator, state in states:
-                generator.set_state(state)
+    def _add_tensor(self, tensor: Tensor, path: str, place: "_Place") -> None:
+        self.values[path] = self.leaves[path] = tensor
+        if place.in_module:
+            self.owned.add(path)
+        if self.scope is Scope.SURROUNDINGS and tensor.requires_grad and tensor.is_leaf:
+            self.holders.append(Holder(path, _Attributes(tensor, ["grad"]), dotted=True))
+            if tensor.grad is not None:
+                self.values[f"{path}.grad"] = self.leaves[f"{path}.grad"] = tensor.grad
+
+    def _is_too_far(self, place: "_Place") -> bool:
+        crowded = len(self._entered) > _MOST_SURROUNDING_OBJECTS
+        return place.depth > _DEEPEST[self.scope] or (crowded and self.scope is Scope.SURROUNDINGS)
+
+    def _holders_in(self, value: Any, path: str, place: "_Place") -> list[Holder]:
+        if isinstance(value, list | deque | dict):
+            return [Holder(path, value, enclosed=place.enclosed)]
+        if isinstance(value, (tuple, *_NEVER_ENTERED)) or not self.may_enter(value):
+            return []
+        if self.scope is Scope.SURROUNDINGS:
+            return list(_surrounding_holders(value, path))
+        if isinstance(value, type | types.ModuleType) or inspect.ismethod(value):
+            return []
+        if isinstance(value, types.FunctionType):
+            variables = Variables.of(value)
+            variables.names = [name for name, v in variables.items() if isinstance(v, _HELD)]
+            tables = [variables]
+        else:
+            tables = _tables_of(value, whole=self.scope is Scope.WHOLE)
+        return [Holder(path, table, dotted=True) for table in tables]
+
+    def _parts(self, value: Any, path: str) -> list[tuple[str, Any]]:
+        """What a value holds and that cannot be replaced in it."""
+        if isinstance(value, tuple):
+            fields = getattr(value, "_fields", None) if self.scope is Scope.WHOLE else None
+            steps = [f".{name}" for name in fields or ()] or [f"[{i}]" for i in range(len(value))]
+            return [(path + step, item) for step, item in zip(steps, value, strict=True)]
+        if isinstance(value, functools.partial):
+            given = [(path, a) for a in value.args if isinstance(a, torch.nn.Module)]
+            whole = self.scope is not Scope.INPUTS
+            return [(path, value.func), *([(f"{path}.args", value.args)] if whole else given)]
+        if inspect.ismethod(value) and self.scope is not Scope.WHOLE:
+            code = [("", value.__func__)] if self.scope is Scope.SURROUNDINGS else []
+            return [(path, value.__self__), *code]
+        if self.scope is Scope.SURROUNDINGS and not isinstance(value, type):
+            classes = [cls for cls in type(value).__mro__ if is_users_module(cls.__module__)]
+            entries = (vars(cls).get(name) for cls in classes for name in ("forward", "__call__"))
+            methods = [("", entry) for entry in entries if entry is not None]
+            return [*((cls.__name__, cls) for cls in classes), *methods]
+        return []
 
 
-def substitute(value: Any, stand_in: Callable[[int], Tensor | None]) -> Any:
-    """`value`, or a copy of it with stand-ins if it is a tensor or a tuple that holds some."""
-    if isinstance(value, Tensor) and not isinstance(value, FakeTensor):
-        swapped = stand_in(id(value))
-        return value if swapped is None else swapped
-    if isinstance(value, tuple):
-        items = [substitute(item, stand_in) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+@dataclass(frozen=True)
+class _Place:
+    """Where a walk stands."""
+
+    depth: int = 0
+    in_object: bool = False
+    in_module: bool = False
+    enclosed: bool = False
+
+    def enclosing(self, enclosed: Any) -> "_Place":
+        return _Place(self.depth, self.in_object, self.in_module, True) if enclosed else self
 
 
-def _items(holder: Any) -> Any:
-    return enumerate(holder) if isinstance(holder, list) else holder.items()
+def _is_module_table(owner: Any, key: str) -> bool:
+    return key in MODULE_TABLES and isinstance(owner, torch.nn.Module)
 
 
-def _restore(holder: Any, held: dict[Any, Any]) -> None:
-    if isinstance(holder, list):
-        holder[:] = held.values()
-        return
-    for key in [key for key in holder if key not in held]:
-        del holder[key]
-    for key, value in held.items():
-        if key not in holder or holder[key] is not value:
-            holder[key] = value
+def _tables_of(value: Any, *, whole: bool) -> list[Any]:
+    """The attributes of an object. Unless `whole`, those that may be inputs of a call."""
+    if isinstance(value, torch.nn.Module):
+        tables = [vars(value)[name] for name in MODULE_TABLES]
+        return tables if isinstance(value, GraphModule) and not whole else [*tables, vars(value)]
+    if isinstance(value, functools.partial):
+        return [value.keywords]
+    own = vars(value) if isinstance(getattr(value, "__dict__", None), dict) else None
+    classes = [cls for cls in type(value).__mro__ if "__slots__" in vars(cls)]
+    members = (member for cls in classes for member in vars(cls).items())
+    slots = _Attributes(value, [n for n, m in members if inspect.ismemberdescriptor(m)])
+    if callable(value) and not whole:  # like a function, it may keep a log or a cache
+        held = [n for n, v in {**(own or {}), **slots}.items() if isinstance(v, _HELD)]
+        return [_Attributes(value, held)]
+    has_state = is_dataclass(value) or any(whole or isinstance(v, _HELD) for v in slots.values())
+    return [own] * (own is not None) + [slots] * has_state
+
+
+def _surrounding_holders(value: Any, path: str) -> Iterator[Holder]:
+    """The user's own variables and attributes. Those of torch and of Python are left alone."""
+    if isinstance(value, types.FunctionType) and is_users_module(value.__module__):
+        value = Variables.of(value)
+    if isinstance(value, Variables):
+        yield Holder("", value, dotted=True)
+        for name, module in value.items():
+            if isinstance(module, types.ModuleType) and is_users_module(module.__name__):
+                yield Holder(name, Variables(value.names, vars(module), {}), dotted=True)
+    elif isinstance(value, type):
+        if is_users_module(value.__module__):
+            data = (n for n, v in vars(value).items() if not hasattr(type(v), "__get__"))
+            yield Holder(path, _Attributes(value, (n for n in data if n[:2] != "__")), dotted=True)
+    elif isinstance(value, ContextVar):
+        yield Holder(path, _Attributes(_ContextValue(value), ["value"]), dotted=True)
+    elif isinstance(value, (*_HELD, types.SimpleNamespace, functools.partial)) or is_users_module(
+        type(value).__module__
+    ):
+        yield from (Holder(path, table, dotted=True) for table in _tables_of(value, whole=True))

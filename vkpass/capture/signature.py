@@ -1,5 +1,6 @@
 """Making a flat graph callable as the model that it was traced from."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from vkpass.compat.core import pytree
 from vkpass.compat.tracing import keep_structure
 
 
-def with_models_signature(module: GraphModule, invocation: Invocation) -> GraphModule:
+def with_models_signature(
+    module: GraphModule, invocation: Invocation, tensors: Sequence[torch.Tensor]
+) -> GraphModule:
     """Arguments stay placeholders. Every other input becomes an attribute, which is a copy."""
     graph = module.graph
-    lifted = dict(zip(map(id, invocation.tensors), placeholders(module), strict=True))
-    copies = dict(zip(lifted, copy_values(invocation.tensors), strict=True))
+    lifted = dict(zip(map(id, tensors), placeholders(module), strict=True))
+    copies = dict(zip(lifted, copy_values(tensors), strict=True))
     arguments = (*invocation.args, *invocation.kwargs.values())
     names = [*invocation.argument_names, *invocation.kwargs]
     leaves, argument_spec = pytree.tree_flatten(arguments)

@@ -15,6 +15,7 @@ from vkpass.capture.calling import NamedPass, resolve_passes
 from vkpass.capture.editing import History, run_passes
 from vkpass.capture.example import Example, meta_twin
 from vkpass.capture.failures import tracing_errors
+from vkpass.capture.footprint import Footprint
 from vkpass.capture.invocation import GRADIENT, Invocation, gradients, tangents_for
 from vkpass.capture.snapshot import (
     CALLERS_OUTPUTS,
@@ -24,11 +25,11 @@ from vkpass.capture.snapshot import (
     subgraphs,
     traced_value,
 )
-from vkpass.capture.tensors import is_plain, whole_storage
+from vkpass.capture.tensors import copy_values, is_plain, whole_storage
 from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
 from vkpass.compat.pipeline import callers_outputs
-from vkpass.compat.tracing import autograd_untouched
+from vkpass.ops.declarations import Declarations
 from vkpass.results import Undecidable, UsageError
 from vkpass.results.progress import announce
 
@@ -44,12 +45,21 @@ Select = Callable[["CapturedGraph", Sequence[Any]], Any]
 """Runs some version of a captured graph."""
 
 
+Call = Callable[[Sequence[Any]], dict[str, Any]]
+"""Runs the model on a flat list of inputs, and returns its results by label."""
+
+
 class Runtime(Protocol):
     """How capture runs the untouched graphs, to get past graph breaks and to the backward pass."""
 
+    @property
+    def declarations(self) -> Declarations: ...
+
     def copy(self, values: Sequence[Any]) -> list[Any]: ...
 
-    def execute(self, module: GraphModule, inputs: Sequence[Any]) -> Any: ...
+    def execute(self, module: GraphModule, inputs: Sequence[Any], footprint: Footprint) -> Any: ...
+
+    def explore(self, call: Call, values: Sequence[Any], footprint: Footprint) -> None: ...
 
 
 @dataclass
@@ -67,47 +77,34 @@ class Capture:
     """The model's tensors, as `run` and `run_uncompiled` take them."""
     backward: bool
     graphs: list[CapturedGraph] = field(default_factory=list)
-    _compiled: Callable[[Sequence[Tensor]], dict[str, Any]] = field(init=False)
+    footprint: Footprint = field(default_factory=Footprint)
+    """What the model touches outside its arguments. Run it only inside `footprint.kept`."""
+    _compiled: Call = field(init=False)
     _select: Select = field(init=False)
-    _strangers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def run(self, tensors: Sequence[Tensor], execute: Execute, *, final: bool) -> dict[str, Any]:
         """The whole model, with every graph as the last pass left it, or as the first got it."""
         self._select = lambda graph, inputs: execute(
             graph.history.final if final else graph.history.untouched, inputs
         )
-        with self._strangers_restored() as detached:
-            return detached(self._compiled(tensors))
+        return self._compiled(tensors)
 
-    def run_uncompiled(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
-        with self._strangers_restored() as detached:
-            return detached(self.call_model(tensors, None))
-
-    def call_model(self, tensors: Sequence[Tensor], function: Any) -> dict[str, Any]:
+    def call_model(self, tensors: Sequence[Tensor], function: Any = None) -> dict[str, Any]:
+        """The uncompiled model, or `function` in its place."""
         with torch.set_grad_enabled(self.backward):
-            results = self.invocation.call(tensors, function)
+            results = self.invocation.call(tensors[: len(self.invocation.tensors)], function)
             if self.backward:
-                results.update(gradients(results, tensors, self.invocation.names))
+                results.update(gradients(results, tensors, self.example.names))
         return results
 
-    def protect(self, tensor: Tensor) -> None:
-        """Remember a tensor of the user's that the model reaches and no stand-in replaces."""
-        if not tensor.is_meta and storage_id(tensor) not in self._strangers:
-            self._strangers[storage_id(tensor)] = tensor, whole_storage(tensor).clone()
-
-    @contextmanager
-    def _strangers_restored(self) -> Iterator[Callable[[dict[str, Any]], dict[str, Any]]]:
-        def detached(results: dict[str, Any]) -> dict[str, Any]:
-            at_risk = (k for k, v in results.items() if is_plain(v) and storage_id(v) in saved)
-            return {**results, **{label: results[label].clone() for label in at_risk}}
-
-        saved = self._strangers
-        try:
-            with autograd_untouched(tensor for tensor, _ in saved.values()):
-                yield detached
-        finally:
-            for tensor, original in saved.values():
-                whole_storage(tensor).copy_(original)
+    def inputs_guarded(self, copies: Sequence[Tensor]) -> Footprint:
+        """A footprint of the model's tensors, which shows whether a pass has edited them."""
+        guard, names = Footprint(), self.example.names
+        guard.surround(self.invocation.reach)
+        guard.include(dict(zip(names, self.example.values, strict=True)))
+        guard.include(dict(zip(names, copies, strict=False)))
+        guard.include({e.name: e.tensor(s) for s, e in list(self.footprint.storages.items())})
+        return guard
 
 
 @contextmanager
@@ -129,22 +126,28 @@ def capture(
     if backward:
         example = _with_gradients(example)
     result = Capture(invocation, example, backward)
+    result.footprint.surround(invocation.surroundings)
+    result.footprint.include(runtime.declarations.state)
     announce(f"tracing to {stage}")
     with ExitStack() as stack:
         stack.enter_context(vllm.pass_context())
         if not example.has_data:
             stack.enter_context(inductor.meta_tensors_taken_for_real())
-        tensors = runtime.copy(example.values)
-        with tracing_errors(stage), result._strangers_restored():
+        if stage in _BACKENDS and example.has_data and frontend is inductor.private_compile:
+            runtime.explore(result.call_model, example.values, result.footprint)
+        with tracing_errors(stage), result.footprint.kept():
             if stage in _PREPARATION:
-                result._compiled = _trace(result, tensors, passes, stage, dynamic)
+                result._compiled = _trace(result, passes, stage, dynamic, runtime)
+                tensors = runtime.copy(result.example.values)
             else:
-                compiler = _Compiler(result, passes, stage)
+                tensors = runtime.copy(example.values)
+                compiler = _Compiler(result, passes, stage, tensors)
                 options = {"dynamic": dynamic, "fullgraph": one_graph}
                 backend = _BACKENDS[stage](compiler)
                 compiling = frontend(invocation.model, backend=backend, **options)
                 compiled = stack.enter_context(compiling)
                 result._compiled = lambda tensors: result.call_model(tensors, compiled)
+            result.footprint.own(tensors)
             result._select = _Recorder(result, tensors, runtime)
             labels = result._compiled(tensors)
             if stage in _BACKENDS:
@@ -166,12 +169,15 @@ def _with_gradients(example: Example) -> Example:
 
 
 def _trace(
-    result: Capture, tensors: list[Tensor], passes: Sequence[NamedPass], stage: str, dynamic: bool
-) -> Callable[[Sequence[Tensor]], dict[str, Any]]:
+    result: Capture, passes: Sequence[NamedPass], stage: str, dynamic: bool, runtime: Runtime
+) -> Call:
+    # Over the user's own memory, so that the trace knows which globals share it with an input.
+    tensors = copy_values(result.example.values, lambda group: whole_storage(group[0]))
     with torch.set_grad_enabled(result.backward):
-        trace = trace_aten(result.invocation, tensors, dynamic=dynamic, backward=result.backward)
-    for constant in trace.constants:
-        result.protect(constant)
+        options = {"dynamic": dynamic, "backward": result.backward}
+        trace = trace_aten(result.invocation, tensors, result.footprint, **options)
+    result.example = result.example.with_state(trace.state, runtime.declarations)
+    guard = result.inputs_guarded(())
     preparation = resolve_passes(_PREPARATION[stage])
     for name, module in (("forward", trace.forward), ("backward", trace.backward)):
         if module is None:
@@ -180,7 +186,8 @@ def _trace(
             module = snapshot(module)  # a pass may write to constants, and these are the user's
             for member in preparation:
                 module = _prepare(module, member)
-            history = run_passes(module, name, passes, is_inference=not result.backward, sort=False)
+            flags = {"is_inference": not result.backward, "sort": False}
+            history = run_passes(module, name, passes, guard, **flags)
         result.graphs.append(CapturedGraph(history, donated=vllm.donated_positions()))
     return lambda tensors: _run_trace(trace, result, tensors)
 
@@ -205,7 +212,10 @@ def _run_trace(trace: AtenTrace, result: Capture, tensors: Sequence[Tensor]) -> 
 class _Compiler:
     """Stands where Inductor's code generation would."""
 
-    def __init__(self, result: Capture, passes: Sequence[NamedPass], stage: str) -> None:
+    def __init__(
+        self, result: Capture, passes: Sequence[NamedPass], stage: str, tensors: Sequence[Tensor]
+    ) -> None:
+        self._tensors = tensors
         self._result, self._passes, self._open = result, passes, True
         self._after_autograd = stage == "post_grad"
 
@@ -226,7 +236,8 @@ class _Compiler:
                 module.graph.output_node().meta[CALLERS_OUTPUTS] = callers_outputs(joint=False)
             if outermost:
                 flags = {"is_inference": not self._result.backward, "sort": True}
-                histories.append(run_passes(module, role, self._passes, **flags))
+                guard = self._result.inputs_guarded(self._tensors)
+                histories.append(run_passes(module, role, self._passes, guard, **flags))
             else:
                 at_hook[id(module)] = snapshot(module)
 
@@ -253,32 +264,36 @@ class _Recorder:
                 name_inputs(version, graph.example.names)
         if graph.example.has_data and self._result.example.has_data:
             try:
-                return self._runtime.execute(module, inputs)
+                return self._runtime.execute(module, inputs, self._result.footprint)
             except Exception:  # judging runs this graph again, and reports the cause
                 device = next((v.device for v in inputs if isinstance(v, Tensor)), "cpu")
                 return _stand_in_outputs(module, device)
         return _stand_in_outputs(module, "meta")
 
     def _example(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Example:
-        whole = self._result.example
-        nodes = placeholders(graph.history.untouched)
+        """The inputs of one graph, with what is known about those that are the user's tensors."""
+        whole, footprint = self._result.example, self._result.footprint
+        positions = dict(self._positions)
+        strangers = [v for v in inputs if is_plain(v) and storage_id(v) not in self._known]
+        # Dynamo makes an input of each global that the model reads.
+        state = [(name, tensor) for tensor in strangers if (name := footprint.name(tensor))]
+        positions |= {_place(t): i for i, (_, t) in enumerate(state, start=len(whole.values))}
+        whole = whole.with_state(state, self._runtime.declarations)
         origins = {
-            position: self._positions[_place(value)]
+            position: positions[_place(value)]
             for position, value in enumerate(inputs)
-            if is_plain(value) and _place(value) in self._positions
+            if is_plain(value) and _place(value) in positions
         }
-        for value in inputs:
-            if is_plain(value) and storage_id(value) not in self._known:
-                self._result.protect(value)
         return Example(
             self._runtime.copy(inputs),
             [
                 whole.names[origins[i]] if i in origins else node.name
-                for i, node in enumerate(nodes)
+                for i, node in enumerate(placeholders(graph.history.untouched))
             ],
             frozenset(i for i, origin in origins.items() if origin in whole.weights),
             graph.donated.union(i for i, origin in origins.items() if origin in whole.donated),
             {i: whole.domains[origin] for i, origin in origins.items() if origin in whole.domains},
+            origins={i: whole.values[origin] for i, origin in origins.items()},
         )
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.compat.core import storage_id
+from vkpass.compat.core import FakeTensor, is_wrapper, storage_id
 from vkpass.compat.tracing import dynamic_marks
+from vkpass.results import Undecidable
 
 NewStorage = Callable[[list[Tensor]], Tensor]
 """Gets the tensors that share one storage. Returns a flat tensor to hold their copies."""
@@ -16,6 +17,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CLONED_BIT_FOR_BIT = frozenset(
     {*_WORDS.values(), torch.bfloat16, torch.float16, torch.float32, torch.float64}
 )
+_ALIGNMENT = 16
 _CONTAINERS = (list, tuple, dict)
 
 
@@ -25,6 +27,7 @@ def is_plain(value: Any) -> bool:
         isinstance(value, Tensor)
         and value.layout == torch.strided
         and not (value.is_nested or value.is_quantized)
+        and (type(value) is Tensor or not is_wrapper(value))
     )
 
 
@@ -71,6 +74,7 @@ def cloned_storage(group: list[Tensor]) -> Tensor:
 
 def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage) -> list[Any]:
     """Copies of the tensors among `values`, as autograd leaves. The rest pass through."""
+    values = _with_overlaps_joined(values)
     if new_storage is cloned_storage and each_fills_a_storage(values):
         return [dress_like(value.detach().clone(), value) for value in values]
     with torch.no_grad():
@@ -84,6 +88,43 @@ def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage)
                     data = value.detach() if value.is_mkldnn else value.clone()
                 copies[id(value)] = dress_like(data, value)
     return [copies.get(id(value), value) for value in values]
+
+
+def _with_overlaps_joined(values: Sequence[Any]) -> Sequence[Any]:
+    """Give one storage to tensors that share memory without torch knowing, as through NumPy."""
+    real = [v for v in values if is_plain(v) and not (v.is_meta or isinstance(v, FakeTensor))]
+    if all(tensor.untyped_storage().resizable() for tensor in real):  # torch owns all the memory
+        return values
+    clusters: list[list[list[Tensor]]] = []
+    reached = 0
+    for group in sorted(by_storage(real).values(), key=lambda group: _addresses(group[0])):
+        start, end = _addresses(group[0])
+        if start >= reached or group[0].device != clusters[-1][0][0].device:
+            clusters.append([])
+        clusters[-1].append(group)
+        reached = max(reached, end)
+    joined = {}
+    for groups in (groups for groups in clusters if len(groups) > 1):
+        first = _addresses(groups[0][0])[0] // _ALIGNMENT * _ALIGNMENT
+        length = max(_addresses(group[0])[1] for group in groups) - first
+        flat = whole_storage(groups[0][0]).new_zeros(length + -length % _ALIGNMENT)
+        for group in groups:
+            start, end = (address - first for address in _addresses(group[0]))
+            flat[start:end] = whole_storage(group[0])
+            for tensor in group:
+                shift, misaligned = divmod(start, tensor.element_size())
+                if misaligned:
+                    raise Undecidable("two inputs share memory that is not aligned for their dtype")
+                view = flat.view(tensor.dtype).as_strided(
+                    tensor.shape, tensor.stride(), shift + tensor.storage_offset()
+                )
+                joined[id(tensor)] = dress_like(view.detach(), tensor)
+    return [joined.get(id(value), value) for value in values]
+
+
+def _addresses(tensor: Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
 def each_fills_a_storage(values: Sequence[Any]) -> bool:
@@ -125,6 +166,22 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
         address = torch.ops.mkldnn.data_ptr
         return left.layout == right.layout and address(left) == address(right)
     return left.is_meta or torch.equal(as_words(left), as_words(right))
+
+
+def same_tensor_contents(left: Tensor, right: Tensor) -> bool:
+    """True if either could be a copy of the other: in layout, in storage size and in bits."""
+    if not (is_plain(left) and is_plain(right)):
+        return False
+    layouts = [
+        (t.stride(), t.storage_offset(), t.untyped_storage().nbytes()) for t in (left, right)
+    ]
+    return layouts[0] == layouts[1] and same_bits(left, right)
+
+
+def is_uniform(tensor: Tensor) -> bool:
+    """True if all elements are equal, as in a tensor that nothing has filled in yet."""
+    words = as_words(tensor.detach()).flatten()
+    return bool((words == words[:1]).all())
 
 
 def extent(sizes: Sequence[int], strides: Sequence[int], offset: int) -> int:

@@ -1,13 +1,11 @@
 """`compare`: a reference against a candidate, on one set of arguments or over a sweep."""
 
 import inspect
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest import SkipTest
 
-import numpy as np
 import torch
 
 from vkpass import kernels
@@ -16,10 +14,10 @@ from vkpass.checks.calls import NOTHING_COMPARED, check_seed, raised_at
 from vkpass.checks.compare_addresses import escaping_table
 from vkpass.checks.compare_sides import Sides
 from vkpass.checks.sweeps import Point, label, points
-from vkpass.numeric.harness import Evidence, Settings, examine
+from vkpass.numeric.harness import ONLY_EMPTY_RESULTS, Evidence, Settings, examine
 from vkpass.numeric.recipes import GIVEN, LANDMARKS, RECIPES, SPECIALS
-from vkpass.numeric.subjects import random_state_kept
-from vkpass.ops.declarations import Declarations, Domain, InputName
+from vkpass.numeric.seeds import random_state_kept, seed_generators
+from vkpass.ops.declarations import Declarations, Domain, InputName, State
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, brief
 from vkpass.results.progress import announce
 
@@ -38,10 +36,12 @@ def compare(
     kwargs: Mapping[str, Any] | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     exact: bool = False,
+    backward: bool | None = None,
     seed: int = 0,
     hard_inputs: bool = True,
     donated: Iterable[InputName] = (),
     domains: Mapping[InputName, Domain] | None = None,
+    state: State = (),
     waive: Mapping[str, str] | Iterable[str] | None = None,
 ) -> Report:
     """Compare two callables' results and side effects, bit for bit or by the float64 method.
@@ -54,19 +54,22 @@ def compare(
             raise UsageError(f"the {name} should be a function or a module, not {side!r}")
     check_seed(seed)
     grid = _grid(args, sweep)
-    declarations = Declarations.checked(donated=donated, domains=domains, waive=waive)
+    declarations = Declarations.checked(donated=donated, domains=domains, state=state, waive=waive)
+    options = {"exact": exact or None, "backward": backward}
     step = Step(f"{name_of(candidate)} against {name_of(reference)}", Verdict.TESTED)
     report = Report(
         "compare",
         name_of(candidate),
         steps=[step],
         declarations=declarations.lines(),
-        options={"exact": "True"} if exact else {},
+        options={name: str(value) for name, value in options.items() if value is not None},
         seed=seed,
     )
     factory = (lambda: args) if sweep is None else args
-    settings = Settings(exact=exact, seed=seed, declarations=declarations)
-    comparison = _Comparison(reference, candidate, factory, kwargs, settings)
+    settings = Settings(
+        exact=exact, seed=seed, declarations=declarations, may_be_empty=len(grid) > 1
+    )
+    comparison = _Comparison(reference, candidate, factory, kwargs, settings, backward)
     try:
         with random_state_kept(), kernels.cpu_triton():
             examined = comparison.until_refuted(grid, HARD_TRIALS if hard_inputs else ())
@@ -75,6 +78,8 @@ def compare(
         return report
     for point, evidence in examined:
         _record(report, step, point, evidence)
+    if len(grid) > 1 and all(evidence.empty for _, evidence in examined):
+        step.add(Finding(Kind.NOT_CHECKED, ONLY_EMPTY_RESULTS, Verdict.UNKNOWN))
     step.findings.sort(key=lambda finding: (finding.verdict or Verdict.UNCHANGED).rank)
     if sweep is not None:
         report.figures = {"points": len(grid), "points compared": len(examined)}
@@ -113,6 +118,7 @@ class _Comparison:
     factory: Callable[..., Any]
     kwargs: Mapping[str, Any] | None
     settings: Settings
+    backward: bool | None
 
     def until_refuted(self, grid: list[Point], hard: Sequence[str]) -> list[tuple[Point, Evidence]]:
         """The evidence for each point, up to the smallest that fails."""
@@ -138,7 +144,9 @@ class _Comparison:
     def _examine(self, point: Point, hard: Sequence[str]) -> Evidence:
         settings = replace(self.settings, trials=(GIVEN, *hard))
         args = self._arguments(point)
-        sides = Sides(self.reference, self.candidate, args, self.kwargs, settings.declarations)
+        sides = Sides(
+            self.reference, self.candidate, args, self.kwargs, settings.declarations, self.backward
+        )
         example = sides.example
         if not example.has_data:
             raise UsageError("compare needs values, and tensors on the meta device have none")
@@ -148,7 +156,8 @@ class _Comparison:
         for finding in evidence.findings:
             if finding.kind == Kind.EXCEPTION and sides.candidate.error:
                 finding.source = raised_at(sides.candidate.error)
-        compared = len(example.values) > len(example.donated) or sides.reference.returned_something
+        compared = len(example.values) > len(example.donated) or sides.reference.left_something
+        compared = compared or any(t.written for t in sides.reference.footprint.storages.values())
         if not compared and not any(finding.verdict for finding in evidence.findings):
             evidence.findings.append(Finding(Kind.NOT_CHECKED, NOTHING_COMPARED, Verdict.UNKNOWN))
         for finding in evidence.inherited:
@@ -159,19 +168,17 @@ class _Comparison:
                 "torch.compile may delete the launch"
             )
             evidence.findings.append(Finding(Kind.HIDDEN_WRITE, message, verdict=None))
-        if sides.unpaired:
-            names = ", ".join(example.names[position] for position in sorted(sides.unpaired)[:6])
-            evidence.notes.append(f"held by one side only, so neither varied nor compared: {names}")
+        if example.pinned and hard:
+            names = ", ".join(example.names[position] for position in sorted(example.pinned)[:6])
+            evidence.notes.append(
+                f"some tensors are held by one side only, so these were not varied: {names}"
+            )
         return evidence
 
     def _arguments(self, point: Point) -> Any:
         """The factory starts from the seed at each point, so that one point can be run alone."""
-        seed = self.settings.seed
-        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        for generator in (torch.default_generator, *gpus):
-            generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+        had_cuda = torch.cuda.is_initialized()
+        seed_generators(self.settings.seed)
         try:
             args = self.factory(**point)
         except (SkipTest, UsageError):
@@ -180,7 +187,7 @@ class _Comparison:
             raise UsageError(f"the factory raised at {label(point)}: {brief(error)}") from error
         if point and not isinstance(args, list | tuple | torch.Tensor):
             raise UsageError(f"the factory should return a tuple, not {type(args).__name__}")
-        started_cuda = point and torch.cuda.is_initialized() and not gpus
+        started_cuda = point and torch.cuda.is_initialized() and not had_cuda
         return self._arguments(point) if started_cuda else args
 
 

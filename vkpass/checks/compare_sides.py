@@ -1,28 +1,36 @@
 """A reference and a candidate as two functions of one list of tensors."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.capture.example import Example
-from vkpass.capture.invocation import Invocation, label_outputs
+from vkpass.capture.invocation import GRADIENT, Invocation, label_outputs
 from vkpass.capture.reachable import Reach
-from vkpass.capture.tensors import is_plain, same_bits
+from vkpass.capture.tensors import is_plain, is_uniform, same_tensor_contents
+from vkpass.checks.backward import Backward
 from vkpass.compat.triton_compiler import writes_unseen
+from vkpass.numeric.interpreter import Observer
+from vkpass.numeric.machine import Machine
 from vkpass.numeric.structure import AFTER_THE_CALL
-from vkpass.numeric.subjects import CallSubject
+from vkpass.numeric.subjects import Subject
 from vkpass.ops.declarations import Declarations
+
+_PYTHON_DATA = (int, float, complex, str, bytes, type(None), torch.dtype, np.generic)
+_PYTHON_BUFFERS = (np.ndarray, set, frozenset, bytearray)
 
 
 class Sides:
-    """The inputs are the arguments, and what each side holds in a module or a closure.
+    """The inputs are the arguments, and what each side holds in a module or a variable.
 
-    Two held tensors are one input if they are the same tensor, or have the same name and bits.
+    Two held tensors are one input if they are the same tensor, or if they have the same bits and
+    stand in the same place.
     """
 
     def __init__(
@@ -32,78 +40,152 @@ class Sides:
         args: Any,
         kwargs: Mapping[str, Any] | None,
         declarations: Declarations,
+        backward: bool | None = None,
     ) -> None:
-        first, second = (Invocation(side, args, kwargs) for side in (reference, candidate))
-        given = first.example(declarations)
-        values, names = list(given.values), list(given.names)
-        positions: list[int] = []
-        for name, tensor in zip(second.names, second.tensors, strict=True):
-            position = _counterpart(name, tensor, given, second.tensors)
-            if position is None:
-                position = len(values)
-                values.append(tensor)
-                names.append(f"the candidate's {name}")
-            positions.append(position)
-        self.example = replace(given, values=values, names=names)
-
-        self.unpaired = set(range(len(given.values))) ^ set(positions)
-        if self.unpaired:
-            # One side's tensor may be derived from another, as a packed weight is.
-            arguments = set(map(id, Invocation(lambda *_, **__: None, args, kwargs).tensors))
-            held = frozenset(i for i, value in enumerate(values) if id(value) not in arguments)
-            if kernels.address_tables(values):  # either side may reach any of them
-                self.unpaired = set()
-            self.example = replace(self.example, pinned=held, donated=given.donated | self.unpaired)
-
-        self.reference = Side(first, range(len(given.values)), declarations)
-        self.candidate = Side(second, positions, declarations)
-
-
-def _counterpart(name: str, tensor: Tensor, given: Example, own: list[Tensor]) -> int | None:
-    for position, value in enumerate(given.values):
-        if value is tensor:
-            return position
-    if name not in given.names:
-        return None
-    position = given.names.index(name)
-    namesake = given.values[position]
-    if any(namesake is other for other in own) or not (is_plain(namesake) and is_plain(tensor)):
-        return None
-    return (
-        position if namesake.stride() == tensor.stride() and same_bits(namesake, tensor) else None
-    )
+        first = Invocation(reference, args, kwargs)
+        second = Invocation(candidate, args, kwargs, argument_names=first.argument_names)
+        given = first.example(declarations, second)
+        twins = _twins(first, second)
+        own = [position for position in range(len(second.tensors)) if position not in twins]
+        example = given.with_state(
+            [(second.names[i], second.tensors[i]) for i in own], declarations
+        )
+        twins |= {position: len(given.values) + number for number, position in enumerate(own)}
+        arguments = set(map(id, Reach.of({"": (args, kwargs)}).tensors.values()))
+        held = frozenset(i for i, value in enumerate(example.values) if id(value) not in arguments)
+        candidates = frozenset(twins[position] for position in own)
+        references = frozenset(range(len(given.values))) - set(twins.values())
+        # A module or an object may use its own buffers as it likes, but a variable is the caller's.
+        private = frozenset(twins[i] for i in own if i in _attributes(second))
+        self.example = replace(
+            example,
+            names=[*given.names, *(f"the candidate's {second.names[i]}" for i in own)],
+            weights=example.weights | held,
+            pinned=_pinned(example.values, held, references, candidates, private),
+            donated=example.donated | (frozenset() if _has_addresses(example.values) else private),
+        )
+        option = Backward.of(backward, first)
+        shared = {i: example.names[i] for i in range(len(given.values)) if i not in references}
+        self.reference = Side(first, range(len(given.values)), shared, option, declarations)
+        self.candidate = Side(
+            second, [twins[i] for i in sorted(twins)], shared, option, declarations
+        )
 
 
-class Side(CallSubject):
+def _has_addresses(values: Sequence[Any]) -> bool:
+    """Through a table of addresses, either side may reach any tensor."""
+    return bool(kernels.address_tables(values))
+
+
+def _attributes(side: Invocation) -> frozenset[int]:
+    """The positions of the tensors that a module or a callable object holds."""
+    model = getattr(side.model, "__self__", side.model)
+    return side.weights if hasattr(model, "__code__") else frozenset(range(len(side.tensors)))
+
+
+def _twins(first: Invocation, second: Invocation) -> dict[int, int]:
+    """For each tensor of the second side that has one, its position among the first side's."""
+    positions = {id(tensor): position for position, tensor in enumerate(first.tensors)}
+    twins = {i: positions[id(t)] for i, t in enumerate(second.tensors) if id(t) in positions}
+    free = [i for i in range(len(first.tensors)) if i not in set(twins.values())]
+    attributes = _attributes(first), _attributes(second)
+    for is_match in (
+        lambda i, j: first.names[i] == second.names[j],
+        lambda i, j: i in attributes[0] and j in attributes[1],
+    ):
+        for j, tensor in enumerate(second.tensors):
+            matches = (i for i in free if j not in twins and is_match(i, j))
+            i = next((i for i in matches if same_tensor_contents(first.tensors[i], tensor)), None)
+            if i is not None:
+                twins[j] = i
+                free.remove(i)
+    return twins
+
+
+def _pinned(
+    values: Sequence[Any],
+    held: frozenset[int],
+    references: frozenset[int],
+    candidates: frozenset[int],
+    private: frozenset[int],
+) -> frozenset[int]:
+    """What one side alone holds may be computed from the rest, as a packed weight is.
+
+    All zeros or all ones are not computed from anything, and would hide that they were dropped.
+    """
+    blank = {i for i in references | candidates if is_plain(values[i]) and is_uniform(values[i])}
+    return held if private or (references | candidates) - blank else candidates
+
+
+class Side(Subject):
+    can_repeat = True
+
     def __init__(
-        self, invocation: Invocation, positions: Sequence[int], declarations: Declarations
+        self,
+        invocation: Invocation,
+        positions: Sequence[int],
+        shared: Mapping[int, str],
+        backward: Backward | None,
+        declarations: Declarations,
     ) -> None:
-        super().__init__(self._call, declarations)
-        self._invocation, self._positions = invocation, positions
+        """`positions` are those of its tensors. `shared` names the ones that both sides have."""
+        super().__init__(declarations)
+        self.footprint.surround(invocation.surroundings)
+        self._invocation, self._positions, self._backward = invocation, positions, backward
+        self._labels = {
+            GRADIENT + name: GRADIENT + shared[position] if position in shared else None
+            for name, position in zip(invocation.names, positions, strict=True)
+        }
         self._launches: dict[Any, kernels.KernelCall] = {}
         self.error: Exception | None = None
         """The last one that a call raised."""
-        self.returned_something = False
-        named = dict(zip(invocation.argument_names, invocation.args, strict=True))
-        leaves = Reach.of({**named, **invocation.kwargs}).leaves.items()
-        self._arrays = {p: a for p, a in leaves if isinstance(a, np.ndarray) and a.flags.writeable}
+        self.left_something = False
+        """True once a call has given a result or changed an argument."""
 
-    def _call(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
-        saved = {path: array.copy() for path, array in self._arrays.items()}
+    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+        tensors = [machine.outcome.inputs[position] for position in self._positions]
         try:
-            with kernels.stops_kept(), kernels.around_launches(self._remember):
-                results = self._invocation.call([tensors[i] for i in self._positions])
+            with (
+                self._invocation.lent(tensors),
+                kernels.stops_kept(),
+                kernels.around_launches(self._remember),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                return self.calls(lambda: self._call(tensors, machine), machine)
         except Exception as error:
             self.error = error
             raise
-        finally:  # a NumPy argument is not copied, so keep what was written and then undo it
-            changed = {p: a for p, a in self._arrays.items() if a.tobytes() != saved[p].tobytes()}
-            written = {p + AFTER_THE_CALL: label_outputs(a)["output"] for p, a in changed.items()}
-            for path, array in changed.items():
-                array[...] = saved[path]
-        results.update(written)
-        self.returned_something |= any(value is not None for value in results.values())
-        return results
+
+    def _call(self, tensors: Sequence[Tensor], machine: Machine) -> dict[str, Any]:
+        invocation, before = self._invocation, self._python_state()
+        with machine:
+            if self._backward:
+                results = self._backward.call(invocation, tensors)
+            else:
+                results = invocation.call(tensors)
+        results = {self._labels.get(label, label): value for label, value in results.items()}
+        results.pop(None, None)
+        after = self._python_state()
+        for path in {**before, **after}:
+            if path not in after:
+                results.setdefault(path + AFTER_THE_CALL, "removed")
+            elif path not in before or not _same_data(before[path], after[path]):
+                value = after[path]
+                value = label_outputs(value).get("output", value)
+                results.setdefault(path + AFTER_THE_CALL, value)
+        self.left_something |= any(value is not None for value in results.values())
+        return results  # type: ignore[return-value]
+
+    def _python_state(self) -> dict[str, Any]:
+        """The numbers, strings, sets and arrays in the arguments, and where tensors stand."""
+        invocation = self._invocation
+        named = dict(zip(invocation.argument_names, invocation.args, strict=True))
+        values = Reach.of({**named, **invocation.kwargs}).values.items()
+        return {
+            path: "a tensor" if isinstance(value, Tensor) else copy.copy(value)
+            for path, value in values
+            if isinstance(value, (Tensor, *_PYTHON_DATA, *_PYTHON_BUFFERS))
+        }
 
     @contextmanager
     def _remember(self, call: kernels.KernelCall) -> Iterator[None]:
@@ -118,3 +200,9 @@ class Side(CallSubject):
             for call in self._launches.values()
             if (call.written_elsewhere if call.interpreted else writes_unseen(call))
         ]
+
+
+def _same_data(old: Any, new: Any) -> bool:
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return old.shape == new.shape and old.tobytes() == new.tobytes()
+    return old is new or (type(old) is type(new) and old == new)

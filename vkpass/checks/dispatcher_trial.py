@@ -4,6 +4,7 @@ This runs in a live program, beside other threads. So unlike `compare` it patche
 never lends the caller's own containers other tensors.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vkpass.capture.lending import MUTABLE
+from vkpass.capture.reachable import Reach, Scope
 from vkpass.capture.tensors import (
     as_words,
     copy_values,
@@ -24,9 +27,9 @@ from vkpass.capture.tensors import (
 )
 from vkpass.checks.calls import leaf_behind
 from vkpass.checks.compare_addresses import escaping_table
-from vkpass.checks.dispatcher_arguments import leaves, rebuilt, tensors_in
 from vkpass.compat.core import FakeTensor, storage_id
 from vkpass.kernels import Relocation
+from vkpass.numeric.seeds import default_generators
 from vkpass.results import Undecidable, brief
 
 
@@ -48,6 +51,25 @@ class Call:
         return any(not tensor.numel() for tensor in tensors_in(self).values())
 
 
+def leaves(call: Call) -> dict[str, Any]:
+    """Each tensor or other indivisible value by its path, such as "args[0].conv[2]"."""
+    return Reach.of({"": call}, Scope.WHOLE, may_enter=_can_copy).values
+
+
+def tensors_in(call: Call) -> dict[str, Tensor]:
+    return {path: leaf for path, leaf in leaves(call).items() if isinstance(leaf, Tensor)}
+
+
+def _can_copy(value: Any) -> bool:
+    """False for a singleton, such as a class or a function, and for the holder of a resource."""
+    if hasattr(type(value), "__del__") or isinstance(value, MUTABLE):
+        return False
+    try:
+        return copy.copy(value) is not value
+    except Exception:
+        return False
+
+
 class _Copy:
     """A call with arguments of its own, and the random state that the original started from."""
 
@@ -55,10 +77,13 @@ class _Copy:
         originals = list(tensors_in(call).values())
         copies = copy_values(originals)
         self.relocation = Relocation(originals, copies).apply()
-        for original, copy in zip(originals, copies, strict=True):
-            if copy.is_leaf and not original.is_leaf:
-                leaf_behind(copy)
-        self.call: Call = rebuilt(call, originals, copies)
+        for original, twin in zip(originals, copies, strict=True):
+            if twin.is_leaf and not original.is_leaf:
+                leaf_behind(twin)
+        # `deepcopy` alone fails on a lock, a stream or a tensor with a gradient function.
+        memo = {id(leaf): leaf for leaf in leaves(call).values() if not isinstance(leaf, MUTABLE)}
+        memo.update(zip(map(id, originals), copies, strict=True))
+        self.call: Call = copy.deepcopy(call, memo)
         self._random_state = _random_state()
 
     def run(self, function: Callable[..., Any]) -> None:
@@ -67,8 +92,7 @@ class _Copy:
 
 
 def _random_state() -> dict[torch.Generator, Tensor]:
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return {generator: generator.get_state() for generator in (torch.default_generator, *gpus)}
+    return {generator: generator.get_state() for generator in default_generators()}
 
 
 @contextmanager
@@ -102,7 +126,7 @@ class Trial:
             return self._failure
         try:
             self._tried.run(fast)
-            for path, value in leaves(Call((), {}, self._call.result)):
+            for path, value in leaves(Call((), {}, self._call.result)).items():
                 if isinstance(value, Iterator):
                     return f"{path} is an iterator, which cannot be compared"
             if not self._difference(self._call, self._spare.relocation, self._tried.relocation):
@@ -129,7 +153,7 @@ class Trial:
         )
 
     def _difference(self, stock_call: Call, *relocations: Relocation) -> str | None:
-        expected, actual = dict(leaves(stock_call)), dict(leaves(self._tried.call))
+        expected, actual = leaves(stock_call), leaves(self._tried.call)
         if unmatched := expected.keys() ^ actual.keys():
             return f"only one of them leaves a {min(unmatched)}"
         if _sharing(expected) != _sharing(actual):

@@ -11,7 +11,8 @@ from vkpass.capture.calling import resolve_passes
 from vkpass.capture.invocation import Invocation
 from vkpass.capture.signature import with_models_signature
 from vkpass.capture.stages import Capture, capture
-from vkpass.numeric.subjects import PlainRuntime, random_state_kept
+from vkpass.numeric.seeds import random_state_kept
+from vkpass.numeric.subjects import PlainRuntime
 from vkpass.ops.declarations import Declarations
 from vkpass.results import UsageError
 
@@ -61,5 +62,5 @@ def trace(
             raise UsageError(f"the model makes {len(result.graphs)} graphs at {stage}, not one")
         module = result.graphs[0].history.untouched
     if stage in ("aten", "functional"):
-        return with_models_signature(module, result.invocation)
+        return with_models_signature(module, result.invocation, result.example.values)
     return GraphModule(module, module.graph)

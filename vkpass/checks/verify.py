@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from vkpass.capture.calling import NamedPass, name_of, resolve_passes
 from vkpass.capture.editing import Edit, History
 from vkpass.capture.example import Example
 from vkpass.capture.invocation import differentiable
+from vkpass.capture.reachable import Reach
 from vkpass.capture.stages import Capture
 from vkpass.checks.calls import check_seed
 from vkpass.checks.judge import Judge
@@ -18,7 +21,7 @@ from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.observers import SubgraphInputs
 from vkpass.numeric.subjects import GraphSubject
-from vkpass.ops.declarations import Declarations, Domain, InputName
+from vkpass.ops.declarations import Declarations, Domain, InputName, State
 from vkpass.results import Kind, Report, UsageError, Verdict
 from vkpass.results.progress import announce
 
@@ -31,7 +34,7 @@ def verify(
     kwargs: Mapping[str, Any] | None = None,
     stage: str = "aten",
     dynamic: bool = False,
-    backward: bool = False,
+    backward: bool | None = None,
     exact: bool = False,
     expect: Iterable[Count] = (),
     allow_unchanged: bool | Iterable[str] = False,
@@ -39,6 +42,7 @@ def verify(
     donated: Iterable[InputName] = (),
     domains: Mapping[InputName, Domain] | None = None,
     stateful: Iterable[Any] = (),
+    state: State = (),
     references: Mapping[Any, Callable[..., Any]] | None = None,
     waive: Mapping[str, str] | Iterable[str] | None = None,
 ) -> Report:
@@ -53,8 +57,14 @@ def verify(
     check_seed(seed)
     expectations = _checked_expectations(expect)
     declarations = Declarations.checked(
-        donated=donated, domains=domains, stateful=stateful, references=references, waive=waive
+        donated=donated,
+        domains=domains,
+        stateful=stateful,
+        state=state,
+        references=references,
+        waive=waive,
     )
+    backward = wants_backward(backward, stage, args, kwargs)
     flags = {"dynamic": dynamic, "backward": backward, "exact": exact}
     report = Report(
         "verify",
@@ -74,6 +84,14 @@ def verify(
     report.expectations = [expectation.check(before, after) for expectation in expectations]
     _say_how_to_reproduce(report)
     return report
+
+
+def wants_backward(option: bool | None, stage: str, args: Any, kwargs: Any) -> bool:
+    """Before autograd, a pass can change gradients, so those of the arguments count by default."""
+    if option is not None:
+        return option
+    arguments = Reach.of({"": (args, kwargs)}).tensors.values()
+    return stage == "pre_grad" and torch.is_grad_enabled() and bool(differentiable(arguments))
 
 
 def judge_capture(
@@ -99,7 +117,7 @@ def judge_capture(
     for done, (edit, example) in enumerate(work):
         announce(f"judging {edit.name} on {edit.graph}", done, len(work))
         report.steps.append(judge(edit, example))
-    if stage == "pre_grad" and not capture.backward and differentiable(capture.example.values):
+    if not capture.backward and _asks_for_gradients(capture, stage):
         report.notes.append("gradients were not compared; backward=True does that")
     if not capture.graphs:
         report.notes.append("Dynamo found no tensor operation to compile, so no pass ran")
@@ -118,6 +136,13 @@ def judge_capture(
         for finding in judge.inherited
         if finding.kind != Kind.UNINITIALISED and not any(finding.message in m for m in seen)
     ]
+
+
+def _asks_for_gradients(capture: Capture, stage: str) -> bool:
+    """Parameters require gradients in inference too, so after autograd only arguments count."""
+    example = capture.example
+    arguments = [value for i, value in enumerate(example.values) if i not in example.weights]
+    return bool(differentiable(example.values if stage == "pre_grad" else arguments))
 
 
 def _edits(

@@ -45,3 +45,14 @@ def storage_id(tensor: torch.Tensor) -> int:
 def has_internal_overlap(tensor: torch.Tensor) -> bool:
     """True if two elements surely share an address, as in an expanded tensor."""
     return torch._debug_has_internal_overlap(tensor) == 1
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """Equal for two Python objects that stand for one generator, as the dispatcher makes them."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """True for a subclass that handles its own ops, and so may have no memory of its own."""
+    handler = type(tensor).__torch_dispatch__
+    return handler is not torch.Tensor.__torch_dispatch__ and not isinstance(tensor, FakeTensor)

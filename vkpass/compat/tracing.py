@@ -1,6 +1,6 @@
 """`make_fx` on fake tensors, module internals, and what a `ShapeEnv` has assumed."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from vkpass.compat import patched, private
-from vkpass.compat.core import FakeTensorMode, LazyGraphModule
+from vkpass.compat.core import FakeTensorMode, LazyGraphModule, no_dispatch_modes, storage_id
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", *MODULE_TABLES}
@@ -41,15 +41,18 @@ def fake_inputs(tensors: Sequence[torch.Tensor], dynamic: Sequence[bool]) -> tup
 
 
 def trace_fakes(
-    function: Callable[..., Any], fakes: Sequence[Any], annotate: Callable[[Node], None]
+    function: Callable[..., Any], fakes: Sequence[Any], annotate: Callable[[Node, Any], None]
 ) -> GraphModule:
-    """Trace `function(*fakes)`, showing each new node to `annotate` while its caller is live."""
+    """Trace `function(*fakes)`, showing each new node to `annotate` while its caller is live.
+
+    `annotate` also gets the value of a `get_attr` node, and None for any other.
+    """
     tracer = private("torch.fx.experimental.proxy_tensor:PythonKeyTracer")
     create_node = tracer.create_node
 
-    def create_annotated(*args: Any, **kwargs: Any) -> Node:
-        node = create_node(*args, **kwargs)
-        annotate(node)
+    def create_annotated(self: Any, *args: Any, **kwargs: Any) -> Node:
+        node = create_node(self, *args, **kwargs)
+        annotate(node, getattr(self.root, node.target, None) if node.op == "get_attr" else None)
         return node
 
     symbolic = any(symbolic_shapes.free_symbols(fake) for fake in fakes)
@@ -87,11 +90,31 @@ def dynamic_marks(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 @contextmanager
-def autograd_untouched(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Keep version counters, so that a backward pass that the user has pending still runs."""
-    tracked = tuple(tensor for tensor in tensors if not tensor.is_inference())
-    with private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")(tracked):
+def tensor_untouched(tensor: torch.Tensor) -> Iterator[None]:
+    """Put back a tensor's layout, gradient and history, but not the contents of its memory.
+
+    The version counter is kept too, so that a backward pass that the user has pending still runs.
+    """
+    if tensor.is_inference():
         yield
+        return
+    alias, was_leaf, required = tensor.data, tensor.is_leaf, tensor.requires_grad
+    gradient = tensor.grad if was_leaf else None
+    try:
+        with private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")((tensor,)):
+            yield
+    finally:
+        with no_dispatch_modes():
+            if _place(tensor) != _place(alias):
+                tensor.data = alias
+            if was_leaf and not tensor.is_leaf and not tensor._is_view():
+                tensor.detach_().requires_grad_(required)
+            if was_leaf and tensor.is_leaf and tensor.grad is not gradient:
+                tensor.grad = gradient
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def expression(size: Any) -> Any:

@@ -43,6 +43,10 @@ class Outcome:
     outputs: dict[str, Any] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     written_constants: set[str] = field(default_factory=set)
+    stored: dict[str, Any] = field(default_factory=dict)
+    """The tensors that it put into variables and containers outside its inputs, by path."""
+    generator_states: list[bytes] = field(default_factory=list)
+    """Of the generators that it advanced, other than the global ones."""
     restore_addresses: Callable[[Any], Any] = lambda value: value
     """Maps addresses in this run's inputs back to the originals, so that two runs compare equal."""
     drew_random: bool = False

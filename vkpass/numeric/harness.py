@@ -24,6 +24,7 @@ from vkpass.numeric.landmarks import Landmarks
 from vkpass.numeric.metrics import Fault, comparable
 from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, LARGE_INTEGERS, REDRAWN, SIZES
 from vkpass.numeric.seeds import random_state_kept
+from vkpass.numeric.state import with_state
 from vkpass.numeric.subjects import Subject
 from vkpass.numeric.trials import Trial, trials
 from vkpass.numeric.tuning import under_each_config
@@ -68,6 +69,8 @@ class Evidence:
     inherited: list[Finding] = field(default_factory=list)
     """Faults of the reference itself."""
     device: str = "cpu"
+    stateful: set[Any] = field(default_factory=set)
+    """The custom ops that were seen to touch state which some run wrote."""
     empty: bool = False
     """Every result was an empty tensor."""
 
@@ -80,11 +83,15 @@ def examine(
     reference: Subject, candidate: Subject, example: Example, settings: Settings
 ) -> Evidence:
     """Stop at the first trial that refutes. `example` must hold real tensors."""
-    pair = Pair(reference, candidate, example, settings.exact)
-    with random_state_kept(), kernels.cpu_triton():
+
+    def once(example: Example, settings: Settings) -> Evidence:
+        pair = Pair(reference, candidate, example, settings.exact)
         return under_each_config(
             lambda names: _Examination(pair, replace(settings, trials=names)).run(), settings.trials
         )
+
+    with random_state_kept(), kernels.cpu_triton():
+        return with_state(once, (reference, candidate), example, settings)
 
 
 class _Examination:

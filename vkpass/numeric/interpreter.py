@@ -1,5 +1,6 @@
 """Runs a graph node by node on a `Machine`."""
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +10,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from vkpass.capture.reachable import Reach
 from vkpass.capture.sizes import size_for
 from vkpass.capture.snapshot import OWN_CODE, attribute, attribute_paths
 from vkpass.capture.tensors import copy_values, is_plain, same_bits, tensors_in
-from vkpass.compat import triton_nodes
+from vkpass.compat import patched, triton_nodes
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY, HigherOrderOperator
 from vkpass.compat.dispatch import CLONE_OPTIONS, is_composite
 from vkpass.numeric.machine import Machine
@@ -31,11 +33,15 @@ class Interpreter:
         self._constants: dict[tuple[int, str], Any] = {}
         self._inputs: dict[int, tuple[GraphModule, Sequence[Any]]] = {}
         self._device = next((t.device for t in tensors_in(machine.outcome.inputs)), "cpu")
-        machine.run_subgraph = self.run
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
+        with patched(self._machine, "run_subgraph", self.run):
+            return self._run(module, inputs)
+
+    def _run(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         if (code := module.meta.get(OWN_CODE)) is not None:
             self._machine.outcome.node = module.graph.output_node()
+            self._machine.footprint.own(inputs)
             with self._machine:
                 return code(*inputs)
         values: dict[Node, Any] = {}
@@ -84,12 +90,13 @@ class Interpreter:
         if node.op == "call_method":
             target, args = getattr(args[0], target), args[1:]
         elif node.op == "call_module":
-            target = attribute(module, target)
+            target = self._constant(module, target)
         elif target is triton_nodes.raw_triton_launch or _goes_direct(target):
             result = self._machine.call(target, args, kwargs)
             # Inductor lets an in-place foreach op stand for the list that it updated.
             stands_for_list = result is None and str(target).startswith("aten._foreach_")
             return args[0] if stands_for_list else result
+        self._machine.footprint.own([values[operand] for operand in node.all_input_nodes])
         with self._machine:
             return target(*args, **kwargs)
 
@@ -104,12 +111,16 @@ class Interpreter:
                     outcome.written_constants.add(path)
 
     def _constant(self, module: GraphModule, path: str) -> Any:
-        """Each run gets its own copy, as a graph may write to a constant."""
+        """Each run gets its own copy, as a graph may write to a constant or to a submodule."""
         if (id(module), path) not in self._constants:
             value = attribute(module, path)
             if isinstance(value, Tensor):
                 value = copy_values([value.detach()])[0]
                 value = widen(value) if self._machine.conditions.wide else value
+            elif isinstance(value, torch.nn.Module) and not isinstance(value, GraphModule):
+                value = copy.deepcopy(value)
+            if isinstance(value, torch.nn.Module):
+                self._machine.footprint.own(Reach.of({"": value}).tensors, derived=False)
             self._constants[id(module), path] = value
         return self._constants[id(module), path]
 

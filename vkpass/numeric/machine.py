@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from vkpass.capture.footprint import LIFTS, Footprint
 from vkpass.capture.tensors import is_plain, tensors_in, whole_storage
 from vkpass.compat import patched, triton_nodes
 from vkpass.compat.core import (
@@ -34,9 +35,11 @@ from vkpass.compat.dispatch import (
     is_written_in_python,
     launch_keywords,
 )
+from vkpass.compat.memory import is_out_of_memory
 from vkpass.kernels import KernelCall, stops_kept
 from vkpass.numeric import audit
 from vkpass.numeric.conditions import FLOAT32, FLOAT64, NATIVE, Conditions, Outcome
+from vkpass.numeric.device_checks import check_before_launch
 from vkpass.numeric.indices import IndexTracker
 from vkpass.numeric.landmarks import LandmarkTracker
 from vkpass.numeric.widening import (
@@ -96,8 +99,9 @@ class Machine(TorchDispatchMode):
         declarations: Declarations,
         precisions: dict[Any, int],
         earlier_results: dict[Any, Any] | None = None,
+        footprint: Footprint | None = None,
     ) -> None:
-        """The last two are what the runs of one subject remember of its ops."""
+        """The last three are what the runs of one subject remember of its ops."""
         super().__init__()
         self.conditions, self.outcome, self.declarations = conditions, outcome, declarations
         self.run_subgraph: RunSubgraph = lambda module, inputs: module(*inputs)
@@ -107,7 +111,9 @@ class Machine(TorchDispatchMode):
         self._precisions = precisions
         self._earlier_results = {} if earlier_results is None else earlier_results
         self._calls: Counter[Any] = Counter()
+        self.footprint = footprint or Footprint()
         self._depth = 0  # in custom ops
+        self._outermost: Any = None
         self._widening = conditions.wide
         self._launching = False
 
@@ -117,22 +123,32 @@ class Machine(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.call(op, args, kwargs or {})
+        operands = (args, kwargs or {})
+        is_fresh = op in LIFTS and args[0].untyped_storage().resizable()
+        derived = not is_fresh and self.footprint.touch(operands, self._outermost)
+        result = self.call(op, *operands)
+        self.footprint.own(result, derived=derived)
+        return result
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator, a higher-order op or a Triton launch. The mode is not active."""
+        check_before_launch(op, args, kwargs)
         if self._depth and not self._widening and is_ordinary(op):
             result = op(*args, **kwargs)
             self.indices.see(op, args, kwargs, result)
             self._landmarks.see(op, args, kwargs, result)
             return result
         if op in _WRAPPERS:
+            self.footprint.own((args, kwargs))
             with self:
                 return dense_kernel(op)(*args, **kwargs)
         if op in _LAUNCHES:
             return self._launch(op, kwargs)
         if not is_operator(op):
             return self._higher_order(op, args, kwargs)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.Generator):
+                self.footprint.draws_from(value)
         if is_collective(op) or self.declarations.is_stateful(op):
             seen = pytree.tree_map_only(Tensor, torch.clone, list(bind(op, args, kwargs).values()))
             self.outcome.stateful_calls.append((op, seen))
@@ -146,7 +162,7 @@ class Machine(TorchDispatchMode):
             self.indices.derive(result, (args, kwargs))
         else:
             self.indices.see(op, args, kwargs, result)
-            self._landmarks.see(op, args, kwargs, result)
+        self._landmarks.see(op, args, kwargs, result)
         return result
 
     def _native(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -165,12 +181,18 @@ class Machine(TorchDispatchMode):
 
     def _custom(self, op: Any, args: Any, kwargs: Any, reference: Callable[..., Any] | None) -> Any:
         self.outcome.opaque.add(str(op))
-        device: Any = next((tensor.device for tensor in tensors_in((args, kwargs))), None)
+        devices = [tensor.device for tensor in tensors_in((args, kwargs))]
+        devices += [value for value in (*args, *kwargs.values()) if type(value) is torch.device]
 
         def invoke(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-            if device is None and reference is None:
-                return _run(op, lambda: op(*args, **kwargs))
-            with patched(self, "_depth", self._depth + 1), stops_kept(), self:
+            self.footprint.own((args, kwargs))
+            device = next(iter(devices), torch.device("cpu"))
+            with (
+                patched(self, "_depth", self._depth + 1),
+                patched(self, "_outermost", self._outermost or op),
+                stops_kept(),
+                self,
+            ):
                 if reference is not None:
                     return reference(*args, **kwargs)
                 return _run(op, lambda: call_kernel(op, device, args, kwargs))
@@ -290,7 +312,7 @@ class Machine(TorchDispatchMode):
         except Demoted:
             raise
         except Exception as error:
-            if self._depth or precision == NATIVE:
+            if self._depth or precision == NATIVE or is_out_of_memory(error):
                 raise
             self._precisions[key] = NATIVE if isinstance(error, NotPromotable) else precision + 1
             raise Demoted from error
@@ -300,6 +322,7 @@ class Machine(TorchDispatchMode):
         """Note a kernel that Python code launched, with whatever tensors that code had."""
         if not self._launching:
             self.outcome.opaque.add(f"Triton kernel {call.name}")
+            self.footprint.touch(dict(call.tensors), self._outermost)
             self.indices.see_kernel(call.tensors)
             if self._widening:
                 narrow = triton_nodes.rounds_narrowly(launch_keywords(call.kernel, call.arguments))

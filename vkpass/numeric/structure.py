@@ -17,6 +17,7 @@ from vkpass.numeric.layouts import sharing_pairs, significant_strides
 from vkpass.results import Kind
 
 AFTER_THE_CALL = " after the call"
+_STORED = "the tensor stored as "
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def observed(outcome: Outcome, example: Example) -> dict[str, Any]:
             whole = whole_storage(value, value.dtype)
             if whole.numel() > value.numel():
                 seen[f"the storage of {name}{AFTER_THE_CALL}"] = whole
+    seen.update({f"{_STORED}{path}{AFTER_THE_CALL}": v for path, v in outcome.stored.items()})
     for path, constant in outcome.constants.items():
         if path in outcome.written_constants:
             seen[f"constant {path}{AFTER_THE_CALL}"] = constant
@@ -64,13 +66,15 @@ def align(reference: dict[str, Any], candidate: dict[str, Any], constants: Seque
         (reference, candidate, constants[1]),
         (candidate, reference, constants[0]),
     ):
+        # The candidate may keep a cache of its own.
+        optional = ("the storage of ", _STORED) if has is candidate else ("the storage of ",)
         for label in [label for label in has if label not in lacks]:
             path = label.removeprefix("constant ").removesuffix(AFTER_THE_CALL)
             if label.startswith(GRADIENT):
                 lacks[label] = torch.zeros_like(has[label])
             elif label.startswith("constant ") and path in own:
                 lacks[label] = own[path]
-            elif label.startswith("the storage of "):
+            elif label.startswith(optional):
                 del has[label]
 
 
@@ -133,7 +137,8 @@ def _sharing(outcome: Outcome, example: Example, internal: Collection[str]) -> s
 
 def effect_mismatches(reference: Outcome, candidate: Outcome) -> Iterator[Mismatch]:
     states = zip(reference.random_state, candidate.random_state, strict=False)
-    if not all(torch.equal(expected, actual) for expected, actual in states):
+    same = all(torch.equal(expected, actual) for expected, actual in states)
+    if not same or reference.generator_states != candidate.generator_states:
         message = "the random generator ends in another state, so the next call draws other numbers"
         yield Mismatch(Kind.RANDOM_STREAM, message)
     if not same_stateful_ops(reference, candidate):
@@ -146,7 +151,7 @@ def effect_mismatches(reference: Outcome, candidate: Outcome) -> Iterator[Mismat
 
 
 def same_stateful_ops(reference: Outcome, candidate: Outcome) -> bool:
-    """A fusion may replace a stateful op by another, and then the calls cannot be compared."""
+    """A fusion may replace a stateful op by another, and then only their state can be compared."""
     return {op for op, _ in candidate.stateful_calls} <= {op for op, _ in reference.stateful_calls}
 
 

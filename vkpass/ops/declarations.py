@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
+
 from vkpass.compat.core import OpOverloadPacket
 from vkpass.results import Finding, Kind, UsageError
 
@@ -12,6 +14,8 @@ InputName = str | int
 
 Domain = tuple[float, float]
 """The lowest and highest value, both included."""
+
+State = Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Declarations:
     """Functions to run in place of ops that cannot run here."""
     waive: Mapping[str, str] = field(default_factory=dict)
     """Kinds of finding to accept, each with its reason."""
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+    """Tensors outside the arguments that ops read or write, and that no run is seen to touch."""
 
     @classmethod
     def checked(
@@ -35,6 +41,7 @@ class Declarations:
         stateful: Iterable[Any] = (),
         references: Mapping[Any, Callable[..., Any]] | None = None,
         waive: Mapping[str, str] | Iterable[str] | None = None,
+        state: State = (),
     ) -> "Declarations":
         """Build from the keyword arguments of a public call."""
         for name, mapping in (("domains", domains), ("references", references)):
@@ -49,6 +56,7 @@ class Declarations:
             stateful=_several(stateful),
             references=dict(references or {}),
             waive=_waivers(waive),
+            state=_named_state(state),
         )
 
     def is_stateful(self, op: Any) -> bool:
@@ -66,6 +74,7 @@ class Declarations:
         return [
             *(f"input {name!r} is donated" for name in self.donated),
             *(f"input {name!r} lies in [{lo}, {hi}]" for name, (lo, hi) in self.domains.items()),
+            *(f"{name} is state outside the arguments" for name in self.state),
             *(f"{_spelling(op)} is stateful" for op in self.stateful),
             *(f"{_spelling(op)} has a reference implementation" for op in self.references),
             *(f"findings of kind {kind} are waived: {why}" for kind, why in self.waive.items()),
@@ -86,6 +95,21 @@ def _spelling(declared: Any) -> str:
 
 def _several(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple | set | frozenset | range) else (value,)
+
+
+def _named_state(state: Any) -> dict[str, Tensor]:
+    if not isinstance(state, Mapping):
+        several = isinstance(state, Iterable) and not isinstance(state, Tensor | str)
+        state = {f"state[{i}]": value for i, value in enumerate(state if several else [state])}
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            raise UsageError(f"state should hold tensors, but {name} is a {type(value).__name__}")
+    return {str(name): value for name, value in state.items()}
+
+
+def is_under(path: str, name: InputName) -> bool:
+    """True if a declaration for `name` covers the tensor at `path`."""
+    return path == name or path.startswith((f"{name}.", f"{name}["))
 
 
 def _domain(name: InputName, domain: Any) -> Domain:

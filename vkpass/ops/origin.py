@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*\n?(?
 _TORCH = str(Path(torch.__file__).parent)
 _PACKAGE = Path(__file__).parents[1]
 _SHIPPED = (str(_PACKAGE / "models"), str(_PACKAGE / "passes"))
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "functorch", "triton", "numpy", "sympy", "_pytest"}
 _SEARCHED_NEIGHBOURS = 16
 
 
@@ -22,6 +24,14 @@ def is_engine_file(path: str) -> bool:
 def is_users_file(path: str) -> bool:
     library = path.startswith((f"{_TORCH}{os.sep}", "<eval_with_key>", contextlib.__file__))
     return not (library or is_engine_file(path))
+
+
+def is_users_module(name: str | None) -> bool:
+    """False for Python's own modules, for torch and its kin, and for vkpass's engine."""
+    package, _, rest = (name or "").partition(".")
+    if package == "vkpass":
+        return rest.startswith(("models", "passes"))
+    return package not in _LIBRARIES
 
 
 def source_line(node: Node) -> str | None:

@@ -1,0 +1,299 @@
+"""The state that a program touches outside its inputs: globals, class attributes and the like.
+
+It is found by watching the operands of each op, saved before the first op uses it, and put back
+when the run ends.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor
+
+from vkpass.capture.lending import GENERATORS, Contents, saved, undo_later, undoing
+from vkpass.capture.reachable import Reach, Scope, Variables
+from vkpass.capture.tensors import is_plain, tensors_in, view_like, whole_storage
+from vkpass.compat.core import FakeTensor, generator_id, no_dispatch_modes, storage_id
+from vkpass.compat.tracing import tensor_untouched
+from vkpass.ops.origin import is_users_module
+from vkpass.results import Undecidable
+
+LIFTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
+"""`torch.tensor` makes its result with no op, and then shows it to one of these."""
+
+
+@dataclass
+class Touched:
+    """One storage from outside. It is not kept alive, so a temporary tensor drops out."""
+
+    name: str
+    original: "ref[Tensor]"
+    layout: Tensor
+    """A meta tensor with the layout of the original."""
+    device: torch.device
+    runs: int = 0
+    written: bool = False
+    ops: set[Any] = field(default_factory=set)
+    """The custom ops that touched it."""
+
+    def tensor(self, storage: torch.UntypedStorage) -> Tensor:
+        original = self.original()
+        if original is not None and original.untyped_storage() is storage:
+            return original
+        flat = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+        return view_like(flat, self.layout)
+
+
+@dataclass
+class _Run:
+    root: FrameType
+    """The frames from here outwards are not part of the run."""
+    stack: ExitStack
+    contents: list[Contents]
+    own: dict[int, bool] = field(default_factory=dict)
+    """The storages that the run was given or made, and whether each depends on an input."""
+    memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Each saved storage, and a copy of its bytes."""
+    objects: dict[int, Tensor] = field(default_factory=dict)
+    touched: set[int] = field(default_factory=set)
+    generators: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    """For each generator that the run drew from, the state that it left it in."""
+
+
+class Footprint:
+    """What the runs of one program have touched so far."""
+
+    def __init__(self) -> None:
+        self.storages: WeakKeyDictionary[torch.UntypedStorage, Touched] = WeakKeyDictionary()
+        self.stores_tensors = False
+        """True once a run has stored a tensor in a variable or a container from outside."""
+        self._surroundings: list[Reach] = []
+        self._generators: dict[int, torch.Generator] = {}
+        self._scanned: set[CodeType] = set()
+        self._run: _Run | None = None
+
+    def surround(self, reach: Reach) -> None:
+        """Guard the containers of `reach` in every run, and take names from it."""
+        self._surroundings.append(reach)
+
+    def include(self, tensors: Mapping[str, Tensor]) -> None:
+        """Guard these tensors in every run, whether or not an op is seen to use them."""
+        for name, tensor in tensors.items():
+            if _is_real(tensor):
+                self._entry(tensor, name)
+
+    def name(self, tensor: Tensor) -> str | None:
+        """What the user's code calls a tensor, if a run has touched its storage."""
+        entry = self.storages.get(tensor.untyped_storage()) if _is_real(tensor) else None
+        return entry and (_path_to(tensor, self._surroundings) or entry.name)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """One run. Whatever it touches and does not `own` is put back afterwards."""
+        with undoing() as stack:
+            contents = Contents(h for reach in self._surroundings for h in reach.holders)
+            stack.callback(setattr, self, "_run", self._run)
+            self._run = _Run(sys._getframe(2), stack, [contents])
+            for storage, entry in list(self.storages.items()):
+                self._save(entry.tensor(storage))
+            for generator in list(self._generators.values()):
+                stack.callback(saved(generator))
+            for reach in self._surroundings:
+                self._save_generators_in(reach)
+            try:
+                yield
+            finally:
+                contents.restore_tensors()
+                self._restore_memory()
+
+    def own(self, value: Any, *, derived: bool = True) -> None:
+        """Say that the run made the tensors in `value`, unless they are views of outside ones."""
+        if run := self._run:
+            for tensor in filter(_is_real, tensors_in(value)):
+                if (key := storage_id(tensor)) not in run.memory:
+                    run.own[key] = derived or run.own.get(key, False)
+
+    def touch(self, operands: Any, op: Any = None) -> bool:
+        """Call this before an op uses `operands`. True if one of them depends on an input.
+
+        `op` is the custom op whose body is running, if any.
+        """
+        run, derived = self._run, False
+        if run is None:
+            return derived
+        self._scan_frames(run)
+        for tensor in filter(_is_real, tensors_in(operands)):
+            key = storage_id(tensor)
+            derived |= run.own.get(key, False)
+            if key not in run.own:
+                entry = self._entry(tensor)
+                entry.runs += key not in run.touched
+                entry.ops.update([op] if op is not None else ())
+                run.touched.add(key)
+                self._save(tensor)
+        return derived
+
+    def draws_from(self, generator: torch.Generator) -> None:
+        """Call this before an op uses a generator that it was given."""
+        run, key = self._run, generator_id(generator)
+        if run is None or key in run.generators:
+            return
+        run.generators[key] = self._generators.setdefault(key, generator).get_state
+
+        def note_final_state() -> None:  # before the end of a lending puts the generator back
+            run.generators[key] = generator.get_state().clone
+
+        undo_later(saved(generator))
+        undo_later(note_final_state)
+
+    def generator_states(self) -> list[bytes]:
+        assert self._run is not None
+        return sorted(state().numpy().tobytes() for state in self._run.generators.values())
+
+    def stored(self) -> dict[str, Tensor]:
+        """The tensors that this run has put into containers from outside, by path.
+
+        A new entry that depends on no input is only a cached table, and is left out.
+        """
+        assert self._run is not None
+        found = {}
+        for contents in self._run.contents:
+            for holder, held in contents.with_other_tensors():
+                self.stores_tensors, before = True, dict(held)
+                for path, key, value in holder.paths():
+                    new = {} if before.get(key) is value else Reach.of({path: value}).tensors
+                    replaces = any(True for _ in tensors_in(before.get(key)))
+                    found |= {
+                        name: tensor
+                        for name, tensor in new.items()
+                        if is_plain(tensor) and (replaces or self._run.own.get(storage_id(tensor)))
+                    }
+        return found
+
+    def changed(self) -> Iterator[str]:
+        """The names of what this run has written to or replaced so far."""
+        assert self._run is not None
+        for flat, old in self._run.memory.values():
+            if not _same_bytes(flat, old):
+                yield self.storages[flat.untyped_storage()].name
+        for contents in self._run.contents:
+            for holder, held in contents.with_other_tensors():
+                before = dict(held)
+                yield from (p for p, key, value in holder.paths() if before.get(key) is not value)
+
+    def detached(self, values: Iterable[Any]) -> list[Any]:
+        """`values`, with copies of those whose memory the end of the run will put back."""
+        assert self._run is not None
+        memory, copies = self._run.memory, {}
+
+        def moved(tensor: Tensor) -> Tensor:
+            if (key := storage_id(tensor)) not in copies:
+                copies[key] = whole_storage(tensor).clone()
+            return view_like(copies[key], tensor)
+
+        with no_dispatch_modes():
+            return [moved(v) if _is_real(v) and storage_id(v) in memory else v for v in values]
+
+    def overwrite(self, original: Tensor, stand_in: Tensor) -> None:
+        """Give an outside tensor the contents of its stand-in's storage, for this run."""
+        assert self._run is not None
+        self._entry(original)
+        self._save(original)
+        self._run.own[storage_id(original)] = True
+        target, source = (whole_storage(t, t.dtype) for t in (original, stand_in))
+        if len(target) != len(source):
+            raise Undecidable(f"{self.name(original)} is state, which cannot take another size")
+        # Memory that is mapped from a file may not take a write at all.
+        if not _same_bytes(whole_storage(target), whole_storage(source.to(target.dtype))):
+            target.copy_(source)
+
+    def _entry(self, tensor: Tensor, name: str | None = None) -> Touched:
+        storage = tensor.untyped_storage()
+        if storage not in self.storages:
+            with no_dispatch_modes():
+                flat = torch.empty(storage.nbytes(), dtype=torch.uint8, device="meta")
+                layout = view_like(flat, tensor)
+            name = name or self._find_name(tensor)
+            self.storages[storage] = Touched(name, ref(tensor), layout, tensor.device)
+        return self.storages[storage]
+
+    def _find_name(self, tensor: Tensor) -> str:
+        if path := _path_to(tensor, self._surroundings):
+            return path
+        for frame in _users_frames(self._run.root) if self._run else ():
+            if path := _path_to(tensor, [Reach.of(frame.f_locals, Scope.SURROUNDINGS)]):
+                return path
+        return f"outside tensor {len(self.storages) + 1}"
+
+    def _save(self, tensor: Tensor) -> None:
+        run = self._run
+        assert run is not None
+        if storage_id(tensor) in run.own:
+            return
+        with no_dispatch_modes():
+            if id(tensor) not in run.objects:
+                run.objects[id(tensor)] = tensor
+                run.stack.enter_context(tensor_untouched(tensor))
+            if storage_id(tensor) not in run.memory:
+                flat = whole_storage(tensor)
+                run.memory[storage_id(tensor)] = flat, flat.clone()
+
+    def _restore_memory(self) -> None:
+        assert self._run is not None
+        for key, (flat, old) in self._run.memory.items():
+            if not _same_bytes(flat, old):
+                self.storages[flat.untyped_storage()].written |= key not in self._run.own
+                with no_dispatch_modes():
+                    flat.copy_(old)
+
+    def _save_generators_in(self, reach: Reach) -> None:
+        for value in reach.values.values():
+            if isinstance(value, GENERATORS):
+                undo_later(saved(value))
+
+    def _scan_frames(self, run: _Run) -> None:
+        """Guard the variables of each function of the user's, once it is seen to run."""
+        for frame in _users_frames(run.root):
+            if frame.f_code not in self._scanned:
+                self._scanned.add(frame.f_code)
+                roots = {"": Variables.of_frame(frame)}
+                if "self" in frame.f_locals:
+                    roots[type(frame.f_locals["self"]).__name__] = type(frame.f_locals["self"])
+                reach = Reach.of(roots, Scope.SURROUNDINGS)
+                self._surroundings.append(reach)
+                run.contents.append(Contents(reach.holders))
+                undo_later(run.contents[-1].restore_tensors)
+                undo_later(partial(run.contents.remove, run.contents[-1]))
+                self._save_generators_in(reach)
+
+
+def _is_real(value: Any) -> bool:
+    return is_plain(value) and not isinstance(value, FakeTensor)
+
+
+def _same_bytes(left: Tensor, right: Tensor) -> bool:
+    with no_dispatch_modes():
+        return left.is_meta or torch.equal(left, right)
+
+
+def _users_frames(root: FrameType) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    frames = []
+    while frame is not None and frame is not root:
+        if is_users_module(frame.f_globals.get("__name__")):
+            frames.append(frame)
+        frame = frame.f_back
+    return iter(frames)
+
+
+def _path_to(tensor: Tensor, reaches: Iterable[Reach]) -> str | None:
+    """The path of the tensor itself, or else of another view of its storage."""
+    known = [pair for reach in reaches for pair in reach.tensors.items() if _is_real(pair[1])]
+    views = [(path, other) for path, other in known if storage_id(other) == storage_id(tensor)]
+    return next((path for path, other in views if other is tensor), views[0][0] if views else None)
