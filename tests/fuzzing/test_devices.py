@@ -71,9 +71,18 @@ LOCKED = Locked()
 
 
 def test_what_pickle_refuses_is_sent_by_name_if_it_has_one():
-    assert pickle.loads(portable.Portable([LOCKED], [])._value) == [LOCKED]
+    assert pickle.loads(portable.Portable([LOCKED], [])._value)[1] == [LOCKED]
     with pytest.raises(portable.NotPortable):
         portable.Portable([Locked()], [])
+
+
+CACHE = torch.zeros(2)
+
+
+def test_declared_state_is_sent_by_name_or_not_at_all():
+    assert pickle.loads(portable.Portable(CACHE, [], [CACHE])._value)[1] is CACHE
+    with pytest.raises(portable.NotPortable):
+        portable.Portable(None, [], [CACHE.clone()])
 
 
 def test_a_copy_for_the_cpu_keeps_layouts_and_moves_device_arguments():

@@ -151,3 +151,18 @@ def test_literals_read_back():
 )
 def test_passes_are_spelt_by_import_path(value, text):
     assert Imports([], set()).spell(value) == text
+
+
+CACHE = torch.zeros(2)
+
+
+def test_the_file_imports_declared_state_and_keeps_gradients_off(tmp_path):
+    def wrong(graph):
+        for node in graph.find_nodes(op="call_method", target="sin"):
+            node.target = "cos"
+
+    options = {"stage": "pre_grad", "backward": False, "state": {"cache": CACHE}}
+    text = path_of(
+        verify(lambda x: x.sin(), [randn(2)], [wrong], reproducers=tmp_path, **options)
+    ).read_text()
+    assert "state={'cache': CACHE}" in text and "import CACHE" in text and "backward=False" in text

@@ -5,6 +5,7 @@ import pytest
 
 from tests.integrations.project import case
 from vkpass.reporting import read_reports
+from vkpass.results import Report
 
 NEAR_MISS = """
 import torch
@@ -43,3 +44,46 @@ def test_a_case_with_a_fuzz_budget_searches_too(cli, forked_workers):
         ("c", True),
         ("c[fuzz]", False),
     ]
+
+
+STATEFUL = """
+import torch
+
+CACHES = {}
+
+def build():
+    CACHES["keys"] = torch.zeros(2)
+    return torch.sin, (torch.randn(2),)
+
+def comparison():
+    return {"reference": torch.sin, "candidate": torch.sin, "args": build()[1]}
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "verify stateful.py:build --pass cleanup --allow-unchanged",
+        "fuzz stateful.py:build --pass cleanup --allow-unchanged --programs 2",
+        "check compare stateful.py:comparison",
+    ],
+)
+def test_state_is_named_by_a_spec_and_read_once_the_model_is_built(cli, line):
+    Path("stateful.py").write_text(STATEFUL)
+    run = cli(f"{line} --state stateful.py:CACHES --json -")
+    assert run.code == 0 and "CACHES['keys']" in json.loads(run.out)["declarations"][0]
+    assert cli(f"{line} --state stateful.py:build").code == 2
+
+
+@pytest.mark.parametrize("check", ["memory", "triton", "determinism"])
+def test_backward_is_passed_on_only_if_it_is_given(cli, monkeypatch, check):
+    seen = []
+
+    def spy(*_, **options):
+        seen.append(options)
+        return Report(check)
+
+    monkeypatch.setattr(f"vkpass.check_{check}", spy)
+    for flag in ("", "--backward", "--no-backward"):
+        cli(f"check {check} my_models.py:build {flag}")
+    assert seen == [{}, {"backward": True}, {"backward": False}]

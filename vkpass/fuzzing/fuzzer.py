@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vkpass.capture.calling import resolve_passes
+from vkpass.checks.verify import wants_backward
 from vkpass.differ import Count
 from vkpass.fuzzing.baseline import verify_the_model
 from vkpass.fuzzing.finds import attach
@@ -17,7 +18,7 @@ from vkpass.fuzzing.origins import programs_of
 from vkpass.fuzzing.placement import on_the_cpu
 from vkpass.fuzzing.reproducers import checked_folder
 from vkpass.fuzzing.search import GRACE, Budget, Results, Search
-from vkpass.ops.declarations import Declarations, Domain, InputName
+from vkpass.ops.declarations import Declarations, Domain, InputName, State
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
 from vkpass.results.progress import INTERRUPTION
 
@@ -45,7 +46,7 @@ def fuzz(
     kwargs: Mapping[str, Any] | None = None,
     stage: str = "aten",
     dynamic: bool = False,
-    backward: bool = False,
+    backward: bool | None = None,
     exact: bool = False,
     expect: Iterable[Count] = (),
     allow_unchanged: bool | Iterable[str] = False,
@@ -53,6 +54,7 @@ def fuzz(
     donated: Iterable[InputName] = (),
     domains: Mapping[InputName, Domain] | None = None,
     stateful: Iterable[Any] = (),
+    state: State = (),
     references: Mapping[Any, Callable[..., Any]] | None = None,
     waive: Mapping[str, str] | Iterable[str] | None = None,
 ) -> Report:
@@ -64,8 +66,14 @@ def fuzz(
     budget = _checked_budget(programs, seconds, jobs, timeout, keep_going)
     folder = checked_folder(reproducers)
     declarations = Declarations.checked(
-        donated=donated, domains=domains, stateful=stateful, references=references, waive=waive
+        donated=donated,
+        domains=domains,
+        stateful=stateful,
+        state=state,
+        references=references,
+        waive=waive,
     )
+    backward = wants_backward(backward, stage, args, kwargs)
     members = resolve_passes(passes)
     job = Job(model, members, stage, dynamic, backward, exact, seed, declarations)
     options: dict[str, Any] = {"kwargs": kwargs, "expect": expect, "seed": seed}

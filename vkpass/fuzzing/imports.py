@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from vkpass.capture.calling import OnModule
 from vkpass.compat.fuzzing import defining_module, is_literal
 from vkpass.fuzzing.program import unused_name
@@ -26,6 +28,8 @@ class Imports:
 
     def spell(self, value: Any) -> str | None:
         """An expression for `value`, or for an equal object. None if there is none."""
+        if isinstance(value, Tensor):  # only the tensor itself will do, as it may be written
+            return self._global(value)
         if is_literal(value):
             return repr(value)
         if (found := self._global(value)) is not None:

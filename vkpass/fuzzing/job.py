@@ -49,6 +49,7 @@ class Job:
             "donated": [name for name, given in inputs if given.donated],
             "domains": {name: given.domain for name, given in inputs if given.domain},
             "stateful": self.declarations.stateful,
+            "state": self.declarations.state,
             "references": self.declarations.references,
             "waive": self.declarations.waive,
         }

@@ -62,7 +62,7 @@ class Placement:
 
     def __init__(self, job: Job, start: Start) -> None:
         self.job, self.start = job, start
-        self._copy = Portable(job, job.modules()) if start == "spawn" else None
+        self._copy = _portable(job, job) if start == "spawn" else None
 
     @classmethod
     def for_the_cpu(cls, job: Job) -> "Placement":
@@ -73,7 +73,7 @@ class Placement:
         """`work` gets the job and a task. Take each result through `received`."""
         options: dict[str, Any] = {"jobs": jobs, "timeout": timeout, "start": self.start}
         if self._copy:
-            spawned = _Spawned(self._copy, Portable(work, self.job.modules()), muted)
+            spawned = _Spawned(self._copy, _portable(work, self.job), muted)
             return Pool(spawned, warm_up=spawned.prepare, **options)
         if self.start == "inline":
             return Pool(partial(work, self.job), **options)
@@ -98,6 +98,10 @@ def places_to_shrink(
                 yield Placement(job, "spawn"), program
         program = on_the_cpu(program)
     yield Placement.for_the_cpu(job), program
+
+
+def _portable(value: Any, job: Job) -> Portable:
+    return Portable(value, job.modules(), job.declarations.state.values())
 
 
 def received(result: Any) -> Any:

@@ -10,7 +10,7 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, reduce
 from importlib import import_module
@@ -46,18 +46,26 @@ class Portable:
     """A copy of a value as it is now, with what a new process needs in order to use it.
 
     `modules` are those of the user's code: they may register ops that nothing else refers to.
+    `state` holds tensors that those modules use, so that a copy of one would be of no use.
     """
 
-    def __init__(self, value: Any, modules: Sequence[types.ModuleType]) -> None:
+    def __init__(
+        self, value: Any, modules: Sequence[types.ModuleType], state: Collection[Any] = ()
+    ) -> None:
         own = {n: m for n, m in list(sys.modules.items()) if is_users_module(m) and n != _SCRIPT}
         self._files = {name: str(module.__file__) for name, module in own.items()}
         flags = {m: _scalars_of(m) for m in modules if m in own.values()}
+        names = _globals_of(own)
+        if not all(id(tensor) in names for tensor in state):
+            raise NotPortable("the declared state is not among the globals of a module")
+        shared = {id(tensor): names[id(tensor)] for tensor in state}
         try:
             ops = custom_ops_from({_SCRIPT, *(module.__name__ for module in modules)})
             self._context = _dumps((torch_settings(), flags, modules))
-            self._ops = [data for op in ops for data in _if_portable(op)]
+            ops = [op for op in ops if _if_portable(op, shared)]
             # An object that pickle refuses may still be one that importing a module makes.
-            self._value = next(_if_portable(value), None) or _dumps(value, _globals_of(own))
+            whole = ops, value
+            self._value = _if_portable(whole, shared) or _dumps(whole, shared | _objects(names))
         except Exception as error:
             raise NotPortable(brief(error)) from error
 
@@ -68,9 +76,7 @@ class Portable:
         for module, values in flags.items():
             vars(module).update(values)
         apply_torch_settings(settings)
-        for op in self._ops:
-            pickle.loads(op)
-        return pickle.loads(self._value)
+        return pickle.loads(self._value)[1]
 
 
 def _scalars_of(module: types.ModuleType) -> dict[str, Any]:
@@ -83,8 +89,14 @@ def _globals_of(modules: Mapping[str, types.ModuleType]) -> dict[int, tuple[str,
         id(value): (home, name)
         for home, module in modules.items()
         for name, value in list(vars(module).items())
-        if callable(value) and not _is_importable(value) and not home.startswith("vkpass.")
+        if not home.startswith("vkpass.")
     }
+
+
+def _objects(names: Mapping[int, tuple[str, str]]) -> dict[int, tuple[str, str]]:
+    """Those of the globals that may be a pass or a model, and that pickle does not send by name."""
+    values = {key: _global(*name) for key, name in names.items()}
+    return {key: names[key] for key, v in values.items() if callable(v) and not _is_importable(v)}
 
 
 def _dumps(value: Any, by_name: Mapping[int, tuple[str, str]] | None = None) -> bytes:
@@ -93,9 +105,10 @@ def _dumps(value: Any, by_name: Mapping[int, tuple[str, str]] | None = None) -> 
     return buffer.getvalue()
 
 
-def _if_portable(value: Any) -> Iterator[bytes]:
+def _if_portable(value: Any, by_name: Mapping[int, tuple[str, str]]) -> bytes | None:
     with suppress(Exception):
-        yield _dumps(value)
+        return _dumps(value, by_name)
+    return None
 
 
 class _Finder:

@@ -151,6 +151,8 @@ class _Writer:
 
     def _test(self, title: str) -> str:
         options = {k: v for k, v in self._job.options_for(self._program).items() if v}
+        if self._job.stage == "pre_grad":  # there the default depends on the inputs
+            options["backward"] = self._job.backward
         keywords = [f"{name}={self._option(name, value)}" for name, value in options.items()]
         # The mended pass may rightly leave this program alone.
         arguments = ["program", "inputs()", "PASSES", *keywords, "allow_unchanged=True"]
@@ -167,13 +169,16 @@ class _Writer:
     def _option(self, name: str, value: Any) -> str:
         if name == "stateful":
             return repr([_op_name(op) for op in value])
-        if name != "references":
-            return literal(value)
+        if name == "references":
+            return self._table({_op_name(op): f for op, f in value.items()}, "the reference for")
+        return self._table(value, "the state") if name == "state" else literal(value)
+
+    def _table(self, objects: dict[str, Any], role: str) -> str:
         entries = []
-        for op, function in value.items():
-            spelt = self._imports.spell(function)
-            self.gaps += [f"the reference for {_op_name(op)}"] * (spelt is None)
-            entries.append(f"{_op_name(op)!r}: {spelt or '...'}")
+        for key, value in objects.items():
+            spelt = self._imports.spell(value)
+            self.gaps += [f"{role} {key}"] * (spelt is None)
+            entries.append(f"{key!r}: {spelt or '...'}")
         return "{" + ", ".join(entries) + "}"
 
 

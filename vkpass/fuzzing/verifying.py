@@ -7,6 +7,7 @@ from typing import Any
 
 from vkpass.capture.calling import resolve_passes
 from vkpass.checks.verify import verify as verify_whole
+from vkpass.checks.verify import wants_backward
 from vkpass.differ import Count
 from vkpass.fuzzing.finds import Find, Shrinker, attach
 from vkpass.fuzzing.job import Job
@@ -17,7 +18,7 @@ from vkpass.fuzzing.preconditions import Preconditions
 from vkpass.fuzzing.probing import Fault, Probe, faults_of
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.reproducers import checked_folder
-from vkpass.ops.declarations import Declarations, Domain, InputName
+from vkpass.ops.declarations import Declarations, Domain, InputName, State
 from vkpass.results import Report, Verdict, VkpassError, brief
 
 _LARGEST_MODEL = 1 << 22
@@ -35,7 +36,7 @@ def verify(
     kwargs: Mapping[str, Any] | None = None,
     stage: str = "aten",
     dynamic: bool = False,
-    backward: bool = False,
+    backward: bool | None = None,
     exact: bool = False,
     expect: Iterable[Count] = (),
     allow_unchanged: bool | Iterable[str] = False,
@@ -43,6 +44,7 @@ def verify(
     donated: Iterable[InputName] = (),
     domains: Mapping[InputName, Domain] | None = None,
     stateful: Iterable[Any] = (),
+    state: State = (),
     references: Mapping[Any, Callable[..., Any]] | None = None,
     waive: Mapping[str, str] | Iterable[str] | None = None,
     shrink: bool = True,
@@ -57,8 +59,14 @@ def verify(
     """
     folder, members = checked_folder(reproducers), resolve_passes(passes)
     declarations = Declarations.checked(
-        donated=donated, domains=domains, stateful=stateful, references=references, waive=waive
+        donated=donated,
+        domains=domains,
+        stateful=stateful,
+        state=state,
+        references=references,
+        waive=waive,
     )
+    backward = wants_backward(backward, stage, args, kwargs)
     options: dict[str, Any] = {"stage": stage, "dynamic": dynamic, "backward": backward}
     options |= {"exact": exact, "expect": expect, "allow_unchanged": allow_unchanged, "seed": seed}
     report = verify_whole(model, args, members, kwargs=kwargs, **options, **vars(declarations))

@@ -23,7 +23,7 @@ def check() -> None:
     multiple=True,
     help="This name or position must be written whole. May be repeated.",
 )
-@flags.model
+@flags.flags(flags.backward, flags.model)
 @reported
 def memory(model: str, output: Output, **values: Any) -> int:
     """Find accesses out of bounds, and unwritten outputs."""
@@ -32,7 +32,7 @@ def memory(model: str, output: Output, **values: Any) -> int:
 
 @check.command()
 @click.argument("model")
-@flags.model
+@flags.flags(flags.backward, flags.model)
 @reported
 def triton(model: str, output: Output, **values: Any) -> int:
     """Check that a kernel does the same launched, wrapped and traced."""
@@ -50,7 +50,7 @@ def determinism(model: str, output: Output, **values: Any) -> int:
 
 @check.command()
 @click.argument("comparison")
-@flags.exact
+@flags.flags(flags.exact, flags.backward, flags.state)
 @flags.table(
     "--sweep", metavar="KEY=A,B,...", parse=flags.literals, help="The values of one axis to sweep."
 )
@@ -60,6 +60,6 @@ def compare(comparison: str, output: Output, **values: Any) -> int:
     """Compare a candidate with a reference.
 
     COMPARISON is a shipped name, file.py:name or package.module:name. It returns the arguments of
-    vkpass.compare as a dict: reference, candidate, args and, if it likes, sweep, exact and kwargs.
+    vkpass.compare as a dict: reference, candidate, args and, if it likes, any of its options.
     """
     return run_one(flags.case_from("compare", comparison, values), output)

@@ -86,7 +86,12 @@ def _repeated(*names: str, metavar: str, help: str) -> Flag:
 seed = click.option("--seed", type=click.IntRange(0), metavar="N", help="Default: 0.")
 device = click.option("--device", metavar="NAME", help="Pass device=NAME to the model function.")
 exact = _switch("--exact", "Require the same bits.")
-backward = _switch("--backward", "Check the backward pass too.")
+backward = click.option(
+    "--backward/--no-backward", default=None, help="Check the backward pass too, or leave it out."
+)
+state = _repeated(
+    "--state", metavar="file.py:name", help="Tensors outside the arguments that ops read or write."
+)
 jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Worker processes. Default: 1."
 )
@@ -151,6 +156,7 @@ judging = flags(
     _repeated("--optional", metavar="PASS", help="Accept that this pass never fires."),
     expectations,
     declarations,
+    state,
     click.option(
         "--reproducers",
         metavar="FOLDER",
@@ -161,8 +167,10 @@ judging = flags(
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were used."""
-    return {k: v for k, v in values.items() if v or (v is not False and v == 0)}
+    """The flags that were used. A switch is False if it was not, except for --no-backward."""
+    return {
+        k: v for k, v in values.items() if v or (v == 0 and (v is not False or k == "backward"))
+    }
 
 
 def case_from(check: str, model: str, values: dict[str, Any]) -> Case:

@@ -10,11 +10,11 @@ from vkpass.integrations.specs import check_spec
 DEFAULT_TIMEOUT = 600.0
 STAGES = ("aten", "functional", "pre_grad", "post_grad")
 
-_CALL_OPTIONS = ("seed", "kwargs")
+_CALL_OPTIONS = ("seed", "kwargs", "backward")
 _PASS_OPTIONS = (
     *_CALL_OPTIONS,
-    *("stage", "dynamic", "backward", "exact", "allow_unchanged", "reproducers"),
-    *("donated", "domains", "stateful", "references", "waive"),
+    *("stage", "dynamic", "exact", "allow_unchanged", "reproducers"),
+    *("donated", "domains", "stateful", "state", "references", "waive"),
     *("present", "absent", "count"),
 )
 
@@ -39,8 +39,8 @@ CHECKS = {
     "fuzz": Check("fuzz", (*_PASS_OPTIONS, "programs", "seconds"), takes_passes=True),
     "memory": Check("check_memory", (*_CALL_OPTIONS, "out_arguments")),
     "triton": Check("check_triton", _CALL_OPTIONS),
-    "determinism": Check("check_determinism", (*_CALL_OPTIONS, "backward")),
-    "compare": Check("compare", (*_CALL_OPTIONS, "exact", "sweep"), role="comparison"),
+    "determinism": Check("check_determinism", _CALL_OPTIONS),
+    "compare": Check("compare", (*_CALL_OPTIONS, "exact", "state", "sweep"), role="comparison"),
 }
 
 
@@ -67,6 +67,8 @@ class Case:
             check_spec(spec, "pass", self.folder)
         for spec in self.options.get("references", {}).values():
             check_spec(spec, "reference", self.folder)
+        for spec in self.options.get("state", ()):
+            check_spec(spec, "state", self.folder)
 
     @property
     def files(self) -> list[Path]:

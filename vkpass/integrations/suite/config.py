@@ -101,6 +101,7 @@ _OPTION_KEYS: dict[str, Rule] = {
     "out_arguments": _INPUTS,
     "domains": (_table_of(lambda v: isinstance(v, list)), "a table of [lowest, highest]"),
     "stateful": _NAMES,
+    "state": (_NAMES[0], 'a list of "file.py:name"'),
     "references": (_table_of(_is_text), 'a table of "file.py:name" by op'),
     "waive": (_table_of(_is_text), 'a table of reasons, such as { strides = "why" }'),
     "present": _NAMES,

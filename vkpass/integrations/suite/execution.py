@@ -4,7 +4,7 @@ import inspect
 import os
 import random
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +63,8 @@ def prepared(case: Case) -> Iterator[Call]:
                 if given := options.get("kwargs"):
                     live = {key: _live_value(value) for key, value in given.items()}
                     options["kwargs"] = {**(call.options.get("kwargs") or {}), **live}
+                if specs := options.get("state"):  # only now, as the model function may make it
+                    options["state"] = dict(_state(specs, case))
                 yield Call(args, {**call.options, **options})
 
 
@@ -90,6 +92,17 @@ def _live_options(case: Case, passes: list[Any]) -> dict[str, Any]:
     if specs := options.get("references"):
         options["references"] = {op: load(s, "reference", case.folder) for op, s in specs.items()}
     return options
+
+
+def _state(specs: Iterable[str], case: Case) -> Iterator[tuple[str, Any]]:
+    """Each spec names a tensor, or a list or dict of them."""
+    for spec in specs:
+        value = load(spec, "state", case.folder)
+        if isinstance(value, Mapping | list | tuple):
+            members = value.items() if isinstance(value, Mapping) else enumerate(value)
+            yield from ((f"{spec}[{key!r}]", member) for key, member in members)
+        else:
+            yield spec, value
 
 
 @contextmanager
