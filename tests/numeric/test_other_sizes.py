@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vkpass
-from tests.rewriting import randn, rewritten
+from tests.rewriting import aten, randn, rewritten, verify
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import DynamicSizes
 from vkpass.numeric.indices import IntegerRoles
@@ -64,6 +64,17 @@ def test_a_moved_bound_that_is_too_large_to_run_is_unknown():
     rewritten(*sides, (randn(8, 4),)).assert_ok()
 
 
+@pytest.mark.parametrize(("most", "verdict"), [(100, "tested"), (2**30, "unknown")])
+def test_a_new_guard_passes_only_if_a_size_beyond_it_ran(most, verdict):
+    def doubling_as_a_sum(graph):
+        for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+            if node.meta["val"].shape[0] < most:
+                node.target, node.args = aten.add.Tensor, (node.args[0], node.args[0])
+
+    report = verify(lambda x: x * 2, (randn(8, 4),), [doubling_as_a_sum], dynamic=True)
+    assert report.verdict == verdict
+
+
 def test_off_the_cpu_the_indices_of_a_kernel_stay_valid():
     args = randn(8, 4), torch.tensor([7, 0, 3])
     sizes = DynamicSizes.of(vkpass.trace(lambda x, rows: x[rows], args, dynamic=True))
@@ -71,7 +82,7 @@ def test_off_the_cpu_the_indices_of_a_kernel_stay_valid():
     elsewhere = replace(on_cpu, values=[value.to("meta") for value in args])
 
     def changes(example):
-        chosen = SizeChooser(example, sizes, IntegerRoles(fixed={1})).nearby(())
+        chosen = SizeChooser(example, sizes, IntegerRoles(fixed={1})).nearby((), [])
         return {(sizes.name(s, example.names), new[s] > sizes.traced[s]) for s, new in chosen}
 
     assert changes(on_cpu) > {("x.shape[0]", False), ("rows.shape[0]", True)}

@@ -38,6 +38,16 @@ def test_a_domain_keeps_a_scale_positive():
     vkpass.compare(original, rewrite, (X, torch.tensor([1.5])), domains={1: (0.01, 10)}).assert_ok()
 
 
+def test_a_vector_beside_a_matrix_gets_large_values():
+    def gated(softmax):
+        return lambda x, logits: x[0] + softmax(logits)
+
+    original, args = gated(lambda v: v.softmax(0)), (X, randn(16) * 2)
+    wrong = gated(lambda v: v.exp() / v.exp().sum())
+    assert rewritten(original, wrong, args).verdict == "refuted"
+    rewritten(original, gated(lambda v: v.log_softmax(0).exp()), args).assert_ok()
+
+
 def folded_norm(x, w, gain, shift, mean, variance, eps=1e-5):
     scale = gain * (variance + eps).rsqrt()
     return F.conv2d(x, w * scale.view(-1, 1, 1, 1), shift - mean * scale, padding=1).relu()

@@ -15,7 +15,7 @@ from vkpass.numeric.boundaries import BoundarySearch
 from vkpass.numeric.drawing import Drawer, Edit, activations, is_float
 from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.landmarks import Landmarks
-from vkpass.numeric.recipes import INDEX_ENDS, LANDMARKS, RANDOM_SIGNS, REPEATED_WRITE
+from vkpass.numeric.recipes import INDEX_ENDS, LANDMARKS, OTHER_SCALES, RANDOM_SIGNS, REPEATED_WRITE
 from vkpass.numeric.subjects import Subject
 
 _MOST_MARKS = 8
@@ -53,6 +53,13 @@ def aims(
     indices = {position for position in indices if example.values[position].element_size() > 1}
     if RANDOM_SIGNS in wanted:
         yield from _with_other_signs(example, free - roles.indices - roles.bounded)
+    # The recipes go into the activations, which leaves out a vector beside a matrix.
+    others = free - example.weights - landmarks.factors - set(activations(example))
+    others = {i for i in others if is_float(example.values[i]) and example.values[i].itemsize > 1}
+    for recipe, factor in OTHER_SCALES.items():
+        if recipe in wanted and others:
+            edits: dict[int, Edit] = dict.fromkeys(others, partial(_scaled, factor=factor))
+            yield Aim(f"{recipe} in the other inputs", _editing(edits), large=factor > 1)
     if LANDMARKS in wanted:
         yield from _at_landmarks(example, roles, landmarks, free)
     if LANDMARKS in wanted and subjects:
@@ -110,6 +117,11 @@ def _opposite(values: Tensor, generator: torch.Generator, *, given: Tensor) -> T
         sizes = (sizes + 1).clamp(max=torch.iinfo(values.dtype).max)
     negative = bool((given.detach().double() < 0).all())
     return sizes if negative or not values.dtype.is_signed else -sizes
+
+
+def _scaled(values: Tensor, generator: torch.Generator, *, factor: float) -> Tensor:
+    scaled = values * factor
+    return torch.where(scaled.isfinite(), scaled, values)
 
 
 def _at_landmarks(

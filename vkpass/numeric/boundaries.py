@@ -7,6 +7,7 @@ get simple values, so that the arithmetic is exact and the boundary itself can b
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import torch
@@ -21,6 +22,7 @@ from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.landmarks import Landmarks
 from vkpass.numeric.recipes import REDRAWN
 from vkpass.numeric.root_finding import crossing
+from vkpass.numeric.search_lines import BASES, Line, lines_through, powers_of_two
 from vkpass.numeric.subjects import Subject
 
 # How many decisions are searched for, and how many runs all of those searches may take.
@@ -28,39 +30,7 @@ _MOVED, _CHANGED, _ONE_SIDED = (8, 400), (4, 60), (3, 16)
 _MOST_INPUTS = 3
 _ROUNDINGS = 4
 """Within this many roundings of a limit, either outcome is right."""
-_LARGE = 16
-
-Line = Callable[[Tensor, float], Tensor]
-"""Gets the simple values of an input and a number, and returns the values to try."""
-
-
-def _with_element(index: int) -> Line:
-    def line(values: Tensor, number: float) -> Tensor:
-        flat = values.flatten().clone()
-        flat[index] = number
-        return flat.view(values.shape)
-
-    return line
-
-
-def _everywhere(values: Tensor, number: float) -> Tensor:
-    return torch.full_like(values, number)
-
-
-def _leading(values: Tensor, count: float) -> Tensor:
-    """The first `count` elements are true or positive, for an operand that counts them."""
-    chosen = torch.arange(values.numel(), device=values.device).view(values.shape) < count
-    return chosen if values.dtype == torch.bool else torch.where(chosen, 1, -1).to(values.dtype)
-
-
-_FIRST, _LAST = _with_element(0), _with_element(-1)
-
-
-def _powers_of_two(values: Tensor) -> Tensor:
-    return values if is_integer(values) else values.sign() * values.abs().log2().round().exp2()
-
-
-_BASES: tuple[Callable[[Tensor], Tensor], ...] = (_powers_of_two, torch.zeros_like, torch.ones_like)
+_LARGE, _FAR = 16, 256
 
 
 @dataclass(frozen=True)
@@ -89,6 +59,86 @@ class _Goal:
         return not torch.equal(*(cut.outcomes(decision.operand) for cut in cuts))
 
 
+class _Walk:
+    """Runs one side at points of one line, and follows one element of a goal's operand."""
+
+    def __init__(
+        self,
+        goal: _Goal,
+        base: dict[int, Tensor],
+        position: int,
+        line: Line,
+        run: Callable[[dict[int, Edit]], Outcome | None],
+    ) -> None:
+        self.goal, self.position, self.line = goal, position, line
+        self._base, self._run = base, run
+        self._seen: dict[float, Decision | None] = {}
+        self.rounding = 0.0
+        self._element = self._length = 0
+
+    def edits(self, number: float) -> dict[int, Edit]:
+        tensors = {**self._base, self.position: self.line.at(number)}
+        return {position: _replacing(tensor) for position, tensor in tensors.items()}
+
+    def decision(self, number: float) -> Decision | None:
+        """None if the run failed, or took another path."""
+        if number not in self._seen:
+            outcome = self._run(self.edits(number))
+            made = outcome.landmarks.decisions[self.goal.number :] if outcome else []
+            self._seen[number] = made[0] if made and made[0].cut == self.goal.decision.cut else None
+            self.rounding = max(self.rounding, _rounding(outcome))
+        return self._seen[number]
+
+    def numbers(self) -> tuple[list[float], bool]:
+        """The numbers that are worth a trial, and whether the first of them hits its target."""
+        if not self._choose_element():
+            return [], False
+        decision, other_cut = self.goal.decision, self.goal.other_cut
+        limit = decision.cut.limit
+        if other_cut and other_cut.limit != limit and not decision.is_integer:
+            found = self._solve((limit + other_cut.limit) / 2, abs(limit - other_cut.limit) / 4)
+            return found, len(found) == 1
+        found = self._solve(limit)
+        hit = len(found) == 1
+        if decision.is_integer and hit:
+            found += self._solve(limit - 1) + ([] if decision.cut.tie else self._solve(limit + 1))
+        elif found and not (other_cut or self.line.takes_whole_numbers):
+            clear = self._clear_of_rounding(found[0])
+            found = found if hit else []
+            found += [n for gap in (clear, -clear) for n in self._solve(limit + gap, clear / 2)[:1]]
+        return list(dict.fromkeys(found)), hit
+
+    def _choose_element(self) -> bool:
+        """False if no element of the operand responds."""
+        start, end = self.line.starts()
+        first = self.decision(start)
+        for number in (end, _FAR, -_FAR):  # a maximum, say, ignores a small element
+            second = self.decision(self.line.nearest(number)) if first else None
+            if not (first and second and len(first.operand) == len(second.operand)):
+                return False
+            if responding := ((first.operand - second.operand).abs() > 0).nonzero().tolist():
+                [self._element] = responding[-1 if self.line.kind == "last" else 0]
+                self._length = len(first.operand)
+                return True
+        return False
+
+    def _solve(self, target: float, tolerance: float = 0.0) -> list[float]:
+        def miss(number: float) -> float:
+            decision = self.decision(number)
+            if decision is None or len(decision.operand) != self._length:
+                return math.nan
+            return float(decision.operand[self._element]) - target
+
+        known = {number: miss(number) for number in self._seen}
+        return crossing(miss, known, self.line.nearest, tolerance)
+
+    def _clear_of_rounding(self, number: float) -> float:
+        """A distance from the limit at which rounding no longer decides."""
+        decision = self.decision(number)
+        assert decision is not None
+        return 4 * self.rounding * (float(decision.magnitude[self._element]) or 1.0)
+
+
 class BoundarySearch:
     def __init__(
         self,
@@ -103,6 +153,8 @@ class BoundarySearch:
         self._example, self._subjects, self._drawer = example, subjects, drawer
         self._roles, self._landmarks, self._free = roles, landmarks, free
         self._addresses = roles.indices | roles.bounded
+        made = (*landmarks.reference_decisions, *landmarks.candidate_decisions)
+        self._meets_floats = not all(decision.is_integer for decision in made)
         self._runs_left = 0
         self._reached = False
 
@@ -150,12 +202,14 @@ class BoundarySearch:
         movable -= self._roles.bounded if goal.side else set()
         ranked = sorted(movable, key=lambda i: (i in example.weights, i not in focus, i))
         beside = False
-        for simple, position in product(_BASES, ranked[:_MOST_INPUTS]):
+        for simple, position in product(BASES, ranked[:_MOST_INPUTS]):
             base, hit = self._base(simple, movable), False
-            for line in self._lines(position):
-                if hit and line is not _LAST:
+            domain, is_index = example.domains.get(position), position in self._addresses
+            for line in lines_through(base[position], domain, is_index=is_index):
+                if hit and line.kind != "last":
                     break
-                found, exact = self._along(goal, base, position, line)
+                walk = _Walk(goal, base, position, line, partial(self._run_if_allowed, goal.side))
+                found, exact = self._points_on(walk)
                 yield from found if exact or not beside else ()
                 hit, beside = hit or exact, beside or bool(found)
             if hit or self._runs_left <= 0:
@@ -167,111 +221,39 @@ class BoundarySearch:
         values = self._drawer().by_recipe(REDRAWN)
         base = {}
         for position in movable:
-            value = values[position]
+            value = values[position].detach()
+            if value.is_complex():
+                base[position] = value
+                continue
             kept = position in self._example.weights or position in self._addresses
             wide = value if is_integer(value) else value.double()
-            base[position] = (_powers_of_two if kept else simple)(wide).to(value.dtype)
+            base[position] = (powers_of_two if kept else simple)(wide).to(value.dtype)
         return base
 
-    def _lines(self, position: int) -> list[Line]:
-        value = self._example.values[position]
-        if value.dtype == torch.bool:
-            return [_leading]
-        if value.is_complex() or (value.is_floating_point() and value.element_size() == 1):
-            return []
-        if value.numel() == 1:
-            return [_FIRST]
-        return [_FIRST, _LAST, *(() if position in self._addresses else (_everywhere, _leading))]
-
-    def _along(
-        self, goal: _Goal, base: dict[int, Tensor], position: int, line: Line
-    ) -> tuple[list[Point], bool]:
+    def _points_on(self, walk: _Walk) -> tuple[list[Point], bool]:
         """The points that one line gives, and whether one of them is what the search was for."""
-        value, seen = base[position], {}
-        whole = line is _leading or is_integer(value)
-
-        def edits(number: float) -> dict[int, Edit]:
-            tensors = {**base, position: line(value, number)}
-            return {i: _replacing(tensor) for i, tensor in tensors.items()}
-
-        def run(number: float) -> Decision | None:
-            if number not in seen:
-                seen[number] = self._run(goal.side, edits(number)) if self._runs_left > 0 else None
-                self._runs_left -= 1
-            return _decision_in(seen[number], goal)
-
-        nearest = self._rounding(position, line)
-        starts = [nearest(n) for n in ((0, math.inf) if line is _leading else (1, 2))]
-        if starts[0] == starts[1]:
-            starts = [nearest(-math.inf), nearest(math.inf)]
-        first, second = map(run, starts)
-        for far in (_LARGE**2, -(_LARGE**2)):  # a maximum, say, ignores a small element
-            if first and second and first.fingerprint == second.fingerprint:
-                second = run(nearest(far))
-        if not (first and second and len(first.operand) == len(second.operand)):
-            return [], False
-        responding = ((first.operand - second.operand).abs() > 0).nonzero()
-        if not len(responding):
-            return [], False
-        element, size = int(responding[-1 if line is _LAST else 0]), len(first.operand)
-
-        def solve(target: float, tolerance: float = 0.0) -> list[float]:
-            def miss(number: float) -> float:
-                decision = run(number)
-                valid = decision is not None and len(decision.operand) == size
-                return float(decision.operand[element]) - target if decision and valid else math.nan
-
-            return crossing(miss, {n: miss(n) for n in list(seen)}, nearest, tolerance)
-
-        limit = goal.decision.cut.limit
-        other = goal.other_cut.limit if goal.other_cut else limit
-        between = other != limit and not goal.decision.is_integer
-        numbers = solve((limit + other) / 2, abs(limit - other) / 4) if between else solve(limit)
-        exact = len(numbers) == 1
-        if goal.decision.is_integer and exact:
-            numbers += solve(limit - 1) + (solve(limit + 1) if not goal.decision.cut.tie else [])
-        elif numbers and not whole and not goal.other_cut and (at := run(numbers[0])):
-            scale = max(float(at.magnitude[element]), float(at.operand.abs().nanmedian()))
-            clear = 4 * _ROUNDINGS * _epsilon(seen[numbers[0]]) * (scale or 1.0)
-            numbers = numbers[:exact] + [
-                n for side in (clear, -clear) for n in solve(limit + side, clear / 2)[: exact or 1]
-            ]
-        points = []
-        for number in dict.fromkeys(numbers):
-            decision, outcome = run(number), seen[number]
-            if decision is None or outcome is None or self._repeats_an_index(position, outcome):
+        goal, line, points = walk.goal, walk.line, []
+        numbers, hit = walk.numbers()
+        name = (
+            f"{self._example.names[walk.position]} where a value meets {goal.decision.cut.limit:g}"
+        )
+        for number in numbers:
+            decision = walk.decision(number)
+            if decision is None or self._repeats_an_index(walk.position, line.at(number)):
                 continue
-            name = f"{self._example.names[position]} where a value meets {limit:g}"
-            point = Point(name, edits(number), large=not whole and abs(number) > _LARGE)
+            large = not line.takes_whole_numbers and abs(number) > _LARGE
+            point = Point(name, walk.edits(number), large=large)
             if goal.separates(decision):
-                self._reached = exact = True
-                native = not decision.is_integer and self._agree(edits(starts[0]))
+                self._reached = hit = True
+                native = not decision.is_integer and self._agree(walk.edits(line.starts()[0]))
                 points.append(replace(point, on_the_limit=True, native=native))
-            elif not self._rounding_decides(goal.side, outcome, point.edits):
-                points.append(replace(point, on_the_limit=exact and number == numbers[0]))
-        return points, bool(points) and exact and self._reached
+            elif not (self._meets_floats and self._rounding_decides(point.edits)):
+                points.append(replace(point, on_the_limit=hit and number == numbers[0]))
+        return points, bool(points) and hit and self._reached
 
-    def _rounding(self, position: int, line: Line) -> Callable[[float], float]:
-        """The nearest number that a line may put into this input."""
-        value = self._example.values[position]
-        if line is _leading:
-            low, high = 0.0, float(value.numel())
-        else:
-            info = (torch.iinfo if is_integer(value) else torch.finfo)(value.dtype)
-            lowest, highest = self._example.domains.get(position, (-math.inf, math.inf))
-            share = 1 if is_integer(value) else 8  # overflow has trials of its own
-            low = max(info.min / share, lowest, -(2.0**44))
-            high = min(info.max / share, highest, 2.0**44)
-
-        def nearest(number: float) -> float:
-            if math.isnan(number):
-                return number
-            number = min(max(number, low), high)
-            if line is _leading or is_integer(value):
-                return round(number)
-            return float(torch.tensor(number, dtype=value.dtype, device="cpu"))
-
-        return nearest
+    def _run_if_allowed(self, side: int, edits: dict[int, Edit]) -> Outcome | None:
+        self._runs_left -= 1
+        return self._run(side, edits) if self._runs_left >= 0 else None
 
     def _run(self, side: int, edits: dict[int, Edit]) -> Outcome | None:
         drawer = self._drawer()
@@ -279,8 +261,8 @@ class BoundarySearch:
         outcome = self._subjects[side].run(values, Conditions(audit=True))
         return outcome if outcome.error is None else None
 
-    def _repeats_an_index(self, position: int, outcome: Outcome) -> bool:
-        given, tried = self._example.values[position], outcome.inputs[position]
+    def _repeats_an_index(self, position: int, tried: Tensor) -> bool:
+        given = self._example.values[position]
         return position in self._roles.distinct and len(tried.unique()) < len(given.unique())
 
     def _agree(self, edits: dict[int, Edit]) -> bool:
@@ -291,19 +273,19 @@ class BoundarySearch:
         pairs = ((value, new.outputs[label]) for label, value in old.outputs.items())
         return all(is_plain(b) and same_bits(a, b) for a, b in pairs if is_plain(a))
 
-    def _rounding_decides(self, side: int, outcome: Outcome, edits: dict[int, Edit]) -> bool:
+    def _rounding_decides(self, edits: dict[int, Edit]) -> bool:
         """True if an operand that the sides compute differently just misses its limit."""
-        if (other := self._run(1 - side, edits)) is None:
+        old, new = (self._run(side, edits) for side in (0, 1))
+        if old is None or new is None:
             return False
-        sides = outcome.landmarks.decisions, other.landmarks.decisions
-        rounding = _ROUNDINGS * max(_epsilon(outcome), _epsilon(other))
+        sides = old.landmarks.decisions, new.landmarks.decisions
+        rounding = max(_rounding(old), _rounding(new))
         for ours, theirs in (sides, sides[::-1]):
             for decision in (ours[number] for number in changed(ours, theirs)):
                 if decision.is_integer or decision.cut.tie is None:
                     continue
                 gap = (decision.operand - decision.cut.limit).abs()
-                scale = decision.magnitude.clamp(min=float(decision.operand.abs().nanmedian()))
-                if ((gap > 0) & (gap <= rounding * scale)).any():
+                if ((gap > 0) & (gap <= rounding * decision.magnitude)).any():
                     return True
         return False
 
@@ -311,12 +293,6 @@ class BoundarySearch:
 def _replacing(tensor: Tensor) -> Edit:
     """The target of an edit leaves out the repeats of an expanded tensor."""
     return lambda target, _: tensor[tuple(slice(size) for size in target.shape)]
-
-
-def _decision_in(outcome: Outcome | None, goal: _Goal) -> Decision | None:
-    """None if the run failed, or took another path."""
-    made = outcome.landmarks.decisions[goal.number :][:1] if outcome else []
-    return made[0] if made and made[0].cut == goal.decision.cut else None
 
 
 def _is_new(cut: Cut, theirs: Sequence[Decision]) -> bool:
@@ -327,8 +303,8 @@ def _is_one_sided(decision: Decision) -> bool:
     return len(decision.cut.outcomes(decision.operand).unique()) == 1
 
 
-def _epsilon(outcome: Outcome | None) -> float:
-    """The rounding of the coarsest arithmetic in a run."""
+def _rounding(outcome: Outcome | None) -> float:
+    """The relative error that the coarsest arithmetic of a run explains."""
     calls = (call for calls in outcome.dtypes.values() for call in calls) if outcome else ()
     floats = {d for call in calls for d in call if d.is_floating_point and d.itemsize > 1}
-    return max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
+    return _ROUNDINGS * max((torch.finfo(dtype).eps for dtype in floats), default=0.0)

@@ -73,10 +73,10 @@ class Decision:
 
     @cached_property
     def magnitude(self) -> Tensor:
-        """The size of the numbers that meet at the boundary."""
-        if self.right is None:
-            return torch.full_like(self.operand, abs(self.cut.limit))
-        return self.right.cpu().double().abs()
+        """The size of the numbers that meet at the boundary, or of a typical operand if larger."""
+        limits = self.operand.new_tensor(self.cut.limit) if self.right is None else self.right
+        typical = self.operand.abs().nanmedian().nan_to_num(0.0, 0.0)
+        return limits.cpu().double().abs().maximum(typical).expand_as(self.operand)
 
     @property
     def is_integer(self) -> bool:

@@ -248,8 +248,8 @@ class Drawer:
             if is_integer(target) or (amount is None and own.element_size() == 1):
                 return None
             rounding = torch.finfo(own.dtype).eps * (0.5 if wide else 1.0)
-            step = self._noise(target).double() * (amount or rounding) * sign
-            return target * (1 + step)
+            factor = self._noise(target).double().mul_((amount or rounding) * sign).add_(1)
+            return target * factor if target.is_complex() else factor.mul_(target)
 
         copies = fresh_copies(values, widened_storage) if wide else fresh_copies(values)
         return self._fill(copies, draw)

@@ -36,7 +36,7 @@ class SizeChooser:
         self._trusts_floats = roles.trusts_floats
         self._on_cpu = all(tensor.is_cpu for tensor in tensors_in(list(example.values)))
 
-    def nearby(self, new_guards: Sequence[Any]) -> list[Choice]:
+    def nearby(self, new_guards: Sequence[Any], unreached: list[str]) -> list[Choice]:
         """Sizes that break a new guard, then a larger one for each symbol, then a smaller one."""
         sizes = self._sizes
         bounds = {int(n) for guard in new_guards for n in guard.atoms(sympy.Integer)}
@@ -53,7 +53,15 @@ class SizeChooser:
             for symbol, candidates in options.items():
                 fitting = (v for v in candidates if test(symbol, v) and (symbol, v) not in chosen)
                 chosen += [(symbol, values) for values in islice(filter(self._runs, fitting), 1)]
-        return chosen[:_MOST_SIZE_TRIALS]
+        chosen = chosen[:_MOST_SIZE_TRIALS]
+        for guard in new_guards:
+            can_break = not all(holds(guard, v) for values in options.values() for v in values)
+            if can_break and all(holds(guard, values) for _, values in chosen):
+                unreached.append(
+                    f"the pass assumed {guard}, and no size that breaks it could be tried; "
+                    "give the size a range with mark_dynamic, or make it static"
+                )
+        return chosen
 
     def far(self) -> list[Choice]:
         """Past one tile of most kernels, and a multiple of none."""

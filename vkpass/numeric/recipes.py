@@ -103,6 +103,9 @@ RECIPES = (
     Recipe(LARGE_INTEGERS, integers="large", large=True, extreme=True),
 )
 
+OTHER_SCALES = {"scale 0.001": 1e-3, "scale 40": 40.0}
+"""The recipes that arguments other than the activations get too, in a trial of their own."""
+
 AIMED_TRIALS = (LANDMARKS, INDEX_ENDS, REPEATED_WRITE)
 """Made from what the given inputs were seen to do. Most programs need none."""
 

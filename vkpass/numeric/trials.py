@@ -142,7 +142,8 @@ def trials(
         yield from map(all_nan, [i for i in activations(example) if i in free][:_NAN_THROUGHOUT])
     if SIZES in wanted and example.sizes:
         chooser = SizeChooser(example, example.sizes, roles)
-        chosen = chooser.nearby(new_guards) + (chooser.far() if FAR_SIZES in wanted else [])
+        chosen = chooser.nearby(new_guards, landmarks.unreached)
+        chosen += chooser.far() if FAR_SIZES in wanted else []
         for choice in chooser.across_bounds(landmarks):
             chosen += [] if choice in chosen else [choice]
         for symbol, assignment in chosen:
