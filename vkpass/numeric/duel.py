@@ -1,23 +1,17 @@
-"""Two programs on one set of inputs. Runs beyond the first two are made only on suspicion."""
+"""What is wrong with each value that differs between two runs."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vkpass.capture.example import Example
 from vkpass.capture.tensors import same_bits, tensors_in
-from vkpass.compat.memory import is_out_of_memory
-from vkpass.numeric import structure
 from vkpass.numeric.blocks import Runs
 from vkpass.numeric.comparison import Comparison, Probes
-from vkpass.numeric.conditions import FLOAT64, NATIVE, POISONS, Conditions, Outcome
-from vkpass.numeric.drawing import Drawer, Edit, is_float
+from vkpass.numeric.conditions import NATIVE, Conditions, Outcome
 from vkpass.numeric.metrics import (
     Fault,
     as_pairs,
@@ -27,111 +21,38 @@ from vkpass.numeric.metrics import (
     share,
     unequal_bits,
 )
+from vkpass.numeric.paired_run import (
+    CANDIDATE,
+    REFERENCE,
+    SIDES,
+    Pair,
+    PairedRun,
+    Rerun,
+    as_tensor,
+    precision_of,
+    tensor_or_none,
+)
 from vkpass.numeric.quantisation import changed_quantisation
-from vkpass.numeric.subjects import Subject, fresh_copies
-from vkpass.numeric.ties import ORDERINGS, TippedRoundings, left_to_ties
+from vkpass.numeric.ties import ORDERINGS, left_to_ties
 from vkpass.numeric.trials import Trial
 from vkpass.numeric.widening import fp8_kept, is_fp8
 from vkpass.results import Kind
 
-_UNFAITHFUL = 0.75
 _DRIFT = 0.02
-_LARGE = 1 << 22  # elements
 _ROUNDINGS_IN_A_KERNEL = 16
-_MOVES = ((0, 1), (0, -1), (1, 1))
-"""A seed and a sign: one move and its opposite, so that a tie tips in one; then another move."""
-
-_UNTYING_MOVE = 1e-3
-
-_SIDES = _REFERENCE, _CANDIDATE = 0, 1
 
 
-def is_large(values: Sequence[Any]) -> bool:
-    """True if memory matters more than time, so that runs are repeated rather than kept."""
-    return sum(tensor.numel() for tensor in tensors_in(values)) > _LARGE
-
-
-@dataclass(frozen=True)
-class Pair:
-    reference: Subject
-    candidate: Subject
-    example: Example
-    exact: bool
-
-
-@dataclass(frozen=True)
-class _Rerun:
-    """What is kept of a further run."""
-
-    seen: dict[str, Any]
-    error: str | None
-    narrowed: Counter[tuple[str, int]]
-
-
-class Duel:
+class Duel(PairedRun):
     def __init__(self, pair: Pair, values: Sequence[Any], conditions: Conditions) -> None:
-        self.pair, self.values, self.conditions = pair, values, conditions
-        self._plain = replace(conditions, audit=False)
-        self._other_poison = POISONS[1 - POISONS.index(conditions.poison)]
-        self._probes: dict[Any, list[_Rerun]] = {}
+        super().__init__(pair, values, conditions)
         self.mostly_tied: set[str] = set()
         """The values that differ, and of which ties leave less than half to compare."""
-        self.widened = False
-        # The candidate goes first: a run of the reference could leave behind the very state
-        # that the candidate fails to write. The poisons differ, so any use of them shows.
-        self.actual = pair.candidate.run(values, conditions)
-        self.expected = pair.reference.run(values, replace(conditions, poison=self._other_poison))
-
-    def _observe(self, outcome: Outcome) -> dict[str, Any]:
-        seen = structure.observed(outcome, self.pair.example) if outcome.error is None else {}
-        calls = [[op for op, _ in run.stateful_calls] for run in (self.expected, self.actual)]
-        return {**seen, **structure.stateful_arguments(outcome)} if calls[0] == calls[1] else seen
-
-    @cached_property
-    def seen(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What the reference and the candidate left behind."""
-        expected, actual = self._observe(self.expected), self._observe(self.actual)
-        structure.align(expected, actual, (self.expected.constants, self.actual.constants))
-        return expected, actual
-
-    @cached_property
-    def unequal(self) -> list[str]:
-        """The labels of the comparable values whose bits differ."""
-        return [label for label in self.seen[0] if _differ(*(s.get(label) for s in self.seen))]
-
-    def _rerun(
-        self,
-        side: int,
-        values: Sequence[Any] | None = None,
-        *,
-        wide: bool = False,
-        within: AbstractContextManager[Any] | None = None,
-        labels: Sequence[str] | None = None,
-        **changes: Any,
-    ) -> _Rerun:
-        """Run one side again, and keep only the values that are in question."""
-        subject = (self.pair.reference, self.pair.candidate)[side]
-        native = (self.expected, self.actual)[side] if wide else None
-        conditions = replace(self._plain, **{"widened_from": native, **changes})
-        self.widened |= wide
-        with within or nullcontext():
-            outcome = subject.run(self.values if values is None else values, conditions)
-        if outcome.error is not None and is_out_of_memory(outcome.error):
-            raise outcome.error
-        seen = self._observe(outcome)
-        kept = {label: seen[label] for label in labels or self.unequal if label in seen}
-        return _Rerun(kept, outcome.error and type(outcome.error).__name__, outcome.narrowed)
-
-    def _value(self, run: _Rerun, label: str) -> Tensor | None:
-        tensor = _tensor(run.seen.get(label))
-        fits = tensor is not None and tensor.shape == _present(self.seen[0][label]).shape
-        return tensor if fits else None
 
     def fault(self, label: str, trial: Trial, *, specials: bool = True) -> Fault | None:
         """What is wrong with one value, leaving out elements that the reference never defined."""
         find = partial(self._fault, label, self.seen[1], trial, specials=specials)
         fault, defined = find(None), None
-        nans = (comparable(_present(side[label])).isnan() for side in self.seen)
+        nans = (comparable(as_tensor(side[label])).isnan() for side in self.seen)
         if (fault or not torch.equal(*nans)) and (defined := self.defined(label)) is not None:
             fault = find(defined)
         if fault and self._reads_poison(label):
@@ -144,14 +65,10 @@ class Duel:
                     break
         return fault
 
-    def _under(self, side: int, label: str, observer: Any) -> Tensor | None:
-        poison = self._other_poison if side == _REFERENCE else self.conditions.poison
-        return self._value(self._rerun(side, within=observer, labels=[label], poison=poison), label)
-
     def _tie_masks(self, label: str, trial: Trial) -> Iterator[Tensor]:
         """The elements that the reference leaves to the order of ties, then their whole rows."""
-        rerun = partial(self._under, _REFERENCE, label)
-        if (tied := left_to_ties(_present(self.seen[0][label]), rerun)) is not None:
+        rerun = partial(self._under, REFERENCE, label)
+        if (tied := left_to_ties(as_tensor(self.seen[0][label]), rerun)) is not None:
             yield tied
             # A few other orders do not show every answer to a tie among many values.
             rows = tied.any(-1, keepdim=True).expand_as(tied)
@@ -163,11 +80,11 @@ class Duel:
         if torch.ops.aten.sort.stable not in self.expected.dtypes or self.expected.drew_random:
             return
         for label in self.expected.outputs:
-            expected, actual = (_tensor(side.get(label)) for side in self.seen)
+            expected, actual = (tensor_or_none(side.get(label)) for side in self.seen)
             if expected is None or actual is None or not same_bits(expected, actual):
                 continue
-            tied = left_to_ties(actual, partial(self._under, _CANDIDATE, label), ORDERINGS)
-            rerun = partial(self._under, _REFERENCE, label)
+            tied = left_to_ties(actual, partial(self._under, CANDIDATE, label), ORDERINGS)
+            rerun = partial(self._under, REFERENCE, label)
             if tied is not None and left_to_ties(expected, rerun) is None:
                 message = (
                     f"depends in {share(tied)} on the order of ties, which the original's stable "
@@ -180,7 +97,7 @@ class Duel:
         again = self._reference_again[0].seen
         if label not in again:
             return True
-        first, second = (_present(side[label]) for side in (self.seen[0], again))
+        first, second = (as_tensor(side[label]) for side in (self.seen[0], again))
         if same_bits(first, second):
             return False
         # Hidden state moves the oracle too, and then the tolerance would excuse anything.
@@ -196,7 +113,7 @@ class Duel:
         wide: bool = True,
         specials: bool = True,
     ) -> Fault | None:
-        expected, actual = _present(self.seen[0][label]), _present(side[label])
+        expected, actual = as_tensor(self.seen[0][label]), as_tensor(side[label])
         if expected.shape != actual.shape:
             return Fault(Kind.SHAPE, "changes shape", torch.ones_like(expected), True)
         if self.pair.exact:
@@ -207,8 +124,8 @@ class Duel:
         oracle = None if trial.native else self._oracle(label)
         wide = wide and oracle is not None
         probes = Probes(
-            oracle=partial(self._probe, label, _REFERENCE, oracle is not None),
-            candidate=partial(self._probe, label, _CANDIDATE, False),
+            oracle=partial(self._probe, label, REFERENCE, oracle is not None),
+            candidate=partial(self._probe, label, CANDIDATE, False),
             tipped=partial(self._tipped, label),
         )
         natively = partial(Runs, expected, actual, expected if oracle is None else oracle)
@@ -251,87 +168,9 @@ class Duel:
             return False
         if same_bits(oracle, before[0]) and same_bits(wide, before[1]):
             return False
-        expected, actual = (_present(side[label]) for side in self.seen)
+        expected, actual = (as_tensor(side[label]) for side in self.seen)
         runs = Runs(expected, actual, oracle, wide, comparison.runs.defined)
         return replace(comparison, runs=runs, probes=Probes()).in_float64() is None
-
-    @cached_property
-    def _wide_expected(self) -> _Rerun:
-        return self._rerun(_REFERENCE, wide=True)
-
-    @cached_property
-    def _wide_actual(self) -> _Rerun:
-        return self._rerun(_CANDIDATE, wide=True)
-
-    @property
-    def _with_rounded_constants(self) -> list[_Rerun]:
-        runs = (self._rerun(side, wide=True, round_constants=True) for side in _SIDES)
-        return self._kept("rounded constants", runs)
-
-    @property
-    def precision(self) -> int:
-        """Ops that both sides call alike round alike, so only the others cost precision."""
-        return _precision(self._wide_expected, self._wide_actual)
-
-    @property
-    def has_float64_check(self) -> bool:
-        failed = self._wide_expected.error or self._wide_actual.error
-        return not failed and self.precision != NATIVE
-
-    def limits(self) -> Iterator[str]:
-        """What kept the float64 runs from being a full check."""
-        if "_wide_expected" in vars(self) and (error := self._wide_expected.error):
-            yield f"no float64 run ({error}); tolerances come from perturbed inputs"
-        elif "_wide_actual" in vars(self) and self.pair.candidate.can_widen:
-            if error := self._wide_actual.error:
-                yield f"no float64 run after the change ({error})"
-            elif self.precision == NATIVE:
-                narrowed = self._wide_expected.narrowed + self._wide_actual.narrowed
-                ops = ", ".join(sorted({op for op, level in narrowed if level == NATIVE}))
-                yield f"the float64 runs were not compared with each other, as these round: {ops}"
-
-    def _oracle(self, label: str) -> Tensor | None:
-        expected, oracle = _present(self.seen[0][label]), self._value(self._wide_expected, label)
-        if oracle is not None and self.conditions.audit and expected.is_floating_point():
-            # On ordinary inputs the two runs should be near. If not, widening changed the meaning,
-            # and the reference's "error" would excuse anything.
-            is_far = relative_gap(expected, oracle) > _UNFAITHFUL
-            if is_far and relative_gap(oracle, expected) <= 1e3:  # or else the true value is zero
-                return None
-        return oracle
-
-    def _kept(self, key: Any, runs: Iterator[_Rerun]) -> list[_Rerun]:
-        """Make these runs once. On large inputs, only the latest are kept."""
-        if key not in self._probes:
-            if is_large(self.values):
-                self._probes.clear()
-            self._probes[key] = list(runs)
-        return self._probes[key]
-
-    def _moved(self, values: Sequence[Any], amount: float | None, wide: bool) -> Iterator[Any]:
-        for number, sign in _MOVES:
-            drawer = Drawer(self.pair.example, self.conditions.seed + number)
-            if wide or amount is None:
-                yield drawer.perturbed(values, amount, wide=wide, sign=sign)
-            else:
-                yield drawer.edited(fresh_copies(values), _moves(values, amount * sign))
-
-    def _probe(self, label: str, side: int, wide: bool, amount: float | None) -> list[Tensor]:
-        inputs = self._moved(self.values, amount, wide)
-        runs = (self._rerun(side, values, wide=wide) for values in inputs)
-        return self._values(self._kept((side, wide, amount), runs), label)
-
-    def _values(self, runs: Sequence[_Rerun], label: str) -> list[Tensor]:
-        return [tensor for run in runs if (tensor := self._value(run, label)) is not None]
-
-    def _tipped(self, label: str) -> list[tuple[Tensor, Tensor]]:
-        runs = (
-            self._rerun(side, wide=True, within=TippedRoundings(sign))
-            for sign in (1, -1)
-            for side in _SIDES
-        )
-        values = self._values(self._kept("tipped", runs), label)
-        return list(zip(values[::2], values[1::2], strict=True)) if len(values) == 4 else []
 
     def _quantisation_fault(
         self, label: str, defined: Tensor | None, precision: int
@@ -339,40 +178,18 @@ class Duel:
         if not any(map(_may_round_to_fp8, (self.expected, self.actual))):
             return None
 
-        def quantised(side: int, values: Sequence[Any]) -> _Rerun:
+        def quantised(side: int, values: Sequence[Any]) -> Rerun:
             return self._rerun(side, self._with_given_fp8(values), wide=True, within=fp8_kept())
 
         def probe(amount: float) -> list[Tensor]:
-            runs = (quantised(_REFERENCE, v) for v in self._moved(self._untied, amount, True))
+            runs = (quantised(REFERENCE, v) for v in self._moved(self._untied, amount, True))
             return self._values(self._kept(("fp8", amount), runs), label)
 
-        runs = self._kept("fp8", (quantised(side, self._untied) for side in _SIDES))
+        runs = self._kept("fp8", (quantised(side, self._untied) for side in SIDES))
         if len(values := self._values(runs, label)) < 2:
             return None
-        precision = max(precision, _precision(*runs))
+        precision = max(precision, precision_of(*runs))
         return changed_quantisation(values[0], values[1], defined, precision, probe)
-
-    @cached_property
-    def _untied(self) -> list[Any]:
-        """The inputs in float64, moved so that no value lies midway between two fp8 codes."""
-        drawer = Drawer(self.pair.example, self.conditions.seed + len(_MOVES))
-        return drawer.perturbed(self.values, _UNTYING_MOVE, wide=True, sign=1)
-
-    def _with_given_fp8(self, values: Sequence[Any]) -> list[Any]:
-        pairs = zip(self.values, values, strict=True)
-        return [own if is_float(own) and is_fp8(own.dtype) else new for own, new in pairs]
-
-    def _under_each_poison(self, side: int, first: int) -> list[_Rerun]:
-        order = (first, POISONS[1 - POISONS.index(first)])
-        return [self._rerun(side, poison=poison, audit=self.conditions.audit) for poison in order]
-
-    @cached_property
-    def _reference_again(self) -> list[_Rerun]:
-        return self._under_each_poison(_REFERENCE, self._other_poison)
-
-    @cached_property
-    def _candidate_again(self) -> list[_Rerun]:
-        return self._under_each_poison(_CANDIDATE, self.conditions.poison)
 
     def defined(self, label: str) -> Tensor | None:
         """The elements that do not depend on poison in the reference. None if that is all."""
@@ -393,9 +210,9 @@ class Duel:
         return bool((poisoned if defined is None else poisoned & defined).any())
 
 
-def _poisoned(first: dict[str, Any], again: list[_Rerun], label: str) -> Tensor | None:
+def _poisoned(first: dict[str, Any], again: list[Rerun], label: str) -> Tensor | None:
     """The elements that change with the poison, and not from one run to the next."""
-    runs = [_tensor(side.get(label)) for side in (first, *(run.seen for run in again))]
+    runs = [tensor_or_none(side.get(label)) for side in (first, *(run.seen for run in again))]
     original, same, other = runs
     if original is None or same is None or other is None:
         return None
@@ -408,45 +225,11 @@ def _poisoned(first: dict[str, Any], again: list[_Rerun], label: str) -> Tensor 
     return moved
 
 
-def _differ(left: Any, right: Any) -> bool:
-    expected, actual = _tensor(left), _tensor(right)
-    if expected is None or actual is None or expected.shape != actual.shape:
-        return False
-    if expected.dtype != actual.dtype:
-        return expected.numel() > 0 and expected.is_floating_point() and actual.is_floating_point()
-    return not same_bits(expected, actual) and bool(unequal_bits(expected, actual).any())
-
-
-def _precision(expected: _Rerun, actual: _Rerun) -> int:
-    if expected.narrowed == actual.narrowed:
-        return FLOAT64
-    return max(level for _, level in expected.narrowed + actual.narrowed)
-
-
 def _may_round_to_fp8(outcome: Outcome) -> bool:
     dtypes = {dtype for calls in outcome.dtypes.values() for call in calls for dtype in call}
     dtypes.update(tensor.dtype for tensor in tensors_in(outcome.outputs))
     return bool(outcome.opaque) or any(map(is_fp8, dtypes))
 
 
-def _moves(values: Sequence[Any], amount: float) -> dict[int, Edit]:
-    """Edits that move each float by a relative amount. An fp8 code has no nearby value."""
-
-    def move(old: Tensor, generator: torch.Generator) -> Tensor:
-        return old * (1 + amount * torch.randn(old.shape, generator=generator, device=old.device))
-
-    return {
-        i: move for i, value in enumerate(values) if is_float(value) and not is_fp8(value.dtype)
-    }
-
-
 def _is_most(mask: Tensor) -> bool:
     return 2 * int(mask.count_nonzero()) > mask.numel()
-
-
-def _tensor(value: Any) -> Tensor | None:
-    return _present(value) if isinstance(value, Tensor | float) else None
-
-
-def _present(value: Tensor | float) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)

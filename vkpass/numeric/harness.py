@@ -18,10 +18,11 @@ from vkpass.numeric.conditions import POISONS, Conditions, Outcome
 from vkpass.numeric.counterexample import counterexample, locate
 from vkpass.numeric.draw_cache import DrawCache
 from vkpass.numeric.drawing import is_float
-from vkpass.numeric.duel import Duel, Pair, is_large
+from vkpass.numeric.duel import Duel
 from vkpass.numeric.indices import IntegerRoles
 from vkpass.numeric.landmarks import Landmarks
 from vkpass.numeric.metrics import Fault, comparable
+from vkpass.numeric.paired_run import Pair, is_large
 from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, LARGE_INTEGERS, REDRAWN, SIZES
 from vkpass.numeric.seeds import random_state_kept
 from vkpass.numeric.state import with_state

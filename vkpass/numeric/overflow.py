@@ -10,8 +10,8 @@ from torch import Tensor
 from vkpass.capture.tensors import is_plain, tensors_in
 from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.drawing import Drawer, activations
-from vkpass.numeric.duel import Pair
 from vkpass.numeric.observers import OpObserver
+from vkpass.numeric.paired_run import Pair
 from vkpass.numeric.subjects import fresh_copies
 from vkpass.ops.effects import ALLOCATORS
 

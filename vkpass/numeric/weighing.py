@@ -9,9 +9,10 @@ import torch
 
 from vkpass.capture.tensors import whole_storage
 from vkpass.numeric.drawing import is_float
-from vkpass.numeric.duel import Duel, is_large
+from vkpass.numeric.duel import Duel
 from vkpass.numeric.metrics import Cause, Fault
 from vkpass.numeric.overflow import Headroom
+from vkpass.numeric.paired_run import is_large
 from vkpass.numeric.recipes import GIVEN, LARGE_INTEGERS
 from vkpass.numeric.subjects import fresh_copies
 from vkpass.numeric.ties import SELECTIONS, packet_of
