@@ -78,6 +78,7 @@ def check_determinism(
         raise UsageError("check_determinism needs values, and tensors on the meta device have none")
     options = {} if backward is None else {"backward": str(backward)}
     runner = Runner(invocation, Backward.of(backward, invocation), seed)
+    runner.footprint.surround(invocation.surroundings)
     report = Report("check_determinism", name_of(fn), options=options, seed=seed)
     with (
         random_state_kept(),

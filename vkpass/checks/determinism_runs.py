@@ -13,10 +13,12 @@ import numpy
 from torch import Tensor
 
 from vkpass import kernels
+from vkpass.capture.footprint import Footprint
 from vkpass.capture.invocation import Invocation
 from vkpass.checks.backward import Backward
 from vkpass.numeric import structure
 from vkpass.numeric.conditions import POISONS, Conditions
+from vkpass.numeric.guarded import changed_state
 from vkpass.numeric.interpreter import Observer
 from vkpass.numeric.machine import Machine
 from vkpass.numeric.subjects import CallSubject, Subject
@@ -45,6 +47,8 @@ class Runner:
     backward: Backward | None
     seed: int
     compiled: Callable[..., Any] | None = None
+    footprint: Footprint = field(default_factory=Footprint)
+    """Compiled code runs unwatched, so it needs what the uncompiled runs were seen to touch."""
     alerts: list[str] = field(default_factory=list)
     """The warnings about nondeterminism that the runs raised."""
 
@@ -62,9 +66,11 @@ class Runner:
             random.seed(self.seed + number)
             numpy.random.seed((self.seed + number) % 2**32)
             with watch(), kernels.stops_kept():
-                return self._call(tensors)
+                results = self._call(tensors)
+            return results | changed_state(self.footprint)
 
         subject = _Compiled(call) if self.compiled else CallSubject(call)
+        subject.footprint = self.footprint
         order = kernels.shuffled_programs(hash((self.seed, number))) if number else nullcontext()
         with order, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vkpass import kernels
 from vkpass.capture.example import describe
+from vkpass.capture.footprint import Footprint
 from vkpass.capture.invocation import Invocation
 from vkpass.capture.tensors import as_words, covered_bytes, is_plain, whole_storage
 from vkpass.checks.backward import Backward
@@ -65,6 +66,8 @@ class Subject:
         self.report = Report(check, name, options=options, seed=seed)
         self._devices = {tensor.device for tensor in self.tensors}
         self._interpreted = False
+        self.footprint = Footprint()
+        self.footprint.surround(self.invocation.surroundings)
         self.out_arguments: list[int] = []
         """The positions of the tensors that start as poison."""
 
@@ -75,15 +78,14 @@ class Subject:
         return self.backward.call(self.invocation, tensors)
 
     def run(self, poisoning: Poisoning, function: Function | None = None) -> GuardedRun:
-        run = GuardedRun(poisoning, self.report.seed)
-
-        def call(tensors: Sequence[Tensor]) -> Mapping[str, Any]:
+        def call(tensors: Sequence[Tensor]) -> dict[str, Any]:
             for position in self.out_arguments:
                 _poison(tensors[position], run)
             with kernels.stops_kept():
-                return (function or self.call)(tensors)
+                return dict((function or self.call)(tensors))
 
-        run.run(call, self.tensors, self.names)
+        run = GuardedRun(call, poisoning, self.footprint)
+        run.perform(self.tensors, self.names, self.report.seed)
         self._devices.update(guard.buffer.device for guard in run.guards)
         self._interpreted |= any(call.interpreted for call in run.launches)
         if isinstance(run.error, UnsupportedVersion | UsageError):

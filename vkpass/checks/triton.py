@@ -162,7 +162,8 @@ class _Check:
         try:
             seed_generators(subject.report.seed)
             inputs = copies()  # kept alive, as the graph may hold their addresses
-            graph = triton_tracing.traced(flat, inputs)
+            with subject.footprint.kept():
+                graph = triton_tracing.traced(flat, inputs)
             traced = run(graph)
             finding = self._missing_launch(direct, traced)
             self._record(name, finding or self._disagreement(direct, traced, "in the graph"))

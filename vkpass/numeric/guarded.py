@@ -10,7 +10,10 @@ from torch import Tensor
 
 from vkpass import kernels
 from vkpass.capture.example import describe, meta_twin
+from vkpass.capture.footprint import Footprint
+from vkpass.capture.stages import Call
 from vkpass.capture.tensors import (
+    NewStorage,
     by_storage,
     copy_values,
     covered_bytes,
@@ -21,8 +24,10 @@ from vkpass.capture.tensors import (
 from vkpass.compat.core import no_dispatch_modes, pytree, storage_id
 from vkpass.numeric.bands import BAND, varied_poison
 from vkpass.numeric.conditions import Conditions, Outcome
+from vkpass.numeric.interpreter import Observer
 from vkpass.numeric.machine import Machine
-from vkpass.ops.declarations import Declarations
+from vkpass.numeric.structure import AFTER_THE_CALL
+from vkpass.numeric.subjects import Subject
 from vkpass.ops.effects import ALLOCATORS, bind, is_custom, is_operator, returns_alias
 from vkpass.results import OutOfBounds
 
@@ -34,13 +39,6 @@ Poisoning = Callable[[int, int], "int | Tensor"]
 
 def uniform(poison: int) -> Poisoning:
     return lambda number, length: varied_poison(poison, number) if poison else 0
-
-
-def seed_generators(seed: int) -> None:
-    """Unlike `torch.manual_seed`, this leaves no seed waiting for a GPU that is not yet in use."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
 
 
 @dataclass
@@ -93,66 +91,57 @@ class Guard:
         return f"{self.name} ({describe(self.tensor)}{users})"
 
 
-class GuardedRun(Machine):
-    """Runs `function` once, on guarded copies of `tensors`. A stray write raises `OutOfBounds`."""
+class GuardedRun(Subject):
+    """Runs a function once, on guarded copies of its tensors. A stray write raises `OutOfBounds`."""
 
-    def __init__(self, poisoning: Poisoning, seed: int) -> None:
-        super().__init__(Conditions(seed), Outcome([]), Declarations(), {})
+    def __init__(self, function: Call, poisoning: Poisoning, footprint: Footprint) -> None:
+        super().__init__()
+        self.footprint = footprint
         self.guards: list[Guard] = []
         """In the order in which they were made, which is the same in every run."""
         self.launches: list[kernels.KernelCall] = []
         self.results: dict[str, Any] = {}
-        """The outputs and the inputs after the call, by label, with addresses mapped back."""
+        """The outputs, and the inputs and state after the call, by label."""
         self.error: Exception | None = None
-        self._poisoning = poisoning
+        self._function, self._poisoning = function, poisoning
+        self._names: dict[int, str] = {}
         self._by_storage: dict[int, Guard] = {}
         self._reachable: dict[str, Tensor] = {}
 
-    def run(
-        self,
-        function: Callable[[Sequence[Tensor]], Mapping[str, Any]],
-        tensors: Sequence[Tensor],
-        names: Sequence[str],
-    ) -> "GuardedRun":
-        """Call this inside `random_state_kept`. An exception is kept in `error`."""
-        labels = {id(tensor): name for name, tensor in zip(names, tensors, strict=True)}
-        with kernels.reachable({}) as self._reachable, kernels.around_launches(self._watch):
-            inputs = copy_values(tensors, lambda group: self._guard(labels[id(group[0])], group))
-            relocation = kernels.Relocation(tensors, inputs).apply()
-            seed_generators(self.conditions.seed)
-            try:
-                with self, torch.autograd.set_multithreading_enabled(False):
-                    results = dict(function(inputs))
-                self._inspect("the function", {guard.name: guard for guard in self.guards})
-            except Exception as error:
-                self.error = error
-                return self
-        results.update({f"{name} after the call": t for name, t in zip(names, inputs, strict=True)})
-        self.results = {label: relocation.restored(value) for label, value in results.items()}
-        return self
+    def perform(self, tensors: Sequence[Tensor], names: Sequence[str], seed: int) -> None:
+        """Fill in `results`, or else `error`."""
+        self._names = {id(tensor): name for name, tensor in zip(names, tensors, strict=True)}
+        outcome = self.run(tensors, Conditions(seed))
+        self.error = outcome.error
+        if outcome.error is None:
+            left = {**outcome.stored, **dict(zip(names, outcome.inputs, strict=True))}
+            results = outcome.outputs | {name + AFTER_THE_CALL: t for name, t in left.items()}
+            self.results = {label: outcome.restore_addresses(v) for label, v in results.items()}
+
+    def new_storage(self, conditions: Conditions) -> NewStorage:
+        return lambda group: self._guard(self._names[id(group[0])], group)
+
+    def new_machine(self, conditions: Conditions, outcome: Outcome) -> Machine:
+        return _GuardingMachine(self, conditions, outcome)
+
+    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+        with (
+            kernels.reachable(self._reachable) as self._reachable,
+            kernels.around_launches(self._watch),
+            torch.autograd.set_multithreading_enabled(False),
+            machine,
+        ):
+            results = dict(self._function(self.inputs(machine)))
+        self._inspect("the function", {guard.name: guard for guard in self.guards})
+        return results | changed_state(self.footprint)
 
     def guard_of(self, value: Any) -> Guard | None:
         return self._by_storage.get(storage_id(value)) if is_plain(value) else None
 
-    def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if is_custom(op):
-            named = bind(op, args, kwargs).items()
-            tensors = {name: t for name, value in named for t in tensors_in(value)}
-            with self._bands_watched(str(op), tensors):
-                return super().call(op, args, kwargs)
-        result = super().call(op, args, kwargs)
-        if not is_operator(op) or returns_alias(op):
-            return result
-        given = by_storage(tensors_in((args, kwargs)))
-
-        def guarded(tensor: Tensor) -> Tensor:
-            empty = not is_plain(tensor) or tensor.is_meta or not tensor.numel()
-            if empty or storage_id(tensor) in given or type(tensor) is not Tensor:
-                return tensor
-            name = f"allocation {len(self.guards)} by {op.overloadpacket.__name__}"
-            return copy_values([tensor], lambda group: self._guard(name, group, op))[0]
-
-        return pytree.tree_map_only(Tensor, guarded, result)
+    def guarded_copy(self, tensor: Tensor, op: Any) -> Tensor:
+        """Move the result of an op between bands."""
+        name = f"allocation {len(self.guards)} by {op.overloadpacket.__name__}"
+        return copy_values([tensor], lambda group: self._guard(name, group, op))[0]
 
     def _guard(self, name: str, group: list[Tensor], op: Any = None) -> Tensor:
         guard = Guard.around(name, group, self._poisoning, len(self.guards))
@@ -170,11 +159,11 @@ class GuardedRun(Machine):
     @contextmanager
     def _watch(self, call: kernels.KernelCall) -> Iterator[None]:
         self.launches.append(call)
-        with self._bands_watched(f"kernel {call.name}", call.tensors):
+        with self.bands_watched(f"kernel {call.name}", call.tensors):
             yield
 
     @contextmanager
-    def _bands_watched(self, user: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    def bands_watched(self, user: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         found = {f"argument {name}": self.guard_of(tensor) for name, tensor in tensors.items()}
         guards = {name: guard for name, guard in found.items() if guard}
         for name, guard in guards.items():
@@ -188,3 +177,41 @@ class GuardedRun(Machine):
                 if (offset := guard.breach()) is not None:
                     place = f"byte offset {offset} of {name}, outside {describe(guard.tensor)}"
                     raise OutOfBounds(f"{user} writes at {place}")
+
+
+class _GuardingMachine(Machine):
+    """Guards each new tensor, and inspects the bands of a custom op's arguments after it."""
+
+    def __init__(self, run: GuardedRun, conditions: Conditions, outcome: Outcome) -> None:
+        super().__init__(conditions, outcome, run.declarations, {}, footprint=run.footprint)
+        self._run = run
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if is_custom(op):
+            named = bind(op, args, kwargs).items()
+            tensors = {name: t for name, value in named for t in tensors_in(value)}
+            with self._run.bands_watched(str(op), tensors):
+                return super().call(op, args, kwargs)
+        result = super().call(op, args, kwargs)
+        if not is_operator(op) or returns_alias(op):
+            return result
+        given = by_storage(tensors_in((args, kwargs)))
+
+        def guarded(tensor: Tensor) -> Tensor:
+            empty = not is_plain(tensor) or tensor.is_meta or not tensor.numel()
+            if empty or storage_id(tensor) in given or type(tensor) is not Tensor:
+                return tensor
+            return self._run.guarded_copy(tensor, op)
+
+        return pytree.tree_map_only(Tensor, guarded, result)
+
+
+def changed_state(footprint: Footprint) -> dict[str, Tensor]:
+    """The tensors outside the arguments that the current run has written, as results."""
+    changed = set(footprint.changed())
+    with no_dispatch_modes():
+        return {
+            touched.name + AFTER_THE_CALL: touched.tensor(storage)
+            for storage, touched in list(footprint.storages.items())
+            if touched.name in changed and touched.original() is not None
+        }
