@@ -7,9 +7,12 @@ import triton.language as tl
 
 import vkpass
 
-TOTAL = torch.zeros(16)
 WEIGHT = torch.ones(16, requires_grad=True)
 GENERATOR = torch.Generator().manual_seed(1)
+
+
+class State:
+    total = torch.zeros(16)
 
 
 @triton.jit
@@ -19,7 +22,7 @@ def total_kernel(Total, X):
 
 
 def accumulate(x):
-    total_kernel[(len(x),)](TOTAL, x.detach())
+    total_kernel[(len(x),)](State.total, x.detach())
     return x * WEIGHT
 
 
@@ -28,7 +31,7 @@ def accumulate(x):
 )
 def test_globals_and_their_gradients_are_left_alone(check):
     check(accumulate, (torch.randn(1, 16, requires_grad=True),)).assert_ok()
-    assert not TOTAL.any() and WEIGHT.grad is None
+    assert not State.total.any() and WEIGHT.grad is None
 
 
 @pytest.mark.parametrize("check", [vkpass.check_memory, vkpass.check_determinism])
@@ -40,8 +43,8 @@ def test_a_generator_is_left_alone(check):
 
 def test_what_a_call_leaves_in_a_global_counts():
     def store_unwritten(x):
-        TOTAL.copy_(torch.empty_like(x))
+        State.total.copy_(torch.empty_like(x))
 
     assert vkpass.check_memory(store_unwritten, (torch.ones(16),)).verdict == "refuted"
     report = vkpass.check_determinism(accumulate, (torch.randn(24, 16),), inductor=False)
-    assert report.verdict == "refuted" and not TOTAL.any()
+    assert report.verdict == "refuted" and not State.total.any()

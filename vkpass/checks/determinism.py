@@ -29,6 +29,7 @@ from vkpass.compat.inductor import private_compile, root_cause
 from vkpass.numeric import structure
 from vkpass.numeric.conditions import POISONS
 from vkpass.numeric.counterexample import counterexample, locate
+from vkpass.numeric.guarded import comparable
 from vkpass.numeric.metrics import as_real, bit_fault
 from vkpass.numeric.recipes import GIVEN
 from vkpass.numeric.seeds import random_state_kept
@@ -98,7 +99,7 @@ def check_determinism(
         elif report.ok:
             check.compiled()
     for finding in (f for step in report.steps for f in step.findings if f.counterexample):
-        finding.reproduce = f"check_determinism(..., backward={backward}, seed={seed})"
+        finding.reproduce = f"check_determinism(..., backward={bool(runner.backward)}, seed={seed})"
     return report
 
 
@@ -248,7 +249,9 @@ class _Check:
             results = runner.run(number)
             return list(log), results
 
-        with self._compiled_runner(logging_inductor(log)) as runner:
+        with self._compiled_runner(
+            "aot_eager" if self.interpreted else logging_inductor(log)
+        ) as runner:
             yield run
 
     def _name_the_op(self, finding: Finding, run: LoggedRun) -> None:
@@ -270,6 +273,7 @@ class _Check:
             finding.message += f"; the first op that varies is {entry.op}, which {how}"
 
     def _difference(self, expected: Results, actual: Results) -> Finding | None:
+        expected, actual = comparable(expected, actual), comparable(actual, expected)
         for mismatch in structure.layout_mismatches(expected, actual):
             return self._finding(Kind.NONDETERMINISM, mismatch.message)
         for label, value in expected.items():

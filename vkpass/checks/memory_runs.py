@@ -19,7 +19,7 @@ from vkpass.checks.calls import check_seed, device_label, raised_at
 from vkpass.checks.compare_addresses import escaping_table
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.triton_nodes import last_words
-from vkpass.numeric.guarded import GuardedRun, Poisoning
+from vkpass.numeric.guarded import GuardedRun, Poisoning, comparable
 from vkpass.numeric.seeds import random_state_kept
 from vkpass.results import (
     Counterexample,
@@ -182,7 +182,9 @@ def first_difference(
         ends = [brief(run.error) if run.error else "no exception" for run in (expected, actual)]
         same = type(expected.error) is type(actual.error)
         return None if same else Difference("the call", f"ends with {ends[1]}, not {ends[0]}")
-    for label in {**expected.results, **actual.results}:
+    for label in comparable(expected.results, actual.results) | comparable(
+        actual.results, expected.results
+    ):
         left, right = expected.results.get(label), actual.results.get(label)
         if label != leaving_out and (difference := _difference(label, left, right, unequal)):
             return difference

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,12 +33,26 @@ def functionalized(module: GraphModule, tensors: Sequence[torch.Tensor]) -> Call
     def compiler(graph: GraphModule, _: Any) -> Any:
         return aot.make_boxed_func(lambda *inputs: graph(*inputs) if running else _stop())
 
-    function = aot.aot_function(module, compiler, keep_inference_input_mutations=True)
+    # Fake tracing takes a tensor that the function found outside its arguments only as an input.
+    held = _outside_tensors(module)
+
+    def lifted(constants: dict[str, torch.Tensor], *inputs: torch.Tensor) -> Any:
+        return torch.func.functional_call(module, constants, inputs)
+
+    function = aot.aot_function(lifted, compiler, keep_inference_input_mutations=True)
     # The first call compiles. Stop it there, as the caller runs the graph under its own mode.
     with suppress(_Compiled), torch.no_grad(), no_dispatch_modes():
-        function(*tensors)
+        function(held, *tensors)
     running = True
-    return function
+    return partial(function, held)
+
+
+def _outside_tensors(module: GraphModule) -> dict[str, torch.Tensor]:
+    literal = torch.ops.aten.lift_fresh_copy.default
+    nodes = module.graph.find_nodes(op="get_attr")
+    names = [str(n.target) for n in nodes if any(user.target is not literal for user in n.users)]
+    values = {name: getattr(module, name) for name in names}
+    return {name: v.detach() for name, v in values.items() if isinstance(v, torch.Tensor)}
 
 
 class _Compiled(Exception):

@@ -32,6 +32,7 @@ from vkpass.ops.effects import ALLOCATORS, bind, is_custom, is_operator, returns
 from vkpass.results import OutOfBounds
 
 _WIDEST_BAND = 1 << 22
+_STATE = "the state "
 
 Poisoning = Callable[[int, int], "int | Tensor"]
 """From the number of a buffer and its length, the byte to fill it with, or each of its bytes."""
@@ -92,7 +93,7 @@ class Guard:
 
 
 class GuardedRun(Subject):
-    """Runs a function once, on guarded copies of its tensors. A stray write raises `OutOfBounds`."""
+    """Runs a function once on guarded copies of its tensors. A stray write raises `OutOfBounds`."""
 
     def __init__(self, function: Call, poisoning: Poisoning, footprint: Footprint) -> None:
         super().__init__()
@@ -114,7 +115,8 @@ class GuardedRun(Subject):
         outcome = self.run(tensors, Conditions(seed))
         self.error = outcome.error
         if outcome.error is None:
-            left = {**outcome.stored, **dict(zip(names, outcome.inputs, strict=True))}
+            left = dict(zip(names, outcome.inputs, strict=True))
+            left.update({_STATE + path: tensor for path, tensor in outcome.stored.items()})
             results = outcome.outputs | {name + AFTER_THE_CALL: t for name, t in left.items()}
             self.results = {label: outcome.restore_addresses(v) for label, v in results.items()}
 
@@ -207,11 +209,19 @@ class _GuardingMachine(Machine):
 
 
 def changed_state(footprint: Footprint) -> dict[str, Tensor]:
-    """The tensors outside the arguments that the current run has written, as results."""
+    """The tensors outside the arguments that the current run has written, as results.
+
+    Only a second run tells such a tensor from a temporary one, so the first run has none.
+    """
     changed = set(footprint.changed())
     with no_dispatch_modes():
         return {
-            touched.name + AFTER_THE_CALL: touched.tensor(storage)
+            _STATE + touched.name + AFTER_THE_CALL: touched.tensor(storage)
             for storage, touched in list(footprint.storages.items())
-            if touched.name in changed and touched.original() is not None
+            if touched.name in changed and touched.runs > 1
         }
+
+
+def comparable(results: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """`results` without the state that the other run has no record of."""
+    return {k: value for k, value in results.items() if k in other or not k.startswith(_STATE)}
