@@ -108,4 +108,6 @@ def test_pytest_shows_a_fault_of_vkpass_that_belongs_to_no_step(run_pytest, monk
     monkeypatch.setattr("vkpass.integrations.watching.watcher.TrackJudge", None)
     Path("my_compile.py").write_text(COMPILE)
     Path("test_mine.py").write_text(TESTS)
-    run_pytest("--vkpass-watch").stdout.fnmatch_lines(["vkpass: unknown: *a fault inside vkpass*"])
+    result = run_pytest("--vkpass-watch")
+    assert result.parseoutcomes()["failed"] > 2
+    result.stdout.fnmatch_lines(["vkpass: unknown: *a fault inside vkpass*"])

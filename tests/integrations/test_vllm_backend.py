@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import vkpass
 from tests.cases import load_cases
 from tests.cases.optional import need_vllm
+from tests.checks.region_models import blocked_silu
 from tests.integrations.compiling import (
     aten,
     commute,
@@ -118,6 +119,17 @@ def test_it_needs_no_vllm_and_takes_more_hooks():
     with pytest.raises(vkpass.VerificationError):
         compile_and_call(backend, wave, waves())
     assert named(backend.report, "refuted") == ["post_grad_custom_pre_pass: sin_to_cos"]
+
+
+def test_a_pass_that_could_not_be_checked_fails_the_call():
+    def fuse(graph):
+        (node,) = graph.find_nodes(op="call_function", target=aten.sin.default)
+        node.target, node.args = blocked_silu, (*node.args, False)
+
+    backend = TestBackend(fuse, stateful=[blocked_silu])
+    with pytest.raises(vkpass.VerificationError):
+        compile_and_call(backend, wave, waves())
+    assert backend.report.verdict == "unknown"
 
 
 def donating(x, r, w):

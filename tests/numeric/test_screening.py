@@ -62,3 +62,21 @@ def test_infinities_are_compared_and_hide_nothing():
 
 def test_rounding_that_a_cancellation_magnifies_is_allowed():
     assert agrees(lambda x: x * 3.1 - x * 3.0, lambda x: x * 0.1, SHAPES[1])
+
+
+SLOTS = torch.zeros(8)
+
+
+@torch.library.custom_op("screening_test::store", mutates_args=())
+def store(x: torch.Tensor, start: int) -> torch.Tensor:
+    SLOTS.copy_(x[start:][:8])
+    return x.clone()
+
+
+def test_state_outside_the_arguments_is_compared():
+    def storing(start):
+        return lambda x: torch.ops.screening_test.store.default(x, start)
+
+    assert agrees(storing(0), storing(-100), (100,))
+    assert not agrees(storing(0), storing(1), (100,))
+    assert not SLOTS.any()

@@ -20,7 +20,7 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Each graph's verdicts go to stderr when it is first called. A refutation also warns."""
+    """Each graph's verdicts go to stderr at its first call. A refuted or unknown step warns."""
     inductor = pipeline.inductor_backend(mode, options)
     with Watcher(Settings(), on_steps=_announce).borrowed():
         return inductor(module, inputs)
@@ -28,6 +28,7 @@ def backend(
 
 def _announce(report: Report) -> None:
     print(f"vkpass {report}", file=sys.stderr)
-    if refuted := [step.name for step in report.steps if step.verdict == Verdict.REFUTED]:
-        message = f"vkpass refuted {', '.join(refuted)}; the report is on stderr"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    for verdict, verb in ((Verdict.REFUTED, "refuted"), (Verdict.UNKNOWN, "could not check")):
+        if names := [step.name for step in report.steps if step.verdict == verdict]:
+            message = f"vkpass {verb} {', '.join(names)}; the report is on stderr"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)

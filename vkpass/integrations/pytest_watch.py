@@ -41,10 +41,11 @@ class Watch:
             except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
                 ending = error
         report = watcher.report
-        _send(item, report)
+        unknown = _unknown(report)
+        _send(item, report, unknown)
         # A pass that raises fails the compile itself, and the test may be expecting that.
-        refuted = report.verdict == Verdict.REFUTED
-        if refuted and (ending is None or isinstance(ending, pytest.skip.Exception)):
+        failed = report.verdict == Verdict.REFUTED or bool(unknown)
+        if failed and (ending is None or isinstance(ending, pytest.skip.Exception)):
             pytest.fail(str(report), pytrace=False)
         if ending is not None:
             if report.steps and not report.verdict.clean:
@@ -64,12 +65,16 @@ class Watch:
             terminalreporter.write_line(f"vkpass: {line}")
 
 
-def _send(item: pytest.Item, report: Report) -> None:
-    # The report's other doubts only say that this test compiled nothing, or not the chosen pass.
+def _unknown(report: Report) -> list[str]:
+    """What was compiled and not checked.
+
+    It is no failure that a test compiled nothing, or not the chosen pass.
+    """
     faults = [finding.message for finding in report.findings if finding.kind == Kind.INTERNAL]
-    if report.steps or faults:
-        item.stash.setdefault(OUTBOX, {}).update(
-            verdicts=dict(Counter(step.verdict.value for step in report.steps)),
-            unknown=[step.name for step in report.steps if step.verdict == Verdict.UNKNOWN]
-            + faults,
-        )
+    return [step.name for step in report.steps if step.verdict == Verdict.UNKNOWN] + faults
+
+
+def _send(item: pytest.Item, report: Report, unknown: list[str]) -> None:
+    if report.steps or unknown:
+        verdicts = dict(Counter(step.verdict.value for step in report.steps))
+        item.stash.setdefault(OUTBOX, {}).update(verdicts=verdicts, unknown=unknown)

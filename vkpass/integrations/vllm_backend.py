@@ -12,7 +12,7 @@ from vkpass.compat import pipeline
 from vkpass.compat.core import AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2
 from vkpass.integrations.watching import Watcher
 from vkpass.integrations.watching.watcher import checked_settings
-from vkpass.ops.declarations import Domain, names_op
+from vkpass.ops.declarations import Domain, State, names_op
 from vkpass.results import Report, UsageError
 
 _HOOK = "post_grad_custom_post_pass"
@@ -54,12 +54,21 @@ class TestBackend:
         donated: Iterable[str] = (),
         domains: Mapping[Any, Domain] | None = None,
         stateful: Iterable[Any] = (),
+        state: State = (),
         references: Mapping[Any, Callable[..., Any]] | None = None,
         waive: Mapping[str, str] | Iterable[str] | None = None,
     ) -> None:
         self.custom_passes = list(passes)
         resolve_passes(passes)  # so that a bad one fails here, and not inside Dynamo
-        settings = checked_settings(seed, donated, domains, stateful, references, waive)
+        settings = checked_settings(
+            seed,
+            donated=donated,
+            domains=domains,
+            stateful=stateful,
+            state=state,
+            references=references,
+            waive=waive,
+        )
         self._watcher = Watcher(
             settings, select=lambda edit: not edit.own, on_steps=Report.assert_ok
         )

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from vkpass import kernels
 from vkpass.capture.example import Example
-from vkpass.capture.tensors import is_packed, is_plain, tensors_in
+from vkpass.capture.tensors import is_packed, is_plain, tensors_in, whole_storage
 from vkpass.compat.core import pytree, storage_id
 from vkpass.numeric import structure
 from vkpass.numeric.blocks import POOLED_WIDTH, Runs
@@ -71,10 +71,24 @@ def screen(
     seen = None
     with random_state_kept(), kernels.cpu_triton(), kernels.each_config() as configs:
         for _ in configs.rounds("autotune configs"):
+            known = len(_written_state(reference, candidate))
             seen = _screen_once(reference, candidate, example, settings, conditions, unkept)
+            if len(_written_state(reference, candidate)) > known:  # only a run finds it
+                seen = _screen_once(reference, candidate, example, settings, conditions, unkept)
             if not (seen and seen.values_agree):
                 break
     return seen
+
+
+def _written_state(*subjects: Subject) -> list[Tensor]:
+    """The tensors outside the arguments that a run has been seen to write."""
+    found = {
+        storage: touched.tensor(storage)
+        for subject in subjects
+        for storage, touched in list(subject.footprint.storages.items())
+        if touched.written
+    }
+    return list(found.values())
 
 
 def _screen_once(
@@ -87,19 +101,22 @@ def _screen_once(
 ) -> Screen | None:
     compared = replace(example, donated=example.donated | conditions.shared)
     internal = settings.internal_outputs
+    state = _written_state(reference, candidate)
 
-    def run(subject: Subject, noise: Observer | None = None) -> Outcome:
-        return subject.run(example.values, conditions, _Sketching(unkept, noise))
+    def run(subject: Subject, noise: Observer | None = None) -> tuple[Outcome, dict[str, Any]]:
+        observer = _Sketching(unkept, state, noise)
+        outcome = subject.run(example.values, conditions, observer)
+        return outcome, observer.final_state
 
-    def sketches(outcome: Outcome) -> dict[str, Any]:
+    def sketches(outcome: Outcome, final_state: dict[str, Any]) -> dict[str, Any]:
         seen = structure.observed(outcome, compared) if outcome.error is None else {}
-        return {label: _sketch(value) for label, value in seen.items()}
+        return {label: _sketch(value) for label, value in seen.items()} | final_state
 
     @cache
     def probes() -> list[dict[str, Any]]:
-        return [sketches(run(reference, _Rounding(seed))) for seed in range(_PROBES)]
+        return [sketches(*run(reference, _Rounding(seed))) for seed in range(_PROBES)]
 
-    actual, expected = run(candidate), run(reference)
+    (actual, new_state), (expected, old_state) = run(candidate), run(reference)
     if expected.error or actual.error:
         return None
     outputs = [
@@ -116,7 +133,7 @@ def _screen_once(
     kinds |= {finding.kind for key, finding in actual.audit.items() if key not in expected.audit}
     if kinds.difference(settings.ignore):
         return Screen(False, layouts)
-    old, new = sketches(expected), sketches(actual)
+    old, new = sketches(expected, old_state), sketches(actual, new_state)
     del expected, actual, outputs  # the probes need the memory
     agree = old.keys() == new.keys() and all(
         _same(old[label], new[label])
@@ -127,11 +144,21 @@ def _screen_once(
 
 
 class _Sketching:
-    def __init__(self, unkept: Collection[Node], noise: Observer | None) -> None:
-        self._unkept, self._noise = unkept, noise
+    def __init__(
+        self, unkept: Collection[Node], state: list[Tensor], noise: Observer | None
+    ) -> None:
+        self._unkept, self._state, self._noise = unkept, state, noise
+        self.final_state: dict[str, Any] = {}
+        """Taken at the output node, since the end of a run puts the user's values back."""
 
     def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
         value = self._noise(node, evaluate, values) if self._noise else evaluate()
+        for number, tensor in enumerate(self._state if node.op == "output" else ()):
+            whole = whole_storage(tensor, tensor.dtype)
+            own = (
+                whole if whole.is_floating_point() and not is_packed(whole.dtype) else whole.clone()
+            )
+            self.final_state[f"state {number}"] = _sketch(own)
         return _sketch(value) if node in self._unkept else value
 
 

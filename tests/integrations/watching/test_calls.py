@@ -7,7 +7,7 @@ from torch._inductor import config
 
 import vkpass
 from tests.checks.region_models import blocked_silu, replacing
-from tests.integrations.compiling import POST, aten, no_code_generation, watched
+from tests.integrations.compiling import POST, aten, commute, no_code_generation, watched
 from vkpass.integrations.watching import judging
 
 
@@ -50,6 +50,51 @@ def test_a_later_call_at_other_sizes_is_judged(monkeypatch, deep, hook, skips, v
         assert watcher.report.ok
         compiled(noise(257, 8))
     assert watcher.report.verdict == verdict
+
+
+def test_generated_code_reports_its_later_calls_too():
+    compiled = torch.compile(gate, dynamic=True)
+    with config.patch({POST: fusing(skips=True)}), vkpass.watch(passes=["fuse"]) as watcher:
+        results = [compiled(noise(rows, 8)) for rows in (4, 257)]
+    assert not results[1][-1].any()
+    assert watcher.report.verdict == "refuted"
+
+
+@pytest.mark.parametrize("hook", [POST, "joint_custom_post_pass"])
+def test_training_at_several_sizes_raises_no_alarm(hook):
+    compiled = torch.compile(
+        torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.SiLU()), dynamic=True
+    )
+    with no_code_generation(), config.patch({hook: commute}), vkpass.watch() as watcher:
+        for rows in (4, 9, 33, 9):
+            compiled(noise(rows, 8)).sum().backward()
+    assert watcher.report.ok, watcher.report
+    tested = [step for step in watcher.report.steps if step.verdict == "tested"]
+    assert {sum("later call" in run for run in step.runs) for step in tested} == {2}
+
+
+CACHE = torch.zeros(8)
+
+
+@torch.library.custom_op("watch_test::remember", mutates_args=())
+def remember(x: torch.Tensor, row: int) -> torch.Tensor:
+    CACHE.copy_(x[row])
+    return x.clone()
+
+
+remember.register_fake(lambda x, row: torch.empty_like(x))
+
+
+@pytest.mark.parametrize(("row", "verdict"), [(-4, "tested"), (1, "refuted")])
+def test_state_outside_the_arguments_is_compared_and_left_alone(row, verdict):
+    def other_row(graph):
+        (node,) = graph.find_nodes(op="call_function", target=torch.ops.watch_test.remember.default)
+        node.update_arg(1, row)
+
+    x = noise(4, 8)
+    report = watched(lambda x: remember(x, 0), [x], {POST: other_row}, passes=[POST], state=[CACHE])
+    assert report.verdict == verdict
+    assert torch.equal(CACHE, x[row])
 
 
 def test_a_backward_graph_that_is_compiled_after_the_block_is_not_ok():

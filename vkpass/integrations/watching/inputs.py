@@ -16,6 +16,7 @@ from vkpass.capture.tensors import by_storage, copy_values, is_plain, view_like
 from vkpass.checks.regions_inputs import with_data
 from vkpass.compat import pipeline
 from vkpass.compat.core import FakeTensor, storage_id
+from vkpass.integrations.watching.effects import custom_ops
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.indices import is_integer
 from vkpass.numeric.subjects import fresh_copies
@@ -72,6 +73,8 @@ class Call:
     at: Assignment | None = None
     """The dynamic sizes of a later call. The first call has the traced ones."""
     copied_bytes: int = 0
+    origins: Mapping[str, Tensor] = field(default_factory=dict)
+    """The user's own tensors, which a custom op may also reach from outside its arguments."""
 
     @classmethod
     def before(cls, recorder: Recorder, values: Mapping[str, Any], names: InputNames) -> "Call":
@@ -86,7 +89,14 @@ class Call:
                 at_risk = {i for i, value in saved if not names.holds_memory_of(value)}
                 kept = _sharing_the_rest(given, at_risk | written_inputs(recorder.latest.graph))
         copies = [copy for copy, value in zip(kept, given, strict=True) if copy is not value]
-        return cls(dict(zip(values, kept, strict=True)), known, None, size_in_bytes(copies))
+        graphs = filter(None, (recorder.first, recorder.latest))
+        origins = {key: value for key, value in values.items() if _is_real(value)}
+        return cls(
+            dict(zip(values, kept, strict=True)),
+            known,
+            copied_bytes=size_in_bytes(copies),
+            origins=origins if any(map(custom_ops, graphs)) else {},
+        )
 
     def again(self, module: GraphModule, first: "Call", later: "Call", at: Assignment) -> "Call":
         """The inputs of `module` in a later call. `first` and `later` are calls of the final code.
@@ -157,7 +167,8 @@ def example_for(
     missing = [node.name not in real or not _fits(real[node.name], node) for node in nodes]
     made = dict(_made_up(missing, nodes, call.at if call else None))
     values = [made[i] if i in made else real[node.name] for i, node in enumerate(nodes)]
-    known = call.names if call else {}
+    known, origins = (call.names, call.origins) if call else ({}, {})
+    kept = {i: node.name for i, node in enumerate(nodes) if i not in made}
     names = [known.get(node.name, node.name) for node in nodes]
 
     def named(declared: Any) -> list[int]:
@@ -170,6 +181,7 @@ def example_for(
         frozenset(i for i, value in enumerate(values) if isinstance(value, torch.nn.Parameter)),
         donated.union(*map(named, declarations.donated)),
         {i: domain for name, domain in declarations.domains.items() for i in named(name)},
+        origins={i: origins[key] for i, key in kept.items() if key in origins},
     )
 
 

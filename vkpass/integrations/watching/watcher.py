@@ -19,7 +19,7 @@ from vkpass.integrations.watching.track import Track
 from vkpass.integrations.watching.traps import show_traps
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.seeds import random_state_kept
-from vkpass.ops.declarations import Declarations, Domain
+from vkpass.ops.declarations import Declarations, Domain, State
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
 
 _MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 256, 1 << 30
@@ -36,6 +36,7 @@ def watch(
     donated: Iterable[str] = (),
     domains: Mapping[Any, Domain] | None = None,
     stateful: Iterable[Any] = (),
+    state: State = (),
     references: Mapping[Any, Callable[..., Any]] | None = None,
     waive: Mapping[str, str] | Iterable[str] | None = None,
 ) -> "Watcher":
@@ -49,17 +50,22 @@ def watch(
     for name in names:
         if not isinstance(name, str) or not name:
             raise UsageError(f"passes takes the names of the passes to judge, not {name!r}")
-    return Watcher(checked_settings(seed, donated, domains, stateful, references, waive), names)
+    settings = checked_settings(
+        seed,
+        donated=donated,
+        domains=domains,
+        stateful=stateful,
+        state=state,
+        references=references,
+        waive=waive,
+    )
+    return Watcher(settings, names)
 
 
-def checked_settings(
-    seed: int, donated: Any, domains: Any, stateful: Any, references: Any, waive: Any
-) -> Settings:
+def checked_settings(seed: int, **declared: Any) -> Settings:
     if type(seed) is not int or not 0 <= seed < 2**62:
         raise UsageError(f"seed should be an integer from 0 to 2**62, not {seed!r}")
-    declarations = Declarations.checked(
-        donated=donated, domains=domains, stateful=stateful, references=references, waive=waive
-    )
+    declarations = Declarations.checked(**declared)
     for name in (*declarations.donated, *declarations.domains):
         if not isinstance(name, str):
             raise UsageError(f"a watch spans many calls, so an input needs its name, not {name!r}")
