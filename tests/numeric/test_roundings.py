@@ -101,6 +101,14 @@ def test_a_changed_quantisation_is_refuted(name, dtype):
     assert kinds(report) in (["precision"], ["value"]) and report.verdict == "refuted"
 
 
+def test_a_format_with_another_range_is_refuted():
+    def through(dtype):
+        return lambda x: fake(x.clamp(-200, 200), dtype)
+
+    report = vkpass.compare(through(E4M3), through(torch.float8_e4m3fnuz), (randn(8, 64),))
+    assert kinds(report) == ["precision"]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", SOUND)
 def test_a_skipped_16_bit_rounding_passes(name, dtype):

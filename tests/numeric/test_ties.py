@@ -2,9 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import vkpass
 from tests.rewriting import kinds, randn, rewritten
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+libdevice = pytest.importorskip("triton.language.extra.libdevice")
 
 X = randn(16, 64)
 
@@ -39,6 +44,14 @@ EITHER = {
     "chosen rows": (
         lambda x: x.T[x.topk(4).indices].sum(1),
         lambda x: x.T[last_topk(x)].sum(1),
+    ),
+    "max pooling": (
+        lambda x: F.max_pool1d(x, 4, return_indices=True)[1],
+        lambda x: 63 - F.max_pool1d(x.flip(1), 4, return_indices=True)[1].flip(1),
+    ),
+    "NaN as an integer": (
+        lambda x: x.clamp(-9, 9).int(),
+        lambda x: x.nan_to_num(1).clamp(-9, 9).int(),
     ),
     "a reciprocal": (
         lambda x: quantised(x, torch.div),
@@ -90,11 +103,47 @@ def test_a_stable_sort_may_replace_an_unstable_one():
     rewritten(stable, lambda x: (-x).argsort(descending=True, stable=True), (X,)).assert_ok()
 
 
+@triton.jit
+def quantise_rows(X, Out, RECIPROCAL: tl.constexpr):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    x = tl.load(X + i).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x)), 1e-10) / 127
+    tl.store(Out + i, libdevice.rint(x * (1 / scale) if RECIPROCAL else x / scale))
+
+
+@triton.jit
+def round_rows(X, Out, HALF_UP: tl.constexpr):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    x = tl.load(X + i).to(tl.float32) * 4
+    tl.store(Out + i, tl.floor(x + 0.5) if HALF_UP else libdevice.rint(x))
+
+
+def launcher(kernel, variant):
+    def launch(x):
+        out = torch.empty_like(x, dtype=torch.float32)
+        kernel[(len(x),)](x, out, variant)
+        return out
+
+    return launch
+
+
+def test_ties_inside_kernels():
+    def compared(kernel):
+        return vkpass.compare(launcher(kernel, False), launcher(kernel, True), (X.bfloat16(),))
+
+    compared(quantise_rows).assert_ok()
+    assert kinds(compared(round_rows)) == ["value"]
+
+
 def test_exact_counts_the_order_of_ties():
     assert kinds(vkpass.compare(*EITHER["argmax"], (X.round(),), exact=True)) == ["bits"]
 
 
-def test_a_result_that_is_all_ties_is_not_cleared():
-    experts = torch.arange(64) % 4
-    wrong = (lambda e: e.argsort(), lambda e: e.argsort(descending=True))
-    assert not vkpass.compare(*wrong, (experts,), domains={0: (0, 3)}).ok
+def test_a_result_that_is_all_ties_is_cleared_only_by_a_right_answer():
+    def compared(candidate):
+        return vkpass.compare(
+            torch.argsort, candidate, (torch.arange(64) % 4,), domains={0: (0, 3)}
+        )
+
+    assert not compared(lambda experts: experts.argsort(descending=True)).ok
+    compared(lambda experts: 63 - experts.flip(0).argsort(stable=True)).assert_ok()

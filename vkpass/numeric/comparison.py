@@ -1,6 +1,6 @@
 """The float64 method, on one tensor. docs/verdicts.md explains it and its constants."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,6 +40,9 @@ class Probes:
     """The candidate in its own dtypes, on inputs moved by this relative amount."""
     tipped: Callable[[], Iterable[tuple[Tensor, Tensor]]] = lambda: ()
     """Both float64 runs, with each inexact intermediate value moved very slightly."""
+    rescaled: Callable[[], Sequence[Sequence[Tensor]]] = lambda: ()
+    """Float64 runs on activations scaled by several factors near 1: those of the reference on
+    larger and on smaller ones, then those of the candidate."""
 
 
 @dataclass
@@ -150,6 +153,10 @@ class Comparison:
         settled = suspect & (own + theirs <= (_GROSS if deliberate else 0) * error)
         if (settled & ~stable).any():
             settled &= error > _PROBE_FACTOR * self._tipped()
+        if not self.pure and (ties := settled & ~stable).any():
+            # A kernel cannot be tipped. A single row may look exact by chance, so most decide.
+            exact = ties & self._has_exact_tie()
+            settled &= bool(2 * exact.sum() > ties.sum())
         suspect &= settled | stable
         if not suspect.any():
             return None
@@ -169,6 +176,27 @@ class Comparison:
             moved = runs.distance(l2, oracle, runs.oracle) + runs.distance(l2, wide, runs.wide)
             furthest = torch.maximum(furthest, moved)
         return furthest
+
+    def _has_exact_tie(self) -> Tensor:
+        """The rows in which a rule decides a tie, and not the rounding inside a kernel.
+
+        As the inputs are scaled, an exact tie falls one way on all larger ones and the other way
+        on all smaller ones, or else the two sides go on differing. A tie under a dynamic scale
+        stays a tie, and rounding decides it afresh each time.
+        """
+        error, groups = self._l2.wide_gap, self.probes.rescaled()
+        if not groups or not all(groups):
+            return error > 0
+
+        def differ(left: Tensor, right: Tensor) -> Tensor:
+            return error <= _PROBE_FACTOR * self.runs.distance(l2, left, right)
+
+        larger, smaller, candidate, _ = (group[0] for group in groups)
+        exact = differ(larger, smaller) | differ(larger, candidate)
+        for first, *others in groups:
+            for other in others:
+                exact &= ~differ(first, other)
+        return exact
 
     def _in_single_elements(self) -> Fault | None:
         """A huge neighbour, such as a mask value, must not hide a wrong element in its row."""

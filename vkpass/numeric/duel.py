@@ -33,12 +33,13 @@ from vkpass.numeric.paired_run import (
     tensor_or_none,
 )
 from vkpass.numeric.quantisation import changed_quantisation
-from vkpass.numeric.ties import ORDERINGS, left_to_ties
+from vkpass.numeric.ties import ORDERINGS, changed_elements, other_answers
 from vkpass.numeric.trials import Trial
 from vkpass.numeric.widening import fp8_kept, is_fp8
-from vkpass.results import Kind
+from vkpass.results import Kind, Verdict
 
 _DRIFT = 0.02
+_FP8_STEP = 1 / 16
 _ROUNDINGS_IN_A_KERNEL = 16
 
 
@@ -58,22 +59,20 @@ class Duel(PairedRun):
         if fault and self._reads_poison(label):
             message = "depends on memory that nobody wrote, or that lies out of bounds"
             return Fault(Kind.UNINITIALISED, message, fault.error, True)
-        if fault and not (self.pair.exact or trial.native):
-            for tied in self._tie_masks(label, trial):
-                if not (fault := find(~tied if defined is None else defined & ~tied)):
-                    self.mostly_tied |= {label} if _is_most(tied) else set()
-                    break
+        if fault is None or self.pair.exact or trial.native:
+            return fault
+        expected, actual = (as_tensor(side[label]) for side in self.seen)
+        others = self._other_answers(REFERENCE, label)
+        if any(same_bits(other, actual) for other in others):
+            return None
+        for tied in _tie_masks(changed_elements(expected, others), trial):
+            if not (fault := find(~tied if defined is None else defined & ~tied)):
+                self.mostly_tied |= {label} if _is_most(tied) else set()
+                break
         return fault
 
-    def _tie_masks(self, label: str, trial: Trial) -> Iterator[Tensor]:
-        """The elements that the reference leaves to the order of ties, then their whole rows."""
-        rerun = partial(self._under, REFERENCE, label)
-        if (tied := left_to_ties(as_tensor(self.seen[0][label]), rerun)) is not None:
-            yield tied
-            # A few other orders do not show every answer to a tie among many values.
-            rows = tied.any(-1, keepdim=True).expand_as(tied)
-            if not (trial.audit and _is_most(rows)):
-                yield rows
+    def _other_answers(self, side: int, label: str, *ops: Any) -> list[Tensor]:
+        return list(other_answers(partial(self._under, side, label), *ops))
 
     def unpromised_orders(self) -> Iterator[tuple[str, Fault]]:
         """The results of a stable sort that the candidate gets right only on this device."""
@@ -83,9 +82,10 @@ class Duel(PairedRun):
             expected, actual = (tensor_or_none(side.get(label)) for side in self.seen)
             if expected is None or actual is None or not same_bits(expected, actual):
                 continue
-            tied = left_to_ties(actual, partial(self._under, CANDIDATE, label), ORDERINGS)
-            rerun = partial(self._under, REFERENCE, label)
-            if tied is not None and left_to_ties(expected, rerun) is None:
+            tied = changed_elements(actual, self._other_answers(CANDIDATE, label, ORDERINGS))
+            if tied is None:
+                continue
+            if changed_elements(expected, self._other_answers(REFERENCE, label)) is None:
                 message = (
                     f"depends in {share(tied)} on the order of ties, which the original's stable "
                     "sort promises and the new op does not"
@@ -127,6 +127,7 @@ class Duel(PairedRun):
             oracle=partial(self._probe, label, REFERENCE, oracle is not None),
             candidate=partial(self._probe, label, CANDIDATE, False),
             tipped=partial(self._tipped, label),
+            rescaled=partial(self._rescaled, label),
         )
         natively = partial(Runs, expected, actual, expected if oracle is None else oracle)
         comparison = Comparison(
@@ -142,9 +143,20 @@ class Duel(PairedRun):
         if fault and wide and fault.kind == Kind.VALUE and self._folds_constants(label, comparison):
             comparison = replace(comparison, runs=natively(None, defined), precision=NATIVE)
             fault = comparison.fault(specials=specials)
-        if fault is None and wide and trial.audit:
+        if fault is None and wide and self._may_differ_in_fp8(expected, actual, trial):
             return self._quantisation_fault(label, defined, comparison.precision)
         return fault
+
+    @cached_property
+    def _shows_fp8(self) -> bool:
+        return _has_fp8(self.expected) or _has_fp8(self.actual)
+
+    def _may_differ_in_fp8(self, expected: Tensor, actual: Tensor, trial: Trial) -> bool:
+        if trial.audit:  # an op may round inside
+            return self._shows_fp8 or bool(self.expected.opaque or self.actual.opaque)
+        # Formats with one mantissa differ in their range, which shows as a large gap.
+        ordinary = trial.finite and not trial.large
+        return ordinary and self._shows_fp8 and relative_gap(actual, expected) > _FP8_STEP
 
     @cached_property
     def _half_roundings(self) -> int:
@@ -175,9 +187,6 @@ class Duel(PairedRun):
     def _quantisation_fault(
         self, label: str, defined: Tensor | None, precision: int
     ) -> Fault | None:
-        if not any(map(_may_round_to_fp8, (self.expected, self.actual))):
-            return None
-
         def quantised(side: int, values: Sequence[Any]) -> Rerun:
             return self._rerun(side, self._with_given_fp8(values), wide=True, within=fp8_kept())
 
@@ -187,9 +196,15 @@ class Duel(PairedRun):
 
         runs = self._kept("fp8", (quantised(side, self._untied) for side in SIDES))
         if len(values := self._values(runs, label)) < 2:
-            return None
+            if not self._shows_fp8 or self._wide_actual.error:
+                return None
+            message = "differs, and its roundings to fp8 could not be compared: try exact=True"
+            error = torch.ones_like(as_pairs(as_tensor(self.seen[0][label])), dtype=torch.float32)
+            return Fault(Kind.NOT_CHECKED, message, error, True, verdict=Verdict.UNKNOWN)
         precision = max(precision, precision_of(*runs))
-        return changed_quantisation(values[0], values[1], defined, precision, probe)
+        # A kernel that rounds natively may also differ by its own 16-bit roundings.
+        least = _FP8_STEP / 4 if precision == NATIVE and not self._shows_fp8 else 0.0
+        return changed_quantisation(values[0], values[1], defined, precision, probe, least)
 
     def defined(self, label: str) -> Tensor | None:
         """The elements that do not depend on poison in the reference. None if that is all."""
@@ -225,10 +240,20 @@ def _poisoned(first: dict[str, Any], again: list[Rerun], label: str) -> Tensor |
     return moved
 
 
-def _may_round_to_fp8(outcome: Outcome) -> bool:
+def _tie_masks(tied: Tensor | None, trial: Trial) -> Iterator[Tensor]:
+    """The elements that the reference leaves to the order of ties, and then their whole rows."""
+    if tied is not None:
+        yield tied
+        # A few other orders do not show every answer to a tie among many values.
+        rows = tied.any(-1, keepdim=True).expand_as(tied)
+        if not (trial.audit and _is_most(rows)):
+            yield rows
+
+
+def _has_fp8(outcome: Outcome) -> bool:
     dtypes = {dtype for calls in outcome.dtypes.values() for call in calls for dtype in call}
     dtypes.update(tensor.dtype for tensor in tensors_in(outcome.outputs))
-    return bool(outcome.opaque) or any(map(is_fp8, dtypes))
+    return any(map(is_fp8, dtypes))
 
 
 def _is_most(mask: Tensor) -> bool:

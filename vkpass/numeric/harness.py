@@ -238,7 +238,7 @@ class _Examination:
             elif fault:
                 for weighed, shown_by in weigher.weigh(label, fault):
                     yield self._from_fault(label, weighed, trial, shown_by)
-        if trial.audit:
+        if trial.finite and (trial.name == LARGE_INTEGERS or not trial.extreme):
             tied = duel.mostly_tied
             self._always_tied = tied if self._always_tied is None else self._always_tied & tied
 

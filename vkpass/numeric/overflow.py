@@ -9,9 +9,8 @@ from torch import Tensor
 
 from vkpass.capture.tensors import is_plain, tensors_in
 from vkpass.numeric.conditions import Conditions
-from vkpass.numeric.drawing import Drawer, activations
 from vkpass.numeric.observers import OpObserver
-from vkpass.numeric.paired_run import Pair
+from vkpass.numeric.paired_run import Pair, scaled
 from vkpass.numeric.subjects import fresh_copies
 from vkpass.ops.effects import ALLOCATORS
 
@@ -67,14 +66,9 @@ class Headroom:
         too_few, enough, best = 0.0, float(_MOST_HALVINGS), None
         for _ in range(_BISECTIONS):
             halvings = (too_few + enough) / 2
-            scaled = self._scaled(values, 2**-halvings)
-            if self.is_lacking(scaled):
+            smaller = scaled(self._pair.example, fresh_copies(values), 2**-halvings)
+            if self.is_lacking(smaller):
                 too_few = halvings
             else:
-                enough, best = halvings, scaled
+                enough, best = halvings, smaller
         return best
-
-    def _scaled(self, values: Sequence[Any], factor: float) -> list[Any]:
-        example = self._pair.example
-        edits = dict.fromkeys(activations(example), lambda old, _: old * factor)
-        return Drawer(example, self._seed).edited(fresh_copies(values), edits)

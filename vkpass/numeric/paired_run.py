@@ -15,20 +15,21 @@ from vkpass.capture.tensors import same_bits, tensors_in
 from vkpass.compat.memory import is_out_of_memory
 from vkpass.numeric import structure
 from vkpass.numeric.conditions import FLOAT64, NATIVE, POISONS, Conditions, Outcome
-from vkpass.numeric.drawing import Drawer, Edit, is_float
+from vkpass.numeric.drawing import Drawer, Edit, activations, is_float
 from vkpass.numeric.metrics import (
     relative_gap,
     unequal_bits,
 )
 from vkpass.numeric.subjects import Subject, fresh_copies
 from vkpass.numeric.ties import TippedRoundings
-from vkpass.numeric.widening import is_fp8
+from vkpass.numeric.widening import is_fp8, widened_storage
 
 _UNFAITHFUL = 0.75
 _LARGE = 1 << 22  # elements
 _MOVES = ((0, 1), (0, -1), (1, 1))
 """A seed and a sign: one move and its opposite, so that a tie tips in one; then another move."""
 _UNTYING_MOVE = 1e-3
+_RESCALINGS = (3.1e-6, 4.7e-6, 5.9e-6)
 
 SIDES = REFERENCE, CANDIDATE = 0, 1
 
@@ -194,6 +195,16 @@ class PairedRun:
         values = self._values(self._kept("tipped", runs), label)
         return list(zip(values[::2], values[1::2], strict=True)) if len(values) == 4 else []
 
+    def _rescaled(self, label: str) -> list[list[Tensor]]:
+        def group(side: int, sign: int) -> list[Tensor]:
+            runs = (self._rerun(side, self._scaled(1 + sign * s), wide=True) for s in _RESCALINGS)
+            return self._values(self._kept(("rescaled", side, sign), runs), label)
+
+        return [group(side, sign) for side in SIDES for sign in (1, -1)]
+
+    def _scaled(self, factor: float) -> list[Any]:
+        return scaled(self.pair.example, fresh_copies(self.values, widened_storage), factor)
+
     @cached_property
     def _untied(self) -> list[Any]:
         """The inputs in float64, moved so that no value lies midway between two fp8 codes."""
@@ -230,6 +241,12 @@ def precision_of(expected: Rerun, actual: Rerun) -> int:
     if expected.narrowed == actual.narrowed:
         return FLOAT64
     return max(level for _, level in expected.narrowed + actual.narrowed)
+
+
+def scaled(example: Example, copies: list[Any], factor: float) -> list[Any]:
+    """Multiply the activations in place."""
+    edits = dict.fromkeys(activations(example), lambda old, _: old * factor)
+    return Drawer(example, 0).edited(copies, edits)
 
 
 def _moves(values: Sequence[Any], amount: float) -> dict[int, Edit]:

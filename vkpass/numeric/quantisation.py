@@ -26,12 +26,16 @@ def changed_quantisation(
     defined: Tensor | None,
     precision: int,
     probe: Callable[[float], Iterable[Tensor]],
+    least: float,
 ) -> Fault | None:
-    """`probe` gives `expected` again, on inputs moved by a relative amount."""
+    """`probe` gives `expected` again, on inputs moved by a relative amount.
+
+    A relative change of `least` or less does not count.
+    """
     runs, noise = Runs(expected, actual, expected, defined=defined), _NOISE[precision]
     rows = runs.norms(l2)
     total, size = float(rows.error.norm()), float(rows.size.norm())
-    if total <= noise * size:
+    if total <= max(noise, least) * size:
         return None
 
     def median(other: Tensor) -> float:
