@@ -10,9 +10,11 @@ from tabulate import tabulate
 
 sys.path.append(str(Path(__file__).parents[1]))
 
+from tests.prover import model_programs
 from tests.prover.programs import Tally, try_program
 
 MUTANTS_PER_PROGRAM = 20
+MUTANTS_PER_MODEL = 8
 
 
 def main():
@@ -33,6 +35,7 @@ def main():
             found = len(tally.false_proofs)
             print(f"program {seed}: {total('mutant')} mutants, {found} false", file=sys.stderr)
         try_program(seed, MUTANTS_PER_PROGRAM, tally)
+        model_programs.try_program(seed, MUTANTS_PER_MODEL, tally)
     for false_proof in tally.false_proofs:
         print("False proof:", *false_proof, sep="\n")
     for seed, outcome, reason in tally.unproved:

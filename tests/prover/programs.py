@@ -387,19 +387,23 @@ def interpose(rng, graph):
 MUTATIONS = [bypass, drop, move, move, rewire, merge, nudge, swap, swap, reinplace, interpose]
 
 
-def mutant_of(rng, source):
+def mutant_of(rng, source, mutations=MUTATIONS):
+    """The mutant, and the names of the mutations that made it."""
     graph = Graph()
     graph.output(graph.graph_copy(source, {}))
-    edits = rng.choice([1, 1, 1, 2, 3])
-    for mutation in rng.choices(MUTATIONS, k=50):
+    wanted, made = rng.choice([1, 1, 1, 2, 3]), []
+    for mutation in rng.choices(mutations, k=50):
         try:
             mutation(rng, graph)
         except IndexError:  # nothing in this graph to apply it to
             continue
-        edits -= 1
-        if not edits:
+        made.append(mutation.__name__)
+        if len(made) == wanted:
             break
-    return graph
+    return graph, made
+
+
+_OUTCOMES = {True: "equal", False: "different", None: "undefined"}
 
 
 @dataclass
@@ -407,6 +411,11 @@ class Tally:
     counts: Counter = field(default_factory=Counter)
     false_proofs: list = field(default_factory=list)
     unproved: list = field(default_factory=list)
+
+    def count(self, kind, proved, equal, description):
+        self.counts[kind, "proved" if proved else "not proved", _OUTCOMES[equal]] += 1
+        if proved and equal is False:
+            self.false_proofs.append(description)
 
 
 def is_equal(before, after, layouts):
@@ -423,12 +432,9 @@ def is_equal(before, after, layouts):
 def judge(tally, kind, seed, before, after, layouts):
     equal = is_equal(before, after, layouts)
     proof = prove(before, after, inputs=make_inputs(layouts, 0)[1])
-    outcome = {True: "equal", False: "different", None: "undefined"}[equal]
-    tally.counts[kind, "proved" if proof.proved else "not proved", outcome] += 1
-    if proof.proved and equal is False:
-        tally.false_proofs.append((seed, layouts, str(before), str(after)))
+    tally.count(kind, proof.proved, equal, (seed, layouts, str(before), str(after)))
     if kind == "functionalized" and not proof.proved:
-        tally.unproved.append((seed, outcome, proof.reason))
+        tally.unproved.append((seed, _OUTCOMES[equal], proof.reason))
 
 
 def try_program(seed, mutants, tally):
@@ -446,4 +452,4 @@ def try_program(seed, mutants, tally):
     for _ in range(mutants):
         before, source = rng.choice([(graph, graph), (graph, functional), (functional, functional)])
         shared = [(0, *view) for _, *view in layouts] if rng.random() < 0.15 else layouts
-        judge(tally, "mutant", seed, before, mutant_of(rng, source), shared)
+        judge(tally, "mutant", seed, before, mutant_of(rng, source)[0], shared)
