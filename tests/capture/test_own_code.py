@@ -4,6 +4,7 @@ import types
 
 import pytest
 import torch
+from torch._functorch.compile_utils import fx_graph_cse
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.const_fold import split_const_subgraphs
 from torch.fx.graph import CodeGen
@@ -100,8 +101,11 @@ def test_code_that_cannot_run_or_that_inductor_would_drop_is_unknown(options):
 
 
 def test_a_module_that_folds_its_constants_when_it_is_called():
-    report = check(split_const_subgraphs, model=lambda x: x + torch.arange(8.0).sin())
-    assert report.verdict == "tested" and report.ok
+    def model(x):
+        return x.sin() + x.sin() + torch.arange(8.0).sin()
+
+    report = check(split_const_subgraphs, fx_graph_cse, model=model)
+    assert [step.verdict for step in report.steps] == ["tested", "tested"] and report.ok
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The known ways to a false proof. Each has a pair that is refused, and a twin that is proved."""
 
+import operator
+
 import pytest
 import torch
 
@@ -216,3 +218,36 @@ def test_stale_metadata_is_not_believed():
     after = edited(before, bypassing(aten.clone.default))
     assert calls(after.graph, aten.mul.Tensor)[0].meta["val"].is_contiguous()
     assert "layout of output 0" in prove(before, after).reason
+
+
+def _list_graph(target):
+    graph = torch.fx.Graph()
+    x = graph.placeholder("x")
+    pieces = graph.call_function(operator.add, ([x], []))
+    graph.call_function(target, (pieces, [x]))
+    graph.output(graph.call_function(torch.cat, (pieces,)))
+    return torch.fx.GraphModule({}, graph)
+
+
+def test_a_list_that_is_extended_in_place_is_not_a_new_list():
+    before, after = (_list_graph(target) for target in (operator.iadd, operator.add))
+    assert (len(before(matrix())), len(after(matrix()))) == (8, 4)
+    assert not prove(before, after, inputs=[matrix()]).proved
+
+
+def test_an_operator_under_autocast_does_not_keep_its_dtype():
+    def model(x):
+        return aten.mm.default(x, x).float()
+
+    before = vkpass.trace(model, (matrix(4, 4),), stage="pre_grad")
+
+    def drop_the_cast(graph):
+        (cast,) = graph.find_nodes(op="call_method", target="float")
+        cast.replace_all_uses_with(cast.args[0])
+        graph.erase_node(cast)
+
+    after = edited(before, drop_the_cast)
+    assert prove(before, after).proved
+    with torch.autocast("cpu"):
+        assert before(matrix(4, 4))[0].dtype != after(matrix(4, 4))[0].dtype
+        assert not prove(before, after).proved

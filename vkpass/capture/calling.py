@@ -20,7 +20,7 @@ from vkpass.compat.inductor import (
     is_inference_aware,
     is_pattern_pass,
 )
-from vkpass.compat.module_code import generate_code
+from vkpass.compat.module_code import added_code, generate_code
 from vkpass.compat.tracing import lazy_module
 from vkpass.results import UsageError, brief
 
@@ -71,6 +71,9 @@ class NamedPass:
 
 def _module_for(graph: Graph, original: GraphModule) -> GraphModule:
     """A new graph names the attributes of the module that it came from, unless it has its own."""
+    if graph.owning_module is None and added_code(original):
+        original.graph = graph  # a new module would lose the hooks and methods of this one
+        return original
     owner = original if graph.owning_module is None else graph.owning_module
     module = lazy_module({path: attribute(owner, path) for path in attribute_paths(graph)}, graph)
     module.meta.update(original.meta)

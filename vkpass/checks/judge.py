@@ -1,6 +1,6 @@
 """The verdict on one pass on one graph: diff, proof, numbers, regions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from vkpass.capture.editing import Edit
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, DynamicSizes
 from vkpass.capture.snapshot import CALLERS_OUTPUTS, OWN_CODE
+from vkpass.checks.guarded_writes import unguarded_write
 from vkpass.checks.regions import check_regions
 from vkpass.checks.why_not import why_not
 from vkpass.differ import diff
@@ -20,9 +21,10 @@ from vkpass.numeric.drawing import resized
 from vkpass.numeric.harness import Evidence, Settings, examine
 from vkpass.numeric.recipes import FEW_TRIALS
 from vkpass.numeric.subjects import GraphSubject
-from vkpass.prover import prove
+from vkpass.prover import Proof, prove
 from vkpass.results import Counterexample, Finding, Kind, Step, Verdict
 
+_NO_PROOF = Proof(False)
 _ONLY_DEAD_NODES = (
     "did not fire: it changed only nodes that nothing uses; if that is its job, "
     "give the pass the attribute removes_dead_code = True"
@@ -51,9 +53,11 @@ class Judge:
             return step
         step.diff = diff(edit.before, edit.after)
         if edit.fired:
-            edit = replace(edit, doubts=list(edit.doubts))  # the prover may add to them
             self._compare(step, edit, replace(example, sizes=self._sizes(edit)))
             step.add(*edit.doubts)
+        if step.verdict == Verdict.TESTED and not edit.own:
+            early = unguarded_write(edit.before, edit.after, example.donated)
+            step.add(*[self.settings.declarations.waived(early)] if early else [])
         # Even dead nodes are judged first, since one that looks dead may have a hidden effect.
         if step.verdict in (Verdict.PROVED, Verdict.TESTED) and _did_nothing_live(edit):
             step.verdict, step.assumptions = Verdict.UNCHANGED, []
@@ -83,7 +87,8 @@ class Judge:
         only_graphs = OWN_CODE not in before.meta and OWN_CODE not in after.meta
         if not only_graphs:
             step.notes.append("the module runs code besides its graph, so it was called as a whole")
-        proved = self.proofs and only_graphs and self._prove(step, edit, example)
+        proof = self._prove(step, edit, example, settings) if only_graphs else _NO_PROOF
+        proved = proof.proved
         step.verdict = Verdict.PROVED if proved else Verdict.TESTED
         if example.has_data:
             wanted = [name for name in settings.trials if not proved or name in FEW_TRIALS]
@@ -91,43 +96,52 @@ class Judge:
                 GraphSubject(module, settings.declarations, differentiate=self.differentiate)
                 for module in (before, after)
             )
-            self._record(step, examine(old, new, example, replace(settings, trials=wanted)))
+            evidence = examine(old, new, example, replace(settings, trials=wanted))
+            informed = _with_stateful(settings, evidence.stateful)
+            # The proof took these ops for pure, and the runs have shown that they are not.
+            if proved and informed and not self._prove(step, edit, example, informed).proved:
+                proved, step.verdict = False, Verdict.TESTED
+                evidence = evidence if evidence.refuted else examine(old, new, example, settings)
+            self._record(step, evidence)
         if only_graphs and not proved and step.verdict == Verdict.TESTED:
             regions = check_regions(
                 before, after, example, settings, differentiate=self.differentiate
             )
             self._record(step, regions)
+        # Regions are cut from the trace, so they share whatever it gets wrong.
+        unsettled = proof.holds_as_traced and not (example.has_data or edit.own)
+        if step.verdict == Verdict.TESTED and unsettled:
+            message = f"{proof.reason}; only real tensors can settle that"
+            step.add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
         if step.verdict == Verdict.TESTED and not step.runs:
             step.add(Finding(Kind.NOT_CHECKED, "not proved, and nothing ran", Verdict.UNKNOWN))
         if step.verdict != Verdict.PROVED:
             step.assumptions.clear()
 
-    def _prove(self, step: Step, edit: Edit, example: Example) -> bool:
+    def _prove(self, step: Step, edit: Edit, example: Example, settings: Settings) -> Proof:
+        if not self.proofs:
+            return _NO_PROOF
         # The prover reads sizes from the ShapeEnv, so it would lean on any guard added since.
         now = DynamicSizes.of(edit.before)
         known = set(edit.sizes.conditions) if edit.sizes else set()
         added = [c for c in now.conditions if c not in known] if now else []
         if added and not self.guards_are_checked:
-            return False
+            return _NO_PROOF
         if self.differentiate:  # equal values can have other gradients, as `detach` shows
-            return False
+            return _NO_PROOF
         proof = prove(
             step.before,
             step.after,
             inputs=example.values,
             donated=example.donated,
-            declarations=self.settings.declarations,
-            exact=self.settings.exact,
+            declarations=settings.declarations,
+            exact=settings.exact,
             guards_are_checked=self.guards_are_checked,
         )
-        if proof.unguards_a_write and not edit.own:
-            message = f"{proof.reason}, so a call that fails the check would leave it changed"
-            finding = Finding(Kind.MUTATION, message, Verdict.UNKNOWN)
-            edit.doubts.append(self.settings.declarations.waived(finding))
         step.assumptions = [*proof.assumptions, *(f"the guard {guard} holds" for guard in added)]
         for places in example.sizes.shared(example.names) if example.sizes else ():
             step.assumptions.append(f"these sizes stay equal: {', '.join(places)}")
-        return proof.proved
+        return proof
 
     def _record(self, step: Step, evidence: Evidence) -> None:
         step.runs += evidence.runs
@@ -163,6 +177,14 @@ class Judge:
                 return Finding(Kind.PINNED_SIZE, message, counterexample=trial)
         guards = ", ".join(map(str, edit.new_guards))
         return Finding(Kind.NEW_GUARD, f"the pass added the guard {guards}", verdict=None)
+
+
+def _with_stateful(settings: Settings, ops: Collection[Any]) -> Settings | None:
+    """The settings with `ops` declared stateful, or None if they are already."""
+    declared = settings.declarations
+    more = [op for op in ops if not declared.is_stateful(op)]
+    declared = replace(declared, stateful=(*declared.stateful, *more))
+    return replace(settings, declarations=declared) if more else None
 
 
 def _did_nothing_live(edit: Edit) -> bool:

@@ -17,7 +17,8 @@ from vkpass.compat.core import (
     schema_of,
 )
 from vkpass.compat.triton_nodes import is_launch, jit_function, read_launch
-from vkpass.differ.labels import target_label, value_label, wrapped_op
+from vkpass.differ.labels import target_label, value_label
+from vkpass.ops.wrappers import wrapped_op
 
 HOLE = "§"
 """Stands for an operand. Constants are spelt in ASCII, so none can contain it."""

@@ -16,7 +16,7 @@ from vkpass.prover.operators import call_operator
 from vkpass.prover.regions import call_region, opaque_region
 from vkpass.prover.sizes import SYMBOLIC
 from vkpass.prover.subgraphs import call_with_subgraphs
-from vkpass.prover.values import Tensor, signature, substitute
+from vkpass.prover.values import Invalid, Tensor, signature, substitute
 
 _RULES: dict[Any, Callable[..., Any]] = {
     **higher_order.RULES,
@@ -30,7 +30,10 @@ def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping
     if isinstance(target, OpOverload):
         return call_operator(machine, target, args, kwargs)
     if target is operator.getitem and isinstance(args[0], tuple | list | dict):
-        return args[0][args[1]]
+        try:
+            return args[0][args[1]]
+        except IndexError:
+            raise Invalid(f"there is no element {args[1]} among {len(args[0])}") from None
     if rule := _RULES.get(target):
         return rule(machine, *args, **kwargs)
     if isinstance(target, HigherOrderOperator):

@@ -10,14 +10,24 @@ from vkpass.prover.inference import Inferred, Result
 from vkpass.prover.sizes import Size, Sizes, tidy
 from vkpass.prover.values import Layout, substitute
 
-KEEP_CHANNELS_LAST = frozenset(
-    f"aten::{name}"
-    for name in """
+
+def _aten(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
+
+
+_CONVOLUTIONS = _aten(
+    """
     convolution _convolution convolution_backward conv2d conv3d conv_transpose2d conv_transpose3d
+    """
+)
+"""Their fakes ask the backend for the layout, and the meta device has no backend."""
+
+KEEP_CHANNELS_LAST = _CONVOLUTIONS | _aten(
+    """
     group_norm native_group_norm native_group_norm_backward batch_norm native_batch_norm
     _native_batch_norm_legit _native_batch_norm_legit_no_training
     _native_batch_norm_legit_functional native_batch_norm_backward roll
-    """.split()  # noqa: SIM905
+    """
 )
 """Their kernels return channels-last if an operand is, and contiguous tensors otherwise."""
 
@@ -30,6 +40,8 @@ def as_the_kernel_returns(
 ) -> Inferred:
     """`inferred` with the strides that torch's CPU kernel gives."""
     if name not in KEEP_CHANNELS_LAST and str(op) not in ALWAYS_CONTIGUOUS:
+        return inferred
+    if name in _CONVOLUTIONS and operands[0].device.type != "meta":
         return inferred
     keeps = name in KEEP_CHANNELS_LAST and any(_is_channels_last(o, sizes) for o in operands)
 

@@ -10,7 +10,6 @@ from vkpass.prover.machine import Machine, Stream
 from vkpass.prover.sizes import Size, tidy
 from vkpass.prover.terms import Refinement, Term
 from vkpass.prover.values import (
-    EarlyWrite,
     Refusal,
     Storage,
     Tensor,
@@ -103,7 +102,7 @@ def compare(before: Outcome, after: Outcome) -> bool:
         if call not in before.machine.calls and call not in known:
             raise _refusal("the pass adds a call, which might raise", after.machine, [call[1]])
     if name := written_too_early(before.events, after.events, images):
-        raise EarlyWrite(f"{name} is now written before a run-time check that used to guard it")
+        raise Refusal(f"{name} is now written before a run-time check that used to guard it")
     _note_purity(before.machine, after.machine, images)
     return refined
 

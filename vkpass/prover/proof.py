@@ -1,7 +1,6 @@
 """The prover's entry point: run both graphs symbolically, compare, and list the assumptions."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ from vkpass.compat.core import HigherOrderOperator
 from vkpass.compat.inference import expression_of, is_packet
 from vkpass.compat.module_code import added_code
 from vkpass.ops.declarations import Declarations
-from vkpass.ops.effects import is_operator, written_arguments
+from vkpass.ops.effects import is_operator
 from vkpass.prover.boundary import Constants, Inputs, symbolic_scalars, traced_inputs
 from vkpass.prover.dispatch import dispatch
 from vkpass.prover.guards import Hints, holds, sizes_that_break
@@ -23,7 +22,7 @@ from vkpass.prover.memory import Memory
 from vkpass.prover.outcome import Outcome, compare, observe
 from vkpass.prover.regions import opaque_region
 from vkpass.prover.sizes import SYMBOLIC, Sizes
-from vkpass.prover.values import EarlyWrite, Invalid, Refusal
+from vkpass.prover.values import Invalid, Refusal
 from vkpass.results import brief
 
 _NO_DECLARATIONS = Declarations()
@@ -41,8 +40,8 @@ class Proof:
     """Why there is no proof."""
     node: str | None = None
     """Where the proof fails: a node of the graph that `reason` names, or else of `after`."""
-    unguards_a_write: bool = False
-    """True if the same writes now come before a check. Only a run that fails could show that."""
+    holds_as_traced: bool = False
+    """True if there is a proof for the traced sizes and strides, and none for others that count."""
 
 
 def prove(
@@ -62,6 +61,7 @@ def prove(
     the same strides. Unless `guards_are_checked`, the proof may not rest on the guards that tracing
     made. No kernel is run, and neither graph nor its ShapeEnv is changed.
     """
+    assumptions = None
     try:
         _refuse_what_the_nodes_do_not_say(before, after)
         begin = functools.partial(_Attempt, before, inputs, donated, declarations, exact)
@@ -73,19 +73,14 @@ def prove(
             _confirm_beyond_guards(attempt, begin, after)
         return Proof(True, assumptions)
     except Refusal as refusal:
-        moved = isinstance(refusal, EarlyWrite) and _writers(before) == _writers(after)
-        return Proof(False, reason=str(refusal), node=refusal.node, unguards_a_write=moved)
+        as_traced = assumptions is not None
+        return Proof(False, reason=str(refusal), node=refusal.node, holds_as_traced=as_traced)
     except Exception as error:  # a graph can hold anything
         return Proof(False, reason=f"the prover cannot follow these graphs: {brief(error)}")
 
 
 def _graph_of(program: GraphModule | Graph) -> Graph:
     return program if isinstance(program, Graph) else program.graph
-
-
-def _writers(program: GraphModule | Graph) -> Counter[Any]:
-    targets = (node.target for node in _graph_of(program).nodes)
-    return Counter(op for op in targets if is_operator(op) and written_arguments(op))
 
 
 def _refuse_what_the_nodes_do_not_say(*programs: GraphModule | Graph) -> None:

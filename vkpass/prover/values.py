@@ -21,10 +21,6 @@ class Invalid(Refusal):
     """A call would raise, given the layouts of its operands."""
 
 
-class EarlyWrite(Refusal):
-    """The graphs agree while every run-time check passes, and not once one fails."""
-
-
 class Layout(NamedTuple):
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]

@@ -1,0 +1,84 @@
+"""Writes that a pass moved ahead of a run-time check. No run in which the check passes shows it."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from vkpass.ops.effects import is_operator
+from vkpass.ops.nodes import effects_of
+from vkpass.ops.origin import source_line
+from vkpass.prover.traits import CHECKS, name_of
+from vkpass.results import Finding, Kind, Verdict
+
+_PYTHON_CHECKS = ("_assert_async", "_assert_scalar", "_assert", "_check")
+
+
+class _Write(NamedTuple):
+    home: int | str
+    """The position of an input, or the path of a constant."""
+    target: Any
+    is_copy: bool
+
+
+def unguarded_write(
+    before: GraphModule, after: GraphModule, donated: Collection[int]
+) -> Finding | None:
+    """An `unknown` finding, as the check may or may not be there to protect that tensor."""
+    if not any(map(_is_check, after.graph.nodes)):
+        return None
+    (old_checks, old_total), (new_checks, new_total) = _writes(before), _writes(after)
+    if len(old_checks) == len(new_checks):
+        pairs = list(zip(old_checks, new_checks, strict=True))
+    else:
+        named = {check.name: check for check in old_checks}
+        pairs = [(named[check.name], check) for check in new_checks if check.name in named]
+    for old, new in pairs:
+        early, now_early = old_checks[old], new_checks[new]
+        late, now_late = old_total - early, new_total - now_early
+        for write in now_early - early:
+            if write.home not in donated and _was_guarded(write, early, late, now_late):
+                inputs, home = after.graph.find_nodes(op="placeholder"), write.home
+                message = (
+                    f"{inputs[home] if isinstance(home, int) else home} is now written before the "
+                    f"check {new}, so a call that fails the check would leave it changed"
+                )
+                place = {"node": new.name, "source": source_line(new)}
+                return Finding(Kind.MUTATION, message, Verdict.UNKNOWN, **place)  # type: ignore[arg-type]
+    return None
+
+
+def _was_guarded(
+    write: _Write, early: Counter[_Write], late: Counter[_Write], now_late: Counter[_Write]
+) -> bool:
+    if now_late[write] < late[write]:
+        return True
+    # A functional graph copies into its inputs at the end, wherever the model wrote to them.
+    replaced = any(other.home == write.home and not other.is_copy for other in late - now_late)
+    return replaced and all(other.home != write.home for other in early)
+
+
+def _writes(module: GraphModule) -> tuple[dict[Node, Counter[_Write]], Counter[_Write]]:
+    """The writes to the caller's tensors that come before each check, and all of them."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    homes: dict[Node, set[int | str]] = {node: {i} for i, node in enumerate(inputs)}
+    checks, writes = {}, Counter[_Write]()
+    for node in module.graph.nodes:
+        if _is_check(node):
+            checks[node] = writes.copy()
+        elif node.op == "get_attr":
+            homes[node] = {str(node.target)}
+        elif node.op != "placeholder":
+            does = effects_of(node)
+            homes[node] = {home for operand in does.aliases for home in homes.get(operand, ())}
+            written = {home for operand in does.writes for home in homes.get(operand, ())}
+            writes.update(_Write(home, node.target, bool(does.copies)) for home in written)
+    return checks, writes
+
+
+def _is_check(node: Node) -> bool:
+    if is_operator(node.target):
+        return name_of(node.target) in CHECKS
+    return any(node.target is getattr(torch, name) for name in _PYTHON_CHECKS)
