@@ -1,10 +1,11 @@
-"""The private names that tell whether a call is safe to run on fake tensors."""
+"""The private names that are needed to watch a call on fake tensors."""
 
 from typing import Any
 
 from vkpass.compat import private
 
 is_wrapper_subclass = private("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
+no_python_dispatcher = private("torch._dispatch.python:no_python_dispatcher")
 
 
 def has_hooks(module: Any) -> bool:

@@ -45,6 +45,11 @@ UNDECLARED: dict[str, Undeclared] = {
     "aten::instance_norm": _updates_statistics("use_input_stats"),
     **_rows("aten", _VIEWS, Undeclared(aliases=("self",))),
     "aten::dequantize": Undeclared(aliases=("self",)),  # It returns a float32 tensor as it is.
+    # Its fake is a Python decomposition, which always copies.
+    "aten::dropout": Undeclared(
+        aliases=("input",),
+        when=lambda arguments: arguments.get("train") is not True or arguments.get("p") == 0,
+    ),
     "aten::set_": Undeclared(aliases=("source",)),
     "aten::set_data": Undeclared(aliases=("self", "new_data")),
     **_rows("prims", "normal uniform", Undeclared(random=True)),
@@ -96,7 +101,7 @@ VIEWS_THAT_MAY_COPY = frozenset(
     f"aten::{name}"
     for name in """
     contiguous flatten ravel reshape reshape_as to resolve_conj resolve_neg pin_memory coalesce
-    _autocast_to_reduced_precision _autocast_to_full_precision dequantize
+    _autocast_to_reduced_precision _autocast_to_full_precision dequantize dropout
     """.split()  # noqa: SIM905
 )
 """These return a view where they can, and otherwise read their operand to make a copy."""
