@@ -1,10 +1,12 @@
 """What Inductor changes on purpose is no refutation, and excuses no real fault."""
 
+import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.fx_passes import joint_graph
 
 import vkpass
+from tests.checks.region_models import blocked_silu
 from tests.integrations.compiling import (
     POST,
     aten,
@@ -59,6 +61,24 @@ def test_strides_count_only_if_the_compiled_result_keeps_them():
         shows = not torch.compile(wave)(*waves()).is_contiguous()
     assert shows or torch.__version__ >= "2.14"  # which restores the strides here too
     assert [f.kind for f in step_named(kept.report, "transposing").findings] == ["strides"] * shows
+
+
+@pytest.mark.parametrize("aliases", [False, True])
+def test_restored_strides_excuse_no_alias_in_a_graph_that_must_not_run(aliases):
+    def edit(graph):
+        output = graph.output_node()
+        first, *rest = output.args[0]
+        output.args = ((first,),)
+        transposing(graph)
+        if aliases:
+            rest[0] = rest[0].args[0]
+        output.args = ((*output.args[0], *rest),)
+
+    def program(x, y):
+        return x.sin(), y.clone(), blocked_silu(x, False)
+
+    report = watched(program, waves(), {POST: edit}, passes=[POST], stateful=[blocked_silu])
+    assert report.ok != aliases, report
 
 
 def test_an_alias_that_a_later_pass_copies_again_is_no_refutation():

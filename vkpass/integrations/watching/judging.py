@@ -250,13 +250,17 @@ class TrackJudge:
     def _outermost(self) -> "TrackJudge":
         return self._caller._outermost if self._caller else self
 
-    def _judge(self, edit: Edit, example: Example, settings: Settings, trials: Any) -> Step:
-        differentiate = (
+    @property
+    def _differentiates(self) -> bool:
+        return (
             self._track.role == "pre_grad"
             and self._track.grad_enabled
             and any(tensor.requires_grad for tensor in tensors_in(self._example.values))
         )
-        judge = Judge(replace(settings, trials=trials), differentiate, guards_are_checked=True)
+
+    def _judge(self, edit: Edit, example: Example, settings: Settings, trials: Any) -> Step:
+        settings = replace(settings, trials=trials)
+        judge = Judge(settings, self._differentiates, guards_are_checked=True)
         step = judge(edit, example)
         # A graph may hand unwritten memory to the next one, and only that one knows if it matters.
         # A pre-grad pass may replace an op that breaks its word, before anything relies on that.
@@ -271,7 +275,8 @@ class TrackJudge:
         if may_run and self._is_light and len(edit.before.graph.nodes) <= _SHALLOW_NODES:
             return self._judge(edit, example, settings, self._trials)
         # A model may be called at hundreds of sizes, and Inductor's steps are many.
-        if self._at and edit.own and _agrees(self._screen(edit, settings)):
+        screen_will_do = self._at and edit.own and not self._differentiates
+        if screen_will_do and _agrees(self._screen(edit, settings)):
             return Step(edit.name, Verdict.TESTED, runs=[GIVEN])
         step = self._judge(edit, self._blank, settings, self._trials)
         # A proof takes each op at its word, which only a custom op is likely to break.

@@ -1,14 +1,26 @@
 """Changes of strides and aliasing, which count only if the rest of the compile keeps them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
+from torch.fx.node import map_arg
+
 from vkpass.capture.example import Example
+from vkpass.capture.invocation import label_outputs
+from vkpass.capture.tensors import is_plain
+from vkpass.compat.core import storage_id
+from vkpass.differ.partition import Partition
+from vkpass.differ.values import layout_key
 from vkpass.numeric.counterexample import counterexample
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.recipes import GIVEN
 from vkpass.numeric.screening import LAYOUT, Screen
-from vkpass.results import Finding, Kind, Step, Verdict
+from vkpass.results import Finding, Kind, Step, Undecidable, Verdict
+
+_NOT_RUN = (
+    "the pass changes the strides or aliasing of an output, and the graph cannot be run to see "
+    "whether that lasts; give `references` for the ops that keep it from running"
+)
 
 IsRestored = Callable[[Kind, str | None], bool]
 """Whether the compiled result undoes a change of this kind to this output."""
@@ -35,22 +47,19 @@ def despite_restored_layouts(
         settings = replace(settings, ignore=(*settings.ignore, finding.kind))
     lasting = []
     if notes and finding is None:
-        lasting = _lasting(screen(), is_restored, example, settings)
+        if seen := screen():
+            lasting = _lasting(seen, is_restored, example, settings)
+        elif not _all_traced_changes_are_restored(step, is_restored, settings):
+            lasting = [Finding(Kind.NOT_CHECKED, _NOT_RUN, Verdict.UNKNOWN)]
     step.add(*lasting)
     step.notes += [] if lasting else notes
     return step
 
 
 def _lasting(
-    seen: Screen | None, is_restored: IsRestored, example: Example, settings: Settings
+    seen: Screen, is_restored: IsRestored, example: Example, settings: Settings
 ) -> list[Finding]:
     """What was excused may be one output of several, or the result of a region."""
-    if seen is None:
-        message = (
-            "the pass changes strides or aliasing, and the graph cannot be run to see whether "
-            "that lasts; give `references` for the ops that keep it from running"
-        )
-        return [Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)]
     findings: dict[Kind, Finding] = {}
     for mismatch in (m for m in seen.layouts if not is_restored(m.kind, m.where)):
         shown = counterexample(GIVEN, settings.seed, example.names, example.values)
@@ -58,3 +67,36 @@ def _lasting(
         finding = Finding(mismatch.kind, mismatch.message, counterexample=shown)
         findings.setdefault(mismatch.kind, settings.declarations.waived(finding))
     return list(findings.values())
+
+
+def _all_traced_changes_are_restored(
+    step: Step, is_restored: IsRestored, settings: Settings
+) -> bool:
+    """For a graph that must not run, as with a collective, its fake tensors tell what changed."""
+    try:
+        partition = Partition(step.before, step.after, settings.declarations)
+    except Undecidable:
+        return False
+    old, new = (_traced_layouts(partition, which, settings) for which in (0, 1))
+    return all(is_restored(*key) for key in old | new if old.get(key) != new.get(key))
+
+
+def _traced_layouts(
+    partition: Partition, which: int, settings: Settings
+) -> dict[tuple[Kind, str], Hashable]:
+    """The layout of each output that the caller sees, and what shares its storage."""
+    side, values = partition.sides[which], partition.values[which]
+    known = {entry.node: value for entry, value in zip(side.entries, values, strict=True)}
+    results = map_arg(side.entries[partition.output[which]].node.args[0], known.__getitem__)
+    outputs = {
+        label: value
+        for label, value in label_outputs(results).items()
+        if is_plain(value) and label not in settings.internal_outputs
+    }
+    seen = [*(values[position] for position in side.find("placeholder")), *outputs.values()]
+    storages = [storage_id(value) if is_plain(value) else None for value in seen]
+    layouts: dict[tuple[Kind, str], Hashable] = {}
+    for label, value in outputs.items():
+        layouts[Kind.STRIDES, label] = layout_key(value)
+        layouts[Kind.ALIASING, label] = storages.index(storage_id(value))
+    return layouts
