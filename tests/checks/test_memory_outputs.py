@@ -105,6 +105,18 @@ def test_a_cache_that_is_updated_and_returned_is_ok(name):
     assert report.ok and not kinds(report)
 
 
+@pytest.mark.parametrize("length", [0, 4])
+def test_a_cache_may_keep_its_own_length(length):
+    def append(cache, x):
+        start = int(cache["length"])
+        cache["keys"][:, start : start + len(x)] = x.view(2, 2, 8)
+        cache["length"] += len(x)
+        return cache["keys"].sum(1)
+
+    cache = {"keys": torch.zeros(2, 16, 8), "length": torch.tensor(length)}
+    vkpass.check_memory(append, (cache, torch.randn(2, 16))).assert_ok()
+
+
 def test_an_update_that_reads_the_old_values_is_no_output():
     args = torch.zeros(8), torch.ones(8)
     assert vkpass.check_memory(lambda state, x: state[:4].add_(x[:4]), args).ok

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.capture.tensors import is_plain
+from vkpass.capture.tensors import is_packed, is_plain
 from vkpass.checks.memory_runs import Subject, first_difference, unequal_bits
 from vkpass.compat.core import has_internal_overlap, no_dispatch_modes, pytree
 from vkpass.numeric.guarded import GuardedRun, uniform
@@ -49,6 +49,8 @@ def partly_written(subject: Subject, base: GuardedRun, trial: str) -> Iterator[F
     sources = [tensor for name, tensor in given.items() if name not in (*targets, *weights)]
     leaves = pytree.tree_leaves((subject.invocation.args, subject.invocation.kwargs))
     numbers = [leaf for leaf in leaves if type(leaf) is int]
+    counters = [base.results[n + AFTER_THE_CALL] for n in targets if _holds_integers(given[n])]
+    lengths = [int(counter) for counter in counters if counter.numel() == 1]
     for name in targets:
         if changes[name].all() or not _may_vary(given[name]):
             continue
@@ -57,7 +59,7 @@ def partly_written(subject: Subject, base: GuardedRun, trial: str) -> Iterator[F
         if other.error or (kept := _kept(given[name], base, other, label)) is None:
             continue
         after = base.results[label].detach()
-        role = _Writes(~kept, after, sources, numbers).role()
+        role = _Writes(~kept, after, sources, numbers, lengths).role()
         if role is not _Role.CACHE:
             shows = first_difference(base, other, leaving_out=label) is not None
             finding = subject.refutation(Kind.UNINITIALISED, _message(name, after, kept), trial)
@@ -91,14 +93,20 @@ def _is_returned_unlaunched(run: GuardedRun, name: str) -> bool:
     )
 
 
+def _holds_integers(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
 def _may_vary(tensor: Tensor) -> bool:
     """Wide integers may be indices, and a made-up index can take down a GPU's context."""
-    is_data = tensor.is_floating_point() or tensor.is_complex() or tensor.element_size() == 1
+    is_data = not _holds_integers(tensor) or tensor.element_size() == 1
     return (is_data or tensor.is_cpu) and not has_internal_overlap(tensor)
 
 
 def _other_contents(tensor: Tensor) -> Tensor:
     """Values that differ from the given ones everywhere, and are harmless as scales or indices."""
+    if is_packed(tensor.dtype):
+        return _other_contents(tensor.view(torch.uint8)).view(tensor.dtype)
     first, second = (0.75, 0.25) if tensor.is_floating_point() else (0, 1)
     return torch.where(tensor == first, second, first).to(tensor.dtype)
 
@@ -130,16 +138,22 @@ class _Writes:
     sources: list[Tensor]
     """The tensor arguments that the function left as they were."""
     numbers: list[int]
+    lengths: list[int]
+    """The new values of the counters that the function advanced."""
 
     def role(self) -> _Role:
         if self._is_selected() or self._starts_at_a_given_position() or self._is_masking():
+            return _Role.CACHE
+        if any(len(at) and int(at[-1]) + 1 in self.lengths for at in self._slots.values()):
             return _Role.CACHE
         if any(source.shape == self.written.shape for source in self.sources):
             return _Role.OUTPUT
         sizes = [self.written.shape[dim] for dim in self._slots]
         if self._are_input_sizes(sizes) or self._has_a_source_of(self.written.numel()):
             return _Role.UNCLEAR if self._has_a_source_of(int(self.written.sum())) else _Role.OUTPUT
-        return _Role.CACHE if self._holds_the_inputs() else _Role.UNCLEAR
+        # A grid that is too small still writes the first slots.
+        starts_late = any(len(at) and at[0] > 0 for at in self._slots.values())
+        return _Role.CACHE if starts_late or self._holds_the_inputs() else _Role.UNCLEAR
 
     def _written_along(self, *dims: int) -> Tensor:
         """The positions that have a write, along these dimensions taken as one."""
@@ -154,7 +168,7 @@ class _Writes:
 
     @cached_property
     def _selectors(self) -> list[Tensor]:
-        return [t for t in self.sources if not (t.is_floating_point() or t.is_complex())]
+        return [t for t in self.sources if _holds_integers(t)]
 
     def _is_selected(self) -> bool:
         """True if a mask or an index tensor names just the written slots. Negative ones pad."""
@@ -174,7 +188,8 @@ class _Writes:
 
     def _is_masking(self) -> bool:
         """True if one constant goes to scattered places, as when padding is zeroed in place."""
-        values = self.values[self.written]
+        values = self.values.view(torch.uint8) if is_packed(self.values.dtype) else self.values
+        values = values[self.written]
         if not len(values) or unequal_bits(values, values[:1].expand_as(values)).any():
             return False
         # A grid that is too small leaves a block at the start, whatever the values are.
