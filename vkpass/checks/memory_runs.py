@@ -13,7 +13,7 @@ from vkpass import kernels
 from vkpass.capture.example import describe
 from vkpass.capture.footprint import Footprint
 from vkpass.capture.invocation import Invocation
-from vkpass.capture.tensors import as_words, covered_bytes, is_plain, whole_storage
+from vkpass.capture.tensors import as_words, covered_bytes, is_packed, is_plain, whole_storage
 from vkpass.checks.backward import Backward
 from vkpass.checks.calls import check_seed, device_label, raised_at
 from vkpass.checks.compare_addresses import escaping_table
@@ -198,6 +198,8 @@ def _difference(label: str, left: Any, right: Any, unequal: Unequal) -> Differen
     if (left.shape, left.dtype) != (right.shape, right.dtype):
         return Difference(label, f"is {describe(right)}, not {describe(left)}")
     left, right = (x.detach() if is_plain(x) else _dense(x) for x in (left, right))
+    if is_packed(left.dtype):
+        left, right = as_words(left), as_words(right)
     wrong = unequal(left, right)
     if not wrong.any():
         return None
