@@ -29,6 +29,7 @@ OPERANDS = {
     "a limit that rounds": (lambda x, y: x - y, 0.1, (X, Y)),
     "a probability": (lambda x: x.sigmoid(), 0.9, (X,)),
     "a sum in bf16": (lambda x: x.sum(1), 96.0, (X.bfloat16(),)),
+    "an integer of one element": (lambda n: n + 1, 1000, (torch.tensor(0),)),
     "a large input": (lambda x: x, 1e6, (X,)),
 }
 

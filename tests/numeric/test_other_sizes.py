@@ -41,6 +41,18 @@ CASES = {
         lambda x: window(x, lambda distance: distance >= 257),
         8,
     ),
+    "a block number from arange": (
+        lambda x: x * (torch.arange(x.shape[0])[:, None] // 4 > 40),
+        lambda x: x * (torch.arange(x.shape[0])[:, None] // 4 >= 40),
+        lambda x: x * (torch.arange(x.shape[0])[:, None] >= 164),
+        8,
+    ),
+    "the size itself": (
+        lambda x: x * (torch.full((), x.shape[0]) - 100 > 0),
+        lambda x: x * (torch.full((), x.shape[0]) - 100 >= 0),
+        lambda x: x * (torch.full((), x.shape[0]) > 100),
+        8,
+    ),
     "a diagonal": (
         lambda x: (x @ x.T).triu(-200),
         lambda x: (x @ x.T).triu(-201),

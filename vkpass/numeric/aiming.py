@@ -138,6 +138,8 @@ def _at_landmarks(
         if position in roles.indices or position in roles.bounded:
             # One value that the original refuses would void the trial for the others.
             alone += [(position, mark, partial(plant, marks=[mark])) for mark in marks]
+        elif value.numel() < len(marks[:_MOST_MARKS]):  # they do not fit at once
+            alone += [(position, mark, partial(plant, marks=[mark])) for mark in marks]
         elif marks:
             together[position] = partial(plant, marks=marks[:_MOST_MARKS])
             floats += marks if is_float(value) else []
@@ -145,7 +147,9 @@ def _at_landmarks(
         large = any(abs(mark) > _LARGE for mark in floats)
         yield Aim(LANDMARKS, _editing(together), planted=bool(floats), large=large)
     for position, mark, edit in islice(alone, _MOST_ALONE):
-        yield Aim(f"{mark} in {example.names[position]}", _editing({position: edit}))
+        planted = is_float(example.values[position])
+        name, large = f"{mark} in {example.names[position]}", planted and abs(mark) > _LARGE
+        yield Aim(name, _editing({position: edit}), planted, large)
 
 
 def _fits(mark: float, tensor: Tensor) -> bool:

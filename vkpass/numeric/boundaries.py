@@ -30,7 +30,7 @@ _MOVED, _CHANGED, _ONE_SIDED = (8, 400), (4, 60), (3, 16)
 _MOST_INPUTS = 3
 _ROUNDINGS = 4
 """Within this many roundings of a limit, either outcome is right."""
-_LARGE, _FAR = 16, 256
+_LARGE, _FAR = 1e4, 256
 
 
 @dataclass(frozen=True)
@@ -176,14 +176,15 @@ class BoundarySearch:
             other_cuts, different = moved(ours, theirs), set(changed(ours, theirs))
             for number, decision in enumerate(ours):
                 planted = decision.direct and decision.sources.issubset(self._free)
-                if not decision.sources or (planted and decision.is_integer):
+                exhaustive = planted and decision.is_integer and number not in other_cuts
+                if not decision.sources or exhaustive:
                     continue
                 goal, cut = _Goal(side, number, decision, other_cuts.get(number)), decision.cut
                 if goal.other_cut:  # layers that repeat a decision are searched once
                     groups[0].setdefault(frozenset({cut, goal.other_cut}), goal)
                 elif number in different and (cut.tie is not None or _is_new(cut, theirs)):
                     groups[1].setdefault((cut, side if decision.right is None else 0), goal)
-                elif not (side or planted or cut.tie is None) and _is_one_sided(decision):
+                elif not (side or planted or cut.tie is None) and decision.is_one_sided:
                     groups[2].setdefault(cut, goal)
         return [list(group.values()) for group in groups]
 
@@ -297,10 +298,6 @@ def _replacing(tensor: Tensor) -> Edit:
 
 def _is_new(cut: Cut, theirs: Sequence[Decision]) -> bool:
     return not any(cut.matches(decision.cut) for decision in theirs)
-
-
-def _is_one_sided(decision: Decision) -> bool:
-    return len(decision.cut.outcomes(decision.operand).unique()) == 1
 
 
 def _rounding(outcome: Outcome | None) -> float:

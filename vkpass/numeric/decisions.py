@@ -79,6 +79,10 @@ class Decision:
         return limits.cpu().double().abs().maximum(typical).expand_as(self.operand)
 
     @property
+    def is_one_sided(self) -> bool:
+        return len(self.cut.outcomes(self.operand).unique()) == 1
+
+    @property
     def is_integer(self) -> bool:
         return not any(side.is_floating_point() for side in tensors_in((self.left, self.right)))
 

@@ -1,25 +1,32 @@
 """The other values of the dynamic sizes that are tried."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from functools import cache, partial
+from itertools import islice, product
 from typing import Any
 
 import sympy
+import torch
 
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, DynamicSizes, SymbolicLayout, holds
 from vkpass.capture.tensors import tensors_in
-from vkpass.numeric.decisions import Decision, moved
+from vkpass.numeric.conditions import Conditions
+from vkpass.numeric.decisions import Decision, changed, moved
 from vkpass.numeric.drawing import resized
 from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.landmarks import Landmarks
+from vkpass.numeric.root_finding import crossing
+from vkpass.numeric.subjects import Subject
 
 _MOST_SIZE_TRIALS = 8
 _MOST_FAR_TRIALS = 2
 _FAR = 131
-_MOST_SHARED_BOUNDS = 2
+_STRIDE = 32  # keeps a size divisible by what a view may need
+_MOST_SHARED, _MOST_THRESHOLDS = 2, 3
 # Attention makes the square of a size, so only a bound that has changed is worth a large one.
-_LARGEST_SHARED, _LARGEST_CHANGED = 300, 2100
+_LARGEST_SHARED, _LARGEST_CHANGED = 300, 2040
 
 Choice = tuple[Any, Assignment]
 """The symbol that changes, and the values of all."""
@@ -75,34 +82,20 @@ class SizeChooser:
         return list(islice(far, _MOST_FAR_TRIALS))
 
     def across_bounds(self, landmarks: Landmarks) -> Iterator[Choice]:
-        """Sizes on the other side of a slice's bound, or of a threshold on positions."""
-        old, new = landmarks.reference_bounds, landmarks.candidate_bounds
-        decisions = landmarks.reference_decisions, landmarks.candidate_decisions
-        shifted = {decisions[0][number].cut for number in moved(*decisions)}
-        limits = [
-            {(abs(int(d.cut.limit)), None) for d in side if _is_beyond_positions(d)}
-            for side in decisions
-        ]
-        shared = 0
-        for bound, extent in sorted({*old, *new, *limits[0], *limits[1]}, key=lambda b: b[0]):
-            key = bound, extent
-            is_changed = (key in old or key in limits[0]) != (key in new or key in limits[1])
-            if not is_changed and (bound > _LARGEST_SHARED or shared >= _MOST_SHARED_BOUNDS):
+        """Sizes on the other side of the bound of a slice or a triangle."""
+        old, new, shared = landmarks.reference_bounds, landmarks.candidate_bounds, 0
+        for bound, extent in sorted({*old, *new}):
+            is_changed = ((bound, extent) in old) != ((bound, extent) in new)
+            if not is_changed and (bound > _LARGEST_SHARED or shared >= _MOST_SHARED):
                 continue
             wanted = list(self._across(bound, extent))
-            chosen = [c for c in wanted if c[1][c[0]] <= _LARGEST_CHANGED and self._runs(c[1])]
+            chosen = [(s, v) for s, v in wanted if v[s] <= _LARGEST_CHANGED and self._runs(v)]
             shared += bool(chosen) and not is_changed
             yield from chosen
-            matters = extent is not None or any(abs(cut.limit) == bound for cut in shifted)
-            if wanted and not chosen and is_changed and matters:
-                name = self._sizes.name(wanted[0][0], self._example.names)
-                landmarks.unreached.append(
-                    f"a bound at {bound} has changed, and {name} could not be tried on the other "
-                    "side of it; give inputs of such a size, or make that size static"
-                )
+            if wanted and not chosen and is_changed:
+                landmarks.unreached.append(self._why_unreached(bound, wanted[0][0]))
 
-    def _across(self, bound: int, extent: int | None) -> Iterator[Choice]:
-        """`extent` is the size of the dimension that the bound applies to, if that is known."""
+    def _across(self, bound: int, extent: int) -> Iterator[Choice]:
         sizes, guards = self._sizes, self._sizes.guards_at(bound)
         if guards and not sizes.guards_are_checked:
             loose = sizes.without(guards)
@@ -110,11 +103,84 @@ class SizeChooser:
                 options = loose.neighbours(symbol, [bound + 2, bound + 1, bound * 2, bound - 1])
                 beyond = (v for v in options if not all(holds(guard, v) for guard in guards))
                 yield from ((symbol, values) for values in islice(beyond, 1))
-        elif extent is None or bound > extent:
-            for symbol in sizes.symbols:
-                if sizes.traced[symbol] == extent or (not extent and sizes.traced[symbol] <= bound):
-                    options = sizes.neighbours(symbol, [bound + 2, bound * 2])
-                    yield from ((symbol, v) for v in islice(options, 1) if v[symbol] > bound)
+        elif bound > extent:
+            for symbol in (symbol for symbol in sizes.symbols if sizes.traced[symbol] == extent):
+                options = sizes.neighbours(symbol, [bound + 2, bound * 2])
+                yield from ((symbol, v) for v in islice(options, 1) if v[symbol] > bound)
+
+    def at_thresholds(self, landmarks: Landmarks, subjects: Sequence[Subject]) -> Iterator[Choice]:
+        """Sizes at which a value that no input affects, such as a position, meets its limit."""
+        sides = landmarks.reference_decisions, landmarks.candidate_decisions
+        for subject, ours, theirs in zip(subjects, sides, sides[::-1], strict=False):
+            shifted, different = moved(ours, theirs), set(changed(ours, theirs))
+            first_with = {
+                decision.cut: number
+                for number, decision in reversed(list(enumerate(ours)))
+                if not decision.sources and decision.is_one_sided and decision.cut.tie is not None
+                if number in different or ours is sides[0]
+            }
+            numbers = sorted(first_with.values(), key=lambda number: number not in different)
+            run = cache(partial(self._decisions_at, subject))
+            for number, symbol in product(numbers[:_MOST_THRESHOLDS], self._sizes.symbols):
+                largest = _LARGEST_CHANGED if number in different else _LARGEST_SHARED
+                found = self._meeting(partial(run, symbol), number, ours[number], symbol, largest)
+                yield from ((symbol, values) for values in found or ())
+                if found == [] and number in shifted:
+                    landmarks.unreached.append(self._why_unreached(ours[number].cut.limit, symbol))
+
+    def _meeting(
+        self,
+        run: Callable[[int], Sequence[Decision]],
+        number: int,
+        decision: Decision,
+        symbol: Any,
+        largest: int,
+    ) -> list[Assignment] | None:
+        """The sizes around that at which the limit is met. None if a size cannot lead there."""
+        limit, traced = decision.cut.limit, self._sizes.traced[symbol]
+        extreme = torch.max if decision.operand.max() < limit else torch.min
+
+        def miss(size: float) -> float:
+            made = run(int(size))[number:]
+            same = made and made[0].cut == decision.cut
+            return float(extreme(made[0].operand)) - limit if same else math.nan
+
+        known: dict[float, float] = {traced: float(extreme(decision.operand)) - limit}
+        known[traced + _STRIDE] = miss(traced + _STRIDE)
+        slope = (known[traced + _STRIDE] - known[traced]) / _STRIDE
+        estimate = traced - known[traced] / slope if slope else math.nan
+        if not 2 <= estimate < math.inf:
+            return None
+        if not any(self._at(symbol, round(estimate) + step) for step in range(_STRIDE)):
+            return None  # the sizes that are allowed end before it
+        if estimate > largest:
+            return []
+        ceiling = min(2 * estimate + traced, largest)
+        found = crossing(
+            miss, known, lambda n: n if math.isnan(n) else int(min(max(n, 2), ceiling))
+        )
+        around = (self._at(symbol, int(size) + step) for size in found[-1:] for step in (-1, 0, 1))
+        return [values for values in around if values and self._runs(values)]
+
+    def _at(self, symbol: Any, size: int) -> Assignment | None:
+        values = next(self._sizes.neighbours(symbol, [size]), None)
+        return values if values and values[symbol] == size else None
+
+    def _decisions_at(self, subject: Subject, symbol: Any, size: int) -> Sequence[Decision]:
+        values = self._at(symbol, size)
+        inputs = resized(self._example, values) if values and self._is_safe(values) else None
+        return (
+            ()
+            if inputs is None
+            else subject.run(inputs, Conditions(audit=True)).landmarks.decisions
+        )
+
+    def _why_unreached(self, bound: float, symbol: Any) -> str:
+        name = self._sizes.name(symbol, self._example.names)
+        return (
+            f"a bound at {bound:g} has changed, and {name} could not be tried beyond it; "
+            "give inputs of such a size, or make that size static"
+        )
 
     def _runs(self, values: Assignment) -> bool:
         return self._is_safe(values) and resized(self._example, values) is not None
@@ -133,10 +199,3 @@ class SizeChooser:
             for layout in layouts
             if isinstance(layout, SymbolicLayout)
         )
-
-
-def _is_beyond_positions(decision: Decision) -> bool:
-    """True for a limit that values such as those of `arange` reach only at a larger size."""
-    if decision.sources:
-        return False
-    return bool((decision.operand.abs() < abs(decision.cut.limit)).all())

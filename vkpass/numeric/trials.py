@@ -144,7 +144,8 @@ def trials(
         chooser = SizeChooser(example, example.sizes, roles)
         chosen = chooser.nearby(new_guards, landmarks.unreached)
         chosen += chooser.far() if FAR_SIZES in wanted else []
-        for choice in chooser.across_bounds(landmarks):
+        thresholds = chooser.at_thresholds(landmarks, subjects) if FAR_SIZES in wanted else ()
+        for choice in (*chooser.across_bounds(landmarks), *thresholds):
             chosen += [] if choice in chosen else [choice]
         for symbol, assignment in chosen:
             name = f"{example.sizes.name(symbol, example.names)} = {assignment[symbol]}"
