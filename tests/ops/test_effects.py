@@ -64,7 +64,6 @@ def users_function(x):
         ((torch.nn.BatchNorm1d(4, device="meta").eval(),), ""),
         ((users_function,), "wao"),
     ],
-    ids=str,
 )
 def test_effects_of_a_call(call, expected):
     assert described(*call) == expected
