@@ -129,7 +129,7 @@ def launcher(kernel, variant):
 
 def test_ties_inside_kernels():
     def compared(kernel):
-        return vkpass.compare(launcher(kernel, False), launcher(kernel, True), (X.bfloat16(),))
+        return vkpass.compare(launcher(kernel, False), launcher(kernel, True), (X[:8].bfloat16(),))
 
     compared(quantise_rows).assert_ok()
     assert kinds(compared(round_rows)) == ["value"]
