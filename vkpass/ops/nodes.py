@@ -22,7 +22,7 @@ from vkpass.compat.core import (
 )
 from vkpass.compat.inference import generalized_scatters, is_composite
 from vkpass.compat.pipeline import is_registered
-from vkpass.compat.triton_nodes import is_launch, read_launch, written_by
+from vkpass.compat.triton_nodes import is_launch, read_launch, writes_through_pointers, written_by
 from vkpass.ops import effects, wrappers
 from vkpass.ops.functions import ARITHMETIC, generated_from, overloads
 from vkpass.ops.observing import Observation, attribute, observe, traced_value
@@ -175,17 +175,21 @@ def _of_operator(op: Any, args: Sequence[Any], kwargs: Any) -> Effects:
 def _of_launch(node: Node) -> Effects:
     arguments = read_launch(node.kwargs).arguments
     cloned: Any = node.kwargs["tensors_to_clone"] if node.target is TRITON_FUNCTIONAL else ()
-    names = dict.fromkeys([*_written_by_kernel(node, arguments), *cloned])
-    return _cloning({name: arguments.get(name) for name in names}, cloned)
+    written = _written_by_kernel(node)
+    tensors = [name for name, value in arguments.items() if isinstance(value, Node)]
+    names = dict.fromkeys([*(tensors if written is None else written), *cloned])
+    # A kernel that writes no argument runs for some other effect, such as an assertion.
+    return _cloning({n: arguments.get(n) for n in names}, cloned)._replace(ordered=not written)
 
 
-def _written_by_kernel(node: Node, arguments: dict[str, Any]) -> Iterable[str]:
-    if all(traced_value(operand) is not None for operand in node.all_input_nodes):
-        try:
-            return written_by(node.kwargs)
-        except Undecidable:  # assume the worst
-            pass
-    return [name for name, value in arguments.items() if isinstance(value, Node)]
+def _written_by_kernel(node: Node) -> list[str] | None:
+    """None if the kernel may write anything, as one that makes pointers of integers may."""
+    if any(traced_value(operand) is None for operand in node.all_input_nodes):
+        return None
+    try:
+        return None if writes_through_pointers(node.kwargs) else written_by(node.kwargs)
+    except Undecidable:
+        return None
 
 
 def _cloning(mutable: dict[Any, Any], cloned: Any) -> Effects:
