@@ -223,8 +223,8 @@ class _Examination:
 
     def _value_differences(self, trial: Trial, duel: Duel) -> Iterator[Finding]:
         weigher = Weigher(duel, trial)
-        for label, fault in duel.unpromised_orders() if trial.finite else ():
-            yield self._from_fault(label, fault, trial, duel)
+        for label, unpromised in duel.unpromised_orders() if trial.finite else ():
+            yield self._from_fault(label, unpromised, trial, duel)
         for label in duel.unequal:
             fault = duel.fault(label, trial)
             if duel.leaves_undefined(label) and label not in self.settings.internal_outputs:

@@ -106,7 +106,8 @@ class PairedRun:
             raise outcome.error
         seen = self._observe(outcome)
         kept = {label: seen[label] for label in labels or self.unequal if label in seen}
-        return Rerun(kept, outcome.error and type(outcome.error).__name__, outcome.narrowed)
+        error = None if outcome.error is None else type(outcome.error).__name__
+        return Rerun(kept, error, outcome.narrowed)
 
     def _value(self, run: Rerun, label: str) -> Tensor | None:
         tensor = tensor_or_none(run.seen.get(label))

@@ -90,7 +90,7 @@ def _casts_to_integer(source: Tensor, result: Tensor) -> bool:
 
 def _indices(packet: Any, result: Any) -> Tensor | None:
     if isinstance(result, tuple):
-        return result[1]  # type: ignore[no-any-return]
+        return result[1]
     return result if packet in (aten.argmax, aten.argmin, aten.argsort) else None
 
 
