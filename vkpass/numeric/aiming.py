@@ -54,11 +54,11 @@ def aims(
     if RANDOM_SIGNS in wanted:
         yield from _with_other_signs(example, free - roles.indices - roles.bounded)
     # The recipes go into the activations, which leaves out a vector beside a matrix.
-    others = free - example.weights - landmarks.factors - set(activations(example))
-    others = {i for i in others if is_float(example.values[i]) and example.values[i].itemsize > 1}
+    rest = free - example.weights - landmarks.factors - set(activations(example))
+    rest = {i for i in rest if is_float(example.values[i]) and example.values[i].itemsize > 1}
     for recipe, factor in OTHER_SCALES.items():
-        if recipe in wanted and others:
-            edits: dict[int, Edit] = dict.fromkeys(others, partial(_scaled, factor=factor))
+        if recipe in wanted and rest:
+            edits: dict[int, Edit] = dict.fromkeys(rest, partial(_scaled, factor=factor))
             yield Aim(f"{recipe} in the other inputs", _editing(edits), large=factor > 1)
     if LANDMARKS in wanted:
         yield from _at_landmarks(example, roles, landmarks, free)
