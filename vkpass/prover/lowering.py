@@ -6,6 +6,7 @@ recorded, and then replayed on symbolic tensors.
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 
 from vkpass.compat.core import FakeTensor, TorchDispatchMode
 from vkpass.compat.inference import generalized_scatters
+from vkpass.compat.observing import no_python_dispatcher
 from vkpass.ops.functions import is_tensor_function, name_of
 from vkpass.prover.machine import Machine
 from vkpass.prover.traits import is_factory
@@ -25,6 +27,8 @@ _LAYOUT_QUERIES = frozenset(
     """.split()  # noqa: SIM905
 )
 _EXTENDING = (operator.iadd, operator.iconcat, operator.imul, operator.ior)
+# With symbolic sizes these would reach a decomposition that copies where torch returns the input.
+_DECOMPOSED_WRONGLY = (torch.dropout, torch.nn.functional.dropout)
 _ATTRIBUTES = frozenset({"shape", "dtype", "device", "ndim", "T", "mT", "real", "imag"})
 
 
@@ -130,7 +134,7 @@ def _record(
         args, kwargs = substitute((args, kwargs), Tensor, inference.fake)
         for fake in members((args, kwargs), torch.Tensor):
             recorder.add(fake)
-        with recorder:
+        with recorder, no_python_dispatcher() if target in _DECOMPOSED_WRONGLY else nullcontext():
             returned = function(*args, **kwargs)
     if machine.sizes.shapes.take_fresh_symbols():
         raise Refusal("a size that depends on data is modelled only for operators")
