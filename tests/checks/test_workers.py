@@ -182,6 +182,19 @@ def test_the_other_ways_to_start(start):
     assert isinstance(bad, Failure)
 
 
+def test_spawning_leaves_the_users_script_and_start_method_alone(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import multiprocessing\n"
+        "from vkpass.checks.workers import Pool\n"
+        "with Pool(abs, start='spawn') as pool:\n"
+        "    print([outcome.result for outcome in pool.run([-2])])\n"
+        "multiprocessing.set_start_method('spawn')\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[2]\n", "")
+
+
 @pytest.mark.parametrize("options", [{"jobs": 0}, {"jobs": 1.5}, {"timeout": -1}])
 def test_bad_limits_are_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))):

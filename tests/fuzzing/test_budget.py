@@ -16,6 +16,7 @@ from vkpass.fuzzing.program import Call, Input, Program, Ref
 from vkpass.fuzzing.running import Invalid, run
 from vkpass.fuzzing.tensors import refitted
 from vkpass.ops.declarations import Declarations
+from vkpass.results import Finding, Kind
 
 aten = torch.ops.aten
 
@@ -116,3 +117,23 @@ def test_a_program_that_the_pass_makes_undecidable_is_not_ok():
 
     report = fuzz_centre(fuses_with_alpha, programs=12)
     assert report.verdict == "unknown" and report.figures["undecided"]
+
+
+def test_a_difference_that_only_the_whole_program_shows_is_charged_to_the_pass(monkeypatch):
+    def marks_other_dims(graph):
+        for node in graph.find_nodes(op="call_method", target="softmax"):
+            node.op, node.target = "call_function", torch.softmax
+            node.meta["differs"] = node.args[1] != 1
+
+    def compare_with_model(capture, *_, **__):
+        nodes = (node for graph in capture.graphs for node in graph.history.final.graph.nodes)
+        return [Finding(Kind.VALUE, "differs")] * any(node.meta.get("differs") for node in nodes)
+
+    monkeypatch.setattr("vkpass.checks.verify.compare_with_model", compare_with_model)
+    monkeypatch.setattr("vkpass.fuzzing.finds.Shrinker.smallest", lambda *_: None)
+    report = vkpass.fuzz(
+        lambda x: x.softmax(1), [randn(3, 4)], [marks_other_dims], stage="pre_grad"
+    )
+    assert [(step.name, step.graph) for step in failures(report)] == [
+        ("marks_other_dims", "a nearby program")
+    ]

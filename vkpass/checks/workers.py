@@ -190,7 +190,7 @@ class _Worker:
         self.process = context.Process(
             target=_serve, args=(pool.work, pool.warm_up, theirs, their_stacks, inherited)
         )
-        with warnings.catch_warnings(), _script_hidden(pool.start == "spawn"):
+        with warnings.catch_warnings(), _starting(pool.start):
             warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
             self.process.start()
         theirs.close()
@@ -262,14 +262,15 @@ class _Worker:
 
 
 @contextmanager
-def _script_hidden(hidden: bool) -> Iterator[None]:
-    """A spawned process would run the user's script again, which seldom expects that."""
-    script = sys.modules["__main__"]
-    sys.modules["__main__"] = ModuleType("__main__") if hidden else script
+def _starting(start: Start) -> Iterator[None]:
+    """Spawning would run the user's script again, and settle their default start method."""
+    script, default = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+    sys.modules["__main__"] = ModuleType("__main__") if start == "spawn" else script
     try:
         yield
     finally:
         sys.modules["__main__"] = script
+        multiprocessing.set_start_method(default, force=True)
 
 
 def cause_of_death(code: int | None) -> str:
@@ -312,6 +313,8 @@ def _serve(
     for other in inherited:  # or this process would never see the parent's end close
         other.close()
     _detach(stacks.fileno())
+    # Under "spawn" a library's locks have names, which a killed worker would leave behind.
+    multiprocessing.set_start_method(None, force=True)
     prepare_worker()
     with progress.listening(None), suppress(EOFError, ConnectionError):
         if warm_up:

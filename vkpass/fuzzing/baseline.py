@@ -134,6 +134,7 @@ class _Model:
         """Judging a large model takes long, so a hang counts only if it shows with no judging."""
         job, args, options = self.job, self.args, self.options
         tracing = {name: options[name] for name in ("kwargs", "stage", "dynamic", "backward")}
+        lenient: dict[str, Any] = {**options, "allow_unchanged": True}
 
         def seconds_with(passes: Any) -> Work:
             def work(*_: Any) -> float:
@@ -144,7 +145,7 @@ class _Model:
                     ):
                         pass
                 else:
-                    verify(job.model, args, passes, **options | {"allow_unchanged": True})
+                    verify(job.model, args, passes, **lenient)
                 return time.monotonic() - started
 
             return work
