@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.rewriting import randn, rewritten
 
@@ -97,6 +98,12 @@ CASES = {
         lambda x, y: (x + y).clamp(max=4e6),
         lambda x, y: -(-x - y).clamp(min=-3e6),
         (X, Y),
+    ),
+    "the limit of a clamp behind a norm and a scale": (
+        lambda x, s: (F.rms_norm(x, (16,)) / s).clamp(-448, 448),
+        lambda x, s: (F.rms_norm(x, (16,)) * s.reciprocal()).clamp(-240, 240),
+        lambda x, s: (F.rms_norm(x, (16,)) * s.reciprocal()).clamp(min=-448).clamp(max=448),
+        (X, torch.tensor([1.5])),
     ),
     "a tie at which both branches agree": (
         lambda x: torch.where(x.sum(1) > 20.1, x.sum(1) - 20.1, 0),

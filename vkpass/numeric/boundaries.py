@@ -26,7 +26,7 @@ from vkpass.numeric.search_lines import BASES, Line, lines_through, powers_of_tw
 from vkpass.numeric.subjects import Subject
 
 # How many decisions are searched for, and how many runs all of those searches may take.
-_MOVED, _CHANGED, _ONE_SIDED = (8, 400), (4, 60), (3, 16)
+_MOVED, _CHANGED, _ONE_SIDED = (8, 400), (4, 96), (3, 16)
 _MOST_INPUTS = 3
 _ROUNDINGS = 4
 """Within this many roundings of a limit, either outcome is right."""
@@ -97,6 +97,10 @@ class _Walk:
         limit = decision.cut.limit
         if other_cut and other_cut.limit != limit and not decision.is_integer:
             found = self._solve((limit + other_cut.limit) / 2, abs(limit - other_cut.limit) / 4)
+            return found, len(found) == 1
+        # A clamp shows only well beyond its limit.
+        is_clamp = decision.cut.tie is None and limit != 0
+        if is_clamp and (found := self._solve(2 * limit, abs(limit) / 2)):
             return found, len(found) == 1
         found = self._solve(limit)
         hit = len(found) == 1
@@ -201,7 +205,11 @@ class BoundarySearch:
         movable = goal.decision.sources.intersection(self._free)
         # Only the original can say which values a custom op takes.
         movable -= self._roles.bounded if goal.side else set()
-        ranked = sorted(movable, key=lambda i: (i in example.weights, i not in focus, i))
+        # A scale comes first: behind a norm, no activation can move the operand far.
+        scales = {i for i in movable & self._landmarks.factors if example.values[i].numel() == 1}
+        ranked = sorted(
+            movable, key=lambda i: (i not in scales, i in example.weights, i not in focus, i)
+        )
         beside = False
         for simple, position in product(BASES, ranked[:_MOST_INPUTS]):
             base, hit = self._base(simple, movable), False

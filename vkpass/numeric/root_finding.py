@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from itertools import pairwise
 
-_FAR = (0.0, 2.0**6, -(2.0**6), 2.0**24, -(2.0**24))
+_FAR = (2.0**-12, -(2.0**-12), 2.0**6, -(2.0**6), 2.0**24, -(2.0**24), 0.0)
 _MOST_STEPS = 30
 
 
