@@ -281,3 +281,27 @@ def test_inputs_that_do_not_fit_are_a_reason():
     assert "nothing is known" in prove(one, one).reason
     assert "takes 2 inputs" in prove(one, two, inputs=[matrix()]).reason
     assert "2 were given" in prove(one, one, inputs=[matrix(), matrix()]).reason
+
+
+@torch.library.custom_op("prover_effects_state::count", mutates_args=())
+def _count(x: torch.Tensor) -> torch.Tensor:
+    return x + _CALLS.add_(1)
+
+
+_count.register_fake(torch.empty_like)
+_CALLS = torch.zeros(())
+
+
+def test_an_op_that_the_runs_show_to_keep_state_is_not_proved_to_commute():
+    def model(x, y):
+        _count(x), _count(y)
+        return x.clone() + y
+
+    def swap(graph):
+        first, second = (node for node in graph.nodes if "count" in str(node.target))
+        first.prepend(second)
+        bypassing(torch.ops.aten.clone.default)(graph)
+
+    assert vkpass.verify(model, (matrix(), matrix()), [swap], shrink=False).verdict != "proved"
+    blank = matrix().to("meta"), matrix().to("meta")
+    assert vkpass.verify(model, blank, [swap]).verdict == "proved"

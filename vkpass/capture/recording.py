@@ -101,7 +101,7 @@ class Recorder:
         if self._running:
             self._running[-1].has_members = True
         # Inside a manager, one member may change a setting for the next.
-        keeping = settings_kept() if self._strict and self.idle else nullcontext([])
+        keeping: Any = settings_kept() if self._strict and self.idle else nullcontext([])
         self._running.append(this)
         try:
             with keeping as changed:

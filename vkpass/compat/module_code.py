@@ -51,7 +51,8 @@ def copy_with_code(
     module: Any, copy_graph: Callable[[Graph], Graph], copy_member: Callable[[Any], Any]
 ) -> Any:
     """Unlike a deep copy, this keeps a `GraphModule`'s class, attributes and hooks."""
-    twin = type(module).__new__(type(module))
+    kind: Any = type(module)
+    twin = kind.__new__(kind)
 
     def copied(value: Any) -> Any:
         if isinstance(value, Module):

@@ -25,9 +25,14 @@ def holds(condition: Any, hints: Hints) -> bool:
 
 
 def sizes_that_break(
-    guards: Sequence[Any], hints: Hints, symbols: Collection[Any]
+    guards: Sequence[Any], hints: Hints, symbols: Collection[Any], split: Collection[Any]
 ) -> Iterator[Hints]:
-    """For each guard, sizes that differ from `hints` in one symbol and break few other guards."""
+    """For each guard, sizes that differ from `hints` in one symbol and break few other guards.
+
+    An equation says that shapes agree, which an op may need although its fake does not ask. So
+    equations are kept, but for those on the symbols in `split`, which may only count pieces.
+    """
+    kept = [g for g in guards if isinstance(g, sympy.Eq) and g.free_symbols.isdisjoint(split)]
     for guard in guards:
         nearby = [
             {**hints, symbol: sympy.Integer(size)}
@@ -35,6 +40,7 @@ def sizes_that_break(
             for size in _candidates(guard, int(hints[symbol]))
         ]
         breaking = [sizes for sizes in nearby if not holds(guard, sizes)]
+        breaking = [sizes for sizes in breaking if all(holds(g, sizes) for g in kept)]
         if breaking:
             yield min(breaking, key=lambda sizes: sum(not holds(g, sizes) for g in guards))
 

@@ -60,6 +60,8 @@ class Session:
     """Where a kernel and its fake disagree on the strides of a result, follow the kernel."""
     doubts_strides: bool = False
     """True once there was such a disagreement."""
+    split_symbols: set[Any] = field(default_factory=set)
+    """The symbols in the sizes that an op such as `split` cuts into pieces."""
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """What rules have worked out from layouts alone. Each rule starts its keys differently."""
     relied_on: dict[str, set[str]] = field(default_factory=dict)

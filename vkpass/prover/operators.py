@@ -77,6 +77,8 @@ def _plan(machine: Machine, site: Site) -> Plan:
         if traits.may_view(site.op) and all(result.operand is not None for result in results):
             if inferred.data_dependent:
                 raise Refusal("the layout of this view depends on data")
+            if isinstance(inferred.results, list | tuple):
+                machine.session.split_symbols.update(_symbols_of_the_cut(site))
             return _view(site, inferred.results)
         if _is_copy(site, results[0]):
             return _copy(results[0])
@@ -85,6 +87,12 @@ def _plan(machine: Machine, site: Site) -> Plan:
     if twin is None or stateful:
         return opaque
     return _through_twin(machine, site, twin, inferred, opaque)
+
+
+def _symbols_of_the_cut(site: Site) -> set[Any]:
+    shape = site.operands[0].layout.shape
+    sizes = [shape[site.bound["dim"]]] if "dim" in site.bound else shape
+    return {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
 
 
 def _view(site: Site, results: Any) -> Plan:

@@ -104,9 +104,10 @@ def _confirm_beyond_guards(
     """Each attempt covers all sizes that satisfy its guards, and may come upon further guards."""
     symbols = {s for scalar in first.symbols for s in expression_of(scalar).free_symbols}
     symbols = {s for s in symbols if s.is_integer and s in first.sizes.shapes.hints}
+    split = first.session.split_symbols
     pending, covered = [first.sizes.shapes], [first.sizes.shapes.guards()]
     for shapes in pending:
-        for hints in sizes_that_break(shapes.guards(), shapes.hints, symbols):
+        for hints in sizes_that_break(shapes.guards(), shapes.hints, symbols, split):
             if any(all(holds(guard, hints) for guard in guards) for guards in covered):
                 continue
             if len(covered) > _MOST_OTHER_SIZES:
