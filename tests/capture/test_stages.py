@@ -133,7 +133,7 @@ def test_a_pre_grad_pass_that_changes_only_gradients_is_refuted():
         return x * x.detach()
 
     args = (randn(4, 8).requires_grad_(),)
-    verify(model, args, [drop_detach], stage="pre_grad").assert_ok()
+    verify(model, args, [drop_detach], stage="pre_grad", backward=False).assert_ok()
     assert kinds(verify(model, args, [drop_detach], stage="pre_grad", backward=True)) == [
         "gradient"
     ]

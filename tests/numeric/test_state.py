@@ -220,6 +220,7 @@ def test_a_result_is_held_across_the_next_call(copies, verdict):
     assert report.verdict == verdict
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="make_fx cannot trace a generator")
 def test_a_generator_of_the_model_draws_the_same_numbers_on_both_sides():
     generator = torch.Generator().manual_seed(1)
     state = generator.get_state()

@@ -168,7 +168,7 @@ def _call_twice(
         return
     values = Drawer(example, settings.seed).by_recipe(REDRAWN)
     second = {
-        position: value
+        position: (example.values[position], value)
         for position, value in enumerate(values)
         if position not in example.weights and is_float(value) and not has_internal_overlap(value)
     }

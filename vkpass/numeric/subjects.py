@@ -37,7 +37,7 @@ from vkpass.numeric.seeds import (
     random_state_kept,  # noqa: F401
     seed_generators,
 )
-from vkpass.numeric.widening import NotPromotable, widened_storage
+from vkpass.numeric.widening import NotPromotable, widen, widened_storage
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.origin import is_users_module
 
@@ -68,8 +68,17 @@ class Setup:
     """The number of its own inputs. The values after those are state from outside."""
     homes: Mapping[int, Tensor] = field(default_factory=dict)
     """The user's tensors that have to hold some of the values, by position."""
-    second_call: Mapping[int, Tensor] | None = None
-    """Make a second call, with these values written into the inputs at these positions."""
+    second_call: Mapping[int, tuple[Tensor, Tensor]] | None = None
+    """Make a second call. By position, an input's usual value and its value in that call."""
+
+
+def _moved_alike(first: Tensor, usual: Tensor, second: Tensor) -> Tensor:
+    """A run on slightly moved inputs must move those of its second call too, or ties stay ties."""
+    first, usual, second = widen([first.detach(), usual.detach(), second.detach()])
+    if second.element_size() == 1:  # this run keeps fp8, whose codes have no nearby values
+        return second
+    ratio = first / usual
+    return second * torch.where(ratio.isfinite(), ratio, 1)
 
 
 class Subject(ABC):
@@ -125,9 +134,12 @@ class Subject(ABC):
 
     def calls(self, call: Callable[[], dict[str, Any]], machine: Machine) -> dict[str, Any]:
         """The results of `call`. After a second call, also what has become of the first's."""
-        results, inputs = call(), machine.outcome.inputs
         if self.setup.second_call is None:
-            return results
+            return call()
+        inputs = machine.outcome.inputs
+        with no_dispatch_modes():
+            second = {i: _moved_alike(inputs[i], *v) for i, v in self.setup.second_call.items()}
+        results = call()
         reused = by_storage(inputs[position] for position in self.setup.second_call)
         with no_dispatch_modes():
             held = {
@@ -136,8 +148,8 @@ class Subject(ABC):
                 else value
                 for label, value in results.items()
             }
-            for position, value in self.setup.second_call.items():
-                inputs[position].detach().copy_(value.detach())
+            for position, value in second.items():
+                inputs[position].detach().copy_(value)
         return {**held, **call()}
 
     def _give_inputs(self, outcome: Outcome, values: Sequence[Any], conditions: Conditions) -> None:
