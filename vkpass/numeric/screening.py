@@ -257,7 +257,7 @@ def _near(
 ) -> bool:
     def chunk_agrees(number: int) -> bool:
         def probe(_: float | None) -> list[Tensor]:
-            moved = (seen.get(label) for seen in probes())
+            moved: list[Any] = [seen.get(label) for seen in probes()]
             return [sketch.rows[number] for sketch in moved if _alike(expected, sketch)]
 
         old, new = expected.rows[number], actual.rows[number]
