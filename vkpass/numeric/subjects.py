@@ -32,11 +32,7 @@ from vkpass.numeric.conditions import Conditions, Outcome
 from vkpass.numeric.interpreter import Interpreter, Observer
 from vkpass.numeric.machine import Demoted, Machine
 from vkpass.numeric.observers import RoundedConstants, StaleMetadata
-from vkpass.numeric.seeds import (
-    default_generators,
-    random_state_kept,  # noqa: F401
-    seed_generators,
-)
+from vkpass.numeric.seeds import default_generators, seed_generators
 from vkpass.numeric.widening import NotPromotable, widen, widened_storage
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.origin import is_users_module
