@@ -27,7 +27,7 @@ def test_a_difference_is_refuted_under_its_kind(kind):
     finding = report.steps[0].findings[0]
     assert finding.node and finding.counterexample.inputs and finding.reproduce
     twin = rewritten(original, lambda x: (x.neg(), original(x))[1], (randn(4, 8),))
-    assert twin.ok
+    assert twin.verdict == "unchanged" and twin.steps[0].runs  # it was run, and adds a dead node
 
 
 def test_an_alias_that_the_caller_relies_on_must_stay():
@@ -163,7 +163,7 @@ def test_an_original_that_does_not_repeat_is_unknown_not_refuted():
 
 def test_dropping_a_call_of_a_stateful_op_is_refuted():
     pair = (lambda x: (HONEST(x), x + 1)[1]), (lambda x: x + 1), (randn(4, 8),)
-    assert rewritten(*pair).ok
+    assert rewritten(*pair).verdict == "unchanged"  # to all appearances the call is dead code
     assert kinds(rewritten(*pair, stateful=[HONEST])) == ["mutation"]
 
 
