@@ -3,7 +3,6 @@
 from torch.fx import GraphModule, Node
 
 from vkpass.capture.snapshot import OWN_CODE, same_nodes
-from vkpass.compat.core import TRITON_MUTATION
 from vkpass.differ.outlines import live_outline
 
 
@@ -18,8 +17,7 @@ def _live_nodes(module: GraphModule) -> list[Node]:
     entries = live_outline(module).graphs[0].entries
     live: set[int] = set()
     for position, entry in reversed(list(enumerate(entries))):
-        # A kernel can write through a pointer that it loads, which no analysis sees.
-        has_effect = entry.writes or entry.ordered or entry.node.target is TRITON_MUTATION
+        has_effect = entry.writes or entry.ordered
         if has_effect or position in live or entry.op in ("placeholder", "output"):
             live.update((position, *entry.operands))
     return [entries[position].node for position in sorted(live)]
