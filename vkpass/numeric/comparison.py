@@ -272,7 +272,8 @@ class Comparison:
         nearby = 2 * HALF_ROUNDING
         wrong &= rows.error > ROW_FACTOR * self._moved(peak, nearby)
         for moved in self.probes.candidate(nearby) if wrong.any() else ():
-            wrong &= runs.distance(peak, moved, runs.oracle) > rows.error / 2
+            # Noise from a cancellation, as in a saturated softmax, differs on each nearby input.
+            wrong &= runs.distance(peak, moved, runs.candidate) < rows.error / 8
         if not wrong.any():
             return None
         message = "is grossly wrong on large values that the original handles, as after an overflow"
