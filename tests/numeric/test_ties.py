@@ -37,9 +37,9 @@ EITHER = {
         lambda x: x.topk(4).indices,
     ),
     "a whole sort": (lambda x: x.argsort(), lambda x: 63 - x.flip(1).argsort()),
-    "argmax": (lambda x: x.argmax(1), last_argmax),
-    "max": (lambda x: x.max(1).indices, last_argmax),
-    "a flat argmin": (lambda x: x.argmin(), lambda x: x.numel() - 1 - x.flatten().flip(0).argmin()),
+    "the best of topk": (lambda x: x.topk(1).indices[:, 0], last_argmax),
+    "argmax as max": (lambda x: x.argmax(1), lambda x: x.max(1).indices),
+    "argmax of a softmax": (lambda x: x.softmax(1).argmax(1), lambda x: x.argmax(1)),
     "a routing mask": (lambda x: one_hot(x, x.topk(4).indices), lambda x: one_hot(x, last_topk(x))),
     "chosen rows": (
         lambda x: x.T[x.topk(4).indices].sum(1),
@@ -60,6 +60,9 @@ EITHER = {
 }
 
 PROMISED = {
+    "argmax": (lambda x: x.argmax(1), last_argmax),
+    "max": (lambda x: x.max(1).indices, last_argmax),
+    "the first true": (lambda x: (x > 0).int().argmax(1), lambda x: last_argmax((x > 0).int())),
     "a stable sort and topk": (
         lambda x: x.sort(descending=True, stable=True).indices[:, :4].contiguous(),
         lambda x: x.topk(4).indices,
@@ -136,7 +139,8 @@ def test_ties_inside_kernels():
 
 
 def test_exact_counts_the_order_of_ties():
-    assert kinds(vkpass.compare(*EITHER["argmax"], (X.round(),), exact=True)) == ["bits"]
+    report = vkpass.compare(*EITHER["the best of topk"], (X.round(),), exact=True)
+    assert kinds(report) == ["bits"]
 
 
 def test_a_result_that_is_all_ties_is_cleared_only_by_a_right_answer():

@@ -29,7 +29,9 @@ SELECTIONS = _OVER_A_DIMENSION | {
 """The ops that return the position of a value, which may occur more than once."""
 
 _CASTS = frozenset({aten._to_copy, prims.convert_element_type})
-UNSPECIFIED = SELECTIONS | _CASTS | {aten.mode}
+_FIRST_WINS = frozenset({aten.argmax, aten.argmin, aten.max, aten.min})
+"""torch documents that these return the first of equal values, and models rely on it."""
+UNSPECIFIED = (SELECTIONS - _FIRST_WINS) | _CASTS | {aten.mode}
 """Also a cast of NaN or infinity to an integer, whose result depends on the device."""
 
 _SCALINGS = frozenset(
