@@ -1,4 +1,4 @@
-"""Writes that a pass moved ahead of a run-time check. No run in which the check passes shows it."""
+"""Run-time checks that a pass dropped, or moved behind a write. No run that passes shows it."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -14,6 +14,7 @@ from vkpass.prover.traits import CHECKS, name_of
 from vkpass.results import Finding, Kind, Verdict
 
 _PYTHON_CHECKS = ("_assert_async", "_assert_scalar", "_assert", "_check")
+_ASSERTIONS = (torch.ops.aten._assert_async, torch._assert_async)
 
 
 class _Write(NamedTuple):
@@ -48,6 +49,31 @@ def unguarded_write(
                 place = {"node": new.name, "source": source_line(new)}
                 return Finding(Kind.MUTATION, message, Verdict.UNKNOWN, **place)  # type: ignore[arg-type]
     return None
+
+
+def dropped_check(before: GraphModule, after: GraphModule) -> Finding | None:
+    """An `unknown` finding, as no trial failed the check, and yet some input may."""
+    kept = _assertions(after)
+    for says, node in _assertions(before).items():
+        if says not in kept:
+            message = (
+                f"the check {node} on the inputs is gone, and no trial could make it fail; keep "
+                "it, or waive `exception` if it always holds"
+            )
+            place = {"node": node.name, "source": source_line(node)}
+            return Finding(Kind.EXCEPTION, message, Verdict.UNKNOWN, **place)  # type: ignore[arg-type]
+    return None
+
+
+def _assertions(module: GraphModule) -> dict[Any, Node]:
+    """The assertions on the values of inputs, by their message, so that equal ones may merge."""
+    from_inputs, found = set[Node](), {}
+    for node in module.graph.nodes:
+        if node.op == "placeholder" or not from_inputs.isdisjoint(node.all_input_nodes):
+            from_inputs.add(node)
+            if getattr(node.target, "overloadpacket", node.target) in _ASSERTIONS:
+                found[(*node.args[1:], *node.kwargs.values())] = node
+    return found
 
 
 def _was_guarded(

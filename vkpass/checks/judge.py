@@ -11,7 +11,7 @@ from vkpass.capture.editing import Edit
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, DynamicSizes
 from vkpass.capture.snapshot import CALLERS_OUTPUTS, OWN_CODE
-from vkpass.checks.guarded_writes import unguarded_write
+from vkpass.checks.guarded_writes import dropped_check, unguarded_write
 from vkpass.checks.regions import check_regions
 from vkpass.checks.why_not import why_not
 from vkpass.differ import diff
@@ -57,7 +57,8 @@ class Judge:
             step.add(*edit.doubts)
         if step.verdict == Verdict.TESTED and not edit.own:
             early = unguarded_write(edit.before, edit.after, example.donated)
-            step.add(*[self.settings.declarations.waived(early)] if early else [])
+            doubts = filter(None, (early, dropped_check(edit.before, edit.after)))
+            step.add(*map(self.settings.declarations.waived, doubts))
         # Even dead nodes are judged first, since one that looks dead may have a hidden effect.
         if step.verdict in (Verdict.PROVED, Verdict.TESTED) and _did_nothing_live(edit):
             step.verdict, step.assumptions = Verdict.UNCHANGED, []
