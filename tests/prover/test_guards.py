@@ -5,6 +5,7 @@ import torch
 
 import vkpass
 from tests.prover.pairs import bypassing, edited, matrix, traced
+from tests.rewriting import rewritten
 from vkpass.prover import prove
 
 aten = torch.ops.aten
@@ -59,3 +60,38 @@ def test_sizes_at_which_the_original_raises_need_no_proof(model):
     before = traced(lambda x, t: model(x.clone(), t), matrix(8), matrix(32), dynamic=True)
     proof = prove(before, edited(before, bypassing(aten.clone.default)))
     assert proof.proved, proof.reason
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        (lambda x: x[-131072:], lambda x: x, "unknown"),
+        (lambda x: x[::16], lambda x: x[:1], "refuted"),
+        (lambda x: x.split(32)[0], lambda x: x, "refuted"),
+        (lambda x: torch.cat([x[:16], x[:64]]), lambda x: torch.cat([x[:16], x]), "refuted"),
+    ],
+    ids=["a far window", "a step", "a split", "the larger of two windows"],
+)
+def test_a_run_goes_beyond_the_guard_that_hides_a_fault(old, new, verdict):
+    def verified(candidate):
+        return rewritten(lambda x: old(x) * 2, candidate, (matrix(8),), dynamic=True)
+
+    assert verified(lambda x: new(x) * 2).verdict == verdict
+    verified(lambda x: old(x) + old(x)).assert_ok()
+
+
+def test_the_last_of_many_windows_is_not_proved():
+    def windows(last):
+        return lambda x: [x[:end] * 2 for end in (*range(10, 40, 2), last)]
+
+    before, after = (traced(windows(last), matrix(8), dynamic=True) for last in (50, 60))
+    assert not prove(before, after).proved
+
+
+def test_a_region_goes_beyond_a_guard_too():
+    def verified(candidate):
+        return rewritten(lambda x: x[:16].sin() * 2, candidate, (x,), dynamic=True)
+
+    x = matrix(8).to("meta")
+    assert not verified(lambda x: x.sin() * 4 / 2).ok
+    verified(lambda x: x[:16].sin() * 4 / 2).assert_ok()

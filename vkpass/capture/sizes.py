@@ -71,11 +71,12 @@ class DynamicSizes:
         return replace(self, conditions=(*self.conditions, *conditions))
 
     def guards_at(self, bound: int) -> list[Any]:
-        """The inequalities that tracing may have added for a slice with this bound."""
+        """The guards that tracing may have added for a slice or a split with this bound."""
         return [
             guard
             for guard in self.guards
-            if isinstance(guard, _INEQUALITIES) and bound in map(abs, guard.atoms(sympy.Integer))
+            if isinstance(guard, _INEQUALITIES) or _counts_one_piece(guard)
+            if bound in map(abs, guard.atoms(sympy.Integer))
         ]
 
     def without(self, guards: Sequence[Any]) -> "DynamicSizes":
@@ -144,6 +145,10 @@ def holds(condition: Any, values: Assignment) -> bool:
         return bool(condition.subs(values).doit())
     except (TypeError, ValueError, ZeroDivisionError, AssertionError):
         return False
+
+
+def _counts_one_piece(guard: Any) -> bool:
+    return isinstance(guard, sympy.Eq) and guard.rhs == 1 and not guard.lhs.is_Symbol
 
 
 def _sizes_in(value: Any) -> list[torch.SymInt]:

@@ -174,6 +174,7 @@ class Runner:
         if sizes and whole.sizes:  # as they were before the pass could narrow them
             sizes = replace(sizes, conditions=whole.sizes.conditions, replaced=whole.sizes.replaced)
             sizes = replace(sizes, traced={**sizes.traced, **whole.sizes.traced})
+            sizes = replace(sizes, guards_are_checked=whole.sizes.guards_are_checked)
         blank = Example.without_data(module, self._at)
         if not all(is_plain(v) or isinstance(v, int | float | None) for v in blank.values):
             raise Undecidable("it takes a value that is neither a plain tensor nor a size")

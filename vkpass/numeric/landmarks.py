@@ -48,6 +48,7 @@ _TIE = 1
 _SCALING = ("mul", "div")
 _SCALES = ("weight", "running_var")
 _SLICING = ("slice", "slice_copy", "slice_scatter")
+_SPLITTING = ("split", "split_copy", "unsafe_split")
 _TRIANGLES = ("tril", "triu")
 _NO_BOUND = 2**31 - 1
 
@@ -202,10 +203,17 @@ def _name_if_relevant(op: Any) -> str | None:
     if name in _MIRRORING:
         return name if "self" in arguments else None
     known = (*_PASSING, *_ALONG_A_DIM, *_WRAPPING, *_SCALING, *CASTS, *_SLICING, *_TRIANGLES)
+    if name in _SPLITTING:
+        return name
     return name if name in known or decides(op) or arguments & {*_THRESHOLDS, *_SCALES} else None
 
 
 def _bounds(name: str, bound: Mapping[str, Any]) -> Iterator[Bound]:
+    if name in (*_SLICING, *_SPLITTING) and "dim" in bound:
+        # A step or a piece that spans the whole dimension has no effect until the size grows.
+        piece, extent = bound.get("step", bound.get("split_size")), bound["self"].size(bound["dim"])
+        if type(piece) is int and max(extent, 2) <= piece < _NO_BOUND:
+            yield piece, extent
     if name in _SLICING and "dim" in bound:
         reaches, dim = (bound["start"], bound["end"]), bound["dim"]
     elif name in _TRIANGLES:

@@ -84,28 +84,30 @@ class SizeChooser:
     def across_bounds(self, landmarks: Landmarks) -> Iterator[Choice]:
         """Sizes on the other side of the bound of a slice or a triangle."""
         old, new, shared = landmarks.reference_bounds, landmarks.candidate_bounds, 0
+        # A size beyond one bound is also beyond the smaller ones.
+        cuts = [guard for bound, _ in {*old, *new} for guard in self._sizes.guards_at(bound)]
         for bound, extent in sorted({*old, *new}):
             is_changed = ((bound, extent) in old) != ((bound, extent) in new)
             if not is_changed and (bound > _LARGEST_SHARED or shared >= _MOST_SHARED):
                 continue
-            wanted = list(self._across(bound, extent))
+            wanted = list(self._across(bound, extent, cuts))
             chosen = [(s, v) for s, v in wanted if v[s] <= _LARGEST_CHANGED and self._runs(v)]
             shared += bool(chosen) and not is_changed
             yield from chosen
             if wanted and not chosen and is_changed:
                 landmarks.unreached.append(self._why_unreached(bound, wanted[0][0]))
 
-    def _across(self, bound: int, extent: int) -> Iterator[Choice]:
+    def _across(self, bound: int, extent: int, cuts: Sequence[Any]) -> Iterator[Choice]:
         sizes, guards = self._sizes, self._sizes.guards_at(bound)
+        loose = sizes if sizes.guards_are_checked else sizes.without(cuts)
         if guards and not sizes.guards_are_checked:
-            loose = sizes.without(guards)
             for symbol in sizes.symbols:
                 options = loose.neighbours(symbol, [bound + 2, bound + 1, bound * 2, bound - 1])
                 beyond = (v for v in options if not all(holds(guard, v) for guard in guards))
                 yield from ((symbol, values) for values in islice(beyond, 1))
         elif bound > extent:
             for symbol in (symbol for symbol in sizes.symbols if sizes.traced[symbol] == extent):
-                options = sizes.neighbours(symbol, [bound + 2, bound * 2])
+                options = loose.neighbours(symbol, [bound + 2, bound * 2])
                 yield from ((symbol, v) for v in islice(options, 1) if v[symbol] > bound)
 
     def at_thresholds(self, landmarks: Landmarks, subjects: Sequence[Subject]) -> Iterator[Choice]:

@@ -14,7 +14,8 @@ Hints = Mapping[Any, Any]
 """A sympy integer for each symbol."""
 
 _SMALLEST = 2  # torch traces sizes 0 and 1 apart, and no graph with a symbol is meant for them
-_DOUBLINGS = 12
+_DOUBLINGS = 24
+_NO_BOUND = 2**31 - 2  # code writes the largest int32 or int64 for a slice with an open end
 
 
 def holds(condition: Any, hints: Hints) -> bool:
@@ -47,8 +48,7 @@ def sizes_that_break(
 
 def _candidates(guard: Any, size: int) -> list[int]:
     """The nearest come first."""
-    farthest = max(size, _SMALLEST) << _DOUBLINGS
     marks = {size, _SMALLEST, *(abs(int(number)) for number in guard.atoms(sympy.Integer))}
     marks |= {size << n for n in range(_DOUBLINGS)} | {size >> n for n in range(_DOUBLINGS)}
     near = {mark + step for mark in marks for step in (-1, 0, 1)}
-    return sorted((n for n in near if _SMALLEST <= n <= farthest), key=lambda n: (abs(n - size), n))
+    return sorted((n for n in near if _SMALLEST <= n < _NO_BOUND), key=lambda n: (abs(n - size), n))

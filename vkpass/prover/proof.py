@@ -28,6 +28,7 @@ from vkpass.results import brief
 _NO_DECLARATIONS = Declarations()
 _MOST_LISTED = 12
 _MOST_OTHER_SIZES = 12  # a `split` into pieces of one size has a case for each number of pieces
+_MOST_CASES = 64
 
 
 @dataclass(frozen=True)
@@ -110,8 +111,11 @@ def _confirm_beyond_guards(
         for hints in sizes_that_break(shapes.guards(), shapes.hints, symbols, split):
             if any(all(holds(guard, hints) for guard in guards) for guards in covered):
                 continue
-            if len(covered) > _MOST_OTHER_SIZES:
-                return
+            counts_pieces = any(hints[s] != shapes.hints[s] for s in symbols.intersection(split))
+            if counts_pieces and shapes is not pending[0] and len(covered) > _MOST_OTHER_SIZES:
+                continue
+            if len(covered) > _MOST_CASES:
+                raise Refusal(f"the guards divide the sizes into more than {_MOST_CASES} cases")
             attempt = begin(hints=hints)
             sizes = _listed({f"{symbol} = {hints[symbol]}" for symbol in symbols})
             if attempt.confirm(after, f"with {sizes}, where a guard of the trace fails"):
