@@ -13,19 +13,30 @@ from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+import numpy
 import torch
 from torch import Tensor
 
-from vkpass.capture.lending import GENERATORS, Contents, saved, undo_later, undoing
+from vkpass.capture.lending import (
+    GENERATORS,
+    Contents,
+    forget_fake_results,
+    saved,
+    undo_later,
+    undoing,
+)
 from vkpass.capture.reachable import Reach, Scope, Variables
 from vkpass.capture.tensors import is_plain, tensors_in, view_like, whole_storage
 from vkpass.compat.core import FakeTensor, generator_id, no_dispatch_modes, storage_id
-from vkpass.compat.tracing import tensor_untouched
+from vkpass.compat.tracing import place_of, tensor_untouched
 from vkpass.ops.origin import is_users_module
 from vkpass.results import Undecidable
 
 LIFTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
 """`torch.tensor` makes its result with no op, and then shows it to one of these."""
+
+_COUNTERS = (int, float)
+_FLAGS = (*_COUNTERS, bool, str, type(None), torch.dtype, torch.device)
 
 
 @dataclass
@@ -60,7 +71,14 @@ class _Run:
     """The storages that the run was given or made, and whether each depends on an input."""
     memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Each saved storage, and a copy of its bytes."""
-    objects: dict[int, Tensor] = field(default_factory=dict)
+    objects: dict[int, tuple[Tensor, str, Any]] = field(default_factory=dict)
+    """Each saved tensor, with its name and its place in memory."""
+    arrays: dict[int, tuple[str, numpy.ndarray, numpy.ndarray]] = field(default_factory=dict)
+    """Each saved NumPy array, with its path and a copy."""
+    ended: list[Contents] = field(default_factory=list)
+    """The contents whose tensors have been put back, the latest to be saved first."""
+    took_tensors_out: bool = False
+    traced_state: bool = False
     touched: set[int] = field(default_factory=set)
     generators: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     """For each generator that the run drew from, the state that it left it in."""
@@ -105,12 +123,33 @@ class Footprint:
             for generator in list(self._generators.values()):
                 stack.callback(saved(generator))
             for reach in self._surroundings:
-                self._save_generators_in(reach)
-            try:
-                yield
-            finally:
-                contents.restore_tensors()
-                self._restore_memory()
+                self._save_values_in(reach)
+            stack.callback(self._end, self._run, contents)
+            yield
+
+    def _end(self, run: _Run, contents: Contents) -> None:
+        self._restore_tensors(contents)
+        wrote = self._restore_memory()
+        for _, array, old in reversed(run.arrays.values()):
+            if _has_changed(array, old):
+                numpy.copyto(array, old)
+        # A flag that says a table is built, or the length of a cache, has to go back with it.
+        if run.took_tensors_out or run.traced_state or wrote:
+            for each in run.ended:
+                each.restore_plain(_FLAGS if run.took_tensors_out else _COUNTERS)
+        for function in {f for reach in self._surroundings for f in reach.memoised}:
+            forget_fake_results(function)
+
+    def _restore_tensors(self, contents: Contents) -> None:
+        assert self._run is not None
+        self._run.took_tensors_out |= contents.restore_tensors()
+        self._run.contents.remove(contents)
+        self._run.ended.append(contents)
+
+    def note_traced_state(self) -> None:
+        """A trace writes to no real memory, but it does advance the counters that go with it."""
+        assert self._run is not None
+        self._run.traced_state = True
 
     def own(self, value: Any, *, derived: bool = True) -> None:
         """Say that the run made the tensors in `value`, unless they are views of outside ones."""
@@ -174,7 +213,17 @@ class Footprint:
                         for name, tensor in new.items()
                         if is_plain(tensor) and (replaces or self._run.own.get(storage_id(tensor)))
                     }
+        lasting = [flat for key, (flat, _) in self._run.memory.items() if key in self._run.own]
+        for path, array, old in self._run.arrays.values():
+            if _has_changed(array, old) and not _lies_in(array, lasting):
+                with no_dispatch_modes():
+                    found[path] = torch.from_numpy(array.copy())
         return found
+
+    def missed_stores(self) -> bool:
+        """True if a container that this run discovered was put back before `stored` saw it."""
+        assert self._run is not None
+        return self._run.took_tensors_out
 
     def changed(self) -> Iterator[str]:
         """The names of what this run has written to or replaced so far."""
@@ -182,6 +231,9 @@ class Footprint:
         for flat, old in self._run.memory.values():
             if not _same_bytes(flat, old):
                 yield self.storages[flat.untyped_storage()].name
+        for tensor, name, place in self._run.objects.values():
+            if place_of(tensor) != place:
+                yield name
         for contents in self._run.contents:
             for holder, held in contents.with_other_tensors():
                 before = dict(held)
@@ -238,24 +290,33 @@ class Footprint:
             return
         with no_dispatch_modes():
             if id(tensor) not in run.objects:
-                run.objects[id(tensor)] = tensor
+                run.objects[id(tensor)] = tensor, self._entry(tensor).name, place_of(tensor)
                 run.stack.enter_context(tensor_untouched(tensor))
             if storage_id(tensor) not in run.memory:
                 flat = whole_storage(tensor)
                 run.memory[storage_id(tensor)] = flat, flat.clone()
 
-    def _restore_memory(self) -> None:
+    def _restore_memory(self) -> bool:
+        """True if some had changed. The oldest copy goes last, as storages may share memory."""
         assert self._run is not None
-        for key, (flat, old) in self._run.memory.items():
+        changed = False
+        for key, (flat, old) in reversed(self._run.memory.items()):
             if not _same_bytes(flat, old):
+                changed = True
                 self.storages[flat.untyped_storage()].written |= key not in self._run.own
                 with no_dispatch_modes():
                     flat.copy_(old)
+        return changed
 
-    def _save_generators_in(self, reach: Reach) -> None:
-        for value in reach.values.values():
+    def _save_values_in(self, reach: Reach) -> None:
+        run = self._run
+        assert run is not None
+        for path, value in reach.values.items():
             if isinstance(value, GENERATORS):
                 undo_later(saved(value))
+            is_new = _is_own_array(value) and id(value) not in run.arrays
+            if is_new and not _lies_in(value, [flat for flat, _ in run.memory.values()]):
+                run.arrays[id(value)] = path, value, value.copy()
 
     def _scan_frames(self, run: _Run) -> None:
         """Guard the variables of each function of the user's, once it is seen to run."""
@@ -268,9 +329,25 @@ class Footprint:
                 reach = Reach.of(roots, Scope.SURROUNDINGS)
                 self._surroundings.append(reach)
                 run.contents.append(Contents(reach.holders))
-                undo_later(run.contents[-1].restore_tensors)
-                undo_later(partial(run.contents.remove, run.contents[-1]))
-                self._save_generators_in(reach)
+                undo_later(partial(self._restore_tensors, run.contents[-1]))
+                self._save_values_in(reach)
+
+
+def _is_own_array(value: Any) -> bool:
+    """A NumPy array of numbers that can be written, and is no view of a tensor or of a file."""
+    if type(value) is not numpy.ndarray or isinstance(value.base, Tensor):
+        return False
+    return value.flags.writeable and value.dtype.kind in "biufc"
+
+
+def _has_changed(array: numpy.ndarray, old: numpy.ndarray) -> bool:
+    return array.shape == old.shape and array.tobytes() != old.tobytes()
+
+
+def _lies_in(array: numpy.ndarray, storages: Iterable[Tensor]) -> bool:
+    start = array.ctypes.data
+    spans = ((flat.data_ptr(), flat.data_ptr() + len(flat)) for flat in storages if flat.is_cpu)
+    return any(low < start + array.nbytes and start < high for low, high in spans)
 
 
 def _is_real(value: Any) -> bool:

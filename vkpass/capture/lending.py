@@ -1,6 +1,8 @@
 """Putting other tensors into the user's containers for one call, and putting everything back."""
 
 import copy
+import gc
+import inspect
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from vkpass.capture.reachable import Holder, Reach
 from vkpass.capture.tensors import tensors_in
-from vkpass.compat.core import no_dispatch_modes
+from vkpass.compat.core import FakeTensor, no_dispatch_modes
 
 # The values that change in place and are not tensors: how to read each, and how to write it back.
 _MUTABLE: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -76,13 +78,46 @@ class Contents:
             if holder.enclosed and isinstance(holder.table, list) and _same(now[: len(held)], held):
                 continue
             old, new = ([id(t) for t in tensors_in([v for _, v in side])] for side in (held, now))
-            if old != new:
+            if old != new or _objects_with_tensors(held, now) or _objects_with_tensors(now, held):
                 yield holder, held
 
-    def restore_tensors(self) -> None:
-        """Other changes stay. A library may keep a registry or a flag that must not be reset."""
-        for holder, held in list(self.with_other_tensors()):
+    def restore_tensors(self) -> bool:
+        """True if there was something to put back.
+
+        Other changes stay. A library may keep a registry or a flag that must not be reset.
+        """
+        changed = list(self.with_other_tensors())
+        for holder, held in changed:
             _fill(holder, held)
+        return bool(changed)
+
+    def restore_plain(self, kinds: tuple[type, ...]) -> None:
+        """Put back the entries whose old and new values are both of exactly these types."""
+        for holder, held in self._held:
+            before = {key: value for key, value in held if not isinstance(key, Tensor)}
+            for key, value in holder.items():
+                if type(value) not in kinds or isinstance(key, Tensor):
+                    continue
+                if key not in before:
+                    if not isinstance(holder.table, list | deque):
+                        del holder.table[key]
+                elif type(before[key]) in kinds and before[key] is not value:
+                    holder.table[key] = before[key]
+
+
+def _objects_with_tensors(items: list[tuple[Any, Any]], others: list[tuple[Any, Any]]) -> bool:
+    """True if an object that only `items` has, such as a layer built on first use, has tensors."""
+    shared = {id(value) for _, value in others}
+    objects = [v for _, v in items if id(v) not in shared and not inspect.isroutine(v)]
+    return bool(Reach.of({"": objects}).tensors)
+
+
+def forget_fake_results(function: Any) -> None:
+    """Clear an `lru_cache` that a trace has filled, or real calls would get fake tensors."""
+    # The cache has no public way to list its results.
+    results = [part for part in gc.get_referents(function) if not inspect.isroutine(part)]
+    if any(isinstance(t, FakeTensor) for t in Reach.of({"": results}).tensors.values()):
+        function.cache_clear()
 
 
 @contextmanager

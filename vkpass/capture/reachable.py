@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -15,12 +16,15 @@ import numpy
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
+from torch.optim.lr_scheduler import LRScheduler
 
 from vkpass.compat.tracing import MODULE_INTERNALS, MODULE_TABLES
 from vkpass.ops.origin import is_users_module
 from vkpass.results import Undecidable
 
-_HELD = (Tensor, torch.nn.Module, torch.Generator, torch.optim.Optimizer)
+_HELD = (Tensor, torch.nn.Module, torch.Generator, torch.optim.Optimizer, LRScheduler)
+_NAMESPACES = (types.SimpleNamespace, threading.local, functools.partial)
+MEMOISED: Any = type(functools.cache(len))
 _PLAIN = (int, float, complex, str, torch.SymInt, torch.dtype, numpy.ndarray, numpy.generic)
 _NEVER_ENTERED = (logging.Logger, Graph, torch.fx.Node, bytes, bytearray, set, frozenset)
 _MOST_SURROUNDING_OBJECTS = 5000
@@ -168,6 +172,8 @@ class Reach:
     owned: set[str] = field(default_factory=set)
     """The paths of the tensors that a module holds."""
     holders: list[Holder] = field(default_factory=list)
+    memoised: list[Any] = field(default_factory=list)
+    """The functions in the surroundings that `functools` keeps a cache for."""
     _entered: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
@@ -192,6 +198,9 @@ class Reach:
             return
         if self.scope is Scope.RESULT and not place.in_object and isinstance(value, Iterator):
             raise Undecidable(f"{path} is an iterator, which cannot be compared; return a list")
+        if isinstance(value, MEMOISED) and self.scope is Scope.SURROUNDINGS:
+            self.memoised.append(value)
+            value = value.__wrapped__
         if id(value) in self._entered or self._is_too_far(place):
             return
         holders = self._holders_in(value, path, place)
@@ -263,11 +272,19 @@ class Reach:
         if inspect.ismethod(value) and self.scope is not Scope.WHOLE:
             code = [("", value.__func__)] if self.scope is Scope.SURROUNDINGS else []
             return [(path, value.__self__), *code]
-        if self.scope is Scope.SURROUNDINGS and not isinstance(value, type):
+        if self.scope is Scope.SURROUNDINGS and isinstance(value, types.FunctionType):
+            defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+            own = is_users_module(value.__module__)
+            return [(f"{value.__name__}.defaults", defaults)] if own and defaults else []
+        if self.scope is Scope.SURROUNDINGS and isinstance(value, type):
+            kinds = staticmethod, classmethod
+            methods = (v.__func__ if isinstance(v, kinds) else v for v in vars(value).values())
+            return [(path, method) for method in methods if isinstance(method, MEMOISED)]
+        if self.scope is Scope.SURROUNDINGS:
             classes = [cls for cls in type(value).__mro__ if is_users_module(cls.__module__)]
             entries = (vars(cls).get(name) for cls in classes for name in ("forward", "__call__"))
-            methods = [("", entry) for entry in entries if entry is not None]
-            return [*((cls.__name__, cls) for cls in classes), *methods]
+            code = [("", entry) for entry in entries if entry is not None]
+            return [*((cls.__name__, cls) for cls in classes), *code]
         return []
 
 
@@ -309,6 +326,7 @@ def _tables_of(value: Any, *, whole: bool) -> list[Any]:
 def _surrounding_holders(value: Any, path: str) -> Iterator[Holder]:
     """The user's own variables and attributes. Those of torch and of Python are left alone."""
     if isinstance(value, types.FunctionType) and is_users_module(value.__module__):
+        yield Holder(value.__name__, vars(value), dotted=True)
         value = Variables.of(value)
     if isinstance(value, Variables):
         yield Holder("", value, dotted=True)
@@ -321,7 +339,5 @@ def _surrounding_holders(value: Any, path: str) -> Iterator[Holder]:
             yield Holder(path, _Attributes(value, (n for n in data if n[:2] != "__")), dotted=True)
     elif isinstance(value, ContextVar):
         yield Holder(path, _Attributes(_ContextValue(value), ["value"]), dotted=True)
-    elif isinstance(value, (*_HELD, types.SimpleNamespace, functools.partial)) or is_users_module(
-        type(value).__module__
-    ):
+    elif isinstance(value, (*_HELD, *_NAMESPACES)) or is_users_module(type(value).__module__):
         yield from (Holder(path, table, dotted=True) for table in _tables_of(value, whole=True))

@@ -176,6 +176,8 @@ def _trace(
     with torch.set_grad_enabled(result.backward):
         options = {"dynamic": dynamic, "backward": result.backward}
         trace = trace_aten(result.invocation, tensors, result.footprint, **options)
+    if trace.state:
+        result.footprint.note_traced_state()
     result.example = result.example.with_state(trace.state, runtime.declarations)
     guard = result.inputs_guarded(())
     preparation = resolve_passes(_PREPARATION[stage])

@@ -54,9 +54,16 @@ class Backward:
 
         # The backward pass may run the forward again, so it needs the same stand-ins.
         def forward_and_backward(*args: Any, **kwargs: Any) -> Any:
+            roots = {"args": args, "kwargs": kwargs, "model": invocation.model}
+            before = _histories(roots)
             with torch.enable_grad(), _arrivals_noted(differentiable(leaves.values())) as arrived:
                 result = forward(*args, **kwargs)
             outputs = differentiable(label_outputs(result).values())
+            # A loss may also be made of what the call stored, or wrote in place.
+            for path, (tensor, history) in sorted(_histories(roots).items()):
+                is_new = path not in before or before[path][1] is not history
+                if is_new and not any(tensor is output for output in outputs):
+                    outputs.append(tensor)
             if self.requested and not outputs:
                 raise UsageError("backward=True, but no output of the function has a gradient")
             try:
@@ -83,6 +90,12 @@ class Backward:
             drawn = tangents_for(outputs)
         # A tracer takes a tensor from outside as a constant only through this op.
         return [torch.ops.aten.lift_fresh_copy(tangent) for tangent in drawn]
+
+
+def _histories(roots: dict[str, Any]) -> dict[str, tuple[Tensor, Any]]:
+    """By path, each tensor that autograd has seen being computed, with its `grad_fn`."""
+    tensors = Reach.of(roots).tensors.items()
+    return {path: (tensor, tensor.grad_fn) for path, tensor in tensors if tensor.grad_fn}
 
 
 def _leaves(invocation: Invocation, copies: Sequence[Tensor]) -> dict[str, Tensor]:

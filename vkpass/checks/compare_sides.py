@@ -1,6 +1,7 @@
 """A reference and a candidate as two functions of one list of tensors."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -45,7 +46,8 @@ class Sides:
         first = Invocation(reference, args, kwargs)
         second = Invocation(candidate, args, kwargs, argument_names=first.argument_names)
         given = first.example(declarations, second)
-        twins = _twins(first, second)
+        roots = _counterparts(first, second)
+        twins = _twins(first, second, roots)
         own = [position for position in range(len(second.tensors)) if position not in twins]
         example = given.with_state(
             [(second.names[i], second.tensors[i]) for i in own], declarations
@@ -68,7 +70,7 @@ class Sides:
         shared = {i: example.names[i] for i in range(len(given.values)) if i not in references}
         self.reference = Side(first, range(len(given.values)), shared, option, declarations)
         self.candidate = Side(
-            second, [twins[i] for i in sorted(twins)], shared, option, declarations
+            second, [twins[i] for i in sorted(twins)], shared, option, declarations, roots
         )
 
 
@@ -83,14 +85,44 @@ def _attributes(side: Invocation) -> frozenset[int]:
     return side.weights if hasattr(model, "__code__") else frozenset(range(len(side.tensors)))
 
 
-def _twins(first: Invocation, second: Invocation) -> dict[int, int]:
+def _split(path: str) -> tuple[str, str]:
+    """The variable that a path starts from, and the rest."""
+    root = re.split(r"[.\[ ]", path, maxsplit=1)[0]
+    return root, path[len(root) :]
+
+
+def _renamed(path: str, roots: Mapping[str, str]) -> str:
+    root, rest = _split(path)
+    return roots.get(root, root) + rest
+
+
+def _counterparts(first: Invocation, second: Invocation) -> dict[str, str]:
+    """For each model or optimizer that only the second side names, an equal one of the first."""
+    ours: dict[str, dict[str, Tensor]] = {}
+    theirs: dict[str, dict[str, Tensor]] = {}
+    for side, objects in ((first, ours), (second, theirs)):
+        for path, tensor in side.reach.tensors.items():
+            root, rest = _split(path)
+            if rest.startswith("."):
+                objects.setdefault(root, {})[rest] = tensor
+    roots: dict[str, str] = {}
+    for other, held in theirs.items():
+        for root, own in ours.items():
+            free = not (other in ours or other in roots or root in theirs or root in roots.values())
+            alike = free and own.keys() == held.keys()
+            if alike and all(same_tensor_contents(own[rest], held[rest]) for rest in own):
+                roots[other] = root
+    return roots
+
+
+def _twins(first: Invocation, second: Invocation, roots: Mapping[str, str]) -> dict[int, int]:
     """For each tensor of the second side that has one, its position among the first side's."""
     positions = {id(tensor): position for position, tensor in enumerate(first.tensors)}
     twins = {i: positions[id(t)] for i, t in enumerate(second.tensors) if id(t) in positions}
     free = [i for i in range(len(first.tensors)) if i not in set(twins.values())]
     attributes = _attributes(first), _attributes(second)
     for is_match in (
-        lambda i, j: first.names[i] == second.names[j],
+        lambda i, j: first.names[i] == _renamed(second.names[j], roots),
         lambda i, j: i in attributes[0] and j in attributes[1],
     ):
         for j, tensor in enumerate(second.tensors):
@@ -127,8 +159,12 @@ class Side(Subject):
         shared: Mapping[int, str],
         backward: Backward | None,
         declarations: Declarations,
+        roots: Mapping[str, str] | None = None,
     ) -> None:
-        """`positions` are those of its tensors. `shared` names the ones that both sides have."""
+        """`positions` are those of its tensors. `shared` names the ones that both sides have.
+
+        `roots` gives the reference's names for its variables.
+        """
         super().__init__(declarations)
         self.footprint.surround(invocation.surroundings)
         self._invocation, self._positions, self._backward = invocation, positions, backward
@@ -136,6 +172,12 @@ class Side(Subject):
             GRADIENT + name: GRADIENT + shared[position] if position in shared else None
             for name, position in zip(invocation.names, positions, strict=True)
         }
+        self._labels |= {
+            f"{name}.grad{AFTER_THE_CALL}": f"{shared[position]}.grad{AFTER_THE_CALL}"
+            for name, position in zip(invocation.names, positions, strict=True)
+            if position in shared
+        }
+        self._roots = roots or {}
         self._launches: dict[Any, kernels.KernelCall] = {}
         self.error: Exception | None = None
         """The last one that a call raised."""
@@ -163,7 +205,7 @@ class Side(Subject):
                 results = self._backward.call(invocation, tensors)
             else:
                 results = invocation.call(tensors)
-        results = {self._labels.get(label, label): value for label, value in results.items()}
+        results = {self._label(label): value for label, value in results.items()}
         results.pop(None, None)
         after = self._python_state()
         for path in {**before, **after}:
@@ -175,6 +217,10 @@ class Side(Subject):
                 results.setdefault(path + AFTER_THE_CALL, value)
         self.left_something |= any(value is not None for value in results.values())
         return results  # type: ignore[return-value]
+
+    def _label(self, label: str) -> str | None:
+        is_state = label.endswith(AFTER_THE_CALL)
+        return self._labels.get(label, _renamed(label, self._roots) if is_state else label)
 
     def _python_state(self) -> dict[str, Any]:
         """The numbers, strings, sets and arrays in the arguments, and where tensors stand."""

@@ -105,7 +105,7 @@ def tensor_untouched(tensor: torch.Tensor) -> Iterator[None]:
             yield
     finally:
         with no_dispatch_modes():
-            if _place(tensor) != _place(alias):
+            if place_of(tensor) != place_of(alias):
                 tensor.data = alias
             if was_leaf and not tensor.is_leaf and not tensor._is_view():
                 tensor.detach_().requires_grad_(required)
@@ -113,7 +113,7 @@ def tensor_untouched(tensor: torch.Tensor) -> Iterator[None]:
                 tensor.grad = gradient
 
 
-def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 

@@ -114,6 +114,7 @@ class Subject(ABC):
         self, values: Sequence[Any], conditions: Conditions, observer: Observer | None = None
     ) -> Outcome:
         """One run on copies of `values`. An exception becomes part of the outcome."""
+        is_repeat = False
         while True:
             outcome = Outcome([])
             try:
@@ -122,6 +123,9 @@ class Subject(ABC):
                 with self.footprint.kept():
                     self._give_inputs(outcome, values, conditions)
                     self._attempt(outcome, conditions, observer)
+                    if self.footprint.missed_stores() and not is_repeat and observer is None:
+                        is_repeat = True
+                        continue
             except Demoted:
                 continue
             except Exception as error:
