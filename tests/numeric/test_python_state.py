@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import vkpass
-from tests.numeric.test_state import dropping
+from tests.numeric.test_state import OPS, dropping, fused_store
 
 
 def verify_dropping_clone(model, **options):
@@ -175,3 +175,8 @@ def test_gradients_also_flow_from_what_a_call_leaves_in_its_arguments(leave, slo
 
     args = torch.randn(4, 8, requires_grad=True), {"sum": torch.zeros(4, 8)}
     assert vkpass.compare(reference, candidate, args, hard_inputs=False).verdict == verdict
+
+
+@pytest.mark.parametrize(("operand", "verdict"), [(0, "tested"), (1, "refuted")])
+def test_ops_that_are_declared_stateful_are_judged_by_the_state_that_they_write(operand, verdict):
+    assert fused_store("in_place", operand, stateful=OPS["in_place"]).verdict == verdict

@@ -173,9 +173,10 @@ class Footprint:
             if key not in run.own:
                 entry = self._entry(tensor)
                 entry.runs += key not in run.touched
-                entry.ops.update([op] if op is not None else ())
                 run.touched.add(key)
                 self._save(tensor)
+            if op is not None and key in run.memory:
+                self._entry(tensor).ops.add(op)
         return derived
 
     def draws_from(self, generator: torch.Generator) -> None:
