@@ -39,6 +39,7 @@ EITHER = {
     "a whole sort": (lambda x: x.argsort(), lambda x: 63 - x.flip(1).argsort()),
     "the best of topk": (lambda x: x.topk(1).indices[:, 0], last_argmax),
     "argmax as max": (lambda x: x.argmax(1), lambda x: x.max(1).indices),
+    "argmax of a sigmoid": (lambda x: x.sigmoid().argmax(1), lambda x: x.argmax(1)),
     "argmax of a softmax": (lambda x: x.softmax(1).argmax(1), lambda x: x.argmax(1)),
     "a routing mask": (lambda x: one_hot(x, x.topk(4).indices), lambda x: one_hot(x, last_topk(x))),
     "chosen rows": (

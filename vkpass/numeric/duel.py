@@ -33,7 +33,13 @@ from vkpass.numeric.paired_run import (
     tensor_or_none,
 )
 from vkpass.numeric.quantisation import changed_quantisation
-from vkpass.numeric.ties import ORDERINGS, changed_elements, other_answers
+from vkpass.numeric.ties import (
+    ORDERINGS,
+    UNSPECIFIED,
+    WHEN_SATURATED,
+    changed_elements,
+    other_answers,
+)
 from vkpass.numeric.trials import Trial
 from vkpass.numeric.widening import fp8_kept, is_fp8
 from vkpass.results import Kind, Verdict
@@ -62,7 +68,8 @@ class Duel(PairedRun):
         if fault is None or self.pair.exact or trial.native:
             return fault
         expected, actual = (as_tensor(side[label]) for side in self.seen)
-        others = self._other_answers(REFERENCE, label)
+        ops = WHEN_SATURATED if trial.large else UNSPECIFIED
+        others = self._other_answers(REFERENCE, label, ops)
         if any(same_bits(other, actual) for other in others):
             return None
         for tied in _tie_masks(changed_elements(expected, others), trial):

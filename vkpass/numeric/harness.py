@@ -38,7 +38,7 @@ from vkpass.results import Finding, Kind, OutOfBounds, Undecidable, Verdict, bri
 _NUMERIC = (Kind.VALUE, Kind.PRECISION, Kind.BITS)
 
 ONLY_EMPTY_RESULTS = (
-    "nothing was compared, as every result is an empty tensor: give inputs that have elements"
+    "nothing was compared, as all inputs or all results are empty: give inputs that have elements"
 )
 
 
@@ -329,12 +329,14 @@ def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
 
 def _has_only_empty_results(duel: Duel) -> bool:
     """An input that the run left as it was is no result."""
-    expected = duel.expected
+    expected, given = duel.expected, list(tensors_in(duel.values))
+    if given and not any(t.numel() for t in given):
+        return True  # a sum over no elements is the same whatever is summed
     results = list(tensors_in([expected.outputs, structure.stateful_arguments(expected)]))
-    tensors = [*results, *tensors_in(duel.values)]
+    tensors = [*results, *given]
     if any(t.numel() for t in results) or all(t.numel() for t in tensors):
         return False
-    inputs = zip(tensors_in(duel.values), tensors_in(expected.inputs), strict=False)
+    inputs = zip(given, tensors_in(expected.inputs), strict=False)
     return all(same_bits(before, after) for before, after in inputs)
 
 

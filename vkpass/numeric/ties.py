@@ -33,6 +33,8 @@ _FIRST_WINS = frozenset({aten.argmax, aten.argmin, aten.max, aten.min})
 """torch documents that these return the first of equal values, and models rely on it."""
 UNSPECIFIED = (SELECTIONS - _FIRST_WINS) | _CASTS | {aten.mode}
 """Also a cast of NaN or infinity to an integer, whose result depends on the device."""
+WHEN_SATURATED = UNSPECIFIED | _FIRST_WINS
+"""On large values a function such as sigmoid makes ties, even in float64, by rounding alone."""
 
 _SCALINGS = frozenset(
     {
