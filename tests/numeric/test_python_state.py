@@ -180,3 +180,29 @@ def test_gradients_also_flow_from_what_a_call_leaves_in_its_arguments(leave, slo
 @pytest.mark.parametrize(("operand", "verdict"), [(0, "tested"), (1, "refuted")])
 def test_ops_that_are_declared_stateful_are_judged_by_the_state_that_they_write(operand, verdict):
     assert fused_store("in_place", operand, stateful=OPS["in_place"]).verdict == verdict
+
+
+def test_an_assignment_to_data_is_compared_and_undone():
+    averages = [torch.ones(8, requires_grad=True)]
+
+    def assigning(scale):
+        def assign(x):
+            averages[0].requires_grad_(False).data = x[0] * scale
+            return x + 1
+
+        return assign
+
+    assert compare(assigning(2), assigning(2)).ok
+    assert compare(assigning(2), assigning(3)).verdict == "refuted"
+    assert averages[0].requires_grad and torch.equal(averages[0], torch.ones(8))
+
+
+@pytest.mark.parametrize(("word", "is_sound"), [("clone", True), ("detach", False)])
+def test_gradients_also_flow_from_an_input_that_a_graph_writes(word, is_sound):
+    def model(x, total):
+        total.add_(x.detach() * x.clone())
+        return x + 1
+
+    args = torch.randn(4, 8, requires_grad=True), torch.zeros(4, 8)
+    report = vkpass.verify(model, args, [dropping(word)], stage="pre_grad", shrink=False)
+    assert report.ok == is_sound

@@ -75,6 +75,11 @@ class _Run:
     """Each saved tensor, with its name and its place in memory."""
     arrays: dict[int, tuple[str, numpy.ndarray, numpy.ndarray]] = field(default_factory=dict)
     """Each saved NumPy array, with its path and a copy."""
+    named: dict[int, tuple[str, Tensor, Tensor, bool]] = field(default_factory=dict)
+    """Each tensor that the code can name, with its path, its `.data` and `requires_grad`.
+
+    No op shows an assignment to either of those.
+    """
     ended: list[Contents] = field(default_factory=list)
     """The contents whose tensors have been put back, the latest to be saved first."""
     took_tensors_out: bool = False
@@ -130,6 +135,11 @@ class Footprint:
     def _end(self, run: _Run, contents: Contents) -> None:
         self._restore_tensors(contents)
         wrote = self._restore_memory()
+        for _, tensor, data, required in run.named.values():
+            if storage_id(tensor) != storage_id(data):
+                tensor.data = data
+            if tensor.is_leaf and tensor.requires_grad != required:
+                tensor.requires_grad = required
         for _, array, old in reversed(run.arrays.values()):
             if _has_changed(array, old):
                 numpy.copyto(array, old)
@@ -214,6 +224,9 @@ class Footprint:
                         for name, tensor in new.items()
                         if is_plain(tensor) and (replaces or self._run.own.get(storage_id(tensor)))
                     }
+        for path, tensor, data, _ in self._run.named.values():
+            if storage_id(tensor) != storage_id(data):
+                found[path] = tensor
         lasting = [flat for key, (flat, _) in self._run.memory.items() if key in self._run.own]
         for path, array, old in self._run.arrays.values():
             if _has_changed(array, old) and not _lies_in(array, lasting):
@@ -315,6 +328,9 @@ class Footprint:
         for path, value in reach.values.items():
             if isinstance(value, GENERATORS):
                 undo_later(saved(value))
+            if _is_real(value) and value.is_leaf and storage_id(value) not in run.own:
+                with no_dispatch_modes():
+                    run.named.setdefault(id(value), (path, value, value.data, value.requires_grad))
             is_new = _is_own_array(value) and id(value) not in run.arrays
             if is_new and not _lies_in(value, [flat for flat, _ in run.memory.values()]):
                 run.arrays[id(value)] = path, value, value.copy()

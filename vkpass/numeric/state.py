@@ -62,8 +62,10 @@ def with_state(
         known, found = found, _outside(sides, settings)
         if _storages(found) <= _storages(known):
             break
-    evidence.stateful |= {op for each in known if each.written for op in each.ops}
-    evidence.findings += _uncompared_state(sides, known)
+    # The runs have shown which ops use the state that was compared.
+    compared = [each for each in found if _storages([each]) <= _storages(known)]
+    evidence.stateful |= {op for each in (*known, *compared) if each.written for op in each.ops}
+    evidence.findings += _uncompared_state(sides, [*known, *compared])
     if kept := [extended.names[i] for i in sorted(extended.pinned - example.pinned)]:
         evidence.notes.append(f"this state kept its values in every trial: {', '.join(kept[:6])}")
     for finding in (*evidence.findings, *evidence.inherited):

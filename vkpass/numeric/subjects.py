@@ -216,12 +216,18 @@ class GraphSubject(Subject):
         interpreter = Interpreter(machine, observer)
 
         def call() -> dict[str, Any]:
+            histories = [getattr(value, "grad_fn", None) for value in inputs]
             results = label_outputs(interpreter.run(self.module, inputs))
             interpreter.note_constants(self.module)
             if self.differentiate:
                 names = [node.name for node in self.module.graph.find_nodes(op="placeholder")]
+                written = {
+                    name: value
+                    for name, value, old in zip(names, inputs, histories, strict=True)
+                    if getattr(value, "grad_fn", None) is not old
+                }
                 with machine, torch.autograd.set_multithreading_enabled(False):
-                    results.update(gradients(results, inputs, names))
+                    results.update(gradients(results | written, inputs, names))
             return results
 
         with torch.set_grad_enabled(self.differentiate), _autocast_kept():
