@@ -11,9 +11,13 @@ MOST_GROWTH = 4
 """A changed tensor may have `MOST_ELEMENTS`, or this many times those of the user's."""
 
 
+class TooLarge(ValueError):
+    """A change would make a tensor far larger than the user's."""
+
+
 def _check_growth(tensor: Tensor, shape: Sequence[int]) -> None:
     if math.prod(shape) > max(MOST_ELEMENTS, MOST_GROWTH * tensor.numel()):
-        raise ValueError(f"a tensor of shape {list(shape)} is too large to try")
+        raise TooLarge(f"a tensor of shape {list(shape)} is too large to try")
 
 
 def dressed(data: Tensor, like: Tensor) -> Tensor:

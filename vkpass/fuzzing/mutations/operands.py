@@ -1,6 +1,7 @@
 """Changes to the dtypes, sizes and layouts of tensors."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, zip_longest
@@ -10,7 +11,7 @@ import torch
 from vkpass.fuzzing.drafts import Draft, Operand, Site, changed, resized, scaled_sizes, sizes_in
 from vkpass.fuzzing.program import Call, Program, Ref
 from vkpass.fuzzing.slots import slots, with_argument
-from vkpass.fuzzing.tensors import LAYOUTS, LEAST_RANKS, cast, packed, refitted
+from vkpass.fuzzing.tensors import LAYOUTS, LEAST_RANKS, TooLarge, cast, packed, refitted
 
 _OTHER_DTYPES = {
     torch.float32: (torch.float16, torch.float64, torch.int64, torch.bfloat16, torch.bool),
@@ -106,9 +107,10 @@ def other_sizes(program: Program) -> Iterator[Program]:
             old * 2,
         ):
             change = f"size {old} is {new}"
-            yield resized(program, {old: new}, change, only_shapes=True)
-            yield resized(program, {old: new}, change)
-            yield resized(program, scaled_sizes(program, old, new), change)
+            with suppress(TooLarge):  # the next size may be smaller
+                yield resized(program, {old: new}, change, only_shapes=True)
+                yield resized(program, {old: new}, change)
+                yield resized(program, scaled_sizes(program, old, new), change)
 
     return _in_turn(map(replacing, sizes))
 
