@@ -114,7 +114,7 @@ class Footprint:
     def name(self, tensor: Tensor) -> str | None:
         """What the user's code calls a tensor, if a run has touched its storage."""
         entry = self.storages.get(tensor.untyped_storage()) if _is_real(tensor) else None
-        return entry and (_path_to(tensor, self._surroundings) or entry.name)
+        return None if entry is None else _path_to(tensor, self._surroundings) or entry.name
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -212,7 +212,7 @@ class Footprint:
         A new entry that depends on no input is only a cached table, and is left out.
         """
         assert self._run is not None
-        found = {}
+        found: dict[str, Tensor] = {}
         for contents in self._run.contents:
             for holder, held in contents.with_other_tensors():
                 self.stores_tensors, before = True, dict(held)
@@ -340,7 +340,7 @@ class Footprint:
         for frame in _users_frames(run.root):
             if frame.f_code not in self._scanned:
                 self._scanned.add(frame.f_code)
-                roots = {"": Variables.of_frame(frame)}
+                roots: dict[str, Any] = {"": Variables.of_frame(frame)}
                 if "self" in frame.f_locals:
                     roots[type(frame.f_locals["self"]).__name__] = type(frame.f_locals["self"])
                 reach = Reach.of(roots, Scope.SURROUNDINGS)

@@ -26,7 +26,10 @@ _MUTABLE: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
         lambda rng: rng.bit_generator.state,
         lambda rng, old: setattr(rng.bit_generator, "state", old),
     ),
-    numpy.ndarray: (copy.copy, lambda now, old: now.flags.writeable and numpy.copyto(now, old)),
+    numpy.ndarray: (
+        copy.copy,
+        lambda now, old: numpy.copyto(now, old) if now.flags.writeable else None,
+    ),
     bytearray: (bytes, lambda now, old: now.__setitem__(slice(None), old)),
     set: (set, lambda now, old: (now.clear(), now.update(old))),
 }

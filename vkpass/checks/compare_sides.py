@@ -205,8 +205,7 @@ class Side(Subject):
                 results = self._backward.call(invocation, tensors)
             else:
                 results = invocation.call(tensors)
-        results = {self._label(label): value for label, value in results.items()}
-        results.pop(None, None)
+        results = {new: value for old, value in results.items() if (new := self._label(old))}
         after = self._python_state()
         for path in {**before, **after}:
             if path not in after:
@@ -216,7 +215,7 @@ class Side(Subject):
                 value = label_outputs(value).get("output", value)
                 results.setdefault(path + AFTER_THE_CALL, value)
         self.left_something |= any(value is not None for value in results.values())
-        return results  # type: ignore[return-value]
+        return results
 
     def _label(self, label: str) -> str | None:
         is_state = label.endswith(AFTER_THE_CALL)
