@@ -19,6 +19,7 @@ DECIDED_BY_A_GUARD = {
     "an end that fits": (lambda x: x[:16], lambda x: x.as_strided((16, 6), (6, 1)), 32, 8),
     "a step": (lambda x: x[::16], lambda x: x[:1], 8, 32),
     "a split": (lambda x: x.split(16)[0], lambda x: x, 8, 32),
+    "the last piece": (lambda x: x.split(16)[1], lambda x: x[16:], 18, 40),
 }
 
 
@@ -95,3 +96,13 @@ def test_a_region_goes_beyond_a_guard_too():
     x = matrix(8).to("meta")
     assert not verified(lambda x: x.sin() * 4 / 2).ok
     verified(lambda x: x[:16].sin() * 4 / 2).assert_ok()
+
+
+def test_the_guard_of_a_split_hides_no_window():
+    def model(x):
+        return x.split(4)[0] * 2, x[:4096].clone() * 2
+
+    before = traced(model, matrix(8), dynamic=True)
+    assert prove(before, edited(before, bypassing(aten.clone.default))).proved
+    passes = [bypassing(aten.slice.Tensor)]
+    assert vkpass.verify(model, (matrix(8),), passes, dynamic=True).verdict == "unknown"

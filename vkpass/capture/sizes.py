@@ -75,9 +75,13 @@ class DynamicSizes:
         return [
             guard
             for guard in self.guards
-            if isinstance(guard, _INEQUALITIES) or _counts_one_piece(guard)
+            if isinstance(guard, _INEQUALITIES) or _pieces(guard) == 1
             if bound in map(abs, guard.atoms(sympy.Integer))
         ]
+
+    def piece_counts(self) -> list[Any]:
+        """The guards that tracing may have added for the number of pieces of a split."""
+        return [guard for guard in self.guards if _pieces(guard) >= 1]
 
     def without(self, guards: Sequence[Any]) -> "DynamicSizes":
         """Drop some guards, and the ranges that they may have narrowed."""
@@ -147,8 +151,9 @@ def holds(condition: Any, values: Assignment) -> bool:
         return False
 
 
-def _counts_one_piece(guard: Any) -> bool:
-    return isinstance(guard, sympy.Eq) and guard.rhs == 1 and not guard.lhs.is_Symbol
+def _pieces(guard: Any) -> int:
+    counts = isinstance(guard, sympy.Eq) and guard.rhs.is_Integer and not guard.lhs.is_Symbol
+    return int(guard.rhs) if counts else 0
 
 
 def _sizes_in(value: Any) -> list[torch.SymInt]:

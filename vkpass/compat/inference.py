@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -84,6 +85,17 @@ class PrivateShapes:
         guards = dict.fromkeys(g.expr.xreplace(self.env.replacements) for g in self.env.guards)
         symbols = {guard: getattr(guard, "free_symbols", None) for guard in guards}
         return [guard for guard, free in symbols.items() if free and free <= self.hints.keys()]
+
+    def case(self, symbols: Any) -> list[Any]:
+        """The guards, and an equation for each of `symbols` that they have pinned."""
+        return [*self.guards(), *self.pins(symbols)]
+
+    def pins(self, symbols: Any) -> list[Any]:
+        return [sympy.Eq(s, value) for s, value in self.env.replacements.items() if s in symbols]
+
+    def pin(self, equation: Any) -> None:
+        self.env.evaluate_expr(equation)
+        self.pinned = dict(self.env.replacements)
 
     def scalar(self, expression: Any, kind: type = int) -> Any:
         """The SymInt, SymFloat or SymBool for a sympy expression."""

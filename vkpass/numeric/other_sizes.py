@@ -90,7 +90,8 @@ class SizeChooser:
             is_changed = ((bound, extent) in old) != ((bound, extent) in new)
             if not is_changed and (bound > _LARGEST_SHARED or shared >= _MOST_SHARED):
                 continue
-            wanted = list(self._across(bound, extent, cuts))
+            counts = self._sizes.piece_counts() if is_changed and bound > extent else []
+            wanted = list(self._across(bound, extent, [*cuts, *counts]))
             chosen = [(s, v) for s, v in wanted if v[s] <= _LARGEST_CHANGED and self._runs(v)]
             shared += bool(chosen) and not is_changed
             yield from chosen

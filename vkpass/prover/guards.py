@@ -5,10 +5,15 @@ traced graph is right for any number of rows, and some runtimes drop their guard
 made again wherever a guard fails and the original graph still runs.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
+import torch
+from torch.fx import Graph
+
+from vkpass.compat.core import pytree
 
 Hints = Mapping[Any, Any]
 """A sympy integer for each symbol."""
@@ -16,6 +21,12 @@ Hints = Mapping[Any, Any]
 _SMALLEST = 2  # torch traces sizes 0 and 1 apart, and no graph with a symbol is meant for them
 _DOUBLINGS = 24
 _NO_BOUND = 2**31 - 2  # code writes the largest int32 or int64 for a slice with an open end
+_CUTS: dict[Any, int] = {
+    torch.ops.aten.slice: 2,
+    torch.ops.aten.slice_copy: 2,
+    torch.ops.aten.slice_scatter: 3,
+}
+"""The position of the first bound among the arguments."""
 
 
 def holds(condition: Any, hints: Hints) -> bool:
@@ -42,8 +53,29 @@ def sizes_that_break(
         ]
         breaking = [sizes for sizes in nearby if not holds(guard, sizes)]
         breaking = [sizes for sizes in breaking if all(holds(g, sizes) for g in kept)]
-        if breaking:
-            yield min(breaking, key=lambda sizes: sum(not holds(g, sizes) for g in guards))
+        # A split has fewer pieces on one side of its guard, and more on the other.
+        for grows in (True, False):
+            if side := [s for s in breaking if any(s[k] > hints[k] for k in hints) == grows]:
+                yield min(side, key=lambda sizes: sum(not holds(g, sizes) for g in guards))
+
+
+def changed_bounds(before: Graph, after: Graph) -> set[int]:
+    """The constant bounds of slices that one graph has more often than the other.
+
+    The guard of a split pins its size so closely that a slice adds no guard of its own.
+    """
+    old, new = _bounds(before), _bounds(after)
+    return {bound for bound in old | new if old[bound] != new[bound]}
+
+
+def _bounds(graph: Graph) -> Counter[int]:
+    found: list[Any] = []
+    for node in graph.nodes:
+        arguments = pytree.tree_leaves((node.args, node.kwargs))
+        if first := _CUTS.get(getattr(node.target, "overloadpacket", None)):
+            found += [*node.args[first:], *node.kwargs.values()]
+        found += [n for a in arguments if isinstance(a, slice) for n in (a.start, a.stop, a.step)]
+    return Counter(abs(n) for n in found if type(n) is int and _SMALLEST <= abs(n) < _NO_BOUND)
 
 
 def _candidates(guard: Any, size: int) -> list[int]:

@@ -15,7 +15,7 @@ from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_operator
 from vkpass.prover.boundary import Constants, Inputs, symbolic_scalars, traced_inputs
 from vkpass.prover.dispatch import dispatch
-from vkpass.prover.guards import Hints, holds, sizes_that_break
+from vkpass.prover.guards import Hints, changed_bounds, holds, sizes_that_break
 from vkpass.prover.inference import Inference
 from vkpass.prover.machine import Machine, Session
 from vkpass.prover.memory import Memory
@@ -27,7 +27,7 @@ from vkpass.results import brief
 
 _NO_DECLARATIONS = Declarations()
 _MOST_LISTED = 12
-_MOST_OTHER_SIZES = 12  # a `split` into pieces of one size has a case for each number of pieces
+_MOST_OTHER_SIZES = 3  # a `split` into pieces of one size has a case for each number of pieces
 _MOST_CASES = 64
 
 
@@ -106,21 +106,32 @@ def _confirm_beyond_guards(
     symbols = {s for scalar in first.symbols for s in expression_of(scalar).free_symbols}
     symbols = {s for s in symbols if s.is_integer and s in first.sizes.shapes.hints}
     split = first.session.split_symbols
-    pending, covered = [first.sizes.shapes], [first.sizes.shapes.guards()]
+    pending, covered = [first.sizes.shapes], [first.sizes.shapes.case(symbols)]
     for shapes in pending:
-        for hints in sizes_that_break(shapes.guards(), shapes.hints, symbols, split):
+        for hints in sizes_that_break(shapes.case(symbols), shapes.hints, symbols, split):
             if any(all(holds(guard, hints) for guard in guards) for guards in covered):
                 continue
             counts_pieces = any(hints[s] != shapes.hints[s] for s in symbols.intersection(split))
             if counts_pieces and shapes is not pending[0] and len(covered) > _MOST_OTHER_SIZES:
+                if changed := changed_bounds(_graph_of(first.before), _graph_of(after)):
+                    raise Refusal(f"a bound at {max(changed)} has changed, in a graph that splits")
                 continue
             if len(covered) > _MOST_CASES:
                 raise Refusal(f"the guards divide the sizes into more than {_MOST_CASES} cases")
             attempt = begin(hints=hints)
             sizes = _listed({f"{symbol} = {hints[symbol]}" for symbol in symbols})
-            if attempt.confirm(after, f"with {sizes}, where a guard of the trace fails"):
+            case = f"with {sizes}, where a guard of the trace fails"
+            try:
+                runs = attempt.confirm(after, case)
+            except Refusal:
+                # A size that an op pins half-way leaves the earlier layouts out of date.
+                if not (pins := attempt.sizes.shapes.pins(symbols)):
+                    raise
+                attempt = begin(hints=hints, pins=pins)
+                runs = attempt.confirm(after, case)
+            if runs:
                 pending.append(attempt.sizes.shapes)
-            covered.append(attempt.sizes.shapes.guards())
+            covered.append(attempt.sizes.shapes.case(symbols))
 
 
 class _Attempt:
@@ -133,6 +144,7 @@ class _Attempt:
         exact: bool,
         hints: Hints | None = None,
         kernel_strides: bool = False,
+        pins: Sequence[Any] = (),
     ) -> None:
         self.before, self.donated = before, donated
         self.placeholders = _graph_of(before).find_nodes(op="placeholder")
@@ -140,6 +152,8 @@ class _Attempt:
         self.traced = traced_inputs(self.placeholders, examples)
         self.symbols = symbolic_scalars(self.traced)
         self.sizes = sizes = Sizes(next(iter(self.symbols), None), hints)
+        for equation in pins:
+            sizes.shapes.pin(equation)
         self.session = Session(
             Memory(sizes), Inference(sizes), declarations, exact, dispatch, (opaque_region,)
         )
