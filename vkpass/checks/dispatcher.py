@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from vkpass.checks.dispatcher_entry import Function, entry
 from vkpass.checks.dispatcher_trial import Call, Trial
 from vkpass.results import UsageError
+
+Function = Callable[..., Any]
 
 
 class FallbackWarning(RuntimeWarning):
@@ -66,7 +67,12 @@ def checked_dispatch(
         return call.result
 
     chosen: list[Function] = [unchecked]  # what takes the eligible calls
-    dispatch = functools.update_wrapper(entry(stock, fast, eligible, chosen), stock, updated=())
+
+    @functools.wraps(stock, updated=())
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        target = chosen[0] if not eligible or eligible(*args, **kwargs) else stock
+        return target(*args, **kwargs)
+
     vars(dispatch)["state"] = "unchecked"
     return dispatch
 

@@ -23,9 +23,7 @@ def compare_with_model(
     if any(_uses_inductor_random(graph.history.untouched) for graph in capture.graphs):
         ignore.add(Kind.RANDOM_STREAM)
     # Decompositions round differently, so `exact` cannot hold against the model.
-    settings = replace(
-        settings, exact=False, ignore=ignore, trials=[GIVEN], draws=None, may_be_empty=True
-    )
+    settings = replace(settings, exact=False, ignore=ignore, trials=[GIVEN], may_be_empty=True)
     model = CallSubject(capture.call_model, settings.declarations)
     model.footprint = capture.footprint
 

@@ -3,17 +3,15 @@
 import ast
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from vkpass.compat import inductor, optional, patched, private
-from vkpass.compat.abridged import aot_abridged
+from vkpass.compat import inductor, private
 from vkpass.compat.case_settings import current_settings
 from vkpass.compat.core import schema_of
-from vkpass.compat.replay import Traces
 
 
 @contextmanager
@@ -22,19 +20,14 @@ def compile_without_dynamo(
     _model: Any,
     *,
     backend: Callable[..., Any],
-    traces: Traces | None,
     **_: Any,
 ) -> Iterator[Callable[..., Any]]:
-    """Like `inductor.private_compile`, for a model whose Dynamo graph would be `module`.
-
-    With `traces`, AOTAutograd is the abridged one.
-    """
+    """Like `inductor.private_compile`, for a model whose Dynamo graph would be `module`."""
     compiled: list[Callable[..., Any]] = []
-    aot = nullcontext() if traces is None else aot_abridged(traces)
 
     def call(*inputs: torch.Tensor) -> Any:
         if not compiled:
-            with torch.fx.traceback.preserve_node_meta(), aot:
+            with torch.fx.traceback.preserve_node_meta():
                 compiled.append(backend(module, list(inputs)))
         return compiled[0](*inputs)
 
@@ -42,10 +35,6 @@ def compile_without_dynamo(
     with ExitStack() as stack:
         stack.enter_context(inductor.config.patch(inductor._INDUCTOR_SETTINGS))
         stack.enter_context(autograd_config.patch(inductor._AUTOGRAD_SETTINGS))
-        tracker = optional("torch._decomp.decompositions_for_rng:PhiloxStateTracker")
-        if tracker and not autograd_config.functionalize_rng_ops:
-            # Unused without that setting, and a tenth of the cost of a small program.
-            stack.enter_context(patched(tracker, "reset", staticmethod(lambda: None)))
         yield call
 
 

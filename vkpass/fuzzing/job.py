@@ -2,16 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from vkpass.capture.calling import NamedPass, OnModule
 from vkpass.compat.fuzzing import namespace_of, operators_in
-from vkpass.compat.replay import Traces
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.slots import declared_slots, operator_of
-from vkpass.numeric.draw_cache import DrawCache
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import BUILT_IN_NAMESPACES, is_collective, is_custom
 
@@ -29,8 +27,6 @@ class Job:
     seed: int
     declarations: Declarations
     # Work that one program saves for the next. Each worker fills its own.
-    draws: DrawCache = field(default_factory=DrawCache, compare=False, repr=False)
-    traces: Traces = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def name(self) -> str:

@@ -3,13 +3,12 @@
 import math
 import operator
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 
 from vkpass.capture.calling import resolve_passes
 from vkpass.capture.tensors import by_storage, same_bits
@@ -47,8 +46,6 @@ class Method:
     """Without them, a harmless pass is judged, which shows what the program itself causes."""
     proofs: bool = True
     """Try the prover, which can spare trials."""
-    abridged: bool = False
-    """Try the abridged AOTAutograd first. Only a clean result of it stands."""
     most_elements: float = math.inf
     """A program with a larger tensor is not valid."""
 
@@ -67,10 +64,6 @@ class Probe:
     faults: list[Fault] = field(default_factory=list)
     reached: set[Any] = field(default_factory=set)
     """The lines of the passes, and the ops that they added and removed."""
-    abridged: bool = False
-    """The abridged AOTAutograd gave this result."""
-    graphs: int = 0
-    """A hash of the graphs before and after each pass."""
     seconds: float = 0.0
 
 
@@ -101,12 +94,7 @@ def probe(job: Job, program: Program, method: Method) -> Probe:
             raise Invalid("no call that reads an input is left")
     except Invalid as error:
         return Probe(why_invalid=str(error))
-    if method.abridged and _can_skip_dynamo(job, program):
-        with suppress(Exception):
-            result = _probe(job, program, method)
-            if result.program and not (result.faults or result.undecided):
-                return replace(result, abridged=True)
-    return _probe(job, program, replace(method, abridged=False))
+    return _probe(job, program, method)
 
 
 def _probe(job: Job, program: Program, method: Method) -> Probe:
@@ -127,7 +115,6 @@ def _probe(job: Job, program: Program, method: Method) -> Probe:
     if not method.with_passes:
         return Probe(program, undecided=why)
     result = Probe(faults=list(faults_of(report)), reached=set(lines), undecided=why)
-    result.graphs = hash(tuple(_outline(m) for s in report.steps for m in (s.before, s.after) if m))
     touched = set()
     for step in report.steps:
         result.proved |= step.verdict == Verdict.PROVED
@@ -155,17 +142,16 @@ def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Re
     declarations: Declarations = replace(job.declarations, **inputs)
     tracing = {name: options[name] for name in ("stage", "dynamic", "backward")}
     if _can_skip_dynamo(job, program):
-        traces = job.traces if method.abridged else None
-        tracing["frontend"] = partial(compile_without_dynamo, module_of(program), traces=traces)
+        tracing["frontend"] = partial(compile_without_dynamo, module_of(program))
     report, function = Report("fuzz"), function_of(program)
     with captured(
         function, program.tensors, passes, declarations=declarations, **tracing
     ) as graphs:
         for edit in (edit for graph in graphs.graphs for edit in graph.history.edits):
             edit.matchers = []  # explaining why a pattern did not match costs more than the rest
-        settings = Settings(job.exact, job.seed, declarations, method.trials, draws=job.draws)
+        settings = Settings(job.exact, job.seed, declarations, method.trials)
         # With nothing but the one graph between a caller and a pass, its steps have said it all.
-        bare = not job.backward and (method.abridged or job.stage in ("aten", "functional"))
+        bare = not job.backward and job.stage in ("aten", "functional")
         judge_capture(report, graphs, settings, job.stage, proofs=method.proofs, final=not bare)
     return report
 
@@ -177,10 +163,6 @@ def _can_skip_dynamo(job: Job, program: Program) -> bool:
     tensors = all(isinstance(program.values[name], Tensor) for name in program.outputs)
     static_inference = not (program.dynamic or job.backward)
     return job.stage == "post_grad" and static_inference and plain and apart and tensors
-
-
-def _outline(module: GraphModule) -> tuple[str, ...]:
-    return tuple(f"{node.target} {node.args} {node.kwargs}" for node in module.graph.nodes)
 
 
 def _touched_calls(step: Step) -> set[int]:

@@ -70,7 +70,7 @@ class Search:
     def __init__(self, job: Job, lab: Laboratory, budget: Budget, results: Results) -> None:
         self._job, self._lab, self._budget, self._results = job, lab, budget, results
         self._confirmations: Counter[Fault] = Counter()
-        self._abridged, self._proofs = True, False
+        self._proofs = False
         self._most_elements = math.inf
 
     def run(self, programs: Sequence[Program]) -> None:
@@ -120,13 +120,10 @@ class Search:
             if len(program.calls) > origins.SMALL:
                 waiting += origins.neighbourhoods(program)
                 continue
-            # A second run takes the other branch of any cache in a pass. It also shows whether
-            # the abridged AOTAutograd will do for these passes, settings and version of torch.
-            method = Method((GIVEN,), abridged=self._abridged)
-            again = self._lab.probe(program, method, self._budget.deadline)
+            # A second run takes the other branch of any cache in a pass.
+            again = self._lab.probe(program, Method((GIVEN,)), self._budget.deadline)
             again = again if isinstance(again, Probe) else Probe()
             result.reached |= again.reached
-            self._abridged = again.abridged and again.graphs == result.graphs
             # A proof only saves trials, and one that fails here will mostly fail nearby too.
             self._proofs |= result.proved
             yield program, result
@@ -138,7 +135,7 @@ class Search:
             always = (*FEW_TRIALS, *AIMED_TRIALS)
             others = [name for name in ALL_TRIALS if name not in always]
             trials = (*always, *(others[(2 * number + i) % len(others)] for i in (0, 1)))
-        method = Method(trials, proofs=self._proofs, abridged=self._abridged)
+        method = Method(trials, proofs=self._proofs)
         return program, replace(method, most_elements=self._most_elements)
 
     def _is_over(self) -> bool:
@@ -187,7 +184,7 @@ class Search:
         """If a program got no verdict, a harmless pass shows whether the user's are the cause."""
         if isinstance(outcome, Probe) and not outcome.undecided:
             return outcome
-        harmless = replace(method, with_passes=False, proofs=False, abridged=False)
+        harmless = replace(method, with_passes=False, proofs=False)
         control = self._lab.probe(program, harmless, self._budget.deadline + GRACE)
         if isinstance(control, Failure):
             kind = Kind.NOT_CHECKED if control.kind == Kind.HANG else control.kind

@@ -16,7 +16,6 @@ from vkpass.numeric import structure
 from vkpass.numeric.attribution import attribute
 from vkpass.numeric.conditions import POISONS, Conditions, Outcome
 from vkpass.numeric.counterexample import counterexample, locate
-from vkpass.numeric.draw_cache import DrawCache
 from vkpass.numeric.drawing import is_float
 from vkpass.numeric.duel import Duel
 from vkpass.numeric.indices import IntegerRoles
@@ -56,7 +55,6 @@ class Settings:
     """Outputs that only a backward graph reads, so that their aliasing does not count."""
     new_guards: Sequence[Any] = ()
     """Guards that the candidate added. Sizes that break them are tried first."""
-    draws: DrawCache | None = None
     may_be_empty: bool = False
     """Empty results are accepted, because the caller compares values elsewhere."""
 
@@ -124,7 +122,7 @@ class _Examination:
 
     def _run_trials(self) -> None:
         pair, settings = self.pair, self.settings
-        known = self._roles, self._landmarks, settings.new_guards, settings.draws
+        known = self._roles, self._landmarks, settings.new_guards
         sides = pair.reference, pair.candidate
         wanted = trials(pair.example, settings.trials, settings.seed, *known, sides)
         for number, trial in enumerate(wanted):

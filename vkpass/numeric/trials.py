@@ -10,7 +10,6 @@ import torch
 from vkpass.capture.example import Example
 from vkpass.capture.sizes import Assignment, holds
 from vkpass.numeric.aiming import Aim, aims
-from vkpass.numeric.draw_cache import DrawCache, keep_nothing
 from vkpass.numeric.drawing import Drawer, activations, is_float, resized
 from vkpass.numeric.indices import IntegerRoles, is_integer
 from vkpass.numeric.landmarks import Landmarks
@@ -56,12 +55,10 @@ def trials(
     roles: IntegerRoles,
     landmarks: Landmarks,
     new_guards: Sequence[Any] = (),
-    cache: DrawCache | None = None,
     subjects: Sequence[Subject] = (),
 ) -> Iterator[Trial]:
     """`roles` and `landmarks` are read only after the given inputs have run."""
     first = Drawer(example, seed)
-    kept = cache.keeper(example, seed, roles) if cache else keep_nothing
 
     def drawer(name: str, number: int) -> Drawer:
         return first.reseeded(hash((seed, number, *name.encode())) % 2**63)
@@ -77,8 +74,7 @@ def trials(
             source = drawer(name, number)
             return source.by_recipe(recipe, roles=roles, special=special, factors=factors)
 
-        draw_or_reuse = draw if special else kept(name, draw)
-        return Trial(name, draw_or_reuse, large=recipe.large, extreme=recipe.extreme, **flags)
+        return Trial(name, draw, large=recipe.large, extreme=recipe.extreme, **flags)
 
     def aimed(aim: Aim) -> Trial:
         def draw(number: int) -> Sequence[Any]:
@@ -98,7 +94,7 @@ def trials(
             values = source.by_recipe(OTHER_MASKS, roles=roles)
             return source.edited(values, {position: lambda old, _: old * torch.nan})
 
-        return Trial(name, kept(name, draw), finite=False)
+        return Trial(name, draw, finite=False)
 
     def at_sizes(name: str, assignment: Assignment) -> Trial:
         def draw(number: int) -> Sequence[Any]:
