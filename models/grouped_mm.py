@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from vkpass.compat.grouped_mm import grouped_mm
+from vkpass.compat.operators import grouped_mm
 
 # On a GPU, the backward pass needs each group to be a multiple of 16 bytes.
 TOKENS_PER_EXPERT = (16, 48, 32, 32)

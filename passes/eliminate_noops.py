@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from vkpass.compat.rewriting import TO_COPY
+from vkpass.compat.operators import TO_COPY
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.base import Pass
 from vkpass.passes.support.builder import Builder

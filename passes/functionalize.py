@@ -16,7 +16,8 @@ from vkpass.compat.core import (
     TRITON_FUNCTIONAL,
     schema_of,
 )
-from vkpass.compat.rewriting import can_auto_functionalize, prefers_v2
+from vkpass.compat.inductor import prefers_v2
+from vkpass.compat.operators import can_auto_functionalize
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.base import Pass

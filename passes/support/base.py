@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
-from vkpass.compat import rewriting
+from vkpass.compat import fakes, inductor, operators, patterns, shapes
 
 
 @dataclass(frozen=True)
-class Pass(rewriting.CustomGraphPass):
+class Pass(inductor.CustomGraphPass):
     """A pass that edits a `Graph` in place. Its fields are its options."""
 
     def uuid(self) -> str | None:
@@ -27,6 +27,7 @@ class Pass(rewriting.CustomGraphPass):
 def _source_digest(own_file: str) -> str:
     shipped = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256()
-    for path in (*shipped, Path(rewriting.__file__), Path(own_file)):
+    compat = (Path(str(m.__file__)) for m in (fakes, inductor, operators, patterns, shapes))
+    for path in (*shipped, *compat, Path(own_file)):
         digest.update(path.read_bytes())
     return digest.hexdigest()

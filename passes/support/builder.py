@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from vkpass.compat.core import FakeTensor, FakeTensorMode, OpOverload, pytree, schema_of
-from vkpass.compat.rewriting import EAGER_ARGUMENTS_KEY, inferring, size_expression
+from vkpass.compat.fakes import inferring
+from vkpass.compat.inductor import EAGER_ARGUMENTS_KEY
+from vkpass.compat.shapes import size_expression
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.passes.support import layouts
 from vkpass.passes.support.effects import (

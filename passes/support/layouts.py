@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as surely
 
-from vkpass.compat.rewriting import size_hint
+from vkpass.compat.shapes import size_hint
 
 Size = Any
 """An int or a `SymInt`."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from vkpass.compat.core import AUTO_FUNCTIONALIZED, schema_of
-from vkpass.compat.rewriting import call_pattern, pattern_matcher
+from vkpass.compat.patterns import call_pattern, pattern_matcher
 from vkpass.models import ops
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.builder import Builder

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from vkpass.compat.core import OpOverload, schema_of
-from vkpass.compat.rewriting import RESHAPE_ALIAS, UNSAFE_VIEW
+from vkpass.compat.operators import RESHAPE_ALIAS, UNSAFE_VIEW
 from vkpass.passes.support.effects import is_unpacking, named_arguments
 
 aten = torch.ops.aten

@@ -9,13 +9,7 @@ import torch
 from torch.fx import Node
 
 from vkpass.compat.core import AUTO_FUNCTIONALIZED_V2, TRITON_FUNCTIONAL, schema_of
-from vkpass.passes.support.effects import (
-    WRAPPERS,
-    is_understood,
-    mutable_names,
-    op_of,
-    value,
-)
+from vkpass.passes.support.effects import WRAPPERS, is_understood, mutable_names, op_of, value
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from vkpass.capture.sizes import Assignment, DynamicSizes
 from vkpass.capture.snapshot import placeholders, traced_value
 from vkpass.compat.core import storage_id
-from vkpass.compat.tracing import expression, shape_env_of, traced_values
+from vkpass.compat.shapes import expression, shape_env_of, traced_values
 from vkpass.ops.declarations import Declarations, Domain, is_under
 
 _GUESSED_SIZE = 2  # for a size that depends on data

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from vkpass.capture.snapshot import placeholders, traced_value
-from vkpass.compat.tracing import assumed, expression, shape_env_of, traced_values
+from vkpass.compat.shapes import assumed, expression, shape_env_of, traced_values
 
 Assignment = Mapping[Any, int]
 """A value for each sympy symbol."""

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from vkpass.compat.source import body_of_custom_op
+from vkpass.compat.custom_ops import body_of_custom_op
 from vkpass.results import UsageError, VkpassError, brief
 
 _FORMAT = "v1"

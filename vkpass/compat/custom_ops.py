@@ -1,9 +1,11 @@
 """The private side of `torch.library.custom_op`."""
 
 import inspect
+import sys
 from typing import Any
 
 from vkpass.compat import private
+from vkpass.compat.core import schema_of
 
 _CustomOpDef = private("torch._library.custom_ops:CustomOpDef")
 
@@ -23,3 +25,23 @@ def _registered_kernels(definition: Any) -> list[Any]:
     """torch wraps each kernel in a function that holds it as `fn`."""
     wrappers = map(inspect.unwrap, definition._backend_fns.values())
     return [inspect.getclosurevars(wrapper).nonlocals.get("fn") for wrapper in wrappers]
+
+
+def body_of_custom_op(op: Any) -> Any:
+    """The function that `custom_op` or `triton_op` was applied to. None for anything else."""
+    if not isinstance(op, private("torch._library.custom_ops:CustomOpDef")):
+        return None
+    if op._init_fn.__module__ == "torch._library.triton":  # a closure over the user's function
+        return inspect.getclosurevars(op._init_fn).nonlocals["fn"]
+    return op._init_fn
+
+
+def defining_module(op: Any) -> str | None:
+    """The module whose import registers a custom op, as far as torch remembers."""
+    definition = private("torch._library.custom_ops:OPDEFS").get(schema_of(op).name)
+    if definition is not None:
+        return definition._init_fn.__module__
+    fake = private("torch._library.simple_registry:singleton").find(op.name()).fake_impl.kernel
+    file = fake.source.rpartition(":")[0] if fake else ""
+    modules = list(sys.modules.items())
+    return next((n for n, m in modules if getattr(m, "__dict__", {}).get("__file__") == file), None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vkpass.compat import optional, private
-from vkpass.compat.case_settings import inductor_settings
+from vkpass.compat.inductor_config import inductor_settings
 
 
 class _Setting(NamedTuple):

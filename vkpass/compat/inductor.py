@@ -40,6 +40,8 @@ _DYNAMO_SETTINGS = {
     "suppress_errors": False,
     "specialize_float": True,
 }
+EAGER_ARGUMENTS_KEY = "eager_input_vals"
+"""In `node.meta`: the fake arguments whose strides Inductor keeps for a custom op or kernel."""
 
 
 class _ReachedHook(BaseException):
@@ -197,3 +199,37 @@ def root_cause(error: BaseException) -> BaseException:
     while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         error = inner
     return error
+
+
+def prefers_v2() -> bool:
+    return bool(private("torch._inductor.config").enable_auto_functionalized_v2)
+
+
+def generalized_scatters() -> tuple[Any, ...]:
+    """The Python functions that Inductor's reinplacing puts in a graph for a while."""
+    names = ("_generalized_scatter", "_inplace_generalized_scatter")
+    return tuple(optional(f"torch._inductor.fx_passes.reinplace:{name}") for name in names)
+
+
+@contextmanager
+def compile_without_dynamo(
+    module: GraphModule,
+    _model: Any,
+    *,
+    backend: Callable[..., Any],
+    **_: Any,
+) -> Iterator[Callable[..., Any]]:
+    """Like `private_compile`, for a model whose Dynamo graph would be `module`."""
+    compiled: list[Callable[..., Any]] = []
+
+    def call(*inputs: torch.Tensor) -> Any:
+        if not compiled:
+            with torch.fx.traceback.preserve_node_meta():
+                compiled.append(backend(module, list(inputs)))
+        return compiled[0](*inputs)
+
+    autograd_config = private("torch._functorch.config")
+    with ExitStack() as stack:
+        stack.enter_context(config.patch(_INDUCTOR_SETTINGS))
+        stack.enter_context(autograd_config.patch(_AUTOGRAD_SETTINGS))
+        yield call

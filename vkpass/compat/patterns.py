@@ -89,3 +89,22 @@ def makes_lowering(entry: Any) -> bool:
 
 def is_erased(node: Node) -> bool:
     return node._erased
+
+
+def pattern_matcher() -> Any:
+    return private("torch._inductor.pattern_matcher")
+
+
+def call_pattern(target: Any, *args: Any, users: Any, **kwargs: Any) -> Any:
+    """A `CallFunction` that allows keywords besides `kwargs`, which newer matchers do not."""
+    matcher = pattern_matcher()
+
+    class WithAnyKeywords(matcher.CallFunction):  # type: ignore[name-defined]
+        def _match(self, node: Any, context: Any) -> Any:
+            if not self._match_fns(node) or not kwargs.keys() <= node.kwargs.keys():
+                return matcher.FailedMatch("another call")
+            others = {name: matcher.Ignored() for name in node.kwargs}
+            exact = matcher.CallFunction(target, *args, _users=users, **others | kwargs)
+            return exact._match(node, context)
+
+    return WithAnyKeywords(target, *args, _users=users, **kwargs)

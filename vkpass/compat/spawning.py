@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from vkpass.compat import private
+from vkpass.compat.case_settings import changed_inductor_settings
 from vkpass.compat.core import OpOverloadPacket
-from vkpass.compat.fuzzing import changed_inductor_settings, defining_module
+from vkpass.compat.custom_ops import defining_module
 
 _CUSTOM_OPS = "torch._library.custom_ops"
 _OP_FUNCTIONS = ("_abstract_fn", "_backward_fn", "_setup_context_fn")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
@@ -115,34 +114,3 @@ def tensor_untouched(tensor: torch.Tensor) -> Iterator[None]:
 
 def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def expression(size: Any) -> Any:
-    """The sympy form of a size, after what the `ShapeEnv` has learnt so far."""
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
-def shape_env_of(size: torch.SymInt) -> Any:
-    return size.node.shape_env
-
-
-def traced_values(shape_env: Any) -> dict[Any, int]:
-    """The value that each backed symbol had in the trace."""
-    values = getattr(shape_env, "backed_var_to_val", None)
-    values = shape_env.var_to_val if values is None else values
-    return {symbol: int(value) for symbol, value in values.items() if value.is_Integer}
-
-
-def assumed(shape_env: Any) -> list[Any]:
-    """Every condition on backed symbols: guards, ranges, and symbols that were replaced."""
-    traced = traced_values(shape_env)
-    conditions = [guard.expr for guard in shape_env.guards]
-    for symbol in traced:
-        if symbol in shape_env.replacements:
-            conditions.append(sympy.Eq(symbol, shape_env.replacements[symbol], evaluate=False))
-        if (bounds := shape_env.var_to_range.get(symbol)) is not None:
-            if bounds.lower.is_Integer:
-                conditions.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
-            if bounds.upper.is_Integer:
-                conditions.append(sympy.Le(symbol, bounds.upper, evaluate=False))
-    return [c for c in dict.fromkeys(conditions) if c.free_symbols <= traced.keys()]

@@ -18,7 +18,7 @@ from vkpass.compat.core import (
     storage_id,
 )
 from vkpass.compat.dispatch import CLONE_OPTIONS, dense_kernel
-from vkpass.compat.propagation import replaying
+from vkpass.compat.fakes import replaying
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.differ.matcher import Matching
 from vkpass.results import Undecidable

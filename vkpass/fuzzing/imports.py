@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from vkpass.capture.calling import OnModule
-from vkpass.compat.fuzzing import defining_module, is_literal
+from vkpass.compat.case_settings import is_literal
+from vkpass.compat.custom_ops import defining_module
 from vkpass.fuzzing.program import unused_name
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

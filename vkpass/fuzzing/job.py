@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from vkpass.capture.calling import NamedPass, OnModule
-from vkpass.compat.fuzzing import namespace_of, operators_in
+from vkpass.compat.operators import namespace_of, operators_in
 from vkpass.fuzzing.program import Program
 from vkpass.fuzzing.slots import declared_slots, operator_of
 from vkpass.ops.declarations import Declarations

@@ -18,12 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from typing import Any
 
-from vkpass.compat.spawning import (
-    apply_torch_settings,
-    custom_ops_from,
-    reduce_op,
-    torch_settings,
-)
+from vkpass.compat.spawning import apply_torch_settings, custom_ops_from, reduce_op, torch_settings
 from vkpass.fuzzing.imports import is_users_module
 from vkpass.fuzzing.transport import TensorPickler
 from vkpass.results import brief

@@ -14,7 +14,7 @@ from vkpass.capture.calling import resolve_passes
 from vkpass.capture.tensors import by_storage, same_bits
 from vkpass.checks.trace import captured
 from vkpass.checks.verify import judge_capture, verify
-from vkpass.compat.fuzzing import compile_without_dynamo
+from vkpass.compat.inductor import compile_without_dynamo
 from vkpass.fuzzing.coverage import Line, TracedPass
 from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.printing import call_behind, function_of, module_of

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vkpass.capture.tensors import by_storage, whole_storage
-from vkpass.compat.fuzzing import changed_inductor_settings
+from vkpass.compat.case_settings import changed_inductor_settings
 from vkpass.fuzzing.imports import Imports
 from vkpass.fuzzing.job import Job
 from vkpass.fuzzing.printing import literal, source

@@ -16,10 +16,7 @@ from vkpass.compat.memory import is_out_of_memory
 from vkpass.numeric import structure
 from vkpass.numeric.conditions import FLOAT64, NATIVE, POISONS, Conditions, Outcome
 from vkpass.numeric.drawing import Drawer, Edit, activations, is_float
-from vkpass.numeric.metrics import (
-    relative_gap,
-    unequal_bits,
-)
+from vkpass.numeric.metrics import relative_gap, unequal_bits
 from vkpass.numeric.subjects import Subject, fresh_copies
 from vkpass.numeric.ties import TippedRoundings
 from vkpass.numeric.widening import is_fp8, widened_storage

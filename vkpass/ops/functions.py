@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import OpOverloadPacket
-from vkpass.compat.inference import native_functions
+from vkpass.compat.operators import native_functions
 from vkpass.compat.pipeline import is_registered
 
 OPERATORS = frozenset(getattr(operator, name) for name in operator.__all__ if name != "call")

@@ -20,7 +20,8 @@ from vkpass.compat.core import (
     OpOverloadPacket,
     schema_of,
 )
-from vkpass.compat.inference import generalized_scatters, is_composite
+from vkpass.compat.dispatch import is_composite
+from vkpass.compat.inductor import generalized_scatters
 from vkpass.compat.pipeline import is_registered
 from vkpass.compat.triton_nodes import is_launch, read_launch, writes_through_pointers, written_by
 from vkpass.ops import effects, wrappers

@@ -14,9 +14,10 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from vkpass.compat.core import OpOverloadPacket, TorchDispatchMode, pytree, storage_id
-from vkpass.compat.inference import PrivateShapes, fake_mode_for, faking, no_autocast
-from vkpass.compat.observing import has_hooks, is_wrapper_subclass
-from vkpass.compat.rewriting import TO_COPY, size_hint
+from vkpass.compat.fakes import fake_mode_for, faking, is_wrapper_subclass, no_autocast
+from vkpass.compat.module_code import has_hooks
+from vkpass.compat.operators import TO_COPY
+from vkpass.compat.shapes import PrivateShapes, size_hint
 from vkpass.ops import effects
 from vkpass.ops.functions import ARITHMETIC, is_tensor_function
 from vkpass.ops.ordering import is_ordered

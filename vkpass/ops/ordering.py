@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from vkpass.compat.core import schema_of
 from vkpass.compat.custom_ops import overload_of, python_kernels
-from vkpass.compat.inference import has_registered_effect
+from vkpass.compat.operators import has_registered_effect
 from vkpass.ops.effects import (
     draws_random,
     is_collective,

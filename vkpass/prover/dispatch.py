@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import HigherOrderOperator, OpOverload
-from vkpass.compat.inference import is_packet, log_api_usage, overload_for
+from vkpass.compat.operators import is_packet, log_api_usage, overload_for
 from vkpass.ops.functions import ARITHMETIC
 from vkpass.prover import higher_order
 from vkpass.prover.lowering import call_function

@@ -9,14 +9,7 @@ from torch.fx import GraphModule, Node
 from vkpass.compat import core, triton_nodes
 from vkpass.ops import effects, wrappers
 from vkpass.prover.machine import Call, Machine, Stream
-from vkpass.prover.values import (
-    Refusal,
-    Tensor,
-    as_lists,
-    members,
-    signature,
-    substitute,
-)
+from vkpass.prover.values import Refusal, Tensor, as_lists, members, signature, substitute
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import storage_id
-from vkpass.compat.inference import fake_mode_for, faking, no_autocast
+from vkpass.compat.fakes import fake_mode_for, faking, no_autocast
 from vkpass.ops.effects import is_custom
 from vkpass.prover.sizes import Size, Sizes
 from vkpass.prover.values import (

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import FakeTensor, TorchDispatchMode
-from vkpass.compat.inference import generalized_scatters
-from vkpass.compat.observing import no_python_dispatcher
+from vkpass.compat.fakes import no_python_dispatcher
+from vkpass.compat.inductor import generalized_scatters
 from vkpass.ops.functions import is_tensor_function, name_of
 from vkpass.prover.machine import Machine
 from vkpass.prover.traits import is_factory

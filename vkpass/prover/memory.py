@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from vkpass.compat.inference import Max
+from vkpass.compat.shapes import Max
 from vkpass.prover.maps import IndexMap, Maps
 from vkpass.prover.sizes import Size, Sizes
 from vkpass.prover.terms import Term, Terms

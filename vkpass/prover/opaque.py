@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.compat.inference import has_registered_effect
+from vkpass.compat.operators import has_registered_effect
 from vkpass.ops import effects
 from vkpass.ops.ordering import may_communicate
 from vkpass.prover import traits

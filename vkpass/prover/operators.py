@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.compat.inference import UNSAFE_VIEW
+from vkpass.compat.operators import UNSAFE_VIEW
 from vkpass.ops import effects
 from vkpass.prover import traits, views
 from vkpass.prover.inference import Inferred, Result

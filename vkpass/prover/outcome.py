@@ -9,15 +9,7 @@ from vkpass.prover.checks import Event, written_too_early
 from vkpass.prover.machine import Machine, Stream
 from vkpass.prover.sizes import Size, tidy
 from vkpass.prover.terms import Refinement, Term
-from vkpass.prover.values import (
-    Refusal,
-    Storage,
-    Tensor,
-    as_lists,
-    members,
-    signature,
-    substitute,
-)
+from vkpass.prover.values import Refusal, Storage, Tensor, as_lists, members, signature, substitute
 
 
 @dataclass

@@ -9,8 +9,9 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from vkpass.compat.core import HigherOrderOperator
-from vkpass.compat.inference import expression_of, is_packet
 from vkpass.compat.module_code import added_code
+from vkpass.compat.operators import is_packet
+from vkpass.compat.shapes import expression_of
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_operator
 from vkpass.prover.boundary import Constants, Inputs, symbolic_scalars, traced_inputs

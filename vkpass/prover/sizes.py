@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from vkpass.compat.inference import FloorDiv, PrivateShapes, expression_of
+from vkpass.compat.shapes import FloorDiv, PrivateShapes, expression_of
 
 Size = Any
 """An int, or a sympy expression that went through `tidy`, so that `==` is a sound test."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.compat.inference import is_composite
+from vkpass.compat.dispatch import is_composite
 from vkpass.ops.effects import is_custom, returns_alias, written_arguments
 
 

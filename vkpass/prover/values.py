@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vkpass.compat.inference import expression_of
+from vkpass.compat.shapes import expression_of
 from vkpass.prover.sizes import SYMBOLIC, Size, tidy
 from vkpass.prover.terms import Term
 

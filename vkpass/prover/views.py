@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vkpass.compat.inference import Max, Min
+from vkpass.compat.shapes import Max, Min
 from vkpass.prover.machine import Machine
 from vkpass.prover.sizes import Size, divide, tidy
 from vkpass.prover.values import Invalid, Layout, Refusal, Tensor

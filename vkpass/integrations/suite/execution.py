@@ -14,7 +14,7 @@ import numpy
 import torch
 
 import vkpass
-from vkpass.compat.case_settings import inductor_settings
+from vkpass.compat.inductor_config import inductor_settings
 from vkpass.integrations.specs import load, load_passes, suggestion, users_code
 from vkpass.integrations.suite.case import CHECKS, Case
 from vkpass.results import Finding, Kind, Report, UsageError, Verdict

@@ -7,11 +7,7 @@ from torch.fx import GraphModule, Node
 
 from vkpass.capture.example import Example
 from vkpass.capture.invocation import label_outputs
-from vkpass.integrations.watching.inputs import (
-    LIGHT_BYTES,
-    size_in_bytes,
-    with_aliases,
-)
+from vkpass.integrations.watching.inputs import LIGHT_BYTES, size_in_bytes, with_aliases
 from vkpass.integrations.watching.track import Code
 from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.harness import Settings

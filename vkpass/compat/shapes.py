@@ -1,33 +1,21 @@
-"""The private names that the prover needs: a ShapeEnv of its own, and fake-tensor inference."""
+"""Symbolic sizes, and the `ShapeEnv` that knows about them."""
 
 import copy
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from vkpass.compat import optional, patched, private
-from vkpass.compat.core import FakeTensorMode, OpOverloadPacket, no_dispatch_modes
+from vkpass.compat import private
 
 Min = private("torch.utils._sympy.functions:Min")
 Max = private("torch.utils._sympy.functions:Max")
 FloorDiv = private("torch.utils._sympy.functions:FloorDiv")
-has_registered_effect = private("torch._higher_order_ops.effects:has_effects")
-no_autocast = private("torch._C:_DisableAutocast")
-python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
-UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
-log_api_usage = private("torch._C:_log_api_usage_once")
 _ValueRanges = private("torch.utils._sympy.value_ranges:ValueRanges")
 _UNBOUNDED = private("torch.utils._sympy.numbers:int_oo")
 _SymNode = private("torch.fx.experimental.sym_node:SymNode")
-_resolve_packet = private("torch._C:_jit_resolve_packet")
-_fake_log = logging.getLogger("torch._subclasses.fake_tensor")
-
 # What a ShapeEnv knows. Its settings, caches and records of where things came from stay behind.
 _KNOWLEDGE = (
     "backed_var_to_val",
@@ -134,50 +122,42 @@ def expression_of(scalar: Any) -> Any:
     return scalar.node.expr
 
 
-def fake_mode_for(shapes: PrivateShapes) -> Any:
-    """A mode that runs no kernel. Its cache is off, as that forgets which results are aliases."""
-    mode = FakeTensorMode(
-        shape_env=shapes.env, allow_fallback_kernels=False, allow_non_fake_inputs=True
-    )
-    mode.cache_enabled = False
-    return mode
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """The value that a size was traced with, if it has one. Adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
 
 
-@contextmanager
-def faking(mode: Any, symbolic: bool) -> Iterator[None]:
-    """Run ops on fake tensors, out of sight of other modes, and without logging their errors."""
-    with (
-        no_dispatch_modes(),
-        patched(_fake_log, "disabled", True),
-        torch.no_grad(),
-        mode,
-        python_dispatcher() if symbolic else nullcontext(),
-    ):
-        yield
+def size_expression(size: torch.SymInt) -> Any:
+    """Hashable, and equal for sizes that are known to be equal."""
+    return size.node.expr
 
 
-def is_composite(op: Any) -> bool:
-    """True for an op that is defined by the ops it calls, and so may return what they return."""
-    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+def expression(size: Any) -> Any:
+    """The sympy form of a size, after what the `ShapeEnv` has learnt so far."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def is_packet(target: Any) -> bool:
-    return isinstance(target, OpOverloadPacket)
+def shape_env_of(size: torch.SymInt) -> Any:
+    return size.node.shape_env
 
 
-def overload_for(packet: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return getattr(packet, _resolve_packet(packet._qualified_op_name, *args, **kwargs))
+def traced_values(shape_env: Any) -> dict[Any, int]:
+    """The value that each backed symbol had in the trace."""
+    values = getattr(shape_env, "backed_var_to_val", None)
+    values = shape_env.var_to_val if values is None else values
+    return {symbol: int(value) for symbol, value in values.items() if value.is_Integer}
 
 
-def generalized_scatters() -> tuple[Any, ...]:
-    """The Python functions that Inductor's reinplacing puts in a graph for a while."""
-    names = ("_generalized_scatter", "_inplace_generalized_scatter")
-    return tuple(optional(f"torch._inductor.fx_passes.reinplace:{name}") for name in names)
-
-
-@cache
-def native_functions() -> frozenset[Any]:
-    """torch's functions that are generated from operator schemas."""
-    spaces = [private(f"torch._C:{name}") for name in ("_VariableFunctions", "_nn")]
-    members = (getattr(space, name) for space in spaces for name in dir(space))
-    return frozenset(member for member in members if callable(member))
+def assumed(shape_env: Any) -> list[Any]:
+    """Every condition on backed symbols: guards, ranges, and symbols that were replaced."""
+    traced = traced_values(shape_env)
+    conditions = [guard.expr for guard in shape_env.guards]
+    for symbol in traced:
+        if symbol in shape_env.replacements:
+            conditions.append(sympy.Eq(symbol, shape_env.replacements[symbol], evaluate=False))
+        if (bounds := shape_env.var_to_range.get(symbol)) is not None:
+            if bounds.lower.is_Integer:
+                conditions.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
+            if bounds.upper.is_Integer:
+                conditions.append(sympy.Le(symbol, bounds.upper, evaluate=False))
+    return [c for c in dict.fromkeys(conditions) if c.free_symbols <= traced.keys()]

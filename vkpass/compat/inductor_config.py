@@ -1,5 +1,6 @@
 """Inductor settings given by name, as a suite file or a flag gives them."""
 
+import ast
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -49,3 +50,21 @@ def _checked(
             close = get_close_matches(name, known, n=1)
             hint = f"; did you mean {close[0]}?" if close else ""
             raise UsageError(f"Inductor has no setting {name!r}{hint}")
+
+
+def changed_inductor_settings() -> dict[str, Any]:
+    """The settings that differ from their defaults and can be written as literals."""
+    changed, current = {}, current_settings()
+    for name, entry in sorted(private("torch._inductor.config")._config.items()):
+        if entry.alias is None and not name.startswith("_"):
+            value = current[name]
+            if is_literal(value) and value != entry.default:
+                changed[name] = value
+    return changed
+
+
+def is_literal(value: Any) -> bool:
+    try:
+        return bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError, TypeError):
+        return False

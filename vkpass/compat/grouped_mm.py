@@ -1,5 +1,0 @@
-"""The grouped matrix multiplication of mixture-of-experts layers."""
-
-from vkpass.compat import private
-
-grouped_mm = private("torch:_grouped_mm")
