@@ -3,7 +3,7 @@
     python -m tools.hunt [--seconds 30] [--only fuzz|watch] [--waive KIND] [NAME ...]
 
 `fuzz` searches near each program of tools/hunt_programs.py. `watch` then judges a real compile of
-it. The programs for vLLM need VLLM_DIR. docs/found.md lists the finds that were confirmed.
+it. The programs for vLLM need VLLM_DIR. docs/reference/found.md lists the confirmed finds.
 """
 
 import argparse

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import vkpass
-from tests.integrations.compiling import no_code_generation
+from tests.watching.compiling import no_code_generation
 from tools import architectures
 
 PRETRAINED = "distilbert/distilgpt2"

@@ -18,34 +18,36 @@ from vkpass.results import (
 
 if TYPE_CHECKING:
     from vkpass.capture.calling import on_module
-    from vkpass.checks.compare import compare
-    from vkpass.checks.determinism import check_determinism, deterministic
-    from vkpass.checks.dispatcher import checked_dispatch
-    from vkpass.checks.drift import pin_source
-    from vkpass.checks.memory import check_memory
-    from vkpass.checks.sweeps import boundary_sizes, checkpoint_weights, strided_rows
-    from vkpass.checks.trace import trace
-    from vkpass.checks.triton import check_triton
+    from vkpass.checks.compare.check import compare
+    from vkpass.checks.compare.sweeps import boundary_sizes, checkpoint_weights, strided_rows
+    from vkpass.checks.determinism.check import check_determinism, deterministic
+    from vkpass.checks.memory.check import check_memory
+    from vkpass.checks.triton.check import check_triton
     from vkpass.differ import absent, count, diff, present
-    from vkpass.fuzzing import fuzz, verify
+    from vkpass.fuzzing import fuzz
+    from vkpass.guards.dispatcher import checked_dispatch
+    from vkpass.guards.drift import pin_source
     from vkpass.integrations.vllm_backend import TestBackend
-    from vkpass.integrations.watching import watch
+    from vkpass.judging.trace import trace
     from vkpass.kernels import cpu_triton
+    from vkpass.verifying import verify
+    from vkpass.watching import watch
 
 _HOMES = {
     "capture.calling": ("on_module",),
-    "checks.compare": ("compare",),
-    "checks.determinism": ("check_determinism", "deterministic"),
-    "checks.dispatcher": ("checked_dispatch",),
-    "checks.drift": ("pin_source",),
-    "checks.memory": ("check_memory",),
-    "checks.sweeps": ("boundary_sizes", "checkpoint_weights", "strided_rows"),
-    "checks.trace": ("trace",),
-    "checks.triton": ("check_triton",),
+    "checks.compare.check": ("compare",),
+    "checks.determinism.check": ("check_determinism", "deterministic"),
+    "guards.dispatcher": ("checked_dispatch",),
+    "guards.drift": ("pin_source",),
+    "checks.memory.check": ("check_memory",),
+    "checks.compare.sweeps": ("boundary_sizes", "checkpoint_weights", "strided_rows"),
+    "judging.trace": ("trace",),
+    "checks.triton.check": ("check_triton",),
     "differ": ("absent", "count", "diff", "present"),
-    "fuzzing": ("fuzz", "verify"),
+    "fuzzing": ("fuzz",),
+    "verifying": ("verify",),
     "integrations.vllm_backend": ("TestBackend",),
-    "integrations.watching": ("watch",),
+    "watching": ("watch",),
     "kernels": ("cpu_triton",),
 }
 

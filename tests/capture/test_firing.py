@@ -5,7 +5,7 @@ import torch
 from torch.fx import symbolic_trace
 
 import vkpass
-from vkpass.capture.snapshot import same_graph
+from vkpass.values.snapshot import same_graph
 
 aten = torch.ops.aten
 

@@ -4,8 +4,8 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.passes.infra.pass_manager import PassManager, this_before_that_pass_constraint
 
 import vkpass
-from tests.integrations.compiling import commute, sin_to_cos, wave, waves
-from vkpass.capture.snapshot import snapshot
+from tests.watching.compiling import commute, sin_to_cos, wave, waves
+from vkpass.values.snapshot import snapshot
 
 
 def sound(module):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import vkpass
-from vkpass.checks.sweeps import points
+from vkpass.checks.compare.sweeps import points
 
 A, B = torch.arange(6.0).view(2, 3), torch.ones(4, dtype=torch.bfloat16)
 

@@ -10,7 +10,7 @@ import vkpass
 from vkpass import compat
 from vkpass.results import UnsupportedVersion
 
-REQUIRED_NAME = re.compile(r'private\(\s*"([\w.:]+)"')
+REQUIRED_NAME = re.compile(r'require\(\s*"([\w.:]+)"')
 
 
 def test_every_required_name_exists_in_this_torch():
@@ -19,7 +19,7 @@ def test_every_required_name_exists_in_this_torch():
     names = {name for source in sources for name in REQUIRED_NAME.findall(source)}
     assert len(names) > 50
     for name in sorted(names):
-        compat.private(name)
+        compat.require(name)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_every_required_name_exists_in_this_torch():
     ],
 )
 def test_verify_names_what_has_gone_and_the_version(module, name, stage, monkeypatch):
-    monkeypatch.delattr(compat.private(module), name)
+    monkeypatch.delattr(compat.require(module), name)
     with pytest.raises(UnsupportedVersion) as raised:
         vkpass.verify(lambda x: x.sin(), (torch.ones(2),), ["cleanup"], stage=stage)
     assert name in str(raised.value) and torch.__version__ in str(raised.value)

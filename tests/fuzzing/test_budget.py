@@ -9,14 +9,14 @@ import vkpass
 from tests.fuzzing import subjects as s
 from tests.fuzzing.subjects import failures, fuzz_centre
 from tests.rewriting import randn
-from vkpass.checks.workers import OutOfTime, Pool
 from vkpass.fuzzing import baseline, search
-from vkpass.fuzzing.probing import harmless_pass
-from vkpass.fuzzing.program import Call, Input, Program, Ref
-from vkpass.fuzzing.running import Invalid, run
-from vkpass.fuzzing.tensors import refitted
 from vkpass.ops.declarations import Declarations
+from vkpass.programs.probing import harmless_pass
+from vkpass.programs.program import Call, Input, Program, Ref
+from vkpass.programs.running import Invalid, run
+from vkpass.programs.tensors import refitted
 from vkpass.results import Finding, Kind
+from vkpass.workers import OutOfTime, Pool
 
 aten = torch.ops.aten
 
@@ -129,8 +129,8 @@ def test_a_difference_that_only_the_whole_program_shows_is_charged_to_the_pass(m
         nodes = (node for graph in capture.graphs for node in graph.history.final.graph.nodes)
         return [Finding(Kind.VALUE, "differs")] * any(node.meta.get("differs") for node in nodes)
 
-    monkeypatch.setattr("vkpass.checks.verify.compare_with_model", compare_with_model)
-    monkeypatch.setattr("vkpass.fuzzing.finds.Shrinker.smallest", lambda *_: None)
+    monkeypatch.setattr("vkpass.judging.passes.compare_with_model", compare_with_model)
+    monkeypatch.setattr("vkpass.programs.finds.Shrinker.smallest", lambda *_: None)
     report = vkpass.fuzz(
         lambda x: x.softmax(1), [randn(3, 4)], [marks_other_dims], stage="pre_grad"
     )

@@ -14,8 +14,8 @@ import vkpass
 from tests.fuzzing import subjects as s
 from tests.fuzzing.subjects import failures, program_of
 from tests.rewriting import randn, retarget
-from vkpass.fuzzing import placement, portable
-from vkpass.fuzzing.program import Call, Input, Program, Ref
+from vkpass.programs import placement, portable
+from vkpass.programs.program import Call, Input, Program, Ref
 
 aten = torch.ops.aten
 
@@ -96,7 +96,7 @@ def test_a_copy_for_the_cpu_keeps_layouts_and_moves_device_arguments():
 
 
 def test_a_closure_that_segfaults_is_contained(gpu, monkeypatch):
-    monkeypatch.setattr("vkpass.fuzzing.finds.Shrinker.smallest", lambda *_: None)
+    monkeypatch.setattr("vkpass.programs.finds.Shrinker.smallest", lambda *_: None)
 
     @torch.library.custom_op("fuzz_devices::rectify", mutates_args=())
     def rectify(x: torch.Tensor) -> torch.Tensor:

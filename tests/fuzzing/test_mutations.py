@@ -9,11 +9,11 @@ import torch
 from tests.rewriting import randn
 from vkpass.capture.calling import resolve_passes
 from vkpass.fuzzing import mutations
-from vkpass.fuzzing.job import Job
-from vkpass.fuzzing.origins import aimed, programs_of
-from vkpass.fuzzing.printing import annotated_source
-from vkpass.fuzzing.running import Invalid, run
 from vkpass.ops.declarations import Declarations
+from vkpass.programs.job import Job
+from vkpass.programs.origins import aimed, programs_of
+from vkpass.programs.printing import annotated_source
+from vkpass.programs.running import Invalid, run
 
 
 @torch.library.custom_op("near_miss::scale_", mutates_args=("x",))

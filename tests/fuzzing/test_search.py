@@ -8,7 +8,7 @@ import vkpass
 from tests.fuzzing import subjects as s
 from tests.fuzzing.subjects import failures, fuzz_centre, program_of, statements
 from tests.rewriting import randn, retarget
-from vkpass.fuzzing.probing import harmless_pass
+from vkpass.programs.probing import harmless_pass
 from vkpass.results import progress
 
 aten = torch.ops.aten
@@ -83,7 +83,7 @@ def test_a_segfault_is_a_finding_and_the_search_goes_on():
 
 
 def test_a_hang_is_a_finding_and_the_search_goes_on(monkeypatch):
-    monkeypatch.setattr("vkpass.fuzzing.finds._ATTEMPTS_AT_A_HANG", 1)
+    monkeypatch.setattr("vkpass.programs.finds._ATTEMPTS_AT_A_HANG", 1)
     report = fuzz_centre(s.hangs_on_alpha, programs=12, timeout=5)
     [step] = failures(report)
     assert step.findings[0].kind == "hang" and "alpha" in program_of(step)

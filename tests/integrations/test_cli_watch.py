@@ -105,7 +105,7 @@ def test_pytest_fails_only_the_tests_whose_compile_is_refuted(run_pytest):
 
 
 def test_pytest_shows_a_fault_of_vkpass_that_belongs_to_no_step(run_pytest, monkeypatch):
-    monkeypatch.setattr("vkpass.integrations.watching.watcher.TrackJudge", None)
+    monkeypatch.setattr("vkpass.watching.watcher.TrackJudge", None)
     Path("my_compile.py").write_text(COMPILE)
     Path("test_mine.py").write_text(TESTS)
     result = run_pytest("--vkpass-watch")

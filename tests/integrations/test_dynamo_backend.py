@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._inductor import compile_fx
 
-from tests.integrations.compiling import aten, commute, no_code_generation, swap, wave, waves
+from tests.watching.compiling import aten, commute, no_code_generation, swap, wave, waves
 
 POST = "post_grad_custom_post_pass"
 

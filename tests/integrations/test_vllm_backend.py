@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 import vkpass
 from tests.cases import load_cases
 from tests.cases.optional import need_vllm
-from tests.checks.region_models import blocked_silu
-from tests.integrations.compiling import (
+from tests.regions.region_models import blocked_silu
+from tests.watching.compiling import (
     aten,
     commute,
     named,

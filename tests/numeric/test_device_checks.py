@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vkpass.numeric.device_checks import check_before_launch, check_operands
+from vkpass.numeric.running.device_checks import check_before_launch, check_operands
 
 aten = torch.ops.aten
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.rewriting import aten, randn
-from vkpass.capture.example import Example
-from vkpass.numeric.indices import IndexTracker, IntegerRoles
-from vkpass.numeric.landmarks import Landmarks, LandmarkTracker
-from vkpass.numeric.recipes import ALL_TRIALS
-from vkpass.numeric.trials import trials
+from vkpass.numeric.inputs.recipes import ALL_TRIALS
+from vkpass.numeric.inputs.trials import trials
+from vkpass.numeric.running.indices import IndexTracker, IntegerRoles
+from vkpass.numeric.running.thresholds import Landmarks, LandmarkTracker
+from vkpass.values.example import Example
 
 
 @pytest.mark.parametrize(("device", "trusted"), [("meta", True), ("cpu", False)])

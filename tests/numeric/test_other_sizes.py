@@ -7,10 +7,10 @@ import torch
 
 import vkpass
 from tests.rewriting import aten, randn, rewritten, verify
-from vkpass.capture.example import Example
-from vkpass.capture.sizes import DynamicSizes
-from vkpass.numeric.indices import IntegerRoles
-from vkpass.numeric.other_sizes import SizeChooser
+from vkpass.numeric.inputs.other_sizes import SizeChooser
+from vkpass.numeric.running.indices import IntegerRoles
+from vkpass.values.example import Example
+from vkpass.values.sizes import DynamicSizes
 
 
 def window(x, decide):

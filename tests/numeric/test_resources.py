@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import vkpass
 from tests.rewriting import kinds, randn, rewritten
-from vkpass.numeric import blocks, metrics, paired_run
+from vkpass.numeric.comparing import blocks, metrics, paired_run
 
 
 @pytest.fixture

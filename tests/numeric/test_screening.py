@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from vkpass.capture.example import Example
-from vkpass.numeric.conditions import Conditions
 from vkpass.numeric.harness import Settings
+from vkpass.numeric.running.conditions import Conditions
+from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.numeric.screening import screen
-from vkpass.numeric.subjects import GraphSubject
+from vkpass.values.example import Example
 
 aten = torch.ops.aten
 SHAPES = [(1025, 2048), (300, 3, 200), (100_001,), (4099, 3)]

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import vkpass
 from tests.ops.test_effects import drop_clones
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.custom_ops import overload_of
 from vkpass.ops.ordering import may_communicate
 from vkpass.passes.cleanup import Cleanup
@@ -53,8 +53,8 @@ for op in (named, hidden, indirect, local):
 
 @pytest.fixture
 def group():
-    private("torch.distributed.tensor")
-    store = private("torch.testing._internal.distributed.fake_pg:FakeStore")
+    require("torch.distributed.tensor")
+    store = require("torch.testing._internal.distributed.fake_pg:FakeStore")
     dist.init_process_group("fake", rank=0, world_size=2, store=store())
     yield dist.group.WORLD.group_name
     dist.destroy_process_group()

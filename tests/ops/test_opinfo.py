@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.fx import Graph
 
-from vkpass.compat import optional, patched, private
+from vkpass.compat import optional, patched, require
 from vkpass.compat.core import TorchDispatchMode, pytree, schema_of, storage_id
 from vkpass.ops import effects, effects_of, observing, undeclared
 
@@ -24,7 +24,7 @@ def op_db():
     pytest.importorskip("expecttest")
     # The import would otherwise freeze the flags of `torch.backends` for all later tests.
     with patched(torch.backends, "disable_global_flags", lambda: None):
-        return private("torch.testing._internal.common_methods_invocations:op_db")
+        return require("torch.testing._internal.common_methods_invocations:op_db")
 
 
 def strided(value):

@@ -3,14 +3,14 @@
 import torch
 from torch.fx.passes.dialect.common.cse_pass import CSEPass
 
-from vkpass.checks.trace import captured
-from vkpass.compat import private
+from vkpass.compat import require
+from vkpass.judging.trace import captured
 from vkpass.prover import prove
 
-inductor_config = private("torch._inductor.config")
-_post_grad = private("torch._inductor.fx_passes.post_grad")
-_reinplace = private("torch._inductor.fx_passes.reinplace:reinplace_inplaceable_ops")
-_updater = private("torch._inductor.fx_utils:FakeTensorUpdater")
+inductor_config = require("torch._inductor.config")
+_post_grad = require("torch._inductor.fx_passes.post_grad")
+_reinplace = require("torch._inductor.fx_passes.reinplace:reinplace_inplaceable_ops")
+_updater = require("torch._inductor.fx_utils:FakeTensorUpdater")
 
 
 def remove_noop_ops(graph):

@@ -15,7 +15,7 @@ from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY, storage_id
 from vkpass.prover import prove
 
@@ -220,7 +220,7 @@ def generate(rng):
 
 
 _DENSE = {
-    private(f"torch._higher_order_ops.auto_functionalize:{name}"): private(
+    require(f"torch._higher_order_ops.auto_functionalize:{name}"): require(
         f"torch._higher_order_ops.auto_functionalize:{name}_dense"
     )
     for name in ("auto_functionalized", "auto_functionalized_v2")
@@ -246,7 +246,7 @@ def execute(graph, inputs, poison=None):
 
 def functionalized(graph, layouts, v2):
     """The graph after torch's own functionalization, with its writes to inputs at the end."""
-    functional = private("torch._subclasses.functional_tensor")
+    functional = require("torch._subclasses.functional_tensor")
     real = make_inputs(layouts, 0)[1]
     examples = execute(graph, real)
 
@@ -269,7 +269,7 @@ def functionalized(graph, layouts, v2):
             for output, example in zip(outputs, examples, strict=True)
         )
 
-    with private("torch._inductor.config").patch(enable_auto_functionalized_v2=v2):
+    with require("torch._inductor.config").patch(enable_auto_functionalized_v2=v2):
         return make_fx(run)(*make_inputs(layouts, 0)[1]).graph
 
 
@@ -338,7 +338,7 @@ def merge(rng, graph):
 def nudge(rng, graph):
     """Change one integer argument by a little."""
     node = rng.choice(_calls(graph))
-    leaves, spec = private("torch.utils._pytree:tree_flatten")((node.args, node.kwargs))
+    leaves, spec = require("torch.utils._pytree:tree_flatten")((node.args, node.kwargs))
     leaves[rng.choice([i for i, x in enumerate(leaves) if type(x) is int])] += rng.choice([-1, 1])
     node.args, node.kwargs = spec.unflatten(leaves)
 

@@ -19,7 +19,7 @@ from tests.prover.pairs import (
     traced,
 )
 from tests.prover.programs import define, peek
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.core import COND, WITH_EFFECTS
 from vkpass.prover import opaque_region, prove
 
@@ -57,7 +57,7 @@ def test_a_draw_is_not_dropped_merged_or_moved():
 
 
 def test_inductors_random_prims_keep_their_order():
-    prims = private("torch._inductor.inductor_prims")
+    prims = require("torch._inductor.inductor_prims")
 
     def draws(order):
         def steps(call, seed):
@@ -115,7 +115,7 @@ def test_effects_with_tokens_keep_their_order():
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_collectives_are_ordered_and_waited_for():
-    private("torch.distributed._functional_collectives")
+    require("torch.distributed._functional_collectives")
     c10d = torch.ops._c10d_functional
 
     def reducing(order="ab", reduce=c10d.all_reduce.default, use_early=False):

@@ -69,4 +69,4 @@ def test_importing_vkpass_imports_no_torch():
 
 def test_a_private_name_that_has_gone_is_named_with_the_version():
     with pytest.raises(ImportError, match=r"torch\._ops\.Gone, which torch 2\."):
-        compat.private("torch._ops:Gone")
+        compat.require("torch._ops:Gone")

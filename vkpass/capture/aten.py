@@ -13,14 +13,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from vkpass.capture.editing import refuse_if_huge
-from vkpass.capture.footprint import LIFTS, Footprint
 from vkpass.capture.invocation import GRADIENT, Invocation, differentiable
-from vkpass.capture.snapshot import CALLERS_OUTPUTS, attribute, attribute_paths, name_inputs
-from vkpass.capture.tensors import is_plain
 from vkpass.compat.core import FakeTensor
 from vkpass.compat.random_state import drop_idle_random_state, random_state_traced
 from vkpass.compat.tracing import fake_inputs, lazy_module, node_of, trace_fakes
 from vkpass.ops.origin import is_users_file
+from vkpass.values.footprint import LIFTS, Footprint
+from vkpass.values.snapshot import CALLERS_OUTPUTS, attribute, attribute_paths, name_inputs
+from vkpass.values.tensors import is_strided
 
 
 @dataclass
@@ -60,7 +60,7 @@ class _Annotator:
     def __call__(self, node: Node, value: Any) -> None:
         self._count += 1
         refuse_if_huge(self._count)
-        if is_plain(value) and not isinstance(value, FakeTensor):
+        if is_strided(value) and not isinstance(value, FakeTensor):
             self._constants[node] = value
         if node.op != "call_function":
             return

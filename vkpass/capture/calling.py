@@ -13,7 +13,6 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from vkpass.capture import registry
-from vkpass.capture.snapshot import attribute, attribute_paths
 from vkpass.compat.inductor import (
     CustomGraphModulePass,
     CustomGraphPass,
@@ -23,6 +22,7 @@ from vkpass.compat.inductor import (
 from vkpass.compat.module_code import added_code, generate_code
 from vkpass.compat.tracing import lazy_module
 from vkpass.results import UsageError, brief
+from vkpass.values.snapshot import attribute, attribute_paths
 
 
 @dataclass(frozen=True)

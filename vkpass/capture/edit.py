@@ -7,13 +7,16 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from vkpass.capture.sizes import DynamicSizes
-from vkpass.capture.snapshot import OWN_CODE, InvalidGraph, placeholders, same_graph, snapshot
 from vkpass.ops.origin import is_users_file
 from vkpass.results import Finding, Kind, Verdict, brief
+from vkpass.values.sizes import DynamicSizes
+from vkpass.values.snapshot import OWN_CODE, InvalidGraph, placeholders, same_graph, snapshot
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_ENGINE = tuple(os.path.join(_PACKAGE, part) for part in ("capture", "compat", "integrations"))
+_ENGINE = tuple(
+    os.path.join(_PACKAGE, part)
+    for part in ("capture", "compat", "integrations", "watching", "values")
+)
 
 
 @dataclass

@@ -8,13 +8,13 @@ from torch.fx import GraphModule
 from vkpass.capture import vllm
 from vkpass.capture.calling import NamedPass
 from vkpass.capture.edit import Edit
-from vkpass.capture.footprint import Footprint
 from vkpass.capture.managers import is_manager, members_recorded
 from vkpass.capture.recording import Recorder
-from vkpass.capture.snapshot import snapshot, subgraphs
 from vkpass.compat.patterns import matches_routed
 from vkpass.results import Finding, Kind, UsageError, Verdict
 from vkpass.results.progress import announce
+from vkpass.values.footprint import Footprint
+from vkpass.values.snapshot import snapshot, subgraphs
 
 __all__ = ["Edit", "History", "refuse_if_huge", "run_passes"]
 

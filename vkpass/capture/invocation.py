@@ -10,14 +10,14 @@ import numpy
 import torch
 from torch import Tensor
 
-from vkpass.capture.example import Example
-from vkpass.capture.lending import lending, substitute
-from vkpass.capture.reachable import Reach, Scope
-from vkpass.capture.tensors import extent, is_plain
 from vkpass.compat import patched
 from vkpass.compat.core import FakeTensor, is_wrapper, no_dispatch_modes, pytree
 from vkpass.ops.declarations import Declarations, InputName, is_under
 from vkpass.results import UsageError
+from vkpass.values.example import Example
+from vkpass.values.lending import lending, substitute
+from vkpass.values.reachable import Reach, Scope
+from vkpass.values.tensors import extent, is_strided
 
 GRADIENT = "gradient of "
 _TANGENT_SEED = 0x7A9
@@ -174,7 +174,7 @@ def _check_memory_behind(name: str, tensor: Tensor) -> None:
             f"{name} is a {type(tensor).__name__}, a tensor subclass with no memory of its own; "
             "give the plain tensors that it wraps, and build it inside the model"
         )
-    if is_plain(tensor) and tensor.numel() and not tensor.is_meta:
+    if is_strided(tensor) and tensor.numel() and not tensor.is_meta:
         needed = extent(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
         if needed * tensor.element_size() > tensor.untyped_storage().nbytes():
             raise UsageError(f"the storage of {name} has been freed or is too small for its shape")

@@ -13,14 +13,14 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from vkpass.capture.calling import removes_dead_code
 from vkpass.capture.edit import Edit, finish_edit, internal_fault, raised
-from vkpass.capture.sizes import DynamicSizes
-from vkpass.capture.snapshot import attribute, attribute_paths, snapshot
 from vkpass.compat import patterns, pipeline
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.inductor import is_pattern_pass
 from vkpass.compat.module_code import added_code
 from vkpass.results import Finding, Kind, Undecidable, Verdict
+from vkpass.values.sizes import DynamicSizes
+from vkpass.values.snapshot import attribute, attribute_paths, snapshot
 
 _RETURN_IGNORED = "the result that the pass returned was judged; as a hook it has to edit in place"
 _CODE_IGNORED = (

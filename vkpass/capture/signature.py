@@ -7,10 +7,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vkpass.capture.invocation import Invocation
-from vkpass.capture.snapshot import placeholders
-from vkpass.capture.tensors import copy_values
 from vkpass.compat.core import pytree
 from vkpass.compat.tracing import keep_structure
+from vkpass.values.snapshot import placeholders
+from vkpass.values.tensors import copy_values
 
 
 def with_models_signature(

@@ -13,11 +13,17 @@ from vkpass.capture import vllm
 from vkpass.capture.aten import AtenTrace, trace_aten
 from vkpass.capture.calling import NamedPass, resolve_passes
 from vkpass.capture.editing import History, run_passes
-from vkpass.capture.example import Example, meta_twin
 from vkpass.capture.failures import tracing_errors
-from vkpass.capture.footprint import Footprint
 from vkpass.capture.invocation import GRADIENT, Invocation, gradients, tangents_for
-from vkpass.capture.snapshot import (
+from vkpass.compat import inductor
+from vkpass.compat.core import pytree, storage_id
+from vkpass.compat.pipeline import callers_outputs
+from vkpass.ops.declarations import Declarations
+from vkpass.results import Undecidable, UsageError
+from vkpass.results.progress import announce
+from vkpass.values.example import Example, meta_twin
+from vkpass.values.footprint import Footprint
+from vkpass.values.snapshot import (
     CALLERS_OUTPUTS,
     name_inputs,
     placeholders,
@@ -25,13 +31,7 @@ from vkpass.capture.snapshot import (
     subgraphs,
     traced_value,
 )
-from vkpass.capture.tensors import copy_values, is_plain, whole_storage
-from vkpass.compat import inductor
-from vkpass.compat.core import pytree, storage_id
-from vkpass.compat.pipeline import callers_outputs
-from vkpass.ops.declarations import Declarations
-from vkpass.results import Undecidable, UsageError
-from vkpass.results.progress import announce
+from vkpass.values.tensors import copy_values, is_strided, whole_storage
 
 STAGES = ("aten", "functional", "pre_grad", "post_grad")
 
@@ -254,8 +254,8 @@ class _Recorder:
 
     def __init__(self, result: Capture, tensors: Sequence[Tensor], runtime: Runtime) -> None:
         self._result, self._runtime = result, runtime
-        self._positions = {_place(t): i for i, t in enumerate(tensors) if is_plain(t)}
-        self._known = {storage_id(tensor) for tensor in tensors if is_plain(tensor)}
+        self._positions = {_place(t): i for i, t in enumerate(tensors) if is_strided(t)}
+        self._known = {storage_id(tensor) for tensor in tensors if is_strided(tensor)}
 
     def __call__(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Any:
         module = graph.history.untouched
@@ -276,7 +276,7 @@ class _Recorder:
         """The inputs of one graph, with what is known about those that are the user's tensors."""
         whole, footprint = self._result.example, self._result.footprint
         positions = dict(self._positions)
-        strangers = [v for v in inputs if is_plain(v) and storage_id(v) not in self._known]
+        strangers = [v for v in inputs if is_strided(v) and storage_id(v) not in self._known]
         # Dynamo makes an input of each global that the model reads.
         state = [(name, tensor) for tensor in strangers if (name := footprint.name(tensor))]
         positions |= {_place(t): i for i, (_, t) in enumerate(state, start=len(whole.values))}
@@ -284,7 +284,7 @@ class _Recorder:
         origins = {
             position: positions[_place(value)]
             for position, value in enumerate(inputs)
-            if is_plain(value) and _place(value) in positions
+            if is_strided(value) and _place(value) in positions
         }
         return Example(
             self._runtime.copy(inputs),

@@ -15,10 +15,10 @@ from vkpass.capture.invocation import (
     label_outputs,
     tangents_for,
 )
-from vkpass.capture.reachable import Reach
 from vkpass.checks.calls import leaf_behind
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.results import OutOfBounds, Undecidable, UsageError, brief
+from vkpass.values.reachable import Reach
 
 
 @dataclass(frozen=True)

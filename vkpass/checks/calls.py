@@ -4,23 +4,16 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
 
 from vkpass.capture import invocation
 from vkpass.compat.core import has_internal_overlap
 from vkpass.ops.origin import is_users_file
-from vkpass.results import UsageError
 
 NOTHING_COMPARED = "nothing was compared: there is no result, and no tensor among the arguments"
 
 _NOT_THE_USERS = ("contextlib", "triton.", "vkpass.kernels", "vkpass.numeric")
-
-
-def check_seed(seed: Any) -> None:
-    if type(seed) is not int or not 0 <= seed < 2**62:
-        raise UsageError(f"seed should be an integer from 0 to 2**62, not {seed!r}")
 
 
 def device_label(devices: Iterable[torch.device], *, interpreted: bool) -> str:

@@ -11,7 +11,7 @@ from vkpass.results import UnsupportedVersion
 _ABSENT = object()
 
 
-def private(path: str) -> Any:
+def require(path: str) -> Any:
     """Resolve "module" or "module:attribute.attribute", or say which name has gone."""
     module, _, attributes = path.partition(":")
     try:
@@ -28,9 +28,9 @@ def private(path: str) -> Any:
 
 
 def optional(path: str) -> Any:
-    """Like `private`, but None for a name that only some supported versions have."""
+    """Like `require`, but None for a name that only some supported versions have."""
     try:
-        return private(path)
+        return require(path)
     except UnsupportedVersion:
         return None
 

@@ -4,30 +4,30 @@ from typing import Any
 
 import torch
 
-from vkpass.compat import private
+from vkpass.compat import require
 
-pytree = private("torch.utils._pytree")
-OpOverload = private("torch._ops:OpOverload")
-OpOverloadPacket = private("torch._ops:OpOverloadPacket")
-HigherOrderOperator = private("torch._ops:HigherOrderOperator")
-FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
-FakeTensorMode = private("torch._subclasses.fake_tensor:FakeTensorMode")
-TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
-no_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes")
-LazyGraphModule = private("torch.fx._lazy_graph_module:_LazyGraphModule")
+pytree = require("torch.utils._pytree")
+OpOverload = require("torch._ops:OpOverload")
+OpOverloadPacket = require("torch._ops:OpOverloadPacket")
+HigherOrderOperator = require("torch._ops:HigherOrderOperator")
+FakeTensor = require("torch._subclasses.fake_tensor:FakeTensor")
+FakeTensorMode = require("torch._subclasses.fake_tensor:FakeTensorMode")
+TorchDispatchMode = require("torch.utils._python_dispatch:TorchDispatchMode")
+no_dispatch_modes = require("torch.utils._python_dispatch:_disable_current_modes")
+LazyGraphModule = require("torch.fx._lazy_graph_module:_LazyGraphModule")
 
-AUTO_FUNCTIONALIZED = private("torch._higher_order_ops.auto_functionalize:auto_functionalized")
-AUTO_FUNCTIONALIZED_V2 = private(
+AUTO_FUNCTIONALIZED = require("torch._higher_order_ops.auto_functionalize:auto_functionalized")
+AUTO_FUNCTIONALIZED_V2 = require(
     "torch._higher_order_ops.auto_functionalize:auto_functionalized_v2"
 )
-TRITON_MUTATION = private(
+TRITON_MUTATION = require(
     "torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_mutation"
 )
-TRITON_FUNCTIONAL = private(
+TRITON_FUNCTIONAL = require(
     "torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional"
 )
-COND = private("torch._higher_order_ops.cond:cond_op")
-WITH_EFFECTS = private("torch._higher_order_ops.effects:with_effects")
+COND = require("torch._higher_order_ops.cond:cond_op")
+WITH_EFFECTS = require("torch._higher_order_ops.effects:with_effects")
 
 CLONED_ARGUMENTS_KEY = "only_clone_these_tensors"
 """Where reinplacing records its decision for a functionalized op: in `node.meta`."""

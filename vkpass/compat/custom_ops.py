@@ -4,10 +4,10 @@ import inspect
 import sys
 from typing import Any
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.core import schema_of
 
-_CustomOpDef = private("torch._library.custom_ops:CustomOpDef")
+_CustomOpDef = require("torch._library.custom_ops:CustomOpDef")
 
 
 def overload_of(op: Any) -> Any:
@@ -17,7 +17,7 @@ def overload_of(op: Any) -> Any:
 
 def python_kernels(op: Any) -> list[Any]:
     """The functions behind an op that was made with `custom_op`. Other ops do not show theirs."""
-    definition = private("torch._library.custom_ops:OPDEFS").get(op.name())
+    definition = require("torch._library.custom_ops:OPDEFS").get(op.name())
     return [] if definition is None else [definition._init_fn, *_registered_kernels(definition)]
 
 
@@ -29,7 +29,7 @@ def _registered_kernels(definition: Any) -> list[Any]:
 
 def body_of_custom_op(op: Any) -> Any:
     """The function that `custom_op` or `triton_op` was applied to. None for anything else."""
-    if not isinstance(op, private("torch._library.custom_ops:CustomOpDef")):
+    if not isinstance(op, require("torch._library.custom_ops:CustomOpDef")):
         return None
     if op._init_fn.__module__ == "torch._library.triton":  # a closure over the user's function
         return inspect.getclosurevars(op._init_fn).nonlocals["fn"]
@@ -38,10 +38,10 @@ def body_of_custom_op(op: Any) -> Any:
 
 def defining_module(op: Any) -> str | None:
     """The module whose import registers a custom op, as far as torch remembers."""
-    definition = private("torch._library.custom_ops:OPDEFS").get(schema_of(op).name)
+    definition = require("torch._library.custom_ops:OPDEFS").get(schema_of(op).name)
     if definition is not None:
         return definition._init_fn.__module__
-    fake = private("torch._library.simple_registry:singleton").find(op.name()).fake_impl.kernel
+    fake = require("torch._library.simple_registry:singleton").find(op.name()).fake_impl.kernel
     file = fake.source.rpartition(":")[0] if fake else ""
     modules = list(sys.modules.items())
     return next((n for n, m in modules if getattr(m, "__dict__", {}).get("__file__") == file), None)

@@ -7,26 +7,26 @@ from typing import Any
 import torch.utils.checkpoint
 from torch.fx import GraphModule
 
-from vkpass.compat import patched, private
+from vkpass.compat import patched, require
 
 
 def compiler_switches() -> list[tuple[Any, str, bool]]:
     """The owner, name and deterministic value of each of the compiler's settings."""
     return [
-        (private("torch._inductor.config"), "deterministic", True),
+        (require("torch._inductor.config"), "deterministic", True),
         # On a GPU, checkpointed dropout otherwise draws from a generator that no seed resets.
-        (private("torch._functorch.config"), "graphsafe_rng_functionalization", False),
+        (require("torch._functorch.config"), "graphsafe_rng_functionalization", False),
     ]
 
 
 def set_switch(owner: Any, name: str, value: bool) -> None:
     """Set a flag, also after torch's own test tools have frozen those of `torch.backends`."""
-    with private("torch.backends:__allow_nonbracketed_mutation")():
+    with require("torch.backends:__allow_nonbracketed_mutation")():
         setattr(owner, name, value)
 
 
 def in_backward_pass() -> bool:
-    return private("torch._C:_current_graph_task_id")() != -1
+    return require("torch._C:_current_graph_task_id")() != -1
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def without_recomputation() -> Iterator[list[bool]]:
         reentrant.append(True)
         return function(*args)
 
-    private("torch.utils.checkpoint:_checkpoint_hook")
+    require("torch.utils.checkpoint:_checkpoint_hook")
     with (
         patched(torch.utils.checkpoint, "_checkpoint_hook", keep_activations),
         patched(torch.utils.checkpoint.CheckpointFunction, "apply", staticmethod(call_plainly)),
@@ -62,13 +62,13 @@ def inductor_backend(prepare: Callable[[GraphModule], Callable[[Any], Any]]) -> 
     def compiler(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         results: Any = module.graph.output_node().args[0]
         finish = prepare(module)
-        compiled = private("torch._inductor.compile_fx:compile_fx_inner")(module, inputs)
-        context = private("torch._guards:TracingContext").try_get()
+        compiled = require("torch._inductor.compile_fx:compile_fx_inner")(module, inputs)
+        context = require("torch._guards:TracingContext").try_get()
         if context and context.output_strides:  # AOT lays out the backward graph's inputs by these
             del context.output_strides[len(results) :]
         return lambda *values: finish(compiled(list(values)))
 
-    return private("torch._dynamo.backends.common:aot_autograd")(
-        fw_compiler=private("torch._functorch.aot_autograd:make_boxed_compiler")(compiler),
-        decompositions=private("torch._inductor.decomposition:select_decomp_table")(),
+    return require("torch._dynamo.backends.common:aot_autograd")(
+        fw_compiler=require("torch._functorch.aot_autograd:make_boxed_compiler")(compiler),
+        decompositions=require("torch._inductor.decomposition:select_decomp_table")(),
     )

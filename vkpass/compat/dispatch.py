@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.core import AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2
 
-_DispatchKey = private("torch._C:DispatchKey")
-_SIDE_TABLE = private("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
+_DispatchKey = require("torch._C:DispatchKey")
+_SIDE_TABLE = require("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
 
 CLONE_OPTIONS = {
     AUTO_FUNCTIONALIZED: "_only_clone_these_tensors",
@@ -26,8 +26,8 @@ def dense_kernel(hop: Any) -> Callable[..., Any]:
 
 @cache
 def _backend_keys(device_type: str) -> Any:
-    name = private("torch._C:_dispatch_key_for_device")(device_type)
-    return private("torch._C:DispatchKeySet")(getattr(_DispatchKey, name))
+    name = require("torch._C:_dispatch_key_for_device")(device_type)
+    return require("torch._C:DispatchKeySet")(getattr(_DispatchKey, name))
 
 
 def call_kernel(
@@ -46,9 +46,9 @@ def is_composite(op: Any) -> bool:
 @cache
 def is_written_in_python(op: Any) -> bool:
     """False for a compiled kernel, which may misread a dtype that it does not expect."""
-    if op.name() in private("torch._library.custom_ops:OPDEFS"):
+    if op.name() in require("torch._library.custom_ops:OPDEFS"):
         return True
-    registrations = private("torch._C:_dispatch_dump")(op.name())
+    registrations = require("torch._C:_dispatch_dump")(op.name())
     return not any(suffix in registrations for suffix in (".cpp:", ".cu:", ".cc:", ".h:"))
 
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from vkpass.compat import patched, private
+from vkpass.compat import patched, require
 from vkpass.compat.core import FakeTensorMode, no_dispatch_modes
 from vkpass.compat.shapes import PrivateShapes
 
-no_autocast = private("torch._C:_DisableAutocast")
-python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
+no_autocast = require("torch._C:_DisableAutocast")
+python_dispatcher = require("torch._dispatch.python:enable_python_dispatcher")
 _fake_log = logging.getLogger("torch._subclasses.fake_tensor")
-is_wrapper_subclass = private("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
-no_python_dispatcher = private("torch._dispatch.python:no_python_dispatcher")
-_python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
-_no_autocast = private("torch._C:_DisableAutocast")
+is_wrapper_subclass = require("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
+no_python_dispatcher = require("torch._dispatch.python:no_python_dispatcher")
+_python_dispatcher = require("torch._dispatch.python:enable_python_dispatcher")
+_no_autocast = require("torch._C:_DisableAutocast")
 
 
 def fake_mode_for(shapes: PrivateShapes) -> Any:
@@ -63,10 +63,10 @@ def replaying(fake_mode: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(fake_mode)
-        log = private("torch._subclasses.fake_tensor:log")  # it prints a traceback for each error
+        log = require("torch._subclasses.fake_tensor:log")  # it prints a traceback for each error
         stack.enter_context(patched(log, "disabled", True))
         if (shape_env := fake_mode.shape_env) is not None:
-            stack.enter_context(private("torch._dispatch.python:enable_python_dispatcher")())
+            stack.enter_context(require("torch._dispatch.python:enable_python_dispatcher")())
             stack.enter_context(shape_env.suppress_guards())
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
         yield

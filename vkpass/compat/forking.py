@@ -3,7 +3,7 @@
 import os
 import sys
 
-from vkpass.compat import private
+from vkpass.compat import require
 
 NO_AUTOGRAD_AFTER_FORK = "autograd's threading in combination with fork"
 """What torch says in a forked process, in some builds, once the parent has used autograd."""
@@ -17,7 +17,7 @@ def prepare_worker() -> None:
         return
     # OpenMP's threads do not survive a fork, and a parallel region would wait for them forever.
     torch.set_num_threads(1)
-    if private("torch.cuda:_is_in_bad_fork")():
+    if require("torch.cuda:_is_in_bad_fork")():
         # Dynamo saves the random state of any GPU that it sees, even for a model on the CPU.
         vars(torch.cuda).update(is_available=lambda: False, device_count=lambda: 0)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vkpass.compat import optional, private
+from vkpass.compat import optional, require
 from vkpass.compat.inductor_config import inductor_settings
 
 
@@ -23,7 +23,7 @@ def _flag(name: str) -> _Setting | None:
 
 
 def _default_device() -> torch.device | None:
-    context = getattr(private("torch:_GLOBAL_DEVICE_CONTEXT"), "device_context", None)
+    context = getattr(require("torch:_GLOBAL_DEVICE_CONTEXT"), "device_context", None)
     return context and context.device
 
 
@@ -39,7 +39,7 @@ def _for(subject: Any, read: Callable[..., Any], write: Callable[..., Any]) -> _
 def _reduced_precision(dtype: str) -> _Setting:
     """Newer versions hold a pair of flags here."""
     read, write = (
-        private(f"torch._C:_{verb}_cublas_allow_{dtype}_reduced_precision_reduction")
+        require(f"torch._C:_{verb}_cublas_allow_{dtype}_reduced_precision_reduction")
         for verb in ("get", "set")
     )
     return _Setting(read, lambda old: write(*old) if isinstance(old, tuple) else write(old))
@@ -55,7 +55,7 @@ _PRECISIONS = [
     *(("cuda", op) for op in ("all", "matmul", "conv", "rnn")),
     *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
 ]
-_PRECISION = [private(f"torch._C:_{verb}_fp32_precision_{verb}ter") for verb in ("get", "set")]
+_PRECISION = [require(f"torch._C:_{verb}_fp32_precision_{verb}ter") for verb in ("get", "set")]
 _cuda = torch.backends.cuda
 
 # In this order, since `float32_matmul_precision` also sets the precision of each backend.

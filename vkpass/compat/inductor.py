@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from vkpass.compat import optional, patched, private
+from vkpass.compat import optional, patched, require
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.results import UsageError
 
-config = private("torch._inductor.config")
-CustomGraphPass = private("torch._inductor.custom_graph_pass:CustomGraphPass")
-CustomGraphModulePass = private("torch._inductor.custom_graph_pass:CustomGraphModulePass")
-_V = private("torch._inductor.virtualized:V")
-_detect_fake_mode = private("torch._guards:detect_fake_mode")
-_tracing = private("torch._guards:tracing")
-_TracingContext = private("torch._guards:TracingContext")
+config = require("torch._inductor.config")
+CustomGraphPass = require("torch._inductor.custom_graph_pass:CustomGraphPass")
+CustomGraphModulePass = require("torch._inductor.custom_graph_pass:CustomGraphModulePass")
+_V = require("torch._inductor.virtualized:V")
+_detect_fake_mode = require("torch._guards:detect_fake_mode")
+_tracing = require("torch._guards:tracing")
+_TracingContext = require("torch._guards:TracingContext")
 FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 Hook = Callable[[GraphModule, bool], None]
@@ -60,19 +60,19 @@ def _fresh_entry(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Callable[..., Any]]:
     """`torch.compile(function, **options)` past every cache, leaving nothing behind in Dynamo."""
-    frames = private("torch._dynamo.convert_frame:input_codes")
-    reset_code = private("torch._C._dynamo.eval_frame:reset_code")
-    pgo = private("torch._dynamo.pgo")
+    frames = require("torch._dynamo.convert_frame:input_codes")
+    reset_code = require("torch._C._dynamo.eval_frame:reset_code")
+    pgo = require("torch._dynamo.pgo")
     seen: dict[int, types.CodeType] = {}
     with ExitStack() as stack:
         stack.enter_context(config.patch(_INDUCTOR_SETTINGS))
-        stack.enter_context(private("torch._functorch.config").patch(_AUTOGRAD_SETTINGS))
-        stack.enter_context(private("torch._dynamo.config").patch(_DYNAMO_SETTINGS))
+        stack.enter_context(require("torch._functorch.config").patch(_AUTOGRAD_SETTINGS))
+        stack.enter_context(require("torch._dynamo.config").patch(_DYNAMO_SETTINGS))
         stack.enter_context(patched(frames, "add", lambda code: seen.setdefault(id(code), code)))
         # Dynamo keeps each backend for good, and with it the model.
-        stack.enter_context(patched(private("torch._dynamo.eval_frame"), "cached_backends", {}))
+        stack.enter_context(patched(require("torch._dynamo.eval_frame"), "cached_backends", {}))
         # The sizes seen here must not turn the user's later compiles dynamic.
-        blank = copy.copy(private("torch._dynamo.pgo:get_code_state")())
+        blank = copy.copy(require("torch._dynamo.pgo:get_code_state")())
         blank.clear()
         stack.enter_context(patched(pgo, "_CODE_STATE", blank))
         # A backward graph is compiled on first use, and should see this thread's settings.
@@ -101,7 +101,7 @@ def _run_until(setting: str, root: GraphModule, passes: Callable[[], Any], hook:
 
 def pre_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
     """A Dynamo backend that stops at `pre_grad_custom_pass`."""
-    run_passes = private("torch._inductor.compile_fx:_recursive_pre_grad_passes")
+    run_passes = require("torch._inductor.compile_fx:_recursive_pre_grad_passes")
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         def advance(hook: Hook) -> None:
@@ -115,8 +115,8 @@ def pre_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
 
 def post_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
     """A Dynamo backend that stops at `post_grad_custom_post_pass`, forward and backward."""
-    compile_fx = private("torch._inductor.compile_fx:compile_fx")
-    boxed = private("torch._functorch.aot_autograd:make_boxed_func")
+    compile_fx = require("torch._inductor.compile_fx:compile_fx")
+    boxed = require("torch._functorch.aot_autograd:make_boxed_func")
 
     def inner(module: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Callable[..., Any]:
         def advance(hook: Hook) -> None:
@@ -133,11 +133,11 @@ def advance_to_post_grad(
     """What Inductor does to an AOT graph before the hook, less its logging and caching."""
     compile_fx = "torch._inductor.compile_fx"
     with no_dispatch_modes():
-        private(f"{compile_fx}:view_to_reshape")(module)
+        require(f"{compile_fx}:view_to_reshape")(module)
         with torch.no_grad():
-            fake_mode = private(f"{compile_fx}:fake_tensor_prop")(module, inputs)
-        private(f"{compile_fx}:_recursive_record_original_output_strides")(module)
-        run_passes = private(f"{compile_fx}:_recursive_post_grad_passes")
+            fake_mode = require(f"{compile_fx}:fake_tensor_prop")(module, inputs)
+        require(f"{compile_fx}:_recursive_record_original_output_strides")(module)
+        run_passes = require(f"{compile_fx}:_recursive_post_grad_passes")
         with _V.set_fake_mode(fake_mode):
             _run_until(
                 "post_grad_custom_post_pass",
@@ -157,10 +157,10 @@ def hook_surroundings(fake_mode: Any) -> Iterator[None]:
 @contextmanager
 def meta_tensors_taken_for_real() -> Iterator[None]:
     """Inductor matches no pattern on meta tensors, and deletes whatever computes a meta output."""
-    lowering = private("torch._inductor.lowering")
-    joint_graph = private("torch._inductor.fx_passes.joint_graph")
-    is_unsupported = private("torch._inductor.lowering:unsupported_input_tensor")
-    remove_no_ops = private("torch._inductor.fx_passes.joint_graph:remove_no_ops")
+    lowering = require("torch._inductor.lowering")
+    joint_graph = require("torch._inductor.fx_passes.joint_graph")
+    is_unsupported = require("torch._inductor.lowering:unsupported_input_tensor")
+    remove_no_ops = require("torch._inductor.fx_passes.joint_graph:remove_no_ops")
 
     def unsupported(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
         return not tensor.is_meta and is_unsupported(tensor, *args, **kwargs)
@@ -182,7 +182,7 @@ def meta_tensors_taken_for_real() -> Iterator[None]:
 
 
 def sort_topologically(graph: Graph) -> None:
-    private("torch._inductor.pattern_matcher:stable_topological_sort")(graph)
+    require("torch._inductor.pattern_matcher:stable_topological_sort")(graph)
 
 
 def is_inference_aware(value: Any) -> bool:
@@ -191,7 +191,7 @@ def is_inference_aware(value: Any) -> bool:
 
 
 def is_pattern_pass(value: Any) -> bool:
-    return isinstance(value, private("torch._inductor.pattern_matcher:PatternMatcherPass"))
+    return isinstance(value, require("torch._inductor.pattern_matcher:PatternMatcherPass"))
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -202,7 +202,7 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def prefers_v2() -> bool:
-    return bool(private("torch._inductor.config").enable_auto_functionalized_v2)
+    return bool(require("torch._inductor.config").enable_auto_functionalized_v2)
 
 
 def generalized_scatters() -> tuple[Any, ...]:
@@ -228,7 +228,7 @@ def compile_without_dynamo(
                 compiled.append(backend(module, list(inputs)))
         return compiled[0](*inputs)
 
-    autograd_config = private("torch._functorch.config")
+    autograd_config = require("torch._functorch.config")
     with ExitStack() as stack:
         stack.enter_context(config.patch(_INDUCTOR_SETTINGS))
         stack.enter_context(autograd_config.patch(_AUTOGRAD_SETTINGS))

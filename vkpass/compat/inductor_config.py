@@ -7,21 +7,21 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.results import UsageError
 
 
 def current_settings() -> dict[str, Any]:
-    config = private("torch._inductor.config")
+    config = require("torch._inductor.config")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # reading a deprecated one is no use of it
-        return {name: getattr(config, name) for name in private("torch._inductor.config:_config")}
+        return {name: getattr(config, name) for name in require("torch._inductor.config:_config")}
 
 
 @contextmanager
 def inductor_settings(settings: Mapping[str, Any]) -> Iterator[None]:
     """Apply `settings`. On exit, also undo any change that the block made to the others."""
-    config = private("torch._inductor.config")
+    config = require("torch._inductor.config")
     previous = current_settings()
     wanted = dict(_checked(settings, previous, ""))
     try:
@@ -55,7 +55,7 @@ def _checked(
 def changed_inductor_settings() -> dict[str, Any]:
     """The settings that differ from their defaults and can be written as literals."""
     changed, current = {}, current_settings()
-    for name, entry in sorted(private("torch._inductor.config")._config.items()):
+    for name, entry in sorted(require("torch._inductor.config")._config.items()):
         if entry.alias is None and not name.startswith("_"):
             value = current[name]
             if is_literal(value) and value != entry.default:

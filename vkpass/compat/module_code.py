@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx.graph import CodeGen
 from torch.nn import Module
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.core import LazyGraphModule
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -77,6 +77,6 @@ def copy_with_code(
 
 def has_hooks(module: Any) -> bool:
     """True if calling the module runs a hook, its own or a global one."""
-    shared = private("torch.nn.modules.module")
+    shared = require("torch.nn.modules.module")
     own = module._forward_hooks or module._forward_pre_hooks
     return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)

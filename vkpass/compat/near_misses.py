@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch.fx import Node
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.core import OpOverload
 from vkpass.compat.inductor import hook_surroundings
 from vkpass.compat.patterns import matching
@@ -123,7 +123,7 @@ def attempt(run: Callable[[], Any]) -> Attempt:
 def attempt_check(entry: Any, match: Any) -> Attempt:
     """Run an entry's condition. A traced pattern traces itself again there, at the real dtypes."""
     values = [node.meta.get("val", node.meta.get("example_value")) for node in match.nodes]
-    with hook_surroundings(private("torch._guards:detect_fake_mode")(values)):
+    with hook_surroundings(require("torch._guards:detect_fake_mode")(values)):
         return attempt(lambda: bool(entry.extra_check(match)))
 
 
@@ -136,6 +136,6 @@ def spans_a_mutation(nodes: list[Node]) -> bool:
 
 def is_decomposed(op: Any) -> bool:
     """True if Inductor always takes this op apart before its post-grad passes."""
-    rule = private("torch._inductor.decomposition:select_decomp_table")().get(op)
+    rule = require("torch._inductor.decomposition:select_decomp_table")().get(op)
     code = getattr(rule and inspect.unwrap(rule), "__code__", None)
     return rule is not None and "NotImplemented" not in getattr(code, "co_names", ())

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.core import OpOverloadPacket
 
-has_registered_effect = private("torch._higher_order_ops.effects:has_effects")
-log_api_usage = private("torch._C:_log_api_usage_once")
-_resolve_packet = private("torch._C:_jit_resolve_packet")
+has_registered_effect = require("torch._higher_order_ops.effects:has_effects")
+log_api_usage = require("torch._C:_log_api_usage_once")
+_resolve_packet = require("torch._C:_jit_resolve_packet")
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 RESHAPE_ALIAS = torch.ops.aten._reshape_alias.default
 TO_COPY = torch.ops.aten._to_copy.default
-can_auto_functionalize = private(
+can_auto_functionalize = require(
     "torch._higher_order_ops.auto_functionalize:can_auto_functionalize"
 )
-grouped_mm = private("torch:_grouped_mm")
+grouped_mm = require("torch:_grouped_mm")
 
 
 def is_packet(target: Any) -> bool:
@@ -32,7 +32,7 @@ def overload_for(packet: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 @cache
 def native_functions() -> frozenset[Any]:
     """torch's functions that are generated from operator schemas."""
-    spaces = [private(f"torch._C:{name}") for name in ("_VariableFunctions", "_nn")]
+    spaces = [require(f"torch._C:{name}") for name in ("_VariableFunctions", "_nn")]
     members = (getattr(space, name) for space in spaces for name in dir(space))
     return frozenset(member for member in members if callable(member))
 
@@ -52,8 +52,8 @@ def namespace_of(value: Any) -> str | None:
     kind = type(value)
     if issubclass(kind, torch.library.CustomOpDef):
         return value._namespace
-    if issubclass(kind, private("torch._ops:OpOverload")):
+    if issubclass(kind, require("torch._ops:OpOverload")):
         return value.namespace
-    if issubclass(kind, private("torch._ops:OpOverloadPacket")):
+    if issubclass(kind, require("torch._ops:OpOverloadPacket")):
         return value._qualified_op_name.partition("::")[0]
-    return value.name if issubclass(kind, private("torch._ops:_OpNamespace")) else None
+    return value.name if issubclass(kind, require("torch._ops:_OpNamespace")) else None

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from torch.fx import Graph, Node
 
-from vkpass.compat import optional, private
+from vkpass.compat import optional, require
 from vkpass.compat.pipeline import around
 
 _INDUCTORS = "torch._inductor.fx_passes."
@@ -30,7 +30,7 @@ class Listener(Protocol):
 @functools.cache
 def matching() -> Any:
     """Slow to import, and only needed once there is a pass."""
-    return private("torch._inductor.pattern_matcher")
+    return require("torch._inductor.pattern_matcher")
 
 
 @contextmanager
@@ -92,7 +92,7 @@ def is_erased(node: Node) -> bool:
 
 
 def pattern_matcher() -> Any:
-    return private("torch._inductor.pattern_matcher")
+    return require("torch._inductor.pattern_matcher")
 
 
 def call_pattern(target: Any, *args: Any, users: Any, **kwargs: Any) -> Any:

@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule, Node
 
-from vkpass.compat import inductor, optional, patched, private
+from vkpass.compat import inductor, optional, patched, require
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.results import UnsupportedVersion
 
 _COMPILE_FX = "torch._inductor.compile_fx"  # slow to import, and `verify` may not need it
 _PASSES = "torch._inductor.fx_passes"
 
-Restart = private("torch._dynamo.exc:RestartAnalysis")
+Restart = require("torch._dynamo.exc:RestartAnalysis")
 """Dynamo gives up a compile with this, and begins it again."""
 
 _STAGES = {
@@ -77,7 +77,7 @@ def compiles_routed(handler: Callable[..., Any]) -> AbstractContextManager[None]
 
     It should return `compile(inner_compile)`, where it may wrap the latter.
     """
-    main = private(f"{_COMPILE_FX}:_compile_fx_main")
+    main = require(f"{_COMPILE_FX}:_compile_fx_main")
 
     def routed(module: Any, inputs: Any, inner_compile: Any, *args: Any, **kwargs: Any) -> Any:
         def compile(inner: Any) -> Any:
@@ -88,7 +88,7 @@ def compiles_routed(handler: Callable[..., Any]) -> AbstractContextManager[None]
             return compile(inner_compile)
         return handler(compile, module, inputs, inner_compile)
 
-    return patched(private(_COMPILE_FX), "_compile_fx_main", routed)
+    return patched(require(_COMPILE_FX), "_compile_fx_main", routed)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -100,8 +100,8 @@ def _unwrapped(function: Any) -> Any:
 @contextmanager
 def passes_routed(listener: Listener) -> Iterator[None]:
     """Show `listener` every pass. Cache lookups miss, since a hit would skip the passes."""
-    observer = private("torch.fx.passes.graph_transform_observer:GraphTransformObserver")
-    cache, driver = private("torch._inductor.codecache:GuardedCache"), private(_COMPILE_FX)
+    observer = require("torch.fx.passes.graph_transform_observer:GraphTransformObserver")
+    cache, driver = require("torch._inductor.codecache:GuardedCache"), require(_COMPILE_FX)
 
     def on_stage(stage: str, call: Callable[[], Any], module: Any, *_: Any, **__: Any) -> Any:
         return listener.stage(stage, module, call)
@@ -123,13 +123,13 @@ def passes_routed(listener: Listener) -> Iterator[None]:
         (observer, "apply_graph_pass", on_observed),
         (observer, "apply_gm_pass", on_observed),
         (driver, "partition_fn", _passing(listener.partition)),
-        (private("torch._inductor.freezing"), "replace_params_with_constants", on_freeze),
+        (require("torch._inductor.freezing"), "replace_params_with_constants", on_freeze),
         (driver, "fx_codegen_and_compile", _passing(listener.generate)),
         *((driver, f, functools.partial(on_stage, stage)) for f, stage in _STAGES.items()),
     ]
     for path, names in _PLAIN_CALLS.items():
         present = (name for name in names if optional(f"{path}:{name}"))
-        routes += [(private(path), name, functools.partial(on_plain, name)) for name in present]
+        routes += [(require(path), name, functools.partial(on_plain, name)) for name in present]
     with ExitStack() as stack:
         for owner, name, route in routes:
             stack.enter_context(around(owner, name, route))
@@ -155,8 +155,8 @@ def around(owner: Any, name: str, route: Callable[..., Any]) -> AbstractContextM
 
 def forget_compiled_frames() -> None:
     """Make Dynamo compile every frame again. What it has learnt about dynamic sizes stays."""
-    frames = private("torch._dynamo.convert_frame")
-    reset_code = private("torch._C._dynamo.eval_frame:reset_code")
+    frames = require("torch._dynamo.convert_frame")
+    reset_code = require("torch._C._dynamo.eval_frame:reset_code")
     with frames.compile_lock:
         for reference in frames.input_codes.seen:
             if code := reference():
@@ -165,7 +165,7 @@ def forget_compiled_frames() -> None:
 
 def before_kernels_are_forgotten(action: Callable[[], None]) -> AbstractContextManager[None]:
     """Run `action` before a reset of Dynamo empties the table that Triton nodes refer to."""
-    table = private("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
+    table = require("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
 
     def route(call: Callable[[], None]) -> None:
         action()
@@ -208,7 +208,7 @@ def route_calls(
 
 def callers_outputs(*, joint: bool) -> frozenset[int] | None:
     """The outputs of the AOT graph in hand that reach the caller as the graph made them."""
-    context = private("torch._guards:TracingContext").try_get()
+    context = require("torch._guards:TracingContext").try_get()
     if (metadata := getattr(context, "fw_metadata", None)) is None:
         return None
     first = metadata.num_mutated_inp_runtime_indices + (len(metadata.tokens) if joint else 0)
@@ -219,13 +219,13 @@ def callers_outputs(*, joint: bool) -> frozenset[int] | None:
 
 def is_inference_graph() -> bool:
     """For a post-grad hook, which is not told: true unless autograd split the graph in hand."""
-    context = private("torch._guards:TracingContext").try_get()
+    context = require("torch._guards:TracingContext").try_get()
     return not getattr(getattr(context, "fw_metadata", None), "traced_tangents", None)
 
 
 def forward_outputs() -> int:
     """How many outputs of the joint graph in hand are no gradients."""
-    return private("torch._guards:TracingContext").get().fw_metadata.num_forward_returns
+    return require("torch._guards:TracingContext").get().fw_metadata.num_forward_returns
 
 
 def draws_own_random() -> bool:
@@ -244,12 +244,12 @@ def users_name(placeholder: Node) -> str:
 
 def compile_fx(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
     """Unlike `options=`, this takes passes among the settings without copying them."""
-    return private(f"{_COMPILE_FX}:compile_fx")(module, inputs, config_patches=settings)
+    return require(f"{_COMPILE_FX}:compile_fx")(module, inputs, config_patches=settings)
 
 
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
     """What `torch.compile(mode=mode, options=options)` hands its graphs to."""
-    return private("torch:_TorchCompileInductorWrapper")(mode, options, None)
+    return require("torch:_TorchCompileInductorWrapper")(mode, options, None)
 
 
 def settle_order(manager: Any) -> None:
@@ -268,7 +268,7 @@ def plain_eager() -> Iterator[None]:
     """Leave the modes that the user's call runs under, which must neither see nor sway a check."""
     with (
         no_dispatch_modes(),
-        private("torch._dynamo.variables.torch_function:TorchFunctionModeStackStateManager")(),
+        require("torch._dynamo.variables.torch_function:TorchFunctionModeStackStateManager")(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),

@@ -8,14 +8,14 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from vkpass.compat import private
+from vkpass.compat import require
 
-Min = private("torch.utils._sympy.functions:Min")
-Max = private("torch.utils._sympy.functions:Max")
-FloorDiv = private("torch.utils._sympy.functions:FloorDiv")
-_ValueRanges = private("torch.utils._sympy.value_ranges:ValueRanges")
-_UNBOUNDED = private("torch.utils._sympy.numbers:int_oo")
-_SymNode = private("torch.fx.experimental.sym_node:SymNode")
+Min = require("torch.utils._sympy.functions:Min")
+Max = require("torch.utils._sympy.functions:Max")
+FloorDiv = require("torch.utils._sympy.functions:FloorDiv")
+_ValueRanges = require("torch.utils._sympy.value_ranges:ValueRanges")
+_UNBOUNDED = require("torch.utils._sympy.numbers:int_oo")
+_SymNode = require("torch.fx.experimental.sym_node:SymNode")
 # What a ShapeEnv knows. Its settings, caches and records of where things came from stay behind.
 _KNOWLEDGE = (
     "backed_var_to_val",

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from vkpass.compat import private
-from vkpass.compat.case_settings import changed_inductor_settings
+from vkpass.compat import require
 from vkpass.compat.core import OpOverloadPacket
 from vkpass.compat.custom_ops import defining_module
+from vkpass.compat.inductor_config import changed_inductor_settings
 
 _CUSTOM_OPS = "torch._library.custom_ops"
 _OP_FUNCTIONS = ("_abstract_fn", "_backward_fn", "_setup_context_fn")
@@ -33,7 +33,7 @@ def torch_settings() -> dict[str, Any]:
 def apply_torch_settings(settings: dict[str, Any]) -> None:
     """This changes the process for good."""
     for name, value in settings["inductor"].items():
-        setattr(private("torch._inductor.config"), name, value)
+        setattr(require("torch._inductor.config"), name, value)
     for library in settings["libraries"]:
         torch.ops.load_library(library)
     torch.set_default_dtype(settings["dtype"])
@@ -50,19 +50,19 @@ def apply_torch_settings(settings: dict[str, Any]) -> None:
 
 def custom_ops_from(modules: Collection[str]) -> list[Any]:
     """The results of `torch.library.custom_op` whose functions are in `modules`."""
-    definitions = list(private(f"{_CUSTOM_OPS}:OPDEFS").values())
+    definitions = list(require(f"{_CUSTOM_OPS}:OPDEFS").values())
     return [op for op in definitions if getattr(op._init_fn, "__module__", None) in modules]
 
 
 def reduce_op(value: Any) -> Any:
     """How to pickle an op, or None for any other value."""
-    if isinstance(value, private(f"{_CUSTOM_OPS}:CustomOpDef")):
+    if isinstance(value, require(f"{_CUSTOM_OPS}:CustomOpDef")):
         return _reduce_definition(value)
-    if isinstance(value, private("torch._ops:_OpNamespace")):
+    if isinstance(value, require("torch._ops:_OpNamespace")):
         return _named, (value.name, None)
     if isinstance(value, OpOverloadPacket):
         return _named, (str(value), None)
-    if isinstance(value, private("torch._ops:OpOverload")):
+    if isinstance(value, require("torch._ops:OpOverload")):
         return _named, (str(value), None if value.namespace == "aten" else defining_module(value))
     return None
 
@@ -70,7 +70,7 @@ def reduce_op(value: Any) -> Any:
 def _named(path: str, module: str | None) -> Any:
     if module:
         import_module(module)
-    return private(f"torch:ops.{path}")
+    return require(f"torch:ops.{path}")
 
 
 def _reduce_definition(op: Any) -> Any:
@@ -86,13 +86,13 @@ def _reduce_definition(op: Any) -> Any:
 
 def _imported_definition(name: str, module: str) -> Any:
     import_module(module)
-    return private(f"{_CUSTOM_OPS}:OPDEFS")[name]
+    return require(f"{_CUSTOM_OPS}:OPDEFS")[name]
 
 
 def _new_definition(arguments: tuple[Any, ...], device: str | None, functions: Any) -> Any:
     namespace, name, _, body = arguments
-    if (op := private(f"{_CUSTOM_OPS}:OPDEFS").get(f"{namespace}::{name}")) is None:
-        op = private(f"{_CUSTOM_OPS}:CustomOpDef")(*arguments)
+    if (op := require(f"{_CUSTOM_OPS}:OPDEFS").get(f"{namespace}::{name}")) is None:
+        op = require(f"{_CUSTOM_OPS}:CustomOpDef")(*arguments)
         op.register_kernel(device)(body)
         vars(op).update(functions)
         _KEPT.append(op)

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
-from vkpass.compat import patched, private
+from vkpass.compat import patched, require
 from vkpass.compat.core import FakeTensorMode, LazyGraphModule, no_dispatch_modes, storage_id
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -18,7 +18,7 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", *MODULE_TAB
 
 def fake_inputs(tensors: Sequence[torch.Tensor], dynamic: Sequence[bool]) -> tuple[Any, list[Any]]:
     """A fake mode and fakes of `tensors`. Dimensions under `mark_dynamic` are always symbolic."""
-    source = private("torch._dynamo.source:ConstantSource")
+    source = require("torch._dynamo.source:ConstantSource")
     kinds = symbolic_shapes.DimDynamic
     mode = FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
     fakes = []
@@ -46,7 +46,7 @@ def trace_fakes(
 
     `annotate` also gets the value of a `get_attr` node, and None for any other.
     """
-    tracer = private("torch.fx.experimental.proxy_tensor:PythonKeyTracer")
+    tracer = require("torch.fx.experimental.proxy_tensor:PythonKeyTracer")
     create_node = tracer.create_node
 
     def create_annotated(self: Any, *args: Any, **kwargs: Any) -> Node:
@@ -56,14 +56,14 @@ def trace_fakes(
 
     symbolic = any(symbolic_shapes.free_symbols(fake) for fake in fakes)
     mode: Any = "symbolic" if symbolic else "fake"
-    lazily = private("torch.fx._lazy_graph_module:_use_lazy_graph_module")
+    lazily = require("torch.fx._lazy_graph_module:_use_lazy_graph_module")
     with patched(tracer, "create_node", create_annotated), lazily(True):
         return make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(*fakes)
 
 
 def node_of(tensor: torch.Tensor) -> Node:
     """The node behind a tensor of the trace in progress."""
-    slot_of = private("torch.fx.experimental.proxy_tensor:get_proxy_slot")
+    slot_of = require("torch.fx.experimental.proxy_tensor:get_proxy_slot")
     mode: Any = get_proxy_mode()
     return slot_of(tensor, mode.tracer).proxy.node
 
@@ -75,8 +75,8 @@ def lazy_module(attributes: dict[str, Any], graph: Graph) -> GraphModule:
 
 def keep_structure(graph: Graph, names: list[str], arguments: Any, results: Any) -> None:
     """Make a flat graph take and return the pytrees that the two specs describe."""
-    info = private("torch.fx.graph:_PyTreeInfo")(names, arguments, results)
-    graph.set_codegen(private("torch.fx.graph:_PyTreeCodeGen")(info))
+    info = require("torch.fx.graph:_PyTreeInfo")(names, arguments, results)
+    graph.set_codegen(require("torch.fx.graph:_PyTreeCodeGen")(info))
 
 
 def rename(node: Node, name: str) -> None:
@@ -100,7 +100,7 @@ def tensor_untouched(tensor: torch.Tensor) -> Iterator[None]:
     alias, was_leaf, required = tensor.data, tensor.is_leaf, tensor.requires_grad
     gradient = tensor.grad if was_leaf else None
     try:
-        with private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")((tensor,)):
+        with require("torch.autograd.grad_mode:_unsafe_preserve_version_counter")((tensor,)):
             yield
     finally:
         with no_dispatch_modes():

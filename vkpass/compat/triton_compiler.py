@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.triton_launches import KernelCall
 from vkpass.compat.triton_nodes import default_target, gpu_target
 
@@ -16,7 +16,7 @@ _MADE_OF_INTEGER = -1
 
 @cache
 def backend_for(target: Any) -> Any:
-    return private("triton.compiler.compiler:make_backend")(target)
+    return require("triton.compiler.compiler:make_backend")(target)
 
 
 @cache
@@ -26,7 +26,7 @@ def _option_names(target: Any) -> frozenset[str]:
 
 @lru_cache(maxsize=512)
 def _binder(kernel: Any, target: Any) -> Any:
-    create = private("triton.runtime.jit:create_function_from_signature")
+    create = require("triton.runtime.jit:create_function_from_signature")
     return create(kernel.signature, kernel.params, backend_for(target))
 
 
@@ -49,18 +49,18 @@ class Build:
 
     @classmethod
     def of(cls, call: KernelCall) -> "Build":
-        driver = private("triton.runtime.driver:driver")
+        driver = require("triton.runtime.driver:driver")
         target = default_target() if call.interpreted else driver.active.get_current_target()
         entries = specialisation(call, target)
         options, *parts = call.kernel._pack_args(
             backend_for(target), call.options, call.arguments, entries, call.options
         )
-        source = private("triton.compiler.compiler:ASTSource")(call.kernel, *parts)
+        source = require("triton.compiler.compiler:ASTSource")(call.kernel, *parts)
         return cls(call.kernel, target, f"{entries} {call.options}", source, options)
 
     def intermediate(self) -> Any:
         """Triton's first IR, or None if the front end rejects the kernel."""
-        ir, backend = private("triton._C.libtriton:ir"), backend_for(self.target)
+        ir, backend = require("triton._C.libtriton:ir"), backend_for(self.target)
         context = ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
@@ -68,13 +68,13 @@ class Build:
         try:
             with gpu_target():
                 return self.source.make_ir(self.target, self.options, *parts, context)
-        except private("triton.compiler.errors:CompilationError"):
+        except require("triton.compiler.errors:CompilationError"):
             return None
 
     def compile(self) -> None:
         """Build the GPU binary. Raises what the compiler raises."""
         with gpu_target():
-            triton = private("triton")
+            triton = require("triton")
             triton.compile(self.source, target=self.target, options=vars(self.options))
 
 
@@ -84,7 +84,7 @@ def front_end_accepts(call: KernelCall) -> bool:
 
 def is_rejected_config(error: BaseException) -> bool:
     """True for a failed `tl.static_assert`, for which an autotuner passes over a config."""
-    return isinstance(error, private("triton.compiler.errors:CompileTimeAssertionFailure"))
+    return isinstance(error, require("triton.compiler.errors:CompileTimeAssertionFailure"))
 
 
 def error_source(kernel: Any, error: BaseException) -> str | None:
@@ -111,7 +111,7 @@ def _writes_unseen(build: Build) -> bool:
     if "tt.int_to_ptr" not in str(module):
         return False
     try:
-        functions = private(f"{_WRAP}:ttir_to_functions")(module)
+        functions = require(f"{_WRAP}:ttir_to_functions")(module)
     except RuntimeError:  # control flow that torch does not follow
         return True
     return _MADE_OF_INTEGER in _store_origins(functions, next(iter(functions)))
@@ -130,7 +130,7 @@ def _store_origins(functions: dict[str, Any], name: str) -> set[int]:
     seen = set(pending)
     while pending:
         value = pending.pop()
-        if isinstance(value, private(f"{_WRAP}:Param")):
+        if isinstance(value, require(f"{_WRAP}:Param")):
             origins.add(value.idx)
         for op in producers.get(value, ()):
             if _makes_pointers(functions, op):

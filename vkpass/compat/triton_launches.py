@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from vkpass.compat import patched, private
+from vkpass.compat import patched, require
 from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, FakeTensor
 from vkpass.compat.triton_nodes import (
     gpu_target,
@@ -22,11 +22,11 @@ from vkpass.compat.triton_nodes import (
 from vkpass.compat.triton_tuning import best_configs_kept, publish, run_tuned
 from vkpass.results import Undecidable
 
-_wrap = private("torch._higher_order_ops.triton_kernel_wrap")
-_Wrapper = private("torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper")
-_hopifier = private("torch._higher_order_ops.triton_kernel_wrap:tracing_triton_hopifier_singleton")
-_FunctionalTensor = private("torch._subclasses.functional_tensor:FunctionalTensor")
-_hidden_from_dynamo = private("torch._compile:_disable_dynamo")
+_wrap = require("torch._higher_order_ops.triton_kernel_wrap")
+_Wrapper = require("torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper")
+_hopifier = require("torch._higher_order_ops.triton_kernel_wrap:tracing_triton_hopifier_singleton")
+_FunctionalTensor = require("torch._subclasses.functional_tensor:FunctionalTensor")
+_hidden_from_dynamo = require("torch._compile:_disable_dynamo")
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ _overrides = _Overrides()
 
 def launches_unwrapped() -> AbstractContextManager[None]:
     """Make `wrap_triton` launch its kernel directly."""
-    return private("torch._library.triton:set_wrap_triton_enabled")(False)
+    return require("torch._library.triton:set_wrap_triton_enabled")(False)
 
 
 def launches_wrapped(launch: Callable[[dict[str, Any]], Any]) -> AbstractContextManager[None]:
@@ -98,11 +98,11 @@ def launches_wrapped(launch: Callable[[dict[str, Any]], Any]) -> AbstractContext
 
 @contextmanager
 def launches_routed(run: Runner) -> Iterator[None]:
-    jit = private("triton.runtime.jit:JITFunction")
-    autotuner = private("triton.runtime.autotuner:Autotuner")
-    heuristics = private("triton.runtime.autotuner:Heuristics")
-    detection = private("torch.utils._triton")
-    has_triton = private("torch.utils._triton:has_triton")
+    jit = require("triton.runtime.jit:JITFunction")
+    autotuner = require("triton.runtime.autotuner:Autotuner")
+    heuristics = require("triton.runtime.autotuner:Heuristics")
+    detection = require("torch.utils._triton")
+    has_triton = require("torch.utils._triton:has_triton")
     with ExitStack() as stack:
         stack.enter_context(gpu_target())
         stack.enter_context(best_configs_kept())
@@ -114,8 +114,8 @@ def launches_routed(run: Runner) -> Iterator[None]:
             (detection, "has_triton", _present_for_dynamo(has_triton, stack)),
         ):
             stack.enter_context(patched(owner, name, replacement))
-        if private("triton:knobs").runtime.interpret:
-            for owner in (private("triton.runtime.interpreter:InterpretedFunction"), autotuner):
+        if require("triton:knobs").runtime.interpret:
+            for owner in (require("triton.runtime.interpreter:InterpretedFunction"), autotuner):
                 stack.enter_context(patched(owner, "run", _refuse_stock_interpreter))
         for operator in (TRITON_MUTATION, TRITON_FUNCTIONAL):  # for models without weights
             keys = operator.non_fallthrough_keys.remove(torch._C.DispatchKey.AutogradMeta)

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from vkpass.compat import optional, patched, private
+from vkpass.compat import optional, patched, require
 from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, no_dispatch_modes
 from vkpass.results import Undecidable
 
-_wrap = private("torch._higher_order_ops.triton_kernel_wrap")
-_infer_writes = private("torch._higher_order_ops.triton_kernel_wrap:get_mutated_tensors")
-_generate_ir = private("torch._higher_order_ops.triton_kernel_wrap:generate_ttir")
-_table = private("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
+_wrap = require("torch._higher_order_ops.triton_kernel_wrap")
+_infer_writes = require("torch._higher_order_ops.triton_kernel_wrap:get_mutated_tensors")
+_generate_ir = require("torch._higher_order_ops.triton_kernel_wrap:generate_ttir")
+_table = require("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
 
 COPIES_DROP_OFFSET = bool(optional("torch._higher_order_ops.user_kernel_hop:clone_mutated_arg"))
 """Whether `TRITON_FUNCTIONAL` puts its copy of a dense argument at the start of a storage."""
@@ -231,7 +231,7 @@ def _values_by_config(special: _Specialisation) -> list[dict[str, Any]]:
 
 def _is_rejection(error: BaseException | None) -> bool:
     """True if a `tl.static_assert` rules the config out, so that it never runs."""
-    rejection = private("triton.compiler.errors:CompileTimeAssertionFailure")
+    rejection = require("triton.compiler.errors:CompileTimeAssertionFailure")
     return error is not None and (isinstance(error, rejection) or _is_rejection(error.__cause__))
 
 
@@ -280,7 +280,7 @@ def last_words(error: BaseException | None) -> str:
 
 def default_target() -> Any:
     """The GPU that kernels are built for when there is none: an H100."""
-    return private("triton.backends.compiler:GPUTarget")("cuda", 90, 32)
+    return require("triton.backends.compiler:GPUTarget")("cuda", 90, 32)
 
 
 class _NoDriver:
@@ -290,7 +290,7 @@ class _NoDriver:
 @contextmanager
 def gpu_target() -> Iterator[None]:
     """Give Triton's front end a target on a machine without a GPU."""
-    driver = private("triton.runtime.driver:driver")
+    driver = require("triton.runtime.driver:driver")
     if driver._active is not None or torch.cuda.is_available() or torch.xpu.is_available():
         yield
     else:

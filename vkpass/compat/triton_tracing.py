@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from vkpass.compat import private
+from vkpass.compat import require
 from vkpass.compat.core import no_dispatch_modes
 
 
@@ -27,7 +27,7 @@ def traced(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Gra
 
 def functionalized(module: GraphModule, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
     """A function that runs the functional form of the graph, and then updates the inputs."""
-    aot = private("torch._functorch.aot_autograd")
+    aot = require("torch._functorch.aot_autograd")
     running = False
 
     def compiler(graph: GraphModule, _: Any) -> Any:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from vkpass.compat import patched, private
+from vkpass.compat import patched, require
 from vkpass.compat.triton_nodes import frozen, jit_function
 
 
@@ -126,7 +126,7 @@ def run_tuned(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any], *, interp
 def _rejections() -> tuple[type[Exception], ...]:
     """The errors for which the real autotuner passes over a config."""
     return (
-        private("triton.compiler.errors:CompileTimeAssertionFailure"),
-        private("triton.runtime.errors:OutOfResources"),
-        private("triton.runtime.errors:PTXASError"),
+        require("triton.compiler.errors:CompileTimeAssertionFailure"),
+        require("triton.runtime.errors:OutOfResources"),
+        require("triton.runtime.errors:PTXASError"),
     )

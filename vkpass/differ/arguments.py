@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from vkpass.capture.snapshot import runs_python
 from vkpass.compat.core import (
     CLONED_ARGUMENTS_KEY,
     FakeTensor,
@@ -19,6 +18,7 @@ from vkpass.compat.core import (
 from vkpass.compat.triton_nodes import is_launch, jit_function, read_launch
 from vkpass.differ.labels import target_label, value_label
 from vkpass.ops.wrappers import wrapped_op
+from vkpass.values.snapshot import runs_python
 
 HOLE = "§"
 """Stands for an operand. Constants are spelt in ASCII, so none can contain it."""

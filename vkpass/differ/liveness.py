@@ -2,8 +2,8 @@
 
 from torch.fx import GraphModule, Node
 
-from vkpass.capture.snapshot import OWN_CODE, same_nodes
 from vkpass.differ.outlines import live_outline
+from vkpass.values.snapshot import OWN_CODE, same_nodes
 
 
 def changed_only_dead_nodes(before: GraphModule, after: GraphModule) -> bool:

@@ -1,6 +1,5 @@
-"""The search for a program that a pass gets wrong: mutations, shrinking and reproducers."""
+"""The search for a program that a pass gets wrong."""
 
 from vkpass.fuzzing.fuzzer import fuzz
-from vkpass.fuzzing.verifying import verify
 
-__all__ = ["fuzz", "verify"]
+__all__ = ["fuzz"]

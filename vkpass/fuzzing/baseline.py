@@ -7,18 +7,18 @@ from typing import Any
 
 from vkpass.capture.calling import name_of
 from vkpass.capture.invocation import Invocation
-from vkpass.checks.trace import captured
-from vkpass.checks.verify import verify
-from vkpass.checks.workers import Failure, OutOfTime
 from vkpass.compat.forking import NO_AUTOGRAD_AFTER_FORK
-from vkpass.fuzzing import placement
-from vkpass.fuzzing.finds import FATAL, fatal_fault, is_long_enough
-from vkpass.fuzzing.job import Job
-from vkpass.fuzzing.placement import Placement, Work
-from vkpass.fuzzing.portable import NotPortable
-from vkpass.fuzzing.probing import harmless_pass
+from vkpass.judging.passes import verify
+from vkpass.judging.trace import captured
+from vkpass.programs import placement
+from vkpass.programs.finds import FATAL, fatal_fault, is_long_enough
+from vkpass.programs.job import Job
+from vkpass.programs.placement import Placement, Work
+from vkpass.programs.portable import NotPortable
+from vkpass.programs.probing import harmless_pass
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
 from vkpass.results.progress import announce
+from vkpass.workers import Failure, OutOfTime
 
 _NOT_PORTABLE = "the model and the passes cannot be rebuilt in a new process ({why})"
 _ONLY_ON_THE_CPU = (

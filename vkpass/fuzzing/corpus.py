@@ -6,10 +6,10 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from vkpass.fuzzing.mutations import at_random, systematic
-from vkpass.fuzzing.preconditions import Preconditions
-from vkpass.fuzzing.printing import annotated_source
-from vkpass.fuzzing.probing import Probe
-from vkpass.fuzzing.program import Program
+from vkpass.programs.preconditions import Preconditions
+from vkpass.programs.printing import annotated_source
+from vkpass.programs.probing import Probe
+from vkpass.programs.program import Program
 
 MOST_CHANGES = 3
 

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from vkpass.capture.calling import resolve_passes
-from vkpass.checks.verify import wants_backward
 from vkpass.differ import Count
 from vkpass.fuzzing.baseline import verify_the_model
-from vkpass.fuzzing.finds import attach
-from vkpass.fuzzing.job import Job
-from vkpass.fuzzing.laboratory import DEFAULT_TIMEOUT, Laboratory
-from vkpass.fuzzing.origins import programs_of
-from vkpass.fuzzing.placement import on_the_cpu
-from vkpass.fuzzing.reproducers import checked_folder
 from vkpass.fuzzing.search import GRACE, Budget, Results, Search
+from vkpass.judging.passes import wants_backward
 from vkpass.ops.declarations import Declarations, Domain, InputName, State
+from vkpass.programs.finds import attach
+from vkpass.programs.job import Job
+from vkpass.programs.origins import programs_of
+from vkpass.programs.placement import on_the_cpu
+from vkpass.programs.pool import DEFAULT_TIMEOUT, ProgramPool
+from vkpass.programs.reproducers import checked_folder
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
 from vkpass.results.progress import INTERRUPTION
 
@@ -61,7 +61,7 @@ def fuzz(
     """Verify the passes on the model, then on near misses of it, and shrink what they get wrong.
 
     It stops after `programs` valid programs, after `seconds`, or at the first miscompile unless
-    `keep_going`. The options from `kwargs` on are those of `verify`. See docs/fuzzing.md.
+    `keep_going`. The options from `kwargs` on are those of `verify`. See docs/how-to/fuzz.md.
     """
     budget = _checked_budget(programs, seconds, jobs, timeout, keep_going)
     folder = checked_folder(reproducers)
@@ -87,7 +87,7 @@ def fuzz(
         if baseline.moved_to_the_cpu:
             originals = list(map(on_the_cpu, originals))
         if placement and originals:
-            with Laboratory(placement, originals[0], jobs=jobs, timeout=timeout) as lab:
+            with ProgramPool(placement, originals[0], jobs=jobs, timeout=timeout) as lab:
                 Search(job, lab, budget, results).run(originals)
     except KeyboardInterrupt:
         message = f"the search was interrupted after {results.figures['valid']} programs"

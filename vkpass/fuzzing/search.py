@@ -8,20 +8,20 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from vkpass.checks.workers import Failure, OutOfTime
-from vkpass.fuzzing import origins
 from vkpass.fuzzing.corpus import Corpus
-from vkpass.fuzzing.finds import Find, Shrinker, confirmed, fatal_fault, is_long_enough
-from vkpass.fuzzing.job import Job
-from vkpass.fuzzing.laboratory import Laboratory, Request
-from vkpass.fuzzing.preconditions import Preconditions
-from vkpass.fuzzing.printing import annotated_source
-from vkpass.fuzzing.probing import Fault, Method, Probe
-from vkpass.fuzzing.program import Program
-from vkpass.fuzzing.tensors import MOST_ELEMENTS, MOST_GROWTH
-from vkpass.numeric.recipes import AIMED_TRIALS, ALL_TRIALS, FEW_TRIALS, GIVEN
+from vkpass.numeric.inputs.recipes import AIMED_TRIALS, ALL_TRIALS, FEW_TRIALS, GIVEN
+from vkpass.programs import origins
+from vkpass.programs.finds import Find, Shrinker, confirmed, fatal_fault, is_long_enough
+from vkpass.programs.job import Job
+from vkpass.programs.pool import ProgramPool, Request
+from vkpass.programs.preconditions import Preconditions
+from vkpass.programs.printing import annotated_source
+from vkpass.programs.probing import Fault, Method, Probe
+from vkpass.programs.program import Program
+from vkpass.programs.tensors import MOST_ELEMENTS, MOST_GROWTH
 from vkpass.results import Counterexample, Finding, Kind, Verdict
 from vkpass.results.progress import announce
+from vkpass.workers import Failure, OutOfTime
 
 _BATCH = 32
 """Programs are chosen this many at a time, for any number of workers, so that a seed repeats."""
@@ -67,7 +67,7 @@ class Results:
 class Search:
     """Everything goes into `results` as soon as it is known, so an interruption loses nothing."""
 
-    def __init__(self, job: Job, lab: Laboratory, budget: Budget, results: Results) -> None:
+    def __init__(self, job: Job, lab: ProgramPool, budget: Budget, results: Results) -> None:
         self._job, self._lab, self._budget, self._results = job, lab, budget, results
         self._confirmations: Counter[Fault] = Counter()
         self._proofs = False

@@ -8,9 +8,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from vkpass.compat import pipeline
-from vkpass.integrations.watching import Watcher
 from vkpass.numeric.harness import Settings
 from vkpass.results import Report, Verdict
+from vkpass.watching import Watcher
 
 
 def backend(

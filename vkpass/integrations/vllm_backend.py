@@ -10,10 +10,10 @@ from vkpass.capture import vllm
 from vkpass.capture.calling import NamedPass, resolve_passes
 from vkpass.compat import pipeline
 from vkpass.compat.core import AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2
-from vkpass.integrations.watching import Watcher
-from vkpass.integrations.watching.watcher import checked_settings
 from vkpass.ops.declarations import Domain, State, names_op
 from vkpass.results import Report, UsageError
+from vkpass.watching import Watcher
+from vkpass.watching.watcher import checked_settings
 
 _HOOK = "post_grad_custom_post_pass"
 

@@ -120,7 +120,7 @@ def _run(call: KernelCall, launch_real_kernel: Callable[[], Any]) -> Any:
             stack.enter_context(watcher(call))
         if not call.interpreted:
             return launch_real_kernel()
-        from vkpass.compat.triton_evaluator import interpret  # slow to import, and needs Triton
+        from vkpass.kernels.evaluator import interpret  # slow to import, and needs Triton
 
         return interpret(call, LaunchMemory(call), _programs(call.grid))
 

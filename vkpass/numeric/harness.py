@@ -8,31 +8,31 @@ from typing import Any
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.capture.example import Example
 from vkpass.capture.invocation import GRADIENT
-from vkpass.capture.tensors import same_bits, tensors_in
 from vkpass.compat.memory import is_out_of_memory
-from vkpass.numeric import structure
-from vkpass.numeric.attribution import attribute
-from vkpass.numeric.conditions import POISONS, Conditions, Outcome
-from vkpass.numeric.counterexample import counterexample, locate
-from vkpass.numeric.drawing import is_float
-from vkpass.numeric.duel import Duel
-from vkpass.numeric.indices import IntegerRoles
-from vkpass.numeric.landmarks import Landmarks
-from vkpass.numeric.metrics import Fault, comparable
-from vkpass.numeric.paired_run import Pair, is_large
-from vkpass.numeric.recipes import ALL_TRIALS, GIVEN, LARGE_INTEGERS, REDRAWN, SIZES
-from vkpass.numeric.seeds import random_state_kept
+from vkpass.numeric.comparing import structure
+from vkpass.numeric.comparing.attribution import attribute
+from vkpass.numeric.comparing.counterexample import counterexample, locate
+from vkpass.numeric.comparing.faults import JudgedRun
+from vkpass.numeric.comparing.metrics import Fault, comparable
+from vkpass.numeric.comparing.paired_run import Pair, is_large
+from vkpass.numeric.comparing.severity import Weigher
+from vkpass.numeric.inputs.drawing import is_float
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, GIVEN, LARGE_INTEGERS, REDRAWN, SIZES
+from vkpass.numeric.inputs.trials import Trial, trials
+from vkpass.numeric.running.conditions import POISONS, Conditions, Outcome
+from vkpass.numeric.running.indices import IntegerRoles
+from vkpass.numeric.running.subjects import Subject
+from vkpass.numeric.running.thresholds import Landmarks
 from vkpass.numeric.state import with_state
-from vkpass.numeric.subjects import Subject
-from vkpass.numeric.trials import Trial, trials
 from vkpass.numeric.tuning import under_each_config
-from vkpass.numeric.weighing import Weigher
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_check
 from vkpass.ops.origin import nearest_source_line
 from vkpass.results import Finding, Kind, OutOfBounds, Undecidable, Verdict, brief
+from vkpass.values.example import Example
+from vkpass.values.seeds import random_state_kept
+from vkpass.values.tensors import same_bits, tensors_in
 
 _NUMERIC = (Kind.VALUE, Kind.PRECISION, Kind.BITS)
 
@@ -139,7 +139,9 @@ class _Examination:
             pair.reference.run(pair.example.values, Conditions(settings.seed))
 
     def _run_trial(self, trial: Trial, poison: int) -> bool:
-        duel = Duel(self.pair, trial.draw(0), Conditions(self.settings.seed, poison, trial.audit))
+        duel = JudgedRun(
+            self.pair, trial.draw(0), Conditions(self.settings.seed, poison, trial.audit)
+        )
         # Large integers may be sizes, and then the inputs are simply not valid for the original.
         error = duel.expected.error or duel.actual.error
         invalid = duel.expected.error is not None and trial.name == LARGE_INTEGERS
@@ -150,7 +152,7 @@ class _Examination:
         self._note(*duel.limits())
         return going_on
 
-    def _settle(self, trial: Trial, duel: Duel) -> bool:
+    def _settle(self, trial: Trial, duel: JudgedRun) -> bool:
         """Record what one trial shows. False if further trials would be of no use."""
         expected, actual = duel.expected, duel.actual
         self._opaque |= expected.opaque | actual.opaque
@@ -190,7 +192,7 @@ class _Examination:
             self._note(f"{op} was tested through its reference implementation, not its kernel")
         return True
 
-    def _differences(self, trial: Trial, duel: Duel) -> Iterator[Finding]:
+    def _differences(self, trial: Trial, duel: JudgedRun) -> Iterator[Finding]:
         expected, actual, example = duel.expected, duel.actual, self.pair.example
         if actual.error is not None:
             yield _failure(actual.error)
@@ -219,7 +221,7 @@ class _Examination:
             if trial.name == GIVEN and name not in expected.stale:
                 yield Finding(Kind.STALE_METADATA, f'meta["val"] {how}', verdict=None, node=name)
 
-    def _value_differences(self, trial: Trial, duel: Duel) -> Iterator[Finding]:
+    def _value_differences(self, trial: Trial, duel: JudgedRun) -> Iterator[Finding]:
         weigher = Weigher(duel, trial)
         for label, unpromised in duel.unpromised_orders() if trial.finite else ():
             yield self._from_fault(label, unpromised, trial, duel)
@@ -240,15 +242,17 @@ class _Examination:
             tied = duel.mostly_tied
             self._always_tied = tied if self._always_tied is None else self._always_tied & tied
 
-    def _counterexample(self, trial: Trial, duel: Duel) -> Any:
+    def _counterexample(self, trial: Trial, duel: JudgedRun) -> Any:
         return counterexample(trial.name, self.settings.seed, self.pair.example.names, duel.values)
 
-    def _from_mismatch(self, mismatch: structure.Mismatch, trial: Trial, duel: Duel) -> Finding:
+    def _from_mismatch(
+        self, mismatch: structure.Mismatch, trial: Trial, duel: JudgedRun
+    ) -> Finding:
         example = self._counterexample(trial, duel)
         example.where = mismatch.where
         return Finding(mismatch.kind, mismatch.message, counterexample=example)
 
-    def _from_fault(self, label: str, fault: Fault, trial: Trial, duel: Duel) -> Finding:
+    def _from_fault(self, label: str, fault: Fault, trial: Trial, duel: JudgedRun) -> Finding:
         kind = fault.kind
         if kind in _NUMERIC and label.startswith(GRADIENT):
             kind = Kind.GRADIENT
@@ -258,7 +262,7 @@ class _Examination:
         locate(example, label, duel.seen[0][label], duel.seen[1][label], fault.error)
         return Finding(kind, f"{label} {fault.message}", fault.verdict, counterexample=example)
 
-    def _charge(self, finding: Finding, trial: Trial, duel: Duel) -> None:
+    def _charge(self, finding: Finding, trial: Trial, duel: JudgedRun) -> None:
         findings = self.evidence.findings
         if finding.kind in self.settings.ignore or _is_known(finding, findings):
             return
@@ -272,13 +276,13 @@ class _Examination:
         if not _is_known(finding, findings):
             findings.append(finding)
 
-    def _inherit(self, trial: Trial, duel: Duel, *findings: Finding) -> None:
+    def _inherit(self, trial: Trial, duel: JudgedRun, *findings: Finding) -> None:
         for finding in findings:
             if finding.message not in (known.message for known in self.evidence.inherited):
                 finding.counterexample = self._counterexample(trial, duel)
                 self.evidence.inherited.append(self.settings.declarations.waived(finding))
 
-    def _reference_failed(self, trial: Trial, duel: Duel) -> None:
+    def _reference_failed(self, trial: Trial, duel: JudgedRun) -> None:
         error = duel.expected.error
         assert error is not None
         if isinstance(error, OutOfBounds):
@@ -325,7 +329,7 @@ def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
     return any((known.kind, known.verdict) == (finding.kind, finding.verdict) for known in findings)
 
 
-def _has_only_empty_results(duel: Duel) -> bool:
+def _has_only_empty_results(duel: JudgedRun) -> bool:
     """An input that the run left as it was is no result."""
     expected, given = duel.expected, list(tensors_in(duel.values))
     if given and not any(t.numel() for t in given):
@@ -338,7 +342,7 @@ def _has_only_empty_results(duel: Duel) -> bool:
     return all(same_bits(before, after) for before, after in inputs)
 
 
-def _says_something(duel: Duel) -> bool:
+def _says_something(duel: JudgedRun) -> bool:
     """False if every result is NaN or infinite, which any two programs could agree on."""
     if not any(map(is_float, duel.values)):
         return True  # an infinity is then the program's own constant

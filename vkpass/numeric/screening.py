@@ -15,19 +15,19 @@ from torch.fx import Node
 from torch.nn.functional import pad
 
 from vkpass import kernels
-from vkpass.capture.example import Example
-from vkpass.capture.tensors import is_packed, is_plain, tensors_in, whole_storage
 from vkpass.compat.core import pytree, storage_id
-from vkpass.numeric import structure
-from vkpass.numeric.blocks import POOLED_WIDTH, Runs
-from vkpass.numeric.comparison import agrees_natively
-from vkpass.numeric.conditions import Conditions, Outcome
+from vkpass.numeric.comparing import structure
+from vkpass.numeric.comparing.blocks import POOLED_WIDTH, Runs
+from vkpass.numeric.comparing.comparison import agrees_natively
+from vkpass.numeric.comparing.metrics import as_real
 from vkpass.numeric.harness import Settings
-from vkpass.numeric.interpreter import Observer
-from vkpass.numeric.metrics import as_real
-from vkpass.numeric.seeds import random_state_kept
-from vkpass.numeric.subjects import Subject
+from vkpass.numeric.running.conditions import Conditions, Outcome
+from vkpass.numeric.running.interpreter import Observer
+from vkpass.numeric.running.subjects import Subject
 from vkpass.results import Kind
+from vkpass.values.example import Example
+from vkpass.values.seeds import random_state_kept
+from vkpass.values.tensors import is_packed, is_strided, tensors_in, whole_storage
 
 LAYOUT = (Kind.STRIDES, Kind.ALIASING)
 
@@ -176,10 +176,10 @@ class _Rounding:
         if not node.op.startswith("call_"):
             return value
         operands = tensors_in([values[operand] for operand in node.all_input_nodes])
-        taken = {storage_id(tensor) for tensor in operands if is_plain(tensor)}
+        taken = {storage_id(tensor) for tensor in operands if is_strided(tensor)}
 
         def move(tensor: Tensor) -> Tensor:
-            rounds = is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+            rounds = is_strided(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
             return self._moved(tensor) if rounds and storage_id(tensor) not in taken else tensor
 
         return pytree.tree_map_only(Tensor, move, value)
@@ -202,7 +202,7 @@ def _sketch(value: Any) -> Any:
     """Integers, and whatever is no tensor, stay as they are."""
     if isinstance(value, float):
         value = torch.tensor(value, dtype=torch.float64)
-    if not is_plain(value) or is_packed(value.dtype):
+    if not is_strided(value) or is_packed(value.dtype):
         return value
     if not (value.is_floating_point() or value.is_complex()):
         return value

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from vkpass.capture.example import Example
-from vkpass.capture.tensors import is_plain, is_uniform, same_tensor_contents
 from vkpass.compat import patched
 from vkpass.compat.core import has_internal_overlap, storage_id
-from vkpass.numeric.conditions import Conditions
-from vkpass.numeric.drawing import Drawer, is_float
-from vkpass.numeric.recipes import GIVEN, REDRAWN
-from vkpass.numeric.subjects import Setup, Subject
+from vkpass.numeric.inputs.drawing import InputGenerator, is_float
+from vkpass.numeric.inputs.recipes import GIVEN, REDRAWN
+from vkpass.numeric.running.conditions import Conditions
+from vkpass.numeric.running.subjects import Setup, Subject
 from vkpass.results import Finding, Kind, Verdict
+from vkpass.values.example import Example
+from vkpass.values.tensors import is_strided, is_uniform, same_tensor_contents
 
 if TYPE_CHECKING:
     from vkpass.numeric.harness import Evidence, Settings
@@ -82,7 +82,7 @@ def _outside(sides: tuple[Subject, Subject], settings: "Settings") -> list[_Outs
     found = {
         storage_id(tensor): _Outside(name, {0: tensor, 1: tensor}, declared=True)
         for name, tensor in settings.declarations.state.items()
-        if is_plain(tensor) and not tensor.is_meta
+        if is_strided(tensor) and not tensor.is_meta
     }
     for side, subject in enumerate(sides):
         for storage, touched in list(subject.footprint.storages.items()):
@@ -116,7 +116,7 @@ def _as_inputs(
 ) -> tuple[Example, list[Setup]]:
     """The example with the state after its own values, and where each side keeps that state."""
     originals = dict(enumerate(example.values)) | dict(example.origins)
-    inputs = {storage_id(value): i for i, value in originals.items() if is_plain(value)}
+    inputs = {storage_id(value): i for i, value in originals.items() if is_strided(value)}
     # A table that only the candidate reads may have been computed from the rest of the state.
     has_table = any(
         _REFERENCE not in each.tensors and not (each.written or is_uniform(each.of(_CANDIDATE)))
@@ -168,7 +168,7 @@ def _call_twice(
     may_repeat = candidate.can_repeat and REDRAWN.name in settings.trials
     if not (may_repeat and (has_state or candidate.runs_python)):
         return
-    values = Drawer(example, settings.seed).by_recipe(REDRAWN)
+    values = InputGenerator(example, settings.seed).by_recipe(REDRAWN)
     second = {
         position: (example.values[position], value)
         for position, value in enumerate(values)

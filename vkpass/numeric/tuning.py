@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vkpass import kernels
 from vkpass.kernels import Round
-from vkpass.numeric.recipes import FAR_SIZES, GIVEN, REDRAWN, SIZES
+from vkpass.numeric.inputs.recipes import FAR_SIZES, GIVEN, REDRAWN, SIZES
 
 if TYPE_CHECKING:
     from vkpass.numeric.harness import Evidence

@@ -8,7 +8,7 @@ from vkpass.results.verdict import Verdict, Word
 
 
 class Kind(Word):
-    """Stable names for findings. docs/findings.md explains each."""
+    """Stable names for findings. docs/reference/findings.md explains each."""
 
     VALUE = "value"
     PRECISION = "precision"

@@ -11,9 +11,9 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from vkpass.fuzzing.drafts import Site
 from vkpass.fuzzing.mutations import arguments, flow, operands, siblings
-from vkpass.fuzzing.program import Program
+from vkpass.programs.editing import Site, fewer_outputs
+from vkpass.programs.program import Program
 
 Changes = Callable[..., Iterator[Program]]
 
@@ -26,7 +26,7 @@ _OF_A_PROGRAM: dict[Changes, float] = {
     operands.other_ranks: 2,
     flow.repeated_pattern: 4,
     siblings.two_random_ops: 2,
-    flow.fewer_outputs: 1,
+    fewer_outputs: 1,
     operands.dynamic_sizes: 1,
 }
 _OF_A_CALL: dict[Changes, float] = {

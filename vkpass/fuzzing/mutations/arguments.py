@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from vkpass.fuzzing.drafts import Draft, Site, changed
-from vkpass.fuzzing.printing import literal
-from vkpass.fuzzing.program import Program, Ref, refs_in
-from vkpass.fuzzing.slots import Slot, is_opaque, slots, with_argument
+from vkpass.programs.editing import Draft, Site, changed
+from vkpass.programs.printing import literal
+from vkpass.programs.program import Program, Ref, refs_in
+from vkpass.programs.slots import Slot, is_opaque, slots, with_argument
 
 _NUMBERS = (0.5, 0, 1, -1, 1.0, -0.0, 2, 0.0, 3.25, 1e-3, 70000, float("inf"), float("nan"), True)
 _DTYPES = (torch.float16, torch.float64, torch.int64, torch.bfloat16, torch.float32, torch.bool)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from vkpass.fuzzing.drafts import Draft, Operand, Site, carved, changed
-from vkpass.fuzzing.program import Program, Ref
-from vkpass.fuzzing.slots import is_opaque, written_by
+from vkpass.programs.editing import Draft, Operand, Site, carved
+from vkpass.programs.program import Program, Ref
+from vkpass.programs.slots import is_opaque, written_by
 
 
 def _read(draft: Draft, add: Callable[..., Ref], ref: Ref) -> Ref:
@@ -266,9 +266,3 @@ def repeated_pattern(program: Program) -> Iterator[Program]:
         draft.later += [draft.copy_of(call, names) for call in program.calls]
         draft.returning(*(Ref(names[name]) for name in program.outputs if name in names))
         yield draft.done(f"the program is repeated, {how} {subject}".strip())
-
-
-def fewer_outputs(program: Program) -> Iterator[Program]:
-    for position, name in enumerate(program.outputs[:4] if len(program.outputs) > 1 else ()):
-        outputs = program.outputs[:position] + program.outputs[position + 1 :]
-        yield changed(program, f"{name} is not returned", outputs=outputs)

@@ -8,10 +8,10 @@ from itertools import chain, zip_longest
 
 import torch
 
-from vkpass.fuzzing.drafts import Draft, Operand, Site, changed, resized, scaled_sizes, sizes_in
-from vkpass.fuzzing.program import Call, Program, Ref
-from vkpass.fuzzing.slots import slots, with_argument
-from vkpass.fuzzing.tensors import LAYOUTS, LEAST_RANKS, TooLarge, cast, packed, refitted
+from vkpass.programs.editing import Draft, Operand, Site, changed, resized, scaled_sizes, sizes_in
+from vkpass.programs.program import Call, Program, Ref
+from vkpass.programs.slots import slots, with_argument
+from vkpass.programs.tensors import LAYOUTS, LEAST_RANKS, TooLarge, cast, packed, refitted
 
 _OTHER_DTYPES = {
     torch.float32: (torch.float16, torch.float64, torch.int64, torch.bfloat16, torch.bool),

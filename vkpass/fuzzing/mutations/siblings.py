@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.fuzzing.drafts import Draft, Site, changed
-from vkpass.fuzzing.program import Call, Program, Ref, spell_operator
-from vkpass.fuzzing.slots import Slot, declared_slots, is_opaque, operator_of, overloads_of
+from vkpass.programs.editing import Draft, Site, changed
+from vkpass.programs.program import Call, Program, Ref, spell_operator
+from vkpass.programs.slots import Slot, declared_slots, is_opaque, operator_of, overloads_of
 
 # Ops that a pass could take for one another.
 _FAMILIES = (

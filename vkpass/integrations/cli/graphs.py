@@ -77,8 +77,8 @@ def _capture(case: Case) -> tuple[list[History], list[Expectation]]:
     """The history of each top-level graph, and what became of the case's expectations."""
     with folder_kept(), prints_to_stderr(), progress_bar():
         announce("loading torch")
-        from vkpass.checks.trace import captured
         from vkpass.integrations.suite.execution import prepared
+        from vkpass.judging.trace import captured
 
         with prepared(case) as call:
             expect = call.options.pop("expect", ())

@@ -13,7 +13,7 @@ from contextlib import suppress
 from mmap import mmap
 from typing import Any
 
-from vkpass.checks.workers import cause_of_death, die_with_parent
+from vkpass.workers import cause_of_death, die_with_parent
 
 _CRASHED = 1
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")

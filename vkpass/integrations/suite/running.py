@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from vkpass.checks.workers import Failure, Pool, fork_is_safe
 from vkpass.integrations.suite.case import Case
 from vkpass.results import Finding, Kind, Report, UsageError, Verdict
 from vkpass.results.progress import announce, listening
+from vkpass.workers import Failure, Pool, fork_is_safe
 
 CasePool = Pool[Case, dict[str, Any]]
 

@@ -1,0 +1,1 @@
+"""`compare`: one function against another."""

@@ -1,0 +1,221 @@
+"""`compare`: a reference against a candidate, on one set of arguments or over a sweep."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import SkipTest
+
+import torch
+
+from vkpass import kernels
+from vkpass.capture.calling import name_of
+from vkpass.checks.calls import NOTHING_COMPARED, raised_at
+from vkpass.checks.compare.sides import Sides
+from vkpass.checks.compare.sweeps import Point, label, points
+from vkpass.kernels.escaping import escaping_table
+from vkpass.numeric.harness import ONLY_EMPTY_RESULTS, Evidence, Settings, examine
+from vkpass.numeric.inputs.recipes import GIVEN, LANDMARKS, RECIPES, SPECIALS
+from vkpass.ops.declarations import Declarations, Domain, InputName, State
+from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, brief
+from vkpass.results.progress import announce
+from vkpass.values.seeds import check_seed, random_state_kept, seed_generators
+
+# No negative or repeated indices: a kernel's contract is narrower than that of `x[i]`.
+HARD_TRIALS = (*(recipe.name for recipe in RECIPES), LANDMARKS, SPECIALS)
+
+# The points of a sweep share this many hard trials, though each gets at least one.
+_HARD_TRIALS_IN_ALL = 80
+
+
+def compare(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    args: Any,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    exact: bool = False,
+    backward: bool | None = None,
+    seed: int = 0,
+    hard_inputs: bool = True,
+    donated: Iterable[InputName] = (),
+    domains: Mapping[InputName, Domain] | None = None,
+    state: State = (),
+    waive: Mapping[str, str] | Iterable[str] | None = None,
+) -> Report:
+    """Compare two callables' results and side effects, bit for bit or by the float64 method.
+
+    With `sweep={"rows": [...]}`, `args` is a factory that is called with those keywords, and the
+    report names the smallest point that fails. docs/how-to/compare.md describes the options.
+    """
+    for name, side in (("reference", reference), ("candidate", candidate)):
+        if not callable(side):
+            raise UsageError(f"the {name} should be a function or a module, not {side!r}")
+    check_seed(seed)
+    grid = _grid(args, sweep)
+    declarations = Declarations.checked(donated=donated, domains=domains, state=state, waive=waive)
+    options = {"exact": exact or None, "backward": backward}
+    step = Step(f"{name_of(candidate)} against {name_of(reference)}", Verdict.TESTED)
+    report = Report(
+        "compare",
+        name_of(candidate),
+        steps=[step],
+        declarations=declarations.lines(),
+        options={name: str(value) for name, value in options.items() if value is not None},
+        seed=seed,
+    )
+    factory = (lambda: args) if sweep is None else args
+    settings = Settings(
+        exact=exact, seed=seed, declarations=declarations, may_be_empty=len(grid) > 1
+    )
+    comparison = _Comparison(reference, candidate, factory, kwargs, settings, backward)
+    try:
+        with random_state_kept(), kernels.cpu_triton():
+            examined = comparison.until_refuted(grid, HARD_TRIALS if hard_inputs else ())
+    except SkipTest as skip:
+        report.steps, report.skipped = [], str(skip) or "the factory skipped"
+        return report
+    for point, evidence in examined:
+        _record(report, step, point, evidence)
+    if len(grid) > 1 and all(evidence.empty for _, evidence in examined):
+        step.add(Finding(Kind.NOT_CHECKED, ONLY_EMPTY_RESULTS, Verdict.UNKNOWN))
+    step.findings.sort(key=lambda finding: (finding.verdict or Verdict.UNCHANGED).rank)
+    if sweep is not None:
+        report.figures = {"points": len(grid), "points compared": len(examined)}
+        if step.verdict == Verdict.REFUTED:
+            step.notes.append(f"the smallest failing point is {label(examined[-1][0])}")
+    return report
+
+
+def _grid(args: Any, sweep: Any) -> list[Point]:
+    if sweep is None:
+        if callable(args):
+            raise UsageError(
+                "args is a function: give a sweep to call it with, or call it yourself"
+            )
+        return [{}]
+    grid = points(sweep)
+    if not callable(args):
+        raise UsageError(
+            f"with a sweep, args should be a function that takes {', '.join(sweep)} and returns "
+            f"the arguments, not a {type(args).__name__}"
+        )
+    try:
+        inspect.signature(args).bind(**grid[0])
+    except TypeError as error:
+        keywords = ", ".join(sweep)
+        raise UsageError(f"the sweep over {keywords} does not fit the factory: {error}") from None
+    except ValueError:  # a built-in has no signature
+        pass
+    return grid
+
+
+@dataclass
+class _Comparison:
+    reference: Callable[..., Any]
+    candidate: Callable[..., Any]
+    factory: Callable[..., Any]
+    kwargs: Mapping[str, Any] | None
+    settings: Settings
+    backward: bool | None
+
+    def until_refuted(self, grid: list[Point], hard: Sequence[str]) -> list[tuple[Point, Evidence]]:
+        """The evidence for each point, up to the smallest that fails."""
+        share = min(len(hard), max(1, _HARD_TRIALS_IN_ALL // len(grid)))
+        plans = [
+            [hard[(n * share + i) % len(hard)] for i in range(share)] for n in range(len(grid))
+        ]
+        examined: list[tuple[Point, Evidence]] = []
+        for point, plan in zip(grid, plans, strict=True):
+            announce(f"comparing {label(point)}".strip(), len(examined), len(grid))
+            evidence = self._examine(point, plan)
+            examined.append((point, evidence))
+            if evidence.refuted:
+                break
+        # The points take turns at the hard trials, so a smaller one may fail this trial too.
+        examples = [finding.counterexample for finding in evidence.findings if finding.verdict]
+        for trial in (t for t in hard if any(e and e.trial.startswith(t) for e in examples)):
+            for number, (point, _) in enumerate(examined[:-1]):
+                if trial not in plans[number] and (again := self._examine(point, [trial])).refuted:
+                    return [*examined[:number], (point, again)]
+        return examined
+
+    def _examine(self, point: Point, hard: Sequence[str]) -> Evidence:
+        settings = replace(self.settings, trials=(GIVEN, *hard))
+        args = self._arguments(point)
+        sides = Sides(
+            self.reference, self.candidate, args, self.kwargs, settings.declarations, self.backward
+        )
+        example = sides.example
+        if not example.has_data:
+            raise UsageError("compare needs values, and tensors on the meta device have none")
+        if reason := escaping_table(dict(zip(example.names, example.values, strict=True))):
+            return Evidence([Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)])
+        evidence = examine(sides.reference, sides.candidate, example, settings)
+        for finding in evidence.findings:
+            if finding.kind == Kind.EXCEPTION and sides.candidate.error:
+                finding.source = raised_at(sides.candidate.error)
+        compared = len(example.values) > len(example.donated) or sides.reference.left_something
+        compared = compared or any(t.written for t in sides.reference.footprint.storages.values())
+        if not compared and not any(finding.verdict for finding in evidence.findings):
+            evidence.findings.append(Finding(Kind.NOT_CHECKED, NOTHING_COMPARED, Verdict.UNKNOWN))
+        for finding in evidence.inherited:
+            finding.message = finding.message.replace("even before any pass", "in the reference")
+        for kernel in sides.candidate.hidden_writers():
+            message = (
+                f"kernel {kernel} writes through stored addresses, which torch cannot see: "
+                "torch.compile may delete the launch"
+            )
+            evidence.findings.append(Finding(Kind.HIDDEN_WRITE, message, verdict=None))
+        if example.pinned and hard:
+            names = ", ".join(example.names[position] for position in sorted(example.pinned)[:6])
+            evidence.notes.append(
+                f"some tensors are held by one side only, so these were not varied: {names}"
+            )
+        return evidence
+
+    def _arguments(self, point: Point) -> Any:
+        """The factory starts from the seed at each point, so that one point can be run alone."""
+        had_cuda = torch.cuda.is_initialized()
+        seed_generators(self.settings.seed)
+        try:
+            args = self.factory(**point)
+        except (SkipTest, UsageError):
+            raise
+        except Exception as error:
+            raise UsageError(f"the factory raised at {label(point)}: {brief(error)}") from error
+        if point and not isinstance(args, list | tuple | torch.Tensor):
+            raise UsageError(f"the factory should return a tuple, not {type(args).__name__}")
+        started_cuda = point and torch.cuda.is_initialized() and not had_cuda
+        return self._arguments(point) if started_cuda else args
+
+
+def _record(report: Report, step: Step, point: Point, evidence: Evidence) -> None:
+    place = f"{label(point)}: " if point else ""
+    step.runs += [place + run for run in evidence.runs]
+    step.notes += [note for note in evidence.notes if note not in step.notes]
+    devices = [*(step.device or "").split("; "), evidence.device]
+    step.device = "; ".join(filter(None, dict.fromkeys(devices)))
+    step.add(*_placed(evidence.findings, step.findings, report, point))
+    report.findings += _placed(evidence.inherited, report.findings, report, point)
+
+
+def _placed(
+    findings: list[Finding], known: list[Finding], report: Report, point: Point
+) -> list[Finding]:
+    """The findings of a kind that no smaller point had, with this point written into them."""
+    kinds = {(finding.kind, finding.verdict) for finding in known}
+    new = [finding for finding in findings if (finding.kind, finding.verdict) not in kinds]
+    options = [f"sweep={ {name: [value] for name, value in point.items()} }"] if point else []
+    options += [
+        f"{name}={value}" for name, value in {**report.options, "seed": report.seed}.items()
+    ]
+    for finding in new:
+        if point and finding.kind != Kind.HIDDEN_WRITE:
+            finding.message = f"at {label(point)}: {finding.message}"
+        if point and finding.counterexample:
+            finding.counterexample.trial = f"{label(point)}: {finding.counterexample.trial}"
+        if finding.verdict == Verdict.REFUTED:
+            finding.reproduce = f"compare(..., {', '.join(options)})"
+    return new

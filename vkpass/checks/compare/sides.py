@@ -1,0 +1,253 @@
+"""A reference and a candidate as two functions of one list of tensors."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vkpass import kernels
+from vkpass.capture.invocation import GRADIENT, Invocation, label_outputs
+from vkpass.checks.backward import Backward
+from vkpass.compat.triton_compiler import writes_unseen
+from vkpass.numeric.comparing.structure import AFTER_THE_CALL
+from vkpass.numeric.running.interpreter import Observer
+from vkpass.numeric.running.machine import Machine
+from vkpass.numeric.running.subjects import Subject
+from vkpass.ops.declarations import Declarations
+from vkpass.values.reachable import Reach
+from vkpass.values.tensors import is_strided, is_uniform, same_tensor_contents
+
+_PYTHON_DATA = (int, float, complex, str, bytes, type(None), torch.dtype, np.generic)
+_PYTHON_BUFFERS = (np.ndarray, set, frozenset, bytearray)
+
+
+class Sides:
+    """The inputs are the arguments, and what each side holds in a module or a variable.
+
+    Two held tensors are one input if they are the same tensor, or if they have the same bits and
+    stand in the same place.
+    """
+
+    def __init__(
+        self,
+        reference: Any,
+        candidate: Any,
+        args: Any,
+        kwargs: Mapping[str, Any] | None,
+        declarations: Declarations,
+        backward: bool | None = None,
+    ) -> None:
+        first = Invocation(reference, args, kwargs)
+        second = Invocation(candidate, args, kwargs, argument_names=first.argument_names)
+        given = first.example(declarations, second)
+        roots = _counterparts(first, second)
+        twins = _twins(first, second, roots)
+        own = [position for position in range(len(second.tensors)) if position not in twins]
+        example = given.with_state(
+            [(second.names[i], second.tensors[i]) for i in own], declarations
+        )
+        twins |= {position: len(given.values) + number for number, position in enumerate(own)}
+        arguments = set(map(id, Reach.of({"": (args, kwargs)}).tensors.values()))
+        held = frozenset(i for i, value in enumerate(example.values) if id(value) not in arguments)
+        candidates = frozenset(twins[position] for position in own)
+        references = frozenset(range(len(given.values))) - set(twins.values())
+        # A module or an object may use its own buffers as it likes, but a variable is the caller's.
+        private = frozenset(twins[i] for i in own if i in _attributes(second))
+        self.example = replace(
+            example,
+            names=[*given.names, *(f"the candidate's {second.names[i]}" for i in own)],
+            weights=example.weights | held,
+            pinned=_pinned(example.values, held, references, candidates, private),
+            donated=example.donated | (frozenset() if _has_addresses(example.values) else private),
+        )
+        option = Backward.of(backward, first)
+        shared = {i: example.names[i] for i in range(len(given.values)) if i not in references}
+        self.reference = Side(first, range(len(given.values)), shared, option, declarations)
+        self.candidate = Side(
+            second, [twins[i] for i in sorted(twins)], shared, option, declarations, roots
+        )
+
+
+def _has_addresses(values: Sequence[Any]) -> bool:
+    """Through a table of addresses, either side may reach any tensor."""
+    return bool(kernels.address_tables(values))
+
+
+def _attributes(side: Invocation) -> frozenset[int]:
+    """The positions of the tensors that a module or a callable object holds."""
+    model = getattr(side.model, "__self__", side.model)
+    return side.weights if hasattr(model, "__code__") else frozenset(range(len(side.tensors)))
+
+
+def _split(path: str) -> tuple[str, str]:
+    """The variable that a path starts from, and the rest."""
+    root = re.split(r"[.\[ ]", path, maxsplit=1)[0]
+    return root, path[len(root) :]
+
+
+def _renamed(path: str, roots: Mapping[str, str]) -> str:
+    root, rest = _split(path)
+    return roots.get(root, root) + rest
+
+
+def _counterparts(first: Invocation, second: Invocation) -> dict[str, str]:
+    """For each model or optimizer that only the second side names, an equal one of the first."""
+    ours: dict[str, dict[str, Tensor]] = {}
+    theirs: dict[str, dict[str, Tensor]] = {}
+    for side, objects in ((first, ours), (second, theirs)):
+        for path, tensor in side.reach.tensors.items():
+            root, rest = _split(path)
+            if rest.startswith("."):
+                objects.setdefault(root, {})[rest] = tensor
+    roots: dict[str, str] = {}
+    for other, held in theirs.items():
+        for root, own in ours.items():
+            free = not (other in ours or other in roots or root in theirs or root in roots.values())
+            alike = free and own.keys() == held.keys()
+            if alike and all(same_tensor_contents(own[rest], held[rest]) for rest in own):
+                roots[other] = root
+    return roots
+
+
+def _twins(first: Invocation, second: Invocation, roots: Mapping[str, str]) -> dict[int, int]:
+    """For each tensor of the second side that has one, its position among the first side's."""
+    positions = {id(tensor): position for position, tensor in enumerate(first.tensors)}
+    twins = {i: positions[id(t)] for i, t in enumerate(second.tensors) if id(t) in positions}
+    free = [i for i in range(len(first.tensors)) if i not in set(twins.values())]
+    attributes = _attributes(first), _attributes(second)
+    for is_match in (
+        lambda i, j: first.names[i] == _renamed(second.names[j], roots),
+        lambda i, j: i in attributes[0] and j in attributes[1],
+    ):
+        for j, tensor in enumerate(second.tensors):
+            matches = (i for i in free if j not in twins and is_match(i, j))
+            i = next((i for i in matches if same_tensor_contents(first.tensors[i], tensor)), None)
+            if i is not None:
+                twins[j] = i
+                free.remove(i)
+    return twins
+
+
+def _pinned(
+    values: Sequence[Any],
+    held: frozenset[int],
+    references: frozenset[int],
+    candidates: frozenset[int],
+    private: frozenset[int],
+) -> frozenset[int]:
+    """What one side alone holds may be computed from the rest, as a packed weight is.
+
+    All zeros or all ones are not computed from anything, and would hide that they were dropped.
+    """
+    blank = {i for i in references | candidates if is_strided(values[i]) and is_uniform(values[i])}
+    return held if private or (references | candidates) - blank else candidates
+
+
+class Side(Subject):
+    can_repeat = True
+
+    def __init__(
+        self,
+        invocation: Invocation,
+        positions: Sequence[int],
+        shared: Mapping[int, str],
+        backward: Backward | None,
+        declarations: Declarations,
+        roots: Mapping[str, str] | None = None,
+    ) -> None:
+        """`positions` are those of its tensors. `shared` names the ones that both sides have.
+
+        `roots` gives the reference's names for its variables.
+        """
+        super().__init__(declarations)
+        self.footprint.surround(invocation.surroundings)
+        self._invocation, self._positions, self._backward = invocation, positions, backward
+        self._labels = {
+            GRADIENT + name: GRADIENT + shared[position] if position in shared else None
+            for name, position in zip(invocation.names, positions, strict=True)
+        }
+        self._labels |= {
+            f"{name}.grad{AFTER_THE_CALL}": f"{shared[position]}.grad{AFTER_THE_CALL}"
+            for name, position in zip(invocation.names, positions, strict=True)
+            if position in shared
+        }
+        self._roots = roots or {}
+        self._launches: dict[Any, kernels.KernelCall] = {}
+        self.error: Exception | None = None
+        """The last one that a call raised."""
+        self.left_something = False
+        """True once a call has given a result or changed an argument."""
+
+    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+        tensors = [machine.outcome.inputs[position] for position in self._positions]
+        try:
+            with (
+                self._invocation.lent(tensors),
+                kernels.stops_kept(),
+                kernels.around_launches(self._remember),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                return self.calls(lambda: self._call(tensors, machine), machine)
+        except Exception as error:
+            self.error = error
+            raise
+
+    def _call(self, tensors: Sequence[Tensor], machine: Machine) -> dict[str, Any]:
+        invocation, before = self._invocation, self._python_state()
+        with machine:
+            if self._backward:
+                results = self._backward.call(invocation, tensors)
+            else:
+                results = invocation.call(tensors)
+        results = {new: value for old, value in results.items() if (new := self._label(old))}
+        after = self._python_state()
+        for path in {**before, **after}:
+            if path not in after:
+                results.setdefault(path + AFTER_THE_CALL, "removed")
+            elif path not in before or not _same_data(before[path], after[path]):
+                value = after[path]
+                value = label_outputs(value).get("output", value)
+                results.setdefault(path + AFTER_THE_CALL, value)
+        self.left_something |= any(value is not None for value in results.values())
+        return results
+
+    def _label(self, label: str) -> str | None:
+        is_state = label.endswith(AFTER_THE_CALL)
+        return self._labels.get(label, _renamed(label, self._roots) if is_state else label)
+
+    def _python_state(self) -> dict[str, Any]:
+        """The numbers, strings, sets and arrays in the arguments, and where tensors stand."""
+        invocation = self._invocation
+        named = dict(zip(invocation.argument_names, invocation.args, strict=True))
+        values = Reach.of({**named, **invocation.kwargs}).values.items()
+        return {
+            path: "a tensor" if isinstance(value, Tensor) else copy.copy(value)
+            for path, value in values
+            if isinstance(value, (Tensor, *_PYTHON_DATA, *_PYTHON_BUFFERS))
+        }
+
+    @contextmanager
+    def _remember(self, call: kernels.KernelCall) -> Iterator[None]:
+        yield
+        if call.written_elsewhere or call.kernel not in self._launches:
+            self._launches[call.kernel] = call
+
+    def hidden_writers(self) -> list[str]:
+        """The kernels that it launched which write through stored addresses."""
+        return [
+            call.name
+            for call in self._launches.values()
+            if (call.written_elsewhere if call.interpreted else writes_unseen(call))
+        ]
+
+
+def _same_data(old: Any, new: Any) -> bool:
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return old.shape == new.shape and old.tobytes() == new.tobytes()
+    return old is new or (type(old) is type(new) and old == new)

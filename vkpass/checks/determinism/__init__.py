@@ -1,0 +1,1 @@
+"""`check_determinism`: repeatable outputs and gradients."""

@@ -1,0 +1,1 @@
+"""`check_memory`: stray accesses and unwritten outputs."""

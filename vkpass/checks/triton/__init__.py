@@ -1,0 +1,1 @@
+"""`check_triton`: the ways to launch a kernel, and compiling it."""

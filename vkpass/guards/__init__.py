@@ -1,0 +1,1 @@
+"""Guards that run in production, and return no report."""

@@ -1,5 +1,0 @@
-"""Verdicts on the passes of real `torch.compile` calls."""
-
-from vkpass.integrations.watching.watcher import Watcher, watch
-
-__all__ = ["Watcher", "watch"]

@@ -1,0 +1,66 @@
+"""`trace`, and the capture that every check of passes starts with."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch.fx import GraphModule
+
+from vkpass import kernels
+from vkpass.capture.calling import resolve_passes
+from vkpass.capture.invocation import Invocation
+from vkpass.capture.signature import with_models_signature
+from vkpass.capture.stages import Capture, capture
+from vkpass.numeric.running.subjects import PlainRuntime
+from vkpass.ops.declarations import Declarations
+from vkpass.results import UsageError
+from vkpass.values.seeds import random_state_kept
+
+
+@contextmanager
+def captured(
+    model: Any,
+    args: Sequence[Any],
+    passes: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    stage: str = "aten",
+    dynamic: bool = False,
+    backward: bool = False,
+    declarations: Declarations | None = None,
+    **options: Any,
+) -> Iterator[Capture]:
+    """The model's graphs around each pass, not yet judged. Further options go to `capture`."""
+    declarations = declarations or Declarations()
+    invocation, members = Invocation(model, args, kwargs), resolve_passes(passes)
+    example, runtime = invocation.example(declarations), PlainRuntime(declarations)
+    options.update(dynamic=dynamic, backward=backward)
+    with (
+        random_state_kept(),
+        kernels.cpu_triton(),
+        capture(invocation, example, members, runtime, stage=stage, **options) as result,
+    ):
+        yield result
+
+
+def trace(
+    model: Any,
+    args: Sequence[Any],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    stage: str = "aten",
+    dynamic: bool = False,
+) -> GraphModule:
+    """The graph that the first pass would get. A graph break is an error that names it.
+
+    At `aten` and `functional` it is called as the model is. At Inductor's stages it takes the
+    flat inputs that Dynamo chose: sizes, parameters and arguments, in the order of first use.
+    """
+    options: dict[str, Any] = {"kwargs": kwargs, "stage": stage, "dynamic": dynamic}
+    with captured(model, args, one_graph=True, **options) as result:
+        if len(result.graphs) != 1:
+            raise UsageError(f"the model makes {len(result.graphs)} graphs at {stage}, not one")
+        module = result.graphs[0].history.untouched
+    if stage in ("aten", "functional"):
+        return with_models_signature(module, result.invocation, result.example.values)
+    return GraphModule(module, module.graph)

@@ -1,0 +1,54 @@
+"""The captured model against the uncompiled one, before any pass and after the last."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch.fx import GraphModule
+
+from vkpass.capture.stages import Capture
+from vkpass.numeric.harness import Evidence, Settings, examine
+from vkpass.numeric.inputs.recipes import GIVEN
+from vkpass.numeric.running.subjects import CallSubject, CapturedSubject
+from vkpass.results import Finding, Kind, Verdict
+
+
+def compare_with_model(
+    capture: Capture, settings: Settings, *, stage: str, final: bool
+) -> Iterator[Finding]:
+    """With `final`, also run the graphs as the last pass left them."""
+    ignore = set()
+    if stage == "post_grad":
+        ignore.add(Kind.STRIDES)  # Inductor restores those of the outputs when it generates code
+    if any(_uses_inductor_random(graph.history.untouched) for graph in capture.graphs):
+        ignore.add(Kind.RANDOM_STREAM)
+    # Decompositions round differently, so `exact` cannot hold against the model.
+    settings = replace(settings, exact=False, ignore=ignore, trials=[GIVEN], may_be_empty=True)
+    model = CallSubject(capture.call_model, settings.declarations)
+    model.footprint = capture.footprint
+
+    def against(final: bool) -> Evidence:
+        subject = CapturedSubject(capture, settings.declarations, final=final)
+        return examine(model, subject, capture.example, settings)
+
+    untouched = against(False)
+    yield from untouched.inherited
+    for finding in untouched.findings:
+        if finding.verdict == Verdict.REFUTED and finding.kind not in (Kind.SCHEMA, Kind.FAKE):
+            message = f"before any pass, the graph differs from the model: {finding.message}"
+            yield replace(
+                finding, kind=Kind.BASELINE_MISMATCH, message=message, verdict=Verdict.UNKNOWN
+            )
+        else:
+            yield replace(finding, message=f"comparing with the model: {finding.message}")
+    if final and not any(finding.verdict for finding in untouched.findings):
+        known = {finding.message for finding in untouched.findings}
+        for finding in against(True).findings:
+            if finding.message not in known:
+                message = f"after the last pass, against the uncompiled model: {finding.message}"
+                yield replace(finding, message=message)
+
+
+def _uses_inductor_random(module: GraphModule) -> bool:
+    graphs = [m.graph for m in module.modules() if isinstance(m, torch.fx.GraphModule)]
+    return any("inductor_seed" in str(node.target) for graph in graphs for node in graph.nodes)

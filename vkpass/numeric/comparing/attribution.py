@@ -1,0 +1,69 @@
+"""Giving a finding its node and the user's source line."""
+
+from dataclasses import replace
+
+from torch.fx import GraphModule, Node
+
+from vkpass.numeric.comparing import blame
+from vkpass.numeric.comparing.faults import JudgedRun
+from vkpass.numeric.running.subjects import GraphSubject
+from vkpass.ops.origin import module_path, nearest_source_line, source_line
+from vkpass.results import Finding, Kind
+
+_OF_LAYOUT = (Kind.SHAPE, Kind.DTYPE, Kind.STRIDES, Kind.ALIASING, Kind.STRUCTURE)
+_OF_VALUES = (Kind.VALUE, Kind.BITS, Kind.PRECISION)
+
+
+def attribute(finding: Finding, duel: JudgedRun) -> None:
+    before, after = duel.pair.reference, duel.pair.candidate
+    node = duel.actual.node if duel.actual.error else None
+    origins: list[Node] = []
+    if isinstance(before, GraphSubject) and isinstance(after, GraphSubject):
+        if finding.node is None:
+            node = node or _guilty_node(finding, duel, before, after)
+        origins = _origins(before.module, after.module, node)
+    if finding.node is None and node is not None:
+        paths = map(module_path, (node, *origins, *node.users))
+        path = next(filter(None, paths), None)
+        finding.node = f"{node.name} in {path}" if path else node.name
+    lines = map(source_line, ([node] if node else []) + origins)
+    finding.source = finding.source or next(filter(None, lines), None)
+    finding.source = finding.source or (nearest_source_line(node) if node else None)
+
+
+def _guilty_node(
+    finding: Finding, duel: JudgedRun, before: GraphSubject, after: GraphSubject
+) -> Node:
+    label = finding.counterexample.where if finding.counterexample else None
+    returned = blame.output_node(after.module, label) or after.module.graph.output_node()
+    if finding.kind in _OF_LAYOUT:
+        # If the pass removed the node that made the output, that one tells the user more.
+        gone = returned.op == "placeholder" and blame.output_node(before.module, label)
+        return gone or returned
+    if duel.expected.drew_random or duel.actual.drew_random:
+        draw = blame.moved_draw(before.module, after.module)
+        if draw is not None and finding.kind in (*_OF_VALUES, Kind.RANDOM_STREAM):
+            finding.kind = Kind.RANDOM_STREAM
+            return draw
+    conditions = replace(duel.conditions, audit=False)
+    position = blame.input_position(label, duel.pair.example.names)
+    natives = (duel.expected, duel.actual) if finding.message.endswith("float64 too") else None
+    node, clause = blame.diverging_node(
+        before, after, duel.values, conditions, natives, position, duel.pair.exact
+    )
+    finding.message += clause
+    return node or returned
+
+
+def _origins(before: GraphModule, after: GraphModule, node: Node | None) -> list[Node]:
+    """The nodes of the original that `node` may stand for, likeliest first.
+
+    A node that a pass made has no source line, but those that it replaced do.
+    """
+    kept = {(n.name, n.target) for n in after.graph.nodes}
+    removed = [n for n in reversed(before.graph.nodes) if (n.name, n.target) not in kept]
+    if node is None:
+        return removed
+    neighbours = {n.name for n in (*node.users, *node.all_input_nodes) if n.op != "output"}
+    near = [n for n in removed if neighbours & {m.name for m in (*n.users, *n.all_input_nodes)}]
+    return [*(n for n in before.graph.nodes if n.name == node.name), *near]

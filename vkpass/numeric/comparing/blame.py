@@ -1,0 +1,158 @@
+"""The first node at which a failing run of a rewritten graph leaves the original's values.
+
+Nodes are compared by value, so this needs no correspondence between the two graphs.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from vkpass.capture.invocation import label_outputs
+from vkpass.compat.core import storage_id
+from vkpass.numeric.comparing.metrics import as_real
+from vkpass.numeric.comparing.structure import AFTER_THE_CALL
+from vkpass.numeric.running.conditions import Conditions, Outcome
+from vkpass.numeric.running.subjects import GraphSubject
+from vkpass.ops.effects import ALLOCATORS, draws_random
+from vkpass.values.tensors import is_strided, tensors_in
+
+
+@dataclass(frozen=True)
+class _Print:
+    """A few numbers that stand for a tensor's values, in row-major order."""
+
+    count: int
+    finite: int
+    norm: float
+    projections: tuple[float, ...]
+    rounding: float
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Print":
+        flat = as_real(tensor.detach()).double().flatten()
+        finite = flat.isfinite()
+        flat = torch.where(finite, flat, 0)
+        steps = torch.arange(len(flat), dtype=torch.float64, device=flat.device)
+        projections = tuple(float(flat @ (steps * pace + 1).cos()) for pace in (2.399963, 0.73))
+        eps = torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0
+        return cls(len(flat), int(finite.sum()), float(flat.norm()), projections, max(eps, 2e-8))
+
+    def near(self, other: "_Print", slack: float) -> bool:
+        allowed = slack * max(self.rounding, other.rounding) * max(self.norm, other.norm)
+        pairs = zip((self.norm, *self.projections), (other.norm, *other.projections), strict=True)
+        same_count = (self.count, self.finite) == (other.count, other.finite)
+        return same_count and all(math.isclose(a, b, rel_tol=0, abs_tol=allowed) for a, b in pairs)
+
+
+class _Recording:
+    """What each node of the outermost graph produced or wrote."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._graph = module.graph
+        self.made: dict[Node, list[_Print]] = {}
+        self.last_writers: dict[int, Node] = {}
+        self.overwritten: dict[Node, tuple[Node, Node]] = {}
+        """For a node, an operand that it read after a write, and the writer."""
+
+    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
+        if node.graph is not self._graph:
+            return evaluate()
+        operands = [(n, values[n]) for n in node.all_input_nodes if is_strided(values[n])]
+        for operand, tensor in operands:
+            writer = self.last_writers.get(storage_id(tensor))
+            if writer is not None and writer > operand:
+                self.overwritten.setdefault(node, (operand, writer))
+        earlier = [_Print.of(tensor) for _, tensor in operands]
+        value = evaluate()
+        self.made[node] = [_Print.of(t) for t in tensors_in(value) if is_strided(t)]
+        for (_, tensor), was in zip(operands, earlier, strict=True):
+            if (now := _Print.of(tensor)) != was:
+                self.last_writers[storage_id(tensor)] = node
+                self.made[node].append(now)
+        return value
+
+
+def diverging_node(
+    before: GraphSubject,
+    after: GraphSubject,
+    values: Sequence[Any],
+    conditions: Conditions,
+    natives: tuple[Outcome, Outcome] | None,
+    written_input: int | None,
+    exact: bool,
+) -> tuple[Node | None, str]:
+    """The node, and a clause for the finding's message. With `natives`, look in float64."""
+    old, new = _Recording(before.module), _Recording(after.module)
+    actual = after.run(values, replace(conditions, widened_from=natives and natives[1]), new)
+    expected = before.run(values, replace(conditions, widened_from=natives and natives[0]), old)
+    by_count: dict[int, list[_Print]] = {}
+    for made in old.made.values():
+        for known in made:
+            by_count.setdefault(known.count, []).append(known)
+    survivors = {(node.name, node.target): made for node, made in old.made.items()}
+
+    def is_strange(node: Node, slack: float) -> bool:
+        twins = survivors.get((node.name, node.target), [])
+        return not all(
+            any(value.near(known, slack) for known in (*twins, *by_count.get(value.count, ())))
+            for value in new.made[node]
+        )
+
+    def matters(node: Node) -> bool:
+        """A new node may compute something new on the way to an old value."""
+        readers = (node, *node.users)
+        visible = any(n.op == "output" or (n.name, n.target) in survivors for n in readers)
+        return visible or node in new.last_writers.values()
+
+    candidates = [n for n in new.made if n.op.startswith("call") and n.target not in ALLOCATORS]
+    for slack in (0.0,) if exact else (4.0, 0.0):
+        for node in candidates:
+            if matters(node) and is_strange(node, slack):
+                operand, writer = new.overwritten.get(node, (None, None))
+                clause = f"; {node.name} reads {operand} after {writer} wrote to it"
+                return node, clause if writer else ""
+        if written_input is not None:
+            for recording, outcome, verb in ((new, actual, "writes"), (old, expected, "wrote")):
+                if writer := recording.last_writers.get(storage_id(outcome.inputs[written_input])):
+                    return writer, f"; {writer.name} {verb} it" + " before the pass" * (
+                        recording is old
+                    )
+    return None, ""
+
+
+def input_position(label: str | None, names: Sequence[str]) -> int | None:
+    name = (label or "").removeprefix("the storage of ").removesuffix(AFTER_THE_CALL)
+    return (
+        list(names).index(name)
+        if label and label.endswith(AFTER_THE_CALL) and name in names
+        else None
+    )
+
+
+def output_node(module: GraphModule, label: str | None) -> Node | None:
+    """The node that a graph returns under this label."""
+    marks: dict[int, Node] = {}
+    returned = torch.fx.node.map_arg(
+        module.graph.output_node().args[0], lambda node: id(marks.setdefault(id(node), node))
+    )
+    return marks.get(label_outputs(returned).get(label or "", 0))
+
+
+def moved_draw(before: GraphModule, after: GraphModule) -> Node | None:
+    """The first random op that is out of its place in the stream."""
+    old, new = (
+        [node for node in module.graph.nodes if draws_random(node.target, node.args, node.kwargs)]
+        for module in (before, after)
+    )
+    if sorted(node.name for node in old) == sorted(node.name for node in new) or len(old) != len(
+        new
+    ):
+        names = [node.name for node in old]
+        moved = (node for i, node in enumerate(new) if names[i : i + 1] != [node.name])
+        return next(moved, old[len(new)] if len(old) > len(new) else None)
+    return None

@@ -1,0 +1,104 @@
+"""Measures of the difference between two tensors, and the fault that a check reports."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from vkpass.results import Kind, Verdict
+from vkpass.values.tensors import as_words, is_packed
+
+CHUNK = 1 << 18
+"""The most elements that are converted to float64 at once."""
+
+
+class Cause(Enum):
+    """The check that found a fault."""
+
+    BITS = auto()
+    SPECIAL = auto()
+    """NaN or infinity came or went."""
+    FUNCTION = auto()
+    """The float64 runs differ."""
+    ERROR = auto()
+    """The candidate is too far from the oracle."""
+    RANGE = auto()
+    """The candidate is grossly wrong on large values, which the original handles."""
+    ROUNDING = auto()
+    """A rounding that shapes the result was removed or changed."""
+
+
+@dataclass
+class Fault:
+    kind: Kind
+    message: str
+    error: Tensor
+    """For each element, how wrong it is."""
+    certain: bool
+    """False if rounding could have caused it by chance, so that it must repeat on fresh draws."""
+    cause: Cause = Cause.BITS
+    verdict: Verdict | None = Verdict.REFUTED
+    """None for a warning."""
+    gross: bool = False
+    """It is a large part of the result."""
+    more_finite: bool = False
+    """The candidate has a number where the reference has NaN or infinity."""
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Float64 for floats, with complex numbers as pairs. Integers stay exact."""
+    tensor = as_pairs(tensor)
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def as_pairs(tensor: Tensor) -> Tensor:
+    """A view with complex numbers as pairs, and packed floats as bytes."""
+    if is_packed(tensor.dtype):
+        return tensor.view(torch.uint8)
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def comparable(tensor: Tensor) -> Tensor:
+    """Like `as_real`, but with no copy where torch can compute in the tensor's own dtype."""
+    tensor = as_pairs(tensor)
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
+
+
+def unequal_bits(reference: Tensor, candidate: Tensor) -> Tensor:
+    """The elements whose bits differ. All NaNs are equal."""
+    differs = as_words(reference) != as_words(candidate)
+    if reference.is_floating_point() or reference.is_complex():
+        differs &= ~(comparable(reference).isnan() & comparable(candidate).isnan())
+    return differs
+
+
+def distance(left: Tensor, right: Tensor) -> Tensor:
+    gap = (left.double() - right.double()).abs_()
+    return gap if left.is_floating_point() else torch.where(left != right, gap.clamp(min=1), 0)
+
+
+def relative_gap(base: Tensor, other: Tensor) -> float:
+    """The L2 distance over the norm of `base`, where both are finite."""
+    gap = size = 0.0
+    chunks = (as_pairs(tensor).reshape(-1).split(CHUNK) for tensor in (base, other))
+    for first, second in zip(*chunks, strict=True):
+        left, right = first.double(), second.double()
+        finite = left.isfinite() & right.isfinite()
+        gap += float(torch.where(finite, left - right, 0).square().sum())
+        size += float(torch.where(finite, left, 0).square().sum())
+    return gap**0.5 / max(size**0.5, 1e-300)
+
+
+def share(mask: Tensor) -> str:
+    return f"{int(mask.count_nonzero())} of {mask.numel()} elements"
+
+
+def bit_fault(reference: Tensor, candidate: Tensor, defined: Tensor | None) -> Fault | None:
+    differs = unequal_bits(reference, candidate)
+    differs = differs if defined is None else differs & defined
+    if not differs.any():
+        return None
+    gap = distance(as_pairs(reference), as_pairs(candidate)).nan_to_num_(1, 1, 1).clamp_(min=1e-300)
+    message = f"is not bit for bit the same in {share(differs)}"
+    return Fault(Kind.BITS, message, gap.masked_fill_(~differs, 0), True)

@@ -1,0 +1,71 @@
+"""How one run is made, and what it leaves behind."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from vkpass.numeric.running.indices import IntegerRoles
+from vkpass.numeric.running.thresholds import Landmarks
+from vkpass.results import Finding
+
+POISONS = (0xFF, 0x7B)
+"""As floats, NaN and a huge number. A maximum can hide either one, but not both."""
+
+FLOAT64, FLOAT32, NATIVE = range(3)
+"""The precision at which an op takes part in a float64 run."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    seed: int = 0
+    poison: int = POISONS[0]
+    audit: bool = False
+    """Hold each custom op to its schema and fake, between guard bands."""
+    widened_from: "Outcome | None" = None
+    """Run in float64. The native run on the same inputs gives the dtypes to fall back on."""
+    round_constants: bool = False
+    """In float64, round what depends on no input to its native dtype."""
+    shared: frozenset[int] = frozenset()
+    """The inputs that a native run gets without a copy, because nothing writes to them."""
+
+    @property
+    def wide(self) -> bool:
+        return self.widened_from is not None
+
+
+@dataclass
+class Outcome:
+    inputs: list[Any]
+    """The copies that the run was given, as it left them."""
+    outputs: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    written_constants: set[str] = field(default_factory=set)
+    stored: dict[str, Any] = field(default_factory=dict)
+    """The tensors that it put into variables and containers outside its inputs, by path."""
+    generator_states: list[bytes] = field(default_factory=list)
+    """Of the generators that it advanced, other than the global ones."""
+    restore_addresses: Callable[[Any], Any] = lambda value: value
+    """Maps addresses in this run's inputs back to the originals, so that two runs compare equal."""
+    drew_random: bool = False
+    random_state: list[Any] = field(default_factory=list)
+    stateful_calls: list[tuple[Any, list[Any]]] = field(default_factory=list)
+    error: Exception | None = None
+    node: Node | None = None
+    """The node that was running last."""
+    audit: dict[tuple[str, str], Finding] = field(default_factory=dict)
+    """The ops that broke their word, by kind of finding and op."""
+    stale: dict[str, str] = field(default_factory=dict)
+    """The nodes whose `meta["val"]` is wrong, and how."""
+    dtypes: dict[Any, list[list[Any]]] = field(default_factory=dict)
+    """For each op, the dtypes of the tensors in each of its calls."""
+    narrowed: Counter[tuple[str, int]] = field(default_factory=Counter)
+    """The calls of a float64 run that were made at less than float64."""
+    opaque: set[str] = field(default_factory=set)
+    """The custom ops and kernels that ran."""
+    referenced: set[str] = field(default_factory=set)
+    """The ops that were replaced by their reference implementations."""
+    integers: IntegerRoles = field(default_factory=IntegerRoles)
+    landmarks: Landmarks = field(default_factory=Landmarks)

@@ -1,0 +1,138 @@
+"""Which integer inputs are data, which are indices, and which must keep their values."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from vkpass.compat.core import storage_id
+from vkpass.ops.effects import bind, is_operator
+from vkpass.values.tensors import is_strided, tensors_in
+
+# Built-in ops take any value in arguments with these names.
+_DATA_ARGUMENTS = frozenset(
+    {"a", "b", "condition", "input", "mask", "mat2", "other", "self", "src", "tensors", "values"}
+    | {"batch1", "batch2", "elements", "mat1", "tensor1", "tensor2", "test_elements"}
+)
+
+CASTS = ("_to_copy", "convert_element_type", "copy", "to")
+
+# On a CPU these raise for an index that is out of range.
+_INDEXING = re.compile(
+    "embedding|gather|nll_loss(2d)?_(forward|backward)"
+    "|(index|scatter)(_add|_copy|_fill|_put|_reduce|_select)?_?"
+)
+_INDEX_ARGUMENTS = ("index", "indices", "target")
+# Which of two writes to one index wins is undefined.
+_OVERWRITING = re.compile("(index_copy|index_put|scatter)_?")
+
+
+@dataclass
+class IntegerRoles:
+    """Positions of inputs. One that is in none of these sets is plain data."""
+
+    fixed: set[int] = field(default_factory=set)
+    """Something might trust their values blindly."""
+    indices: set[int] = field(default_factory=set)
+    distinct: set[int] = field(default_factory=set)
+    """Indices that must not repeat."""
+    bounded: set[int] = field(default_factory=set)
+    """Data to a custom op, which may expect the given range and order."""
+    unseen: set[int] = field(default_factory=set)
+    """Given to a custom op that was not seen to use them, as after `tolist`."""
+    trusts_floats: bool = False
+    """A kernel gets integers that were cast from floats."""
+
+    def learn(self, reference: "IntegerRoles", candidate: "IntegerRoles") -> None:
+        # That the candidate leaves an input unused, or needs it distinct, may be its very fault.
+        self.fixed = reference.fixed | reference.unseen | candidate.fixed
+        self.indices = reference.indices | candidate.indices
+        self.distinct = set(reference.distinct)
+        self.bounded = reference.bounded | candidate.bounded
+        self.trusts_floats = reference.trusts_floats or candidate.trusts_floats
+
+
+def is_integer(value: Any) -> bool:
+    return is_strided(value) and not (value.is_floating_point() or value.is_complex())
+
+
+def _may_be_addresses(value: Any) -> list[Tensor]:
+    """A byte is a mask or a quantised value. A wider integer may be an offset or a length."""
+    return [t for t in tensors_in(value) if is_integer(t) and t.element_size() > 1]
+
+
+class IndexTracker:
+    """Follows integer inputs through a run, and records where each ends up."""
+
+    def __init__(self, inputs: Sequence[Any], roles: IntegerRoles) -> None:
+        self._roles = roles
+        self._sources: dict[int, set[int]] = {}
+        self._used: set[int] = set()
+        self._truncated: set[int] = set()  # the storages of integers that were floats
+        self._follows_floats = any(not tensor.is_cpu for tensor in tensors_in(list(inputs)))
+        self._alive: list[Tensor] = []  # so that no storage id is used twice
+        for position, value in enumerate(inputs):
+            if is_integer(value):
+                self._sources.setdefault(storage_id(value), set()).add(position)
+
+    def _behind(self, value: Any) -> set[int]:
+        tensors = (tensor for tensor in tensors_in(value) if is_integer(tensor))
+        return {i for tensor in tensors for i in self._sources.get(storage_id(tensor), ())}
+
+    def derive(self, result: Any, operands: Any) -> None:
+        if sources := self._behind(operands):
+            for tensor in filter(is_integer, tensors_in(result)):
+                self._sources.setdefault(storage_id(tensor), set()).update(sources)
+                self._alive.append(tensor)
+
+    def see(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """A call of a built-in op, or of one that cannot be looked into."""
+        if self._follows_floats:
+            self._see_truncation(op, (args, kwargs), result)
+        sources = self._behind((args, kwargs)) if self._sources else None
+        if not sources:
+            return
+        # A value that leaves as a Python number may become a size.
+        if is_operator(op) and op.namespace in ("aten", "prims") and list(tensors_in(result)):
+            name, bound = op.overloadpacket.__name__, bind(op, args, kwargs)
+            overwrites = _OVERWRITING.fullmatch(name) and not bound.get("accumulate")
+            for argument, value in bound.items():
+                if argument in _INDEX_ARGUMENTS and _INDEXING.fullmatch(name):
+                    self._roles.indices |= self._behind(value)
+                    self._roles.distinct |= self._behind(value) if overwrites else set()
+                elif argument not in _DATA_ARGUMENTS:
+                    self._roles.fixed |= self._behind(value)
+            if not op.is_view or "dtype" in bound:  # `to` counts as a view
+                self._used |= sources
+        else:
+            self._roles.fixed |= sources
+        self.derive(result, (args, kwargs))
+
+    def _see_truncation(self, op: Any, arguments: Any, result: Any) -> None:
+        if not is_operator(op) or op.namespace not in ("aten", "prims"):
+            self._roles.trusts_floats |= self._was_float(arguments)
+            return
+        is_cast = op.overloadpacket.__name__.rstrip("_") in CASTS
+        from_floats = is_cast and any(t.is_floating_point() for t in tensors_in(arguments))
+        if from_floats or self._was_float(arguments):
+            made = _may_be_addresses(result)
+            self._truncated.update(map(storage_id, made))
+            self._alive += made
+
+    def _was_float(self, value: Any) -> bool:
+        return any(storage_id(tensor) in self._truncated for tensor in _may_be_addresses(value))
+
+    def see_kernel(self, arguments: Any) -> None:
+        self._roles.trusts_floats |= self._was_float(arguments)
+        self._roles.fixed |= self._behind(_may_be_addresses(arguments))
+
+    @contextmanager
+    def inside(self, arguments: Any) -> Iterator[None]:
+        """Around a custom op whose calls are all seen."""
+        given, self._used = self._behind(_may_be_addresses(arguments)), set()
+        self._roles.bounded |= given
+        yield
+        self._roles.unseen |= given - self._used

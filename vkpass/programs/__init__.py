@@ -1,0 +1,1 @@
+"""Small programs that show a fault: making, shrinking and printing them."""

@@ -1,0 +1,78 @@
+"""What a search holds fixed: the passes, and the options that each program is verified with."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vkpass.capture.calling import NamedPass, OnModule
+from vkpass.compat.operators import namespace_of, operators_in
+from vkpass.ops.declarations import Declarations
+from vkpass.ops.effects import BUILT_IN_NAMESPACES, is_collective, is_custom
+from vkpass.programs.program import Program
+from vkpass.programs.slots import declared_slots, operator_of
+
+_MOST_CUSTOM_OPS = 32
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Any
+    passes: Sequence[NamedPass]
+    stage: str
+    dynamic: bool
+    backward: bool
+    exact: bool
+    seed: int
+    declarations: Declarations
+    # Work that one program saves for the next. Each worker fills its own.
+
+    @property
+    def name(self) -> str:
+        """For a finding that cannot be traced to one of several passes."""
+        return ", ".join(dict.fromkeys(member.name for member in self.passes))
+
+    def options_for(self, program: Program) -> dict[str, Any]:
+        """The keywords of `verify`, with the declarations moved to the program's own inputs."""
+        inputs = program.inputs.items()
+        return {
+            "stage": self.stage,
+            "dynamic": program.dynamic,
+            "backward": self.backward,
+            "exact": self.exact,
+            "seed": self.seed,
+            "donated": [name for name, given in inputs if given.donated],
+            "domains": {name: given.domain for name, given in inputs if given.domain},
+            "stateful": self.declarations.stateful,
+            "state": self.declarations.state,
+            "references": self.declarations.references,
+            "waive": self.declarations.waive,
+        }
+
+    def modules(self) -> list[Any]:
+        """The modules that define the passes and the model."""
+        owners = [*(member.function for member in self.passes), self.model]
+        names = (getattr(_unwrapped(owner), "__module__", None) for owner in owners)
+        return [sys.modules[name] for name in dict.fromkeys(names) if name in sys.modules]
+
+    def custom_ops(self, programs: Sequence[Program]) -> list[Any]:
+        """The ops of each namespace that the programs call, or that the user's modules name."""
+        called = (operator_of(call) for program in programs for call in program.calls)
+        namespaces = [op.namespace for op in called if is_custom(op)]
+        own = (module for module in self.modules() if not module.__name__.startswith("torch."))
+        namespaces += [namespace_of(value) for module in own for value in vars(module).values()]
+        wanted = [n for n in dict.fromkeys(namespaces) if n and n not in BUILT_IN_NAMESPACES]
+        return list(self._callable_ops(wanted))[:_MOST_CUSTOM_OPS]
+
+    def _callable_ops(self, namespaces: Sequence[str]) -> Iterator[Any]:
+        for op in (op for namespace in namespaces for op in operators_in(namespace)):
+            takes_tensors = any(slot.type == "Tensor" for slot in declared_slots(op))
+            if takes_tensors and not is_collective(op) and not self.declarations.is_stateful(op):
+                yield op
+
+
+def _unwrapped(function: Any) -> Any:
+    if isinstance(function, OnModule):
+        return _unwrapped(function.function)
+    return _unwrapped(function.func) if isinstance(function, partial) else function

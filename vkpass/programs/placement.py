@@ -1,0 +1,168 @@
+"""Where the work of a search runs, so that a hang, a segfault or a GPU fault loses nothing.
+
+A forked worker is the cheapest, and inherits everything. It can use no GPU, and perhaps no
+autograd, so a worker for those is spawned and is sent a copy of the job.
+"""
+
+import gc
+import logging
+import math
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from vkpass.compat.forking import gpu_is_broken
+from vkpass.judging.passes import verify
+from vkpass.programs.job import Job
+from vkpass.programs.portable import NotPortable, Portable
+from vkpass.programs.probing import harmless_pass
+from vkpass.programs.program import Program, map_leaves
+from vkpass.programs.transport import pack, unpack
+from vkpass.results import Kind, brief, progress
+from vkpass.workers import Failure, Pool, Start, fork_is_safe
+
+_ALLOCATIONS_PER_COLLECTION = 5000  # with fewer, the objects of a program are walked many times
+
+Work = Callable[[Job, Any], Any]
+
+
+def uses_a_gpu(tensors: Iterable[torch.Tensor]) -> bool:
+    return not all(tensor.is_cpu or tensor.is_meta for tensor in tensors)
+
+
+def can_fork(job: Job) -> bool:
+    """For work on the CPU."""
+    return (sys.platform == "linux" and not job.backward) or fork_is_safe()
+
+
+def on_the_cpu(program: Program) -> Program:
+    """The same program on copies of its inputs, which keep their strides and shared storage."""
+
+    def moved(value: Any) -> Any:
+        is_device = isinstance(value, torch.device) or str(value).partition(":")[0] == "cuda"
+        return torch.device("cpu") if is_device else value
+
+    calls = [
+        replace(call, args=map_leaves(call.args, moved), kwargs=map_leaves(call.kwargs, moved))
+        for call in program.calls
+    ]
+    inputs = unpack(pack(program.inputs, device="cpu"))
+    return replace(program, inputs=inputs, calls=tuple(calls), values={})
+
+
+class Placement:
+    """Makes workers for one job. With "spawn", raises `NotPortable` if the job cannot be sent."""
+
+    def __init__(self, job: Job, start: Start) -> None:
+        self.job, self.start = job, start
+        self._copy = _portable(job, job) if start == "spawn" else None
+
+    @classmethod
+    def for_the_cpu(cls, job: Job) -> "Placement":
+        """Without the cost of spawning. Where forking will not do, nothing is contained."""
+        return cls(job, "fork" if can_fork(job) else "inline")
+
+    def pool(self, work: Work, *, timeout: float, jobs: int = 1, muted: bool = True) -> Any:
+        """`work` gets the job and a task. Take each result through `received`."""
+        options: dict[str, Any] = {"jobs": jobs, "timeout": timeout, "start": self.start}
+        if self._copy:
+            spawned = _Spawned(self._copy, _portable(work, self.job), muted)
+            return Pool(spawned, warm_up=spawned.prepare, **options)
+        if self.start == "inline":
+            return Pool(partial(work, self.job), **options)
+        return Pool(partial(_packed, work, self.job), warm_up=_mute if muted else None, **options)
+
+    def once(
+        self, work: Work, *, timeout: float, until: float = math.inf, muted: bool = True
+    ) -> Any:
+        """The result of `work`, or a `Failure`. Whatever state it changes is gone afterwards."""
+        with self.pool(work, timeout=timeout, muted=muted) as pool:
+            [outcome] = pool.run([None], until=until)
+        return received(outcome.result)
+
+
+def places_to_shrink(
+    job: Job, program: Program, *, may_spawn: bool
+) -> Iterator[tuple[Placement, Program]]:
+    """Best first. A changed program never runs on the GPU of the user's own process."""
+    if uses_a_gpu(program.tensors):
+        if may_spawn:
+            with suppress(NotPortable):
+                yield Placement(job, "spawn"), program
+        program = on_the_cpu(program)
+    yield Placement.for_the_cpu(job), program
+
+
+def _portable(value: Any, job: Job) -> Portable:
+    return Portable(value, job.modules(), job.declarations.state.values())
+
+
+def received(result: Any) -> Any:
+    return unpack(result) if isinstance(result, bytes) else result
+
+
+def _packed(work: Work, job: Job, task: Any) -> bytes | Failure:
+    try:
+        result = work(job, task)
+    except Exception:
+        if not gpu_is_broken():
+            raise
+        result = None
+    if gpu_is_broken():  # so nothing that the work found can be trusted
+        return Failure(Kind.PROCESS_DIED, "a kernel faulted, and left the GPU unusable")
+    return result if isinstance(result, Failure) else pack(result)
+
+
+class _Spawned:
+    def __init__(self, job: Portable, work: Portable, muted: bool) -> None:
+        self._copies, self._muted = (job, work), muted
+        self._loaded: tuple[Job, Work] | Failure
+
+    def prepare(self) -> None:
+        if self._muted:
+            _mute()
+        try:
+            self._loaded = self._copies[0].load(), self._copies[1].load()
+            warm_up(self._loaded[0].stage)
+        except (Exception, SystemExit) as error:
+            self._loaded = Failure(Kind.INTERNAL, brief(error))
+
+    def __call__(self, task: Any) -> bytes | Failure:
+        if isinstance(self._loaded, Failure):
+            return self._loaded
+        job, work = self._loaded
+        return _packed(work, job, task)
+
+
+@cache
+def warm_up(stage: str) -> None:
+    """torch loads much on first use. That is paid before a fork, and outside any timeout."""
+    with quiet():
+        verify(lambda x: x.sin(), [torch.ones(2, device="cpu")], [harmless_pass], stage=stage)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Many programs are wrong on purpose, and torch logs and warns about each."""
+    with ExitStack() as stack, warnings.catch_warnings(), progress.listening(None):
+        if (level := logging.root.manager.disable) < logging.CRITICAL:
+            logging.disable(logging.CRITICAL)
+            stack.callback(logging.disable, level)
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _mute() -> None:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    # What a pass or a kernel prints would come once for each run of each program.
+    logging.disable(logging.CRITICAL)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)

@@ -1,0 +1,233 @@
+"""The work on one program: run it, take it to the stage, run the passes, and judge them."""
+
+import math
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph
+
+from vkpass.capture.calling import resolve_passes
+from vkpass.compat.inductor import compile_without_dynamo
+from vkpass.judging.passes import judge_capture, verify
+from vkpass.judging.trace import captured
+from vkpass.numeric.harness import Settings
+from vkpass.numeric.inputs.recipes import ALL_TRIALS
+from vkpass.ops.declarations import Declarations
+from vkpass.programs.coverage import Line, TracedPass
+from vkpass.programs.job import Job
+from vkpass.programs.printing import call_behind, function_of, module_of
+from vkpass.programs.program import Program
+from vkpass.programs.running import Invalid, run
+from vkpass.programs.slots import is_opaque
+from vkpass.results import Kind, Report, Step, Undecidable, UsageError, Verdict
+from vkpass.values.tensors import by_storage, same_bits
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What has to stay the same for two programs to show the same finding."""
+
+    step: str
+    kind: Kind
+    verdict: Verdict
+    raised_at: str | None = None
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a program is probed."""
+
+    trials: Collection[str] = ALL_TRIALS
+    with_passes: bool = True
+    """Without them, a harmless pass is judged, which shows what the program itself causes."""
+    proofs: bool = True
+    """Try the prover, which can spare trials."""
+    most_elements: float = math.inf
+    """A program with a larger tensor is not valid."""
+
+
+@dataclass
+class Probe:
+    program: Program | None = None
+    """As it ran, with its values and its touched calls. None if it is not valid."""
+    why_invalid: str = ""
+    judged: list[str] = field(default_factory=list)
+    """The steps that fired and got a verdict."""
+    proved: bool = False
+    """Some step was."""
+    undecided: str | None = None
+    """Why some step got the verdict `unknown`."""
+    faults: list[Fault] = field(default_factory=list)
+    reached: set[Any] = field(default_factory=set)
+    """The lines of the passes, and the ops that they added and removed."""
+    seconds: float = 0.0
+
+
+@dataclass
+class Confirmation:
+    report: dict[str, Any]
+    """From `Report.to_dict`."""
+    witnesses: dict[Fault, dict[str, Any]]
+    """For each fault, the inputs that showed it, by name."""
+
+
+def faults_of(report: Report) -> dict[Fault, tuple[Step, Any]]:
+    found = {}
+    for step in report.steps:
+        for finding in step.findings:
+            if finding.verdict in (Verdict.REFUTED, Verdict.CRASHED):
+                place = finding.source if finding.kind == Kind.PASS_RAISED else None
+                fault = Fault(step.name, finding.kind, finding.verdict, place)
+                found[fault] = step, finding
+    return found
+
+
+def probe(job: Job, program: Program, method: Method) -> Probe:
+    """The quick judgement, which guides the search and the shrinker, and is never reported."""
+    try:
+        program = run(program, job.declarations, method.most_elements)
+        if program.changes and not program.reads_an_input:
+            raise Invalid("no call that reads an input is left")
+    except Invalid as error:
+        return Probe(why_invalid=str(error))
+    return _probe(job, program, method)
+
+
+def _probe(job: Job, program: Program, method: Method) -> Probe:
+    lines: set[Line] = set()
+    members = job.passes if method.with_passes else resolve_passes([harmless_pass])
+    passes = [TracedPass.of(member, lines) for member in members]
+    try:
+        report = _judged(job, program, passes, method)
+    except (UsageError, Undecidable) as error:
+        return Probe(why_invalid=str(error))
+    if reasons := [finding.message for finding in report.findings if finding.verdict]:
+        control = replace(method, with_passes=False)
+        if not (method.with_passes and _probe(job, program, control).program):
+            return Probe(why_invalid=reasons[0])
+        _charge_the_passes(job, report)
+    undecided = (f for step in report.steps for f in step.findings if f.verdict == Verdict.UNKNOWN)
+    why = next((finding.message for finding in undecided), None)
+    if not method.with_passes:
+        return Probe(program, undecided=why)
+    result = Probe(faults=list(faults_of(report)), reached=set(lines), undecided=why)
+    touched = set()
+    for step in report.steps:
+        result.proved |= step.verdict == Verdict.PROVED
+        if step.verdict not in (Verdict.UNCHANGED, Verdict.UNKNOWN):
+            result.judged.append(step.name)
+        if step.diff:
+            result.reached.add((step.name, *step.diff.delta.items()))
+            touched |= _touched_calls(step)
+    calls = [replace(c, touched=c.touched or at in touched) for at, c in enumerate(program.calls)]
+    result.program = replace(program, calls=tuple(calls))
+    return result
+
+
+def _charge_the_passes(job: Job, report: Report) -> None:
+    """Make a step of the findings about the whole program, which it has only with the passes."""
+    if findings := [finding for finding in report.findings if finding.verdict]:
+        report.steps.append(Step(job.name, Verdict.TESTED))
+        report.steps[-1].add(*findings)
+        report.findings = [finding for finding in report.findings if not finding.verdict]
+
+
+def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Report:
+    options = job.options_for(program)
+    inputs = {"donated": tuple(options["donated"]), "domains": options["domains"]}
+    declarations: Declarations = replace(job.declarations, **inputs)
+    tracing = {name: options[name] for name in ("stage", "dynamic", "backward")}
+    if _can_skip_dynamo(job, program):
+        tracing["frontend"] = partial(compile_without_dynamo, module_of(program))
+    report, function = Report("fuzz"), function_of(program)
+    with captured(
+        function, program.tensors, passes, declarations=declarations, **tracing
+    ) as graphs:
+        for edit in (edit for graph in graphs.graphs for edit in graph.history.edits):
+            edit.matchers = []  # explaining why a pattern did not match costs more than the rest
+        settings = Settings(job.exact, job.seed, declarations, method.trials)
+        # With nothing but the one graph between a caller and a pass, its steps have said it all.
+        bare = not job.backward and job.stage in ("aten", "functional")
+        judge_capture(report, graphs, settings, job.stage, proofs=method.proofs, final=not bare)
+    return report
+
+
+def _can_skip_dynamo(job: Job, program: Program) -> bool:
+    """Dynamo would only copy the calls into a graph."""
+    plain = all(":" not in call.op and call.stem != "size" for call in program.calls)
+    apart = len(by_storage(program.tensors)) == len(program.tensors)
+    tensors = all(isinstance(program.values[name], Tensor) for name in program.outputs)
+    static_inference = not (program.dynamic or job.backward)
+    return job.stage == "post_grad" and static_inference and plain and apart and tensors
+
+
+def _touched_calls(step: Step) -> set[int]:
+    assert step.diff is not None
+    nodes = {node.name: node for node in step.before.graph.nodes}
+    names = []
+    for hunk in step.diff.hunks:
+        names += [view.name for view in hunk.before] or [n for v in hunk.after for n in v.inputs]
+    found = (call_behind(nodes[name]) for name in names if name in nodes)
+    return {at for at in found if at is not None}
+
+
+def confirm(job: Job, program: Program) -> Confirmation | None:
+    """The real `verify` on the printed source. None if the program is to blame, not a pass."""
+    function, options = function_of(program), job.options_for(program)
+    try:
+        # An op that keeps state can make a graph differ from its own copy.
+        if not verify(function, program.tensors, [harmless_pass], **options).verdict.clean:
+            return None
+        report = verify(function, program.tensors, job.passes, allow_unchanged=True, **options)
+    except (UsageError, Undecidable):
+        return None
+    _charge_the_passes(job, report)
+    return confirmation_of(report)
+
+
+def confirmation_of(report: Report) -> Confirmation:
+    witnesses = {}
+    for fault, (_, finding) in faults_of(report).items():
+        if (example := finding.counterexample) and len(example.described) == len(example.inputs):
+            names = (line.partition(": ")[0] for line in example.described)
+            witnesses[fault] = dict(zip(names, example.inputs, strict=True))
+    return Confirmation(report.to_dict(), witnesses)
+
+
+def harmless_pass(graph: Graph) -> None:
+    """Return `[x][0]` for the first output `x`. That is a live change, so it gets judged."""
+    output = graph.output_node()
+    for node in output.all_input_nodes[:1]:
+        with graph.inserting_before(output):
+            same = graph.call_function(operator.getitem, ([node], 0))
+        same.meta.update(node.meta)
+        output.replace_input_with(node, same)
+
+
+class StateLeakCheck:
+    """Notices that a program has changed state which the user's ops keep between calls."""
+
+    def __init__(self, original: Program | None) -> None:
+        self._original = original if original and any(map(is_opaque, original.calls)) else None
+        self._first: list[Any] | None = None
+
+    def is_well(self, job: Job) -> bool:
+        """Running the original also puts back whatever state that writes."""
+        if self._original is None:
+            return True
+        try:
+            values = run(self._original, job.declarations).values
+            now = [values.get(name) for name in self._original.outputs]
+        except Invalid:
+            now = []
+        first, self._first = self._first, now
+        return first is None or (len(first) == len(now) and all(map(_same, first, now)))
+
+
+def _same(left: Any, right: Any) -> bool:
+    tensors = isinstance(left, Tensor) and isinstance(right, Tensor)
+    return same_bits(left, right) if tensors else left is right or repr(left) == repr(right)

@@ -1,0 +1,219 @@
+"""A finding as a pytest file, which fails until the pass is mended."""
+
+import io
+import os
+import re
+import sys
+import textwrap
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vkpass.compat.inductor_config import changed_inductor_settings
+from vkpass.ops.declarations import Declarations
+from vkpass.ops.effects import is_custom
+from vkpass.programs.imports import Imports
+from vkpass.programs.job import Job
+from vkpass.programs.printing import literal, source
+from vkpass.programs.probing import Fault
+from vkpass.programs.program import RESERVED, Program
+from vkpass.programs.slots import operator_of
+from vkpass.results import Finding, UsageError
+from vkpass.values.tensors import by_storage, whole_storage
+
+INPUTS_FORMAT = {"format": "vkpass-inputs", "version": 1}
+FORMAT_LINE = "# vkpass-reproducer, version 1"
+MARK = "FILL IN"
+
+_LARGEST_LITERAL = 64
+_WIDTH = 100
+_OWN_NAMES = {*RESERVED, "vkpass", "inputs", "config", "sys", "Path", "PASSES", "report"}
+
+
+def checked_folder(folder: Any) -> Path | None:
+    """Refuse a bad folder before the search, and not after it."""
+    if folder is None:
+        return None
+    if not isinstance(folder, str | os.PathLike):
+        raise UsageError(f"reproducers should be the path of a folder, not {folder!r}")
+    path = Path(folder)
+    existing = next(place for place in (path, *path.absolute().parents) if place.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UsageError(f"cannot write reproducers to {path}: {existing} is no writable folder")
+    return path
+
+
+def write_reproducer(
+    folder: Path, job: Job, program: Program, fault: Fault, finding: Finding
+) -> tuple[Path, list[str]]:
+    """Returns the file, and what in it is left to fill in. No other file is overwritten."""
+    writer = _Writer(folder, job, program)
+    title = (
+        re.sub(r"\W+", "_", f"{fault.step[:60]}_{fault.kind}", flags=re.ASCII).strip("_").lower()
+    )
+    text = writer.text(title, f"{fault.step}: [{fault.kind}] {finding.message}")
+    path = folder / f"test_{title}_{zlib.crc32(text.encode()):08x}.py"
+    files = {path: text.encode()}
+    if writer.saves_inputs:
+        saved = io.BytesIO()
+        torch.save({**INPUTS_FORMAT, "inputs": program.tensors}, saved)
+        files[path.with_suffix(".pt")] = saved.getvalue()
+    folder.mkdir(parents=True, exist_ok=True)
+    for target, data in reversed(files.items()):
+        if not target.exists():  # the user may have filled it in
+            draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+            draft.write_bytes(data)
+            draft.replace(target)
+    return path, writer.gaps
+
+
+class _Writer:
+    def __init__(self, folder: Path, job: Job, program: Program) -> None:
+        self._folder, self._job, self._program = folder, job, program
+        self._imports = Imports(job.modules(), _OWN_NAMES)
+        self.gaps: list[str] = []
+        tensors = program.tensors
+        shared = len(by_storage(tensors)) < len(tensors)
+        self.saves_inputs = shared or any(len(_stored(t)) > _LARGEST_LITERAL for t in tensors)
+
+    def text(self, title: str, summary: str) -> str:
+        constants = "\n".join(self._constants())
+        definitions = [source(self._program), self._inputs(), self._test(title)]
+        notes = list(self._registrations())
+        # A comment, as no text of the user's can end one early once it is wrapped.
+        header = textwrap.fill(summary, _WIDTH, initial_indent="# ", subsequent_indent="# ")
+        header = "".join(c if c.isprintable() or c == "\n" else "?" for c in header)
+        top = "\n\n".join(
+            filter(None, [f"{FORMAT_LINE}\n{header}", *self._preamble(notes), constants])
+        )
+        return "\n\n\n".join(part.rstrip() for part in (top, *definitions)) + "\n"
+
+    def _constants(self) -> Iterator[str]:
+        if any(call.op.startswith("aten.") for call in self._program.calls):
+            yield "aten = torch.ops.aten"
+        spelt = [self._imports.spell(member.given) for member in self._job.passes]
+        missing = [m.name for m, text in zip(self._job.passes, spelt, strict=True) if text is None]
+        self.gaps += missing
+        mark = f"  # {MARK}: {ascii(', '.join(missing))[1:-1]} cannot be imported by name"
+        yield f"PASSES = [{', '.join(text or '...' for text in spelt)}]" + mark * bool(missing)
+
+    def _registrations(self) -> Iterator[str]:
+        """Import what the program calls. Yields a marked line for what cannot be."""
+        for call in self._program.calls:
+            if ":" in call.op:
+                module = sys.modules[call.op.partition(":")[0]]
+                if self._imports.name_from(module, call.stem, exactly=True) is None:
+                    self.gaps.append(call.stem)
+                    yield f"{call.stem} = ...  # {MARK}: it cannot be imported by name"
+            elif is_custom(op := operator_of(call)) and not self._imports.register(op):
+                home = f"torch.ops.{op.namespace}"
+                self.gaps += [home] * (home not in self.gaps)
+                yield f"# {MARK}: import or call what defines {home}"
+
+    def _preamble(self, notes: list[str]) -> Iterator[str]:
+        ops = {call.op.partition(".")[0] for call in self._program.calls}
+        standard = [f"import {name}" for name in ("math", "operator") if name in ops]
+        if "import operator" in standard and "operator." not in source(self._program):
+            standard.remove("import operator")
+        folders = self._imports.folders
+        standard += ["import sys"] * bool(folders)
+        standard += ["from pathlib import Path"] * bool(folders or self.saves_inputs)
+        yield "\n".join(standard)
+        settings = ["from torch._inductor import config"] * bool(changed_inductor_settings())
+        yield "\n".join(["import torch", "import vkpass", *settings])
+        paths = [f"sys.path.insert(0, {self._location(folder)})" for folder in folders]
+        imported = {line.split()[1] for line in self._imports.lines if line.startswith("from ")}
+        lines = [x for x in self._imports.lines if x[0] == "f" or x.split()[1] not in imported]
+        yield "\n".join([*paths, *lines, *dict.fromkeys(notes)])
+
+    def _location(self, folder: Path) -> str:
+        """Relative where the two lie in one project, so that they can move together."""
+        relative = Path(os.path.relpath(folder, self._folder.resolve()))
+        if relative.parts.count("..") >= len(self._folder.resolve().parts) - 2:
+            return f"str(Path({str(folder)!r}))"
+        return f"str(Path(__file__).resolve().parent / {relative.as_posix()!r})"
+
+    def _inputs(self) -> str:
+        if self.saves_inputs:
+            load = 'torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)'
+            return f'def inputs():\n    return {load}["inputs"]'
+        lines = ["def inputs():"]
+        for name, given in self._program.inputs.items():
+            line = f"{name} = {_tensor_source(given.tensor)}"
+            indents: dict[str, Any] = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
+            lines.append(textwrap.fill(line, _WIDTH, break_on_hyphens=False, **indents))
+        names = list(self._program.inputs)
+        return "\n".join([*lines, f"    return {', '.join(names)}{',' * (len(names) == 1)}"])
+
+    def _test(self, title: str) -> str:
+        options = {k: v for k, v in self._job.options_for(self._program).items() if v}
+        if self._job.stage == "pre_grad":  # there the default depends on the inputs
+            options["backward"] = self._job.backward
+        keywords = [f"{name}={self._option(name, value)}" for name, value in options.items()]
+        # The mended pass may rightly leave this program alone.
+        arguments = ["program", "inputs()", "PASSES", *keywords, "allow_unchanged=True"]
+        call = f"    report = vkpass.verify({', '.join(arguments)})"
+        if len(call) > _WIDTH:
+            marked = (f"{a},{f'  # {MARK}' * ('...' in a)}" for a in arguments)
+            call = "\n        ".join(["    report = vkpass.verify(", *marked]) + "\n    )"
+        elif "..." in call:
+            call += f"  # {MARK}"
+        settings = changed_inductor_settings()
+        decorator = [f"@config.patch({settings!r})"] * bool(settings)
+        return "\n".join([*decorator, f"def test_{title}():", call, "    report.assert_ok()"])
+
+    def _option(self, name: str, value: Any) -> str:
+        if name == "stateful":
+            return repr([_op_name(op) for op in value])
+        if name == "references":
+            return self._table({_op_name(op): f for op, f in value.items()}, "the reference for")
+        return self._table(value, "the state") if name == "state" else literal(value)
+
+    def _table(self, objects: dict[str, Any], role: str) -> str:
+        entries = []
+        for key, value in objects.items():
+            spelt = self._imports.spell(value)
+            self.gaps += [f"{role} {key}"] * (spelt is None)
+            entries.append(f"{key!r}: {spelt or '...'}")
+        return "{" + ", ".join(entries) + "}"
+
+
+def _op_name(declared: Any) -> str:
+    """An op in any spelling that a declaration takes, as the string that it also takes."""
+    return Declarations(stateful=(declared,)).lines()[0].partition(" ")[0]
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    return whole_storage(tensor.detach(), tensor.dtype)
+
+
+def _tensor_source(tensor: Tensor) -> str:
+    data = tensor.detach()
+    whole = data.numel() and len(_stored(data)) == data.numel()
+    plain = whole and data.stride() == torch.empty(data.shape, device="meta").stride()
+    keywords = f", dtype={data.dtype}" * (data.dtype not in (torch.float32, torch.bool))
+    keywords += f", device={str(data.device)!r}" * (not data.is_cpu)
+    values = data if plain else _stored(data)
+    if values.numel() and not values.is_complex() and bool((values.double() == 1).all()):
+        text = f"torch.ones({list(values.shape)}{keywords})"
+    else:
+        text = f"torch.tensor({literal(_shortest(values.tolist(), data.dtype))}{keywords})"
+    if not plain:
+        text += f".as_strided({list(data.shape)}, {list(data.stride())}, {data.storage_offset()})"
+    if isinstance(tensor, torch.nn.Parameter):
+        return f"torch.nn.Parameter({text}, requires_grad={tensor.requires_grad})"
+    return text + ".requires_grad_()" * tensor.requires_grad
+
+
+def _shortest(value: Any, dtype: torch.dtype) -> Any:
+    """Each float with the fewest digits that give the same bits."""
+    if isinstance(value, list):
+        return [_shortest(item, dtype) for item in value]
+    if not isinstance(value, float):
+        return value
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next((r for r in rounded if torch.tensor(r, dtype=dtype).item() == value), value)

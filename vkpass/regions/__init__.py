@@ -1,0 +1,1 @@
+"""Testing only the parts of two graphs that changed, and proving the rest."""

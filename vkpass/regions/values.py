@@ -1,0 +1,153 @@
+"""The fake value of every node, worked out afresh: a pass may leave metadata stale or absent."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from vkpass.compat.core import (
+    CLONED_ARGUMENTS_KEY,
+    TRITON_FUNCTIONAL,
+    FakeTensor,
+    pytree,
+    storage_id,
+)
+from vkpass.compat.dispatch import CLONE_OPTIONS, dense_kernel
+from vkpass.compat.fakes import replaying
+from vkpass.compat.triton_nodes import is_launch
+from vkpass.differ.matcher import Matching
+from vkpass.results import Undecidable
+from vkpass.values.snapshot import attribute, traced_value
+from vkpass.values.tensors import is_strided, tensors_in
+
+SEVERAL = (list, tuple, dict)
+"""What an op with several results returns."""
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def type_key(value: Any) -> Hashable:
+    """Dtype and shape. Symbolic sizes go by their text, as comparing them would add a guard."""
+    if isinstance(value, SEVERAL):
+        return tuple(map(type_key, tensors_in(value)))
+    if isinstance(value, Tensor):
+        return value.dtype, value.device, *map(_size_key, value.shape)
+    return str(value) if isinstance(value, (*_SYMBOLIC, int, float)) else None
+
+
+def layout_key(value: Any) -> Hashable:
+    """The type, the offset and the strides that matter."""
+    if isinstance(value, SEVERAL):
+        return tuple(map(layout_key, tensors_in(value)))
+    if not is_strided(value):
+        return type_key(value)
+    pairs = zip(value.shape, value.stride(), strict=True)
+    strides = [_size_key(step) for size, step in pairs if _size_key(size) != 1]
+    return type_key(value), _size_key(value.storage_offset()), *strides
+
+
+def _size_key(size: Any) -> Hashable:
+    if type(size) is int:
+        return size
+    text = str(size)
+    return int(text) if text.isdigit() else text
+
+
+def propagate(matching: Matching, modules: tuple[GraphModule, GraphModule]) -> list[list[Any]]:
+    """A value for each node on each side. Where an op raises, its recorded value stands in."""
+    before = matching.before
+    inputs = [traced_value(before.entries[i].node) for i in before.find("placeholder")]
+    mode = next((value.fake_mode for value in inputs if isinstance(value, FakeTensor)), None)
+    if mode is None:
+        raise Undecidable("the graph's inputs carry no traced values")
+    values: list[list[Any]] = [[], []]
+    seen: dict[Hashable, Any] = {}  # layers repeat their calls, and fake kernels are slow
+    with replaying(mode):
+        for side, module, own in zip(matching.sides, modules, values, strict=True):
+            known: dict[Node, Any] = {}
+            remaining = iter(inputs)
+            for key, entry in zip(side.keys, side.entries, strict=True):
+                operands = [own[operand] for operand in entry.operands]
+                plain = entry.is_op and not entry.aliases and all(map(is_strided, operands))
+                call = (key, *map(layout_key, operands)) if plain else None
+                if entry.op == "placeholder":
+                    value = next(remaining)
+                elif call in seen:
+                    value = pytree.tree_map_only(Tensor, _fresh_like, seen[call])
+                else:
+                    value = _evaluate(module, entry.node, known, mode)
+                    if entry.is_op and not entry.aliases:
+                        value = _with_real_strides(value, module, entry.node, known, mode)
+                    if call and _is_fresh(value, operands):
+                        seen[call] = value
+                known[entry.node] = value
+                own.append(value)
+    return values
+
+
+def _is_fresh(value: Any, operands: list[Tensor]) -> bool:
+    """True for tensors of fixed sizes, each at the start of a storage of its own."""
+    tensors = [leaf for leaf in pytree.tree_leaves(value) if leaf is not None]
+    if not all(is_strided(t) and all(type(n) is int for n in t.shape) for t in tensors):
+        return False
+    storages = set(map(storage_id, tensors)) - set(map(storage_id, operands))
+    return len(storages) == len(tensors) and all(
+        _size_key(t.storage_offset()) == 0 for t in tensors
+    )
+
+
+def _fresh_like(tensor: Tensor, device: Any = None) -> Tensor:
+    options: dict[str, Any] = {"dtype": tensor.dtype, "device": device or tensor.device}
+    return torch.empty_strided(tensor.shape, tensor.stride(), **options)
+
+
+def _with_real_strides(
+    value: Any, module: GraphModule, node: Node, known: dict[Node, Any], mode: Any
+) -> Any:
+    """A meta kernel may ignore a layout that the CPU's kernel keeps, as convolution's does."""
+    operands = {operand: known[operand] for operand in node.all_input_nodes}
+    results, given = list(tensors_in(value)), list(tensors_in(operands))
+    if not any(tensor.is_meta for tensor in results) or not all(map(is_strided, results + given)):
+        return value
+    if not set(map(storage_id, results)).isdisjoint(map(storage_id, given)):
+        return value
+    on_cpu = {
+        operand: pytree.tree_map_only(Tensor, lambda tensor: _fresh_like(tensor, "cpu"), own)
+        for operand, own in operands.items()
+    }
+    real = _evaluate(module, node, on_cpu, mode)
+    if pytree.tree_structure(real) != pytree.tree_structure(value):
+        return value
+
+    def restrided(meta: Any, cpu: Any) -> Any:
+        if not (is_strided(meta) and is_strided(cpu)) or cpu.is_meta:
+            return meta
+        twin = _fresh_like(cpu, meta.device)
+        differs = type_key(twin) == type_key(meta) and layout_key(twin) != layout_key(meta)
+        return twin if differs else meta
+
+    return pytree.tree_map(restrided, value, real)
+
+
+def _evaluate(module: GraphModule, node: Node, known: dict[Node, Any], mode: Any) -> Any:
+    target: Any = node.target
+    if node.op == "output" or (is_launch(target) and target is not TRITON_FUNCTIONAL):
+        return None
+    try:
+        if node.op == "get_attr":
+            value = attribute(module, target)
+            real = isinstance(value, Tensor) and not isinstance(value, FakeTensor)
+            return mode.from_tensor(value, static_shapes=True) if real else value
+        args: Any = map_arg(node.args, known.__getitem__)
+        kwargs: Any = map_arg(node.kwargs, known.__getitem__)
+        if node.op == "call_method":
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        if node.meta.get(CLONED_ARGUMENTS_KEY) is not None and target in CLONE_OPTIONS:
+            kwargs = {**kwargs, CLONE_OPTIONS[target]: tuple(node.meta[CLONED_ARGUMENTS_KEY])}
+            return dense_kernel(target)(*args, **kwargs)
+        return (attribute(module, target) if node.op == "call_module" else target)(*args, **kwargs)
+    except Exception:  # running the region for real will show whose fault this is
+        return traced_value(node)

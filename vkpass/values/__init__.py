@@ -1,0 +1,1 @@
+"""Tensors, sizes and graphs as values: copying them, describing them and finding them."""

@@ -1,0 +1,42 @@
+"""Strides that matter, and which tensors share memory."""
+
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
+
+from torch import Tensor
+
+from vkpass.compat.core import storage_id
+from vkpass.values.tensors import covered_bytes, extent, is_strided
+
+
+def significant_strides(tensor: Tensor) -> tuple[int | None, ...]:
+    """The stride of a dimension of size 1, or of an empty tensor, addresses nothing."""
+    if not is_strided(tensor) or tensor.numel() == 0:
+        return ()
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return tuple(step if size > 1 else None for size, step in pairs)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    start, width = int(tensor.storage_offset()), tensor.element_size()
+    return start * width, extent(tensor.shape, tensor.stride(), start) * width
+
+
+def overlap(left: Tensor, right: Tensor) -> bool:
+    """For two tensors of one storage: true if some byte belongs to both."""
+    (left_start, left_end), (right_start, right_end) = _span(left), _span(right)
+    if left_end <= right_start or right_end <= left_start:
+        return False
+    if left_start == right_start or (left.is_contiguous() and right.is_contiguous()):
+        return True
+    return bool((covered_bytes([left]) & covered_bytes([right])).any())
+
+
+def sharing_pairs(named: Mapping[str, Any]) -> set[tuple[str, str]]:
+    groups: dict[int, list[str]] = {}
+    for name, value in named.items():
+        if is_strided(value) and value.numel():
+            groups.setdefault(storage_id(value), []).append(name)
+    pairs = (pair for names in groups.values() for pair in combinations(names, 2))
+    return {(first, second) for first, second in pairs if overlap(named[first], named[second])}

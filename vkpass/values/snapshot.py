@@ -1,0 +1,236 @@
+"""Frozen copies of graphs, and whether a pass changed anything."""
+
+import copy
+import functools
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from vkpass.compat.core import (
+    CLONED_ARGUMENTS_KEY,
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    no_dispatch_modes,
+)
+from vkpass.compat.inductor import sort_topologically
+from vkpass.compat.module_code import added_code, copy_with_code
+from vkpass.compat.tracing import lazy_module, rename
+from vkpass.values.tensors import copy_values, same_bits
+
+CALLERS_OUTPUTS = "vkpass_callers_outputs"
+"""In an output node's `meta`: the positions that reach the caller as the graph made them.
+
+The rest go to a backward graph, or are views that AOTAutograd makes anew.
+"""
+
+OWN_CODE = "vkpass_own_code"
+"""In a snapshot's `meta`: what to call in place of its graph, if the module runs other code too."""
+
+
+class InvalidGraph(Exception):
+    """A graph that nothing could run."""
+
+
+def attribute(module: GraphModule, path: Any) -> Any:
+    return operator.attrgetter(path)(module)
+
+
+def attribute_paths(graph: Graph) -> list[str]:
+    nodes = [*graph.find_nodes(op="get_attr"), *graph.find_nodes(op="call_module")]
+    return list(dict.fromkeys(str(node.target) for node in nodes))
+
+
+def subgraphs(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
+    """The graphs that `module` hands to `cond` and its kin, with their attribute names."""
+    for path in attribute_paths(module.graph):
+        if isinstance(value := attribute(module, path), GraphModule):
+            yield path, value
+
+
+def placeholders(module: GraphModule) -> list[Node]:
+    return list(module.graph.find_nodes(op="placeholder"))
+
+
+def name_inputs(module: GraphModule, names: Sequence[str]) -> None:
+    """Name the placeholders after the user's tensors, as findings do."""
+    for node, name in zip(placeholders(module), names, strict=True):
+        identifier = re.sub(r"\W+", "_", name).strip("_") or "input"
+        if identifier != node.name:
+            rename(node, "self_" if identifier == "self" else identifier)
+        node.target = node.name
+
+
+def traced_value(node: Node) -> Any:
+    """The fake value that tracing recorded for a node, if any."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def runs_python(node: Node) -> bool:
+    """True if the node's arguments reach Python code, where `x[[0, 1]]` is not `x[0, 1]`.
+
+    An operator reads a tuple as it reads a list, and the caller of a graph unpacks either.
+    """
+    operators = (OpOverload, OpOverloadPacket, HigherOrderOperator)
+    return node.op.startswith("call_") and not isinstance(node.target, operators)
+
+
+def snapshot(module: GraphModule, *, sort: bool = True, own_code: bool = False) -> GraphModule:
+    """A copy that no later pass can reach: of the graph, its subgraphs and its constants.
+
+    Inductor sorts a graph after a custom pass, so with `sort` nodes may be out of order. With
+    `own_code` the copy also keeps hooks, edits of the generated code and overriding methods.
+    """
+    if (own_code or OWN_CODE in module.meta) and added_code(module):
+        return _snapshot_with_code(module, sort)
+    graph = _copy_graph(module.graph, sort)
+    paths = attribute_paths(graph)
+    try:
+        values = [attribute(module, path) for path in paths]
+    except AttributeError as error:
+        raise InvalidGraph(f"a node names an attribute that the module lacks: {error}") from None
+    with no_dispatch_modes():
+        real = [None if isinstance(value, FakeTensor) else value for value in values]
+        copies = [
+            _copy_attribute(value if copied is None else copied, sort)
+            for value, copied in zip(values, copy_values(real), strict=True)
+        ]
+    frozen = lazy_module(dict(zip(paths, copies, strict=True)), graph)
+    frozen.meta.update({key: value for key, value in module.meta.items() if key != OWN_CODE})
+    return frozen
+
+
+def _snapshot_with_code(module: GraphModule, sort: bool) -> GraphModule:
+    def copy_member(value: Any) -> Any:
+        real = isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+        return copy_values([value])[0] if real else value
+
+    def copied(source: GraphModule) -> GraphModule:
+        with no_dispatch_modes():
+            return copy_with_code(source, functools.partial(_copy_graph, sort=sort), copy_member)
+
+    # The inputs of `frozen` get renamed, which code that was added as text would not follow.
+    frozen, pristine = copied(module), copied(module)
+    frozen.meta[OWN_CODE] = lambda *inputs: copied(pristine)(*inputs)
+    return frozen
+
+
+def _copy_attribute(value: Any, sort: bool) -> Any:
+    if isinstance(value, GraphModule):
+        return snapshot(value, sort=sort)
+    return copy.deepcopy(value) if isinstance(value, torch.nn.Module) else value
+
+
+def _copy_graph(source: Graph, sort: bool) -> Graph:
+    graph = Graph()
+    twins: dict[Node, Node] = {}
+    early = []
+    for node in source.nodes:
+        ready = all(operand in twins for operand in node.all_input_nodes)
+        args, kwargs = map_arg((node.args, node.kwargs), twins.__getitem__) if ready else ((), {})
+        twins[node] = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+        twins[node].meta = copy.copy(node.meta)
+        if CLONED_ARGUMENTS_KEY in node.meta:
+            twins[node].meta[CLONED_ARGUMENTS_KEY] = copy.copy(node.meta[CLONED_ARGUMENTS_KEY])
+        if not ready:
+            early.append(node)
+    for node in early:
+        for operand in node.all_input_nodes:
+            if operand not in twins:
+                raise InvalidGraph(f"{node.name} uses {operand.name}, which is not in the graph")
+            if not sort and twins[operand] >= twins[node]:
+                raise InvalidGraph(f"{node.name} uses {operand.name} before it is defined")
+        twins[node].args, twins[node].kwargs = map_arg((node.args, node.kwargs), twins.__getitem__)
+    outputs = graph.find_nodes(op="output")
+    if len(outputs) != 1:
+        raise InvalidGraph(f"the graph has {len(outputs)} output nodes")
+    if early or outputs[0] is not next(iter(reversed(graph.nodes))):
+        _put_in_order(graph, sort)
+    return graph
+
+
+def _put_in_order(graph: Graph, sort: bool) -> None:
+    output, last = graph.output_node(), next(iter(reversed(graph.nodes)))
+    if last is not output:
+        if not sort:
+            raise InvalidGraph(f"{last.name} comes after the output")
+        last.append(output)
+    try:
+        sort_topologically(graph)
+    except AssertionError:
+        raise InvalidGraph("the graph has a cycle") from None
+
+
+def same_graph(left: GraphModule, right: GraphModule) -> bool:
+    """True if the two do the same things in the same order. Names do not count."""
+    return same_nodes(left, right, list(left.graph.nodes), list(right.graph.nodes))
+
+
+def same_nodes(
+    left: GraphModule, right: GraphModule, nodes: Sequence[Node], others: Sequence[Node]
+) -> bool:
+    """Like `same_graph`, for a selection from each graph that includes its own operands."""
+    if len(nodes) != len(others):
+        return False
+    twins = dict(zip(nodes, others, strict=True))
+    for node, twin in twins.items():
+        arguments = [(each.args, sorted(each.kwargs.items())) for each in (node, twin)]
+        if node.op != twin.op or not _same(arguments[0], arguments[1], twins, runs_python(node)):
+            return False
+        if node.meta.get(CLONED_ARGUMENTS_KEY) != twin.meta.get(CLONED_ARGUMENTS_KEY):
+            return False
+        if node.op in ("get_attr", "call_module"):
+            try:
+                same = _same(attribute(left, node.target), attribute(right, twin.target), twins)
+            except AttributeError:
+                same = False
+        else:
+            # A placeholder is known by its name: two of them can trade places.
+            same = node.target == twin.target
+        if not same:
+            return False
+    return True
+
+
+def _same(left: Any, right: Any, twins: dict[Node, Node], typed: bool = True) -> bool:
+    """With `typed`, the type of a sequence and the order of a dict count too."""
+    if isinstance(left, Node):
+        return twins.get(left) is right
+    if left is right:
+        return True
+    if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+        if typed and _sequence_type(left) is not _sequence_type(right):
+            return False
+        pairs = zip(left, right, strict=False)
+        return len(left) == len(right) and all(_same(a, b, twins, typed) for a, b in pairs)
+    if isinstance(left, dict) and isinstance(right, dict):
+        same_keys = list(left) == list(right) if typed else left.keys() == right.keys()
+        return same_keys and all(_same(left[key], right[key], twins, typed) for key in left)
+    if isinstance(left, GraphModule) and isinstance(right, GraphModule):
+        return same_graph(left, right)
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, slice):
+        ends = operator.attrgetter("start", "stop", "step")
+        return _same(ends(left), ends(right), twins)
+    if isinstance(left, torch.Tensor):
+        with no_dispatch_modes():
+            real = not isinstance(left, FakeTensor)
+            return real and left.stride() == right.stride() and same_bits(left, right)
+    if isinstance(left, torch.nn.Module):
+        settings = [[(repr(m), m.training) for m in top.modules()] for top in (left, right)]
+        return settings[0] == settings[1] and _same(left.state_dict(), right.state_dict(), twins)
+    # By `repr`, as 0.0 == -0.0, and as comparing symbolic sizes would add a guard.
+    if isinstance(left, float | complex | torch.SymInt | torch.SymFloat | torch.SymBool):
+        return repr(left) == repr(right)
+    return (left == right) is True
+
+
+def _sequence_type(sequence: Sequence[Any]) -> type:
+    return list if isinstance(sequence, list) else type(sequence)  # FX has a list class of its own

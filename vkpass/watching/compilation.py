@@ -1,0 +1,369 @@
+"""One Inductor compile: what each pass did to each graph, and the first call of its code."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Protocol
+
+from torch.fx import Graph, GraphModule, Node
+
+from vkpass.capture import vllm
+from vkpass.capture.calling import name_of
+from vkpass.capture.edit import internal_fault
+from vkpass.capture.managers import members_recorded
+from vkpass.capture.recording import Recorder
+from vkpass.compat import patterns, pipeline
+from vkpass.results import Finding, Kind, Verdict
+from vkpass.values.sizes import DynamicSizes
+from vkpass.values.snapshot import placeholders
+from vkpass.watching import lowerings
+from vkpass.watching.graphs import WatchedGraph
+from vkpass.watching.inputs import Call, InputNames, sizes_of_call
+from vkpass.watching.partitions import Half, chained, output_names, rejoined
+
+_LATE_BACKWARD = (
+    "a backward graph was compiled after the watch had ended, so its passes were not judged; "
+    "call backward() inside the block"
+)
+
+
+class Subscriber(Protocol):
+    """One who wants the verdicts."""
+
+    listening: bool
+
+    def recorded(self, compilation: "Compilation", tracks: Sequence[WatchedGraph]) -> None:
+        """These graphs have been through their passes, and may or may not be called."""
+
+    def called(self, tracks: Sequence[WatchedGraph]) -> None:
+        """Their code has run for the first time."""
+
+    def follows(self, tracks: Sequence[WatchedGraph]) -> bool:
+        """Whether a call of these graphs at other sizes could change a verdict."""
+
+    def called_again(self, calls: Mapping[WatchedGraph, Call]) -> None:
+        """Their code has run at sizes that it had not run at before."""
+
+    def failed(self, finding: Finding) -> None:
+        """Part of the compile could not be watched."""
+
+
+def _harmless(listen: Callable[..., Any]) -> Callable[..., Any]:
+    """Whatever goes wrong in a listener, the call that it is handed last is made exactly once."""
+
+    @functools.wraps(listen)
+    def method(self: "Compilation", *args: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return args[-1]()
+        results: list[Any] = []
+        errors: list[Exception] = []
+
+        def call() -> Any:
+            try:
+                results.append(args[-1]())
+            except Exception as error:
+                errors.append(error)
+                raise
+            return results[0]
+
+        try:
+            return listen(self, *args[:-1], call)
+        except Exception as error:
+            if errors:
+                raise
+            self.report_fault(error)
+        return results[0] if results else args[-1]()
+
+    return method
+
+
+class Compilation:
+    """Listens to one Dynamo graph's compile, and to that of its backward graph."""
+
+    def __init__(self, audience: Sequence[Subscriber]) -> None:
+        self._audience = audience
+        self.names = InputNames()
+        self.stand_ins: dict[Any, Graph | None] = {}
+        self.awaits_backward = False
+        self.thread = threading.get_ident()
+        self._fresh: list[WatchedGraph] = []
+        """Not yet handed to the audience."""
+        self._open: list[WatchedGraph] = []
+        self._unsettled: set[WatchedGraph] = set()
+        self._joint: WatchedGraph | None = None
+        self._pre_grad: WatchedGraph | None = None
+        self._inner: WatchedGraph | None = None
+        self._halves: list[Half] = []
+        self._forward_outputs: int | None = None
+        self._given: Sequence[Any] | None = None
+
+    def run(self, compile: Callable[[Any], Any], module: Any, inputs: Any, inner: Any) -> Any:
+        self._given = inputs
+        with self._contained():
+            self.names = InputNames.of(module, inputs)
+        try:
+            with self._listening():
+                compiled = compile(lambda *args, **kwargs: self._compile(inner, *args, **kwargs))
+        except pipeline.Restart:
+            self._fresh.clear()
+            raise
+        finally:
+            self._given = None
+            self._hand_over()
+        if self._pre_grad and callable(compiled):
+            self._pre_grad.code = lambda inputs: compiled(*inputs)
+        self._pre_grad = None
+        return compiled
+
+    def _listeners(self) -> list[Subscriber]:
+        return [listener for listener in self._audience if listener.listening]
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        self.thread = threading.get_ident()
+        with ExitStack() as stack:
+            with self._contained():
+                stack.enter_context(pipeline.passes_routed(self))
+                stack.enter_context(patterns.matches_routed(self))
+            yield
+
+    def report_fault(self, error: Exception) -> None:
+        for listener in self._listeners():
+            listener.failed(internal_fault(error))
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.report_fault(error)
+
+    def _hand_over(self) -> list[WatchedGraph]:
+        tracks, self._fresh = self._fresh, []
+        for listener in self._listeners():
+            listener.recorded(self, tracks)
+        return tracks
+
+    def _compile(self, inner: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
+        """Post-grad passes and code generation. For a backward graph that may be much later."""
+        backward = options.get("is_backward", False)
+        for absent in (listener for listener in self._audience if not listener.listening):
+            absent.failed(Finding(Kind.NOT_CHECKED, _LATE_BACKWARD, Verdict.UNKNOWN))
+        if not self._listeners():
+            return inner(module, inputs, **options)
+        self.awaits_backward = not (backward or options.get("is_inference"))
+        names = [node.name for node in placeholders(module)]
+        returned, sizes = output_names(module), None
+        with self._contained():
+            sizes = DynamicSizes.of(module)
+        track = self._inner = self._begin_inner(module, backward)
+        lazily = self._given is None
+        try:
+            with self._listening() if lazily else nullcontext(), self._following(track):
+                compiled = inner(module, inputs, **options)
+        finally:
+            self._inner = None
+            tracks = self._hand_over()
+        with self._contained():
+            self._lend_code(track, names, returned)
+        return self._with_calls_watched(compiled, track, tracks, names, sizes)
+
+    def _with_calls_watched(
+        self,
+        compiled: Any,
+        track: WatchedGraph,
+        tracks: Sequence[WatchedGraph],
+        names: list[str],
+        sizes: DynamicSizes | None,
+    ) -> Any:
+        """The audience hears of the first call, and of the first one at each other size."""
+        met: set[Hashable] = set()
+
+        def is_followed() -> bool:
+            return sizes is not None and any(each.follows(tracks) for each in self._listeners())
+
+        def route(function: Callable[[Any], Any], values: Any) -> Any:
+            shapes = tuple(v if type(v) is int else getattr(v, "shape", None) for v in values)
+            if not self._listeners() or shapes in met:
+                return function(values)
+            is_first = not met
+            met.add(shapes)
+            later: dict[WatchedGraph, Call] = {}
+            with self._contained():
+                given = dict(zip(names, values, strict=True))
+                call = Call.before(track.recorder, given, self.names)
+                for each in tracks:
+                    if is_first:
+                        each.call = each.call or call
+                    elif sizes and each.call and each.recorder.first and track.call:
+                        at = sizes_of_call(sizes, list(values))
+                        later[each] = each.call.again(each.recorder.first, track.call, call, at)
+            outputs = function(values)
+            for listener in self._listeners():
+                if is_first:
+                    listener.called(tracks)
+                else:
+                    listener.called_again(later)
+            return outputs
+
+        return pipeline.route_calls(compiled, pipeline.unseen_by_dynamo(route), is_followed)
+
+    def _lend_code(self, track: WatchedGraph, takes: list[str], returns: list[str]) -> None:
+        """The joint graph's code is the forward graph's, and in time the backward graph's too."""
+        joint = self._joint
+        if not self.awaits_backward:
+            self._joint = None
+        if joint and joint.recorder.first and track.code:
+            self._halves.append((track.code, takes, returns))
+            if track.role == "forward" and self.awaits_backward:
+                self._forward_outputs = pipeline.forward_outputs()
+            if code := chained(joint.recorder.first, self._halves, self._forward_outputs):
+                joint.code = code
+                joint.compared = self._forward_outputs if self.awaits_backward else None
+
+    def _begin_inner(self, module: GraphModule, backward: bool) -> WatchedGraph:
+        # An inference graph is not partitioned: the joint graph itself goes on.
+        joint = self._joint if self._joint and self._joint.recorder.follows(module) else None
+        if joint:
+            joint.recorder.catch_up("before the post-grad passes")
+        role = "backward" if backward else "forward"
+        track = WatchedGraph(role, Recorder(module, role, joint.recorder.latest if joint else None))
+        with self._contained():
+            # Autograd copies a gradient that is not its own, and fixes its layout.
+            track.visible = frozenset() if backward else pipeline.callers_outputs(joint=False)
+            if self._joint and self.awaits_backward:  # not yet known when it was partitioned
+                self._joint.visible = pipeline.callers_outputs(joint=True)
+        if joint:
+            joint.visible = track.visible
+        self._fresh.append(track)
+        return track
+
+    @contextmanager
+    def _following(self, track: WatchedGraph) -> Iterator[None]:
+        self._open.append(track)
+        try:
+            yield
+        finally:
+            self._open.pop()
+
+    def _current(self) -> Recorder | None:
+        if not self._open:
+            return None
+        track = self._open[-1]
+        if track in self._unsettled:  # its subgraphs have changed, and have their own steps
+            self._unsettled.remove(track)
+            track.recorder.start_afresh()
+        return track.recorder
+
+    @_harmless
+    def stage(self, stage: str, module: GraphModule, call: Callable[[], Any]) -> Any:
+        track = self._track_for(stage, module)
+        track.recorder.outside = f"{stage}_passes"
+        with self._following(track):
+            result = call()
+            recorder = self._current() or track.recorder
+            recorder.module = result if isinstance(result, GraphModule) else module
+            recorder.catch_up("at the end")
+        if track.parent:
+            self._unsettled.add(track.parent)
+        elif track.role != "backward":
+            track.donated = vllm.donated_positions()
+        if track is self._pre_grad:
+            with self._contained():
+                track.call = Call.at_compile_time(track.recorder, self._given or (), self.names)
+        return result
+
+    def _track_for(self, stage: str, module: GraphModule) -> WatchedGraph:
+        parent = self._open[-1] if self._open else None
+        if parent and parent.recorder.follows(module):
+            return parent
+        if parent:
+            if parent not in self._unsettled:
+                parent.recorder.catch_up("before its subgraphs")
+            children = parent.recorder.module.named_children()
+            path = next((name for name, child in children if child is module), "subgraph")
+            recorder = Recorder(module, f"{parent.recorder.graph}/{path}")
+            track = WatchedGraph(parent.role, recorder, parent)
+        else:
+            track = WatchedGraph(stage, Recorder(module, stage))
+            if stage == "pre_grad":
+                self._pre_grad = track
+            else:
+                self._joint = track
+                with self._contained():
+                    track.visible = pipeline.callers_outputs(joint=True)
+        self._fresh.append(track)
+        return track
+
+    @_harmless
+    def graph_pass(self, name: str, subject: Any, hook: Any, call: Callable[[], Any]) -> Any:
+        if not self._open and self._joint and self._joint.recorder.follows(subject):
+            with self._following(self._joint):  # freezing runs its passes outside every stage
+                return self.graph_pass(name, subject, hook, call)
+        recorder = self._current()
+        if recorder is None or not recorder.follows(subject):
+            return call()
+        if hook is None:
+            return recorder.run(name, call, own=True, adopt=self._open[-1].role == "pre_grad")
+
+        def users() -> Any:
+            recorder.calls(hook)
+            with ExitStack() as stack:
+                with self._contained():
+                    stack.enter_context(members_recorded(recorder, hook))
+                return call()
+
+        return recorder.run(": ".join(filter(None, [name, name_of(hook)])), users, own=False)
+
+    @_harmless
+    def partition(self, call: Callable[[], Any]) -> Any:
+        halves = call()
+        if self._joint:
+            recorder = self._joint.recorder
+            recorder.record_copy("partitioner", lambda joint: rejoined(joint, *halves))
+        return halves
+
+    @_harmless
+    def freeze(self, module: GraphModule, weights: Sequence[Any], call: Callable[[], Any]) -> Any:
+        """The graph takes fewer inputs from here on, so it starts a track of its own."""
+        joint = self._joint
+        if not (joint and joint.recorder.follows(module)):
+            return call()
+        joint.recorder.catch_up("before freezing")
+        with self._contained():
+            given = self._given or ()
+            lifted = weights[: len(placeholders(module)) - len(given)]
+            joint.call = Call.at_compile_time(joint.recorder, [*lifted, *given], self.names)
+        result = call()
+        self._joint = WatchedGraph("joint", Recorder(module, "frozen"), visible=joint.visible)
+        self._joint.recorder.outside = "freezing"
+        self._fresh.append(self._joint)
+        return result
+
+    @_harmless
+    def generate(self, call: Callable[[], Any]) -> Any:
+        compiled = call()
+        if self._inner:
+            self._inner.code = getattr(compiled, "current_callable", None)
+        return compiled
+
+    @_harmless
+    def matcher(self, matcher: Any, subject: Any, call: Callable[[], Any]) -> Any:
+        recorder = self._current()
+        return recorder.matcher(matcher, subject, call) if recorder else call()
+
+    @_harmless
+    def pattern(self, entry: Any, match: Any, node: Node, call: Callable[[], Any]) -> Any:
+        recorder = self._current()
+        if recorder is None:
+            return call()
+        if not patterns.makes_lowering(entry):
+            return recorder.pattern(entry, match, node, call)
+        stand_in, following = None, node.next
+        with self._contained():
+            stand_in = lowerings.matched_part(match, node)
+        result = recorder.pattern(entry, match, node, call)
+        if patterns.is_lowering(following.prev.target):
+            self.stand_ins[following.prev.target] = stand_in
+        return result

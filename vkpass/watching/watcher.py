@@ -1,0 +1,314 @@
+"""`watch`, and the report that grows as the compiles inside it are called."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from vkpass.capture.edit import Edit, internal_fault
+from vkpass.compat import pipeline
+from vkpass.numeric.harness import Settings
+from vkpass.ops.declarations import Declarations, Domain, State
+from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
+from vkpass.values.seeds import random_state_kept
+from vkpass.values.sizes import DynamicSizes
+from vkpass.watching.compilation import Compilation
+from vkpass.watching.earlier_passes import show_traps
+from vkpass.watching.effects import custom_ops
+from vkpass.watching.graphs import WatchedGraph
+from vkpass.watching.inputs import Call
+from vkpass.watching.judging import TrackJudge
+
+_MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 256, 1 << 30
+_TOO_MANY_SIZES = (
+    "a graph with a custom op was called at more sizes than could be kept for judging; "
+    "read `watcher.report` between the calls, which judges those so far"
+)
+
+
+def watch(
+    passes: str | Iterable[str] | None = None,
+    *,
+    seed: int = 0,
+    donated: Iterable[str] = (),
+    domains: Mapping[Any, Domain] | None = None,
+    stateful: Iterable[Any] = (),
+    state: State = (),
+    references: Mapping[Any, Callable[..., Any]] | None = None,
+    waive: Mapping[str, str] | Iterable[str] | None = None,
+) -> "Watcher":
+    """Judge every graph pass of each Inductor compile in a `with` block.
+
+    `passes` keeps the steps whose names contain one of these strings.
+    docs/how-to/watch.md has the rest.
+    """
+    names: list[Any] = [] if passes is None else [passes]
+    if isinstance(passes, Iterable) and not isinstance(passes, str):
+        names = list(passes)
+    for name in names:
+        if not isinstance(name, str) or not name:
+            raise UsageError(f"passes takes the names of the passes to judge, not {name!r}")
+    settings = checked_settings(
+        seed,
+        donated=donated,
+        domains=domains,
+        stateful=stateful,
+        state=state,
+        references=references,
+        waive=waive,
+    )
+    return Watcher(settings, names)
+
+
+def checked_settings(seed: int, **declared: Any) -> Settings:
+    if type(seed) is not int or not 0 <= seed < 2**62:
+        raise UsageError(f"seed should be an integer from 0 to 2**62, not {seed!r}")
+    declarations = Declarations.checked(**declared)
+    for name in (*declarations.donated, *declarations.domains):
+        if not isinstance(name, str):
+            raise UsageError(f"a watch spans many calls, so an input needs its name, not {name!r}")
+    return Settings(seed=seed, declarations=declarations)
+
+
+@dataclass(eq=False)
+class _Graph:
+    compilation: Compilation
+    track: WatchedGraph
+    called: bool = False
+
+
+class Watcher:
+    """Listens inside its `with` block, or to the compiles that a backend makes under `borrowed`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        names: Sequence[str] = (),
+        *,
+        select: Callable[[Edit], bool] = lambda edit: True,
+        on_steps: Callable[[Report], None] | None = None,
+    ) -> None:
+        """`on_steps` gets a report on each graph at its first call, and may raise."""
+        self._settings, self._names, self._select = settings, names, select
+        self._on_steps = on_steps
+        self._report = self._new_report()
+        self._waiting: list[_Graph] = []
+        self._compilations: dict[Compilation, int] = {}
+        self._history: dict[Compilation, list[tuple[Edit, Step]]] = {}
+        self._awaiting: dict[Compilation, TrackJudge] = {}
+        self._dynamic: dict[WatchedGraph, TrackJudge] = {}
+        """The graphs whose tested steps have to hold at the sizes of later calls too."""
+        self._later_calls: list[Mapping[WatchedGraph, Call]] = []
+        self._lock = threading.RLock()
+        self._stack: ExitStack | None = None
+        self.listening = on_steps is not None
+
+    def _new_report(self) -> Report:
+        return Report(
+            "watch",
+            declarations=self._settings.declarations.lines(),
+            options={"passes": ",".join(self._names)} if self._names else {},
+            seed=self._settings.seed,
+        )
+
+    def __enter__(self) -> "Watcher":
+        if self._stack is not None:
+            raise UsageError("a watcher serves one `with` block; call vkpass.watch() again")
+        with ExitStack() as stack:
+            stack.enter_context(_routing())
+            stack.enter_context(pipeline.before_kernels_are_forgotten(self._judge_called))
+            pipeline.forget_compiled_frames()
+            _active.append(self)
+            stack.callback(_active.remove, self)
+            self._stack, self.listening = stack.pop_all(), True
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        assert self._stack is not None
+        self.listening = False
+        self._stack.close()
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self.failed(Finding(Kind.NOT_CHECKED, "the watch was interrupted", Verdict.UNKNOWN))
+        else:
+            self._judge(self._waiting)
+        self._close_report()
+        self._waiting, self._compilations, self._history, self._awaiting = [], {}, {}, {}
+        self._dynamic, self._later_calls = {}, []
+
+    @property
+    def report(self) -> Report:
+        """The steps so far. A graph that is never called joins them when the block ends."""
+        self._judge_called()
+        return self._report
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        token = _borrowed.set((*_borrowed.get(), self))
+        try:
+            with _routing():
+                yield
+        finally:
+            _borrowed.reset(token)
+
+    def recorded(self, compilation: Compilation, tracks: Sequence[WatchedGraph]) -> None:
+        with self._lock:
+            if tracks:
+                self._compilations.setdefault(compilation, len(self._compilations) + 1)
+            self._waiting += [_Graph(compilation, track) for track in tracks]
+
+    def called(self, tracks: Sequence[WatchedGraph]) -> None:
+        graphs = [graph for graph in self._waiting if graph.track in tracks]
+        for graph in graphs:
+            graph.called = True
+        self._judge_if_safe(tracks, graphs)
+
+    def follows(self, tracks: Sequence[WatchedGraph]) -> bool:
+        judges = (self._dynamic[track] for track in tracks if track in self._dynamic)
+        waiting = any(graph.track in tracks for graph in self._waiting)
+        return waiting or any(judge.rests_on_runs for judge in judges)
+
+    def called_again(self, calls: Mapping[WatchedGraph, Call]) -> None:
+        with self._lock:
+            held = [max((c.copied_bytes for c in e.values()), default=0) for e in self._later_calls]
+            if len(held) >= _MOST_WAITING_CALLS or sum(held) > _MOST_WAITING_BYTES:
+                self.failed(Finding(Kind.NOT_CHECKED, _TOO_MANY_SIZES, Verdict.UNKNOWN))
+                return
+            self._later_calls.append(calls)
+        self._judge_if_safe(list(calls), [])
+
+    def _judge_if_safe(self, tracks: Sequence[WatchedGraph], graphs: Sequence[_Graph]) -> None:
+        # A custom op may keep state, and runs of ours must not come between the user's calls.
+        if self._on_steps or not any(map(_calls_custom_ops, tracks)):
+            part = self._judge(graphs, tracks)
+            if self._on_steps and (graphs or part.steps):
+                self._on_steps(part)
+
+    def failed(self, finding: Finding) -> None:
+        if all(finding.message != known.message for known in self._report.findings):
+            self._report.findings.append(finding)
+
+    def _judge_called(self) -> None:
+        self._judge([graph for graph in self._waiting if graph.called])
+
+    def _wanted(self, edit: Edit) -> bool:
+        chosen = not self._names or any(name in edit.name for name in self._names)
+        return chosen and self._select(edit)
+
+    def _judge(
+        self, graphs: Sequence[_Graph], only: Sequence[WatchedGraph] | None = None
+    ) -> Report:
+        """Judge these graphs, and then the later calls that wait: all, or those of `only`."""
+        part = self._new_report()
+        with self._lock, random_state_kept():
+            for graph in [graph for graph in graphs if graph in self._waiting]:
+                self._waiting = [other for other in self._waiting if other is not graph]
+                try:
+                    self._judge_graph(graph, part)
+                except Exception as error:
+                    part.findings.append(internal_fault(error))
+            known = {finding.message for finding in self._report.findings}
+            part.findings = [f for f in part.findings if f.message not in known]
+            self._report.steps += part.steps
+            self._report.findings += part.findings
+            part.steps += [step for step in self._judge_later_calls(only) if step not in part.steps]
+        return part
+
+    def _judge_later_calls(self, only: Sequence[WatchedGraph] | None) -> Iterator[Step]:
+        waiting, self._later_calls = self._later_calls, []
+        for calls in waiting:
+            if only is not None and calls.keys().isdisjoint(only):
+                self._later_calls.append(calls)
+                continue
+            for track, call in calls.items():
+                for step in self._dynamic[track].judge_call(call) if track in self._dynamic else ():
+                    self._say_how_to_reproduce(step)
+                    yield step
+
+    def _say_how_to_reproduce(self, step: Step) -> None:
+        for finding in step.findings:
+            if finding.verdict == Verdict.REFUTED and not finding.reproduce:
+                options = f"passes={[step.name]!r}, seed={self._settings.seed}"
+                finding.reproduce = f"the same call inside vkpass.watch({options})"
+
+    def _judge_graph(self, graph: _Graph, part: Report) -> None:
+        compilation, track = graph.compilation, graph.track
+        number = self._compilations[compilation]
+        root, slash, path = track.recorder.graph.partition("/")
+        label = f"{root} {number}{slash}{path}" if number > 1 else track.recorder.graph
+        history = self._history.setdefault(compilation, [])
+        judge = TrackJudge(track, compilation.stand_ins, self._settings)
+        for edit, step in judge.steps(self._wanted):
+            step.graph = label
+            part.steps.append(step)
+            if edit.fired and not (track.call or track.parent):
+                step.notes.append("the graph was never called, so its inputs were made up")
+            if step.verdict == Verdict.REFUTED:
+                show_traps([pair for pair in history if _precedes(pair[0], edit)], edit, step)
+                self._say_how_to_reproduce(step)
+            history.append((edit, step))
+        if judge.rests_on_runs and track.recorder.first and DynamicSizes.of(track.recorder.first):
+            self._dynamic[track] = judge
+        if judge.awaiting:
+            self._awaiting[compilation] = judge
+        elif track.role == "backward" and compilation in self._awaiting:
+            self._awaiting.pop(compilation).confirm_gradients()
+        seen = [f.message for step in part.steps for f in step.findings]
+        for finding in judge.inherited:
+            if not any(finding.message in m for m in (*seen, *(f.message for f in part.findings))):
+                part.findings.append(finding)
+
+    def _close_report(self) -> None:
+        report = self._report
+        if not self._compilations:
+            message = "no graph pass ran: the code compiled nothing with Inductor"
+            report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+            return
+        if count := Counter(c.awaits_backward for c in self._compilations)[True]:
+            report.notes.append(f"backward graphs that were not compiled inside the block: {count}")
+        for name in self._names:
+            if not any(name in step.name for step in report.steps):
+                message = f"no step has {name!r} in its name"
+                report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+
+
+def _precedes(earlier: Edit, edit: Edit) -> bool:
+    """Nodes keep their names from the joint graph to the two that are cut from it."""
+    return earlier.graph in (edit.graph, "joint") and earlier.graph != "pre_grad"
+
+
+def _calls_custom_ops(track: WatchedGraph) -> bool:
+    modules = (track.recorder.first, track.recorder.latest)
+    try:
+        return any(custom_ops(module) for module in modules if module is not None)
+    except Exception:  # judging will meet this fault again, and report it
+        return False
+
+
+# Like the patch that they share, these hold for the whole process.
+_active: list[Watcher] = []
+_borrowed: ContextVar[tuple[Watcher, ...]] = ContextVar("vkpass_watchers", default=())
+_patch, _entry, _users = ExitStack(), threading.Lock(), 0
+
+
+@contextmanager
+def _routing() -> Iterator[None]:
+    global _users
+    with _entry:
+        if _users == 0:
+            _patch.enter_context(pipeline.compiles_routed(_on_compile))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _entry:
+            _users -= 1
+            if _users == 0:
+                _patch.close()
+
+
+def _on_compile(compile: Callable[[Any], Any], module: Any, inputs: Any, inner: Any) -> Any:
+    watchers = [*_active, *_borrowed.get()]
+    return Compilation(watchers).run(compile, module, inputs, inner) if watchers else compile(inner)
