@@ -1,0 +1,104 @@
+"""The stages that run Dynamo and Inductor as far as a custom-pass hook."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from vkpass.capture.capturing import Capture
+from vkpass.capture.stage import Stage
+from vkpass.compat import inductor
+from vkpass.compat.pipeline import callers_outputs
+from vkpass.results import Undecidable
+from vkpass.values.snapshot import CALLERS_OUTPUTS, snapshot, subgraphs
+
+
+class InductorHook(Stage):
+    uses_dynamo = True
+
+    @abstractmethod
+    def backend(self, compiler: inductor.GraphCompiler) -> Callable[..., Any]:
+        """A Dynamo backend that stops at this stage's hook."""
+
+    def compiling(self, capture: Capture, backend: Any) -> AbstractContextManager[Any]:
+        """A context that gives the compiled model."""
+        options = {"dynamic": capture.dynamic, "fullgraph": capture.one_graph}
+        return inductor.private_compile(capture.invocation.model, backend=backend, **options)
+
+    def prepare(self, capture: Capture) -> None:
+        # Dynamo runs parts of the model for real, so find out first which globals to restore.
+        if capture.example.has_data:
+            capture.runtime.explore(capture.call_model, capture.example.values, capture.footprint)
+
+    def trace(self, capture: Capture, cleanup: ExitStack) -> None:
+        tensors = capture.runtime.copy(capture.example.values)
+        compiler = _Compiler(capture, tensors)
+        compiled = cleanup.enter_context(self.compiling(capture, self.backend(compiler)))
+        capture.first_run(lambda tensors: capture.call_model(tensors, compiled), tensors)
+        compiler.closed = True
+
+
+class PreGrad(InductorHook):
+    """What `pre_grad_custom_pass` gets: torch functions and methods."""
+
+    name = "pre_grad"
+    before_autograd = True
+
+    def backend(self, compiler: inductor.GraphCompiler) -> Callable[..., Any]:
+        return inductor.pre_grad_backend(compiler)
+
+
+class PostGrad(InductorHook):
+    """What `post_grad_custom_post_pass` gets: decomposed, functional aten ops."""
+
+    name = "post_grad"
+    restores_strides = True
+
+    def backend(self, compiler: inductor.GraphCompiler) -> Callable[..., Any]:
+        return inductor.post_grad_backend(compiler)
+
+
+@dataclass(frozen=True)
+class PostGradWithoutDynamo(PostGrad):
+    """A faster way to `post_grad`, for a caller that has the graph that Dynamo would make."""
+
+    module: GraphModule
+
+    def compiling(self, capture: Capture, backend: Any) -> AbstractContextManager[Any]:
+        return inductor.compile_without_dynamo(self.module, None, backend=backend)
+
+    def prepare(self, capture: Capture) -> None:
+        """A graph has no globals to find."""
+
+
+@dataclass
+class _Compiler:
+    """Takes the place of Inductor's code generation."""
+
+    capture: Capture
+    tensors: Sequence[Tensor]
+    closed: bool = False
+
+    def __call__(self, advance: Callable[[inductor.Hook], None], role: str) -> Callable[..., Any]:
+        if self.closed:
+            raise Undecidable("Dynamo compiles the model anew for a second call on equal inputs")
+        capture, graphs = self.capture, []
+        at_hook: dict[int, GraphModule] = {}
+
+        def hook(module: GraphModule, outermost: bool) -> None:
+            # Inductor goes on rewriting a subgraph after its hook, so put back what the hook got.
+            for path, subgraph in list(subgraphs(module)):
+                setattr(module, path, at_hook.get(id(subgraph), subgraph))
+            if not outermost:
+                at_hook[id(module)] = snapshot(module)
+                return
+            if role == "forward" and not capture.stage.before_autograd:
+                module.graph.output_node().meta[CALLERS_OUTPUTS] = callers_outputs(joint=False)
+            graphs.append(capture.add_graph(module, role, sort=True, copies=self.tensors))
+
+        advance(hook)
+        return lambda *inputs: capture.run_graph(graphs[0], inputs)

@@ -1,0 +1,78 @@
+"""Stages: the points of a compile at which passes can get a model's graphs. Imports no torch."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from vkpass.capture import vllm
+from vkpass.results import UsageError
+
+if TYPE_CHECKING:
+    from vkpass.capture.capturing import Capture
+
+STAGES = {
+    "aten": "vkpass.capture.make_fx:Aten",
+    "functional": "vkpass.capture.make_fx:Functional",
+    "pre_grad": "vkpass.capture.dynamo:PreGrad",
+    "post_grad": "vkpass.capture.dynamo:PostGrad",
+}
+"""The class for each name that users can give. It is imported on first use."""
+
+
+class Framework(Protocol):
+    """A library that runs passes in its own way, as vLLM does."""
+
+    def pass_context(self) -> AbstractContextManager[Any]:
+        """The context that its passes expect to run in."""
+
+    def reason_to_skip(self, function: Any) -> str | None:
+        """Why it would not run this pass, if it would not."""
+
+    def donated_positions(self) -> frozenset[int]:
+        """The graph inputs that its passes may overwrite."""
+
+    def is_manager(self, function: Any) -> bool:
+        """True for a pass that runs a list of other passes."""
+
+    def pass_classes(self) -> list[type]:
+        """The classes whose `__call__` runs one of its passes."""
+
+
+@dataclass(frozen=True)
+class Stage(ABC):
+    """One way to get graphs from a model, and what is true of those graphs."""
+
+    name: ClassVar[str]
+    before_autograd: ClassVar[bool] = False
+    """Autograd differentiates what the passes leave, so a pass can change gradients."""
+    restores_strides: ClassVar[bool] = False
+    """Code generation gives the outputs their original strides back."""
+    uses_dynamo: ClassVar[bool] = False
+    """The graphs take the flat inputs that Dynamo chose, and a graph break starts a new one.
+
+    Otherwise there is one forward graph, which is called as the model is.
+    """
+    framework: ClassVar[Framework] = vllm  # which does nothing unless the user has imported vLLM
+
+    def __str__(self) -> str:
+        return self.name
+
+    def prepare(self, capture: "Capture") -> None:  # noqa: B027
+        """Do what has to come before tracing."""
+
+    @abstractmethod
+    def trace(self, capture: "Capture", cleanup: ExitStack) -> None:
+        """Give each graph to `capture.add_graph`, and the whole model to `capture.first_run`.
+
+        `cleanup` is closed when the caller has finished with the capture.
+        """
+
+
+def stage_named(name: "str | Stage") -> Stage:
+    if isinstance(name, Stage):
+        return name
+    if not isinstance(name, str) or name not in STAGES:
+        raise UsageError(f"stage should be one of {', '.join(STAGES)}, not {name!r}")
+    return resolve_name(STAGES[name])()
