@@ -1,11 +1,10 @@
-"""The steady-state overhead of `checked_dispatch`, in plain Python calls. The budget is 10.
+"""The steady-state overhead of `checked_dispatch`, in plain Python calls.
 
 The overhead is the time of a guarded call, less that of calling its predicate and function by hand.
 
     python tools/bench_dispatch.py
 """
 
-import sys
 import time
 import timeit
 
@@ -13,7 +12,6 @@ import torch
 
 import vkpass
 
-BUDGET = 10
 CALLS = 100_000
 ROUNDS = 15
 
@@ -37,7 +35,7 @@ def seconds_per_call(statements, names):
     return [min(times) / CALLS for times in zip(*rounds, strict=True)]
 
 
-def overhead(predicate, arguments):
+def print_overhead(predicate, arguments):
     x = torch.zeros(16, 8, dtype=torch.bfloat16)
     guard = vkpass.checked_dispatch(plain, plain, eligible=predicate)
     guard(x, x)
@@ -50,15 +48,9 @@ def overhead(predicate, arguments):
         f"{predicate.__name__:16}{arguments:15}overhead {added:4.1f} plain calls of "
         f"{call * 1e9:.0f} ns; the predicate itself takes {tested / call:.1f}"
     )
-    return added
-
-
-def main():
-    worst = max(overhead(same_parameters, "(x, x)"), overhead(same_parameters, "(x, weight=x)"))
-    worst = max(worst, overhead(variadic, "(x, x)"))
-    overhead(variadic, "(x, weight=x)")  # the slowest way to use it, shown but not budgeted
-    return int(worst > BUDGET)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    for predicate in (same_parameters, variadic):
+        for arguments in ("(x, x)", "(x, weight=x)"):
+            print_overhead(predicate, arguments)

@@ -50,7 +50,7 @@ def write_past_the_rows(x):
     [
         (lambda x: x.add_(2), r"args\[0\] differs"),
         (lambda x: x + 1, "share memory differently"),
-        (lambda x: (x.add_(1), None), "only one of them leaves a result"),
+        (lambda x: (x.add_(1), None), "only one of them has result"),
         (lambda x: x.add_(1).view(torch.int32), r"result is int32\[2, 3\]"),
         (write_past_the_rows, r"memory around args\[0\]"),
         (lambda x: x.add_(1)[7], "raised IndexError"),
@@ -190,6 +190,12 @@ def test_defaults_and_keywords_are_passed_on(eligible):
     x = torch.ones(2)
     calls = [guard(x), guard(x, 3), guard(x, scale=4), guard(x, shift=5, scale=1)]
     assert [int(result[0]) for result in calls] == [2, 3, 4, 6] and guard.state == "fast"
+
+
+def test_an_omitted_argument_has_the_default_of_the_stock_function():
+    guard = vkpass.checked_dispatch(scaled, lambda x, /, scale=7, *, shift=1: x * scale + shift)
+    guard(torch.ones(1), 3, shift=5)
+    assert guard.state == "fast" and guard(torch.ones(1)) == 2
 
 
 def test_compiled_code_takes_the_stock_function_until_the_check_has_run():

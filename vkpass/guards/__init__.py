@@ -1,1 +1,1 @@
-"""Guards that run in production, and return no report."""
+"""Guards that run in production and return no report."""

@@ -16,7 +16,7 @@ from vkpass.results import UsageError, VkpassError, brief
 _FORMAT = "v1"
 _DIGEST = re.compile(rf"{_FORMAT}:[0-9a-f]{{16}}")
 
-# Their decorators and helpers are pinned by their version numbers.
+# Decorators and helpers from these libraries are left out of a digest, as a version pins them.
 _LIBRARIES = frozenset({"torch", "triton", *sys.stdlib_module_names})
 
 
@@ -32,7 +32,7 @@ def pin_source(functions: Mapping[Any, str] | Iterable[Any] | Any) -> dict[str, 
     """Return the digest of each function's source. Given those digests, raise if one has changed.
 
     A function is given as itself or as "package.module:name". It may also be a Triton kernel, a
-    custom op, a method or a class. The kernels that it names count as part of its source.
+    custom op, a method or a class. The kernels that it refers to count as part of its source.
     """
     if not functions and not callable(functions):
         raise UsageError("pin_source was given no functions, so it would guard nothing")
@@ -127,7 +127,7 @@ def _is_library_code(function: Any) -> bool:
 
 
 def _sources(target: Any, seen: set[int]) -> Iterator[str]:
-    """The code of a function, of the wrappers around it, and of the kernels that these name."""
+    """The code of a function, of the wrappers around it, and of the kernels that they refer to."""
     *wrappers, innermost = _layers(target)
     own = [layer for layer in wrappers if inspect.isfunction(layer) and not _is_library_code(layer)]
     for layer in (*own, innermost):
@@ -148,13 +148,13 @@ def _sources(target: Any, seen: set[int]) -> Iterator[str]:
 def _parse(source: str) -> ast.stmt:
     if not source[:1].isspace():
         return ast.parse(source).body[0]
-    # `textwrap.dedent` fails on a method that holds a comment or a string at the margin.
+    # `textwrap.dedent` fails on a method that holds an unindented comment or string.
     block: Any = ast.parse(f"if True:\n{source}").body[0]
     return block.body[0]
 
 
 def _named_in(tree: ast.AST, owner: Any) -> Iterator[Any]:
-    """The globals, closure variables and module attributes that the code names."""
+    """The globals, closure variables and module attributes that the code refers to."""
     if inspect.isfunction(owner):
         scope = {**owner.__globals__, **inspect.getclosurevars(owner).nonlocals}
     else:
@@ -169,7 +169,7 @@ def _named_in(tree: ast.AST, owner: Any) -> Iterator[Any]:
 
 
 def _canonical(node: Any) -> str:
-    """Syntax without comments or layout. Unlike `ast.dump`, the same on every Python version."""
+    """The syntax tree as text. Unlike `ast.dump`, this is the same on every Python version."""
     if isinstance(node, list):
         return f"[{','.join(map(_canonical, node))}]"
     if not isinstance(node, ast.AST):

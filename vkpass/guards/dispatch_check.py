@@ -1,13 +1,12 @@
-"""The dispatcher's one check: the fast function, run on copies, against the stock one.
+"""The check behind `checked_dispatch`: run the fast function on copies, and compare with stock.
 
-This runs in a live program, beside other threads. So unlike `compare` it patches nothing, and it
-never lends the caller's own containers other tensors.
+This runs in a live program, beside other threads. So unlike `compare`, it patches nothing and
+never swaps the tensors in the caller's containers.
 """
 
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,34 +33,27 @@ from vkpass.values.tensors import (
 
 
 @dataclass
-class Call:
+class RecordedCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any = None
 
-    @property
-    def can_be_checked(self) -> bool:
-        """False while a tracer or a CUDA graph is recording: there are no values to compare."""
+    def leaves(self) -> dict[str, Any]:
+        """Each tensor or other indivisible value, by a path such as "args[0].conv[2]"."""
+        return Reach.of({"": self}, Scope.WHOLE, may_enter=_can_copy).values
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {path: leaf for path, leaf in self.leaves().items() if isinstance(leaf, Tensor)}
+
+    def has_values(self) -> bool:
+        """False while a tracer or a CUDA graph is recording."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return False
-        return not any(t.is_meta or isinstance(t, FakeTensor) for t in tensors_in(self).values())
-
-    @property
-    def has_empty_tensor(self) -> bool:
-        return any(not tensor.numel() for tensor in tensors_in(self).values())
-
-
-def leaves(call: Call) -> dict[str, Any]:
-    """Each tensor or other indivisible value by its path, such as "args[0].conv[2]"."""
-    return Reach.of({"": call}, Scope.WHOLE, may_enter=_can_copy).values
-
-
-def tensors_in(call: Call) -> dict[str, Tensor]:
-    return {path: leaf for path, leaf in leaves(call).items() if isinstance(leaf, Tensor)}
+        return not any(t.is_meta or isinstance(t, FakeTensor) for t in self.tensors().values())
 
 
 def _can_copy(value: Any) -> bool:
-    """False for a singleton, such as a class or a function, and for the holder of a resource."""
+    """False for a singleton, such as a class or a function, and for the owner of a resource."""
     if hasattr(type(value), "__del__") or isinstance(value, MUTABLE):
         return False
     try:
@@ -70,92 +62,90 @@ def _can_copy(value: Any) -> bool:
         return False
 
 
-class _Copy:
-    """A call with arguments of its own, and the random state that the original started from."""
+class _CopiedCall:
+    """A call on copied arguments, which starts from the same random state as the real call."""
 
-    def __init__(self, call: Call) -> None:
-        originals = list(tensors_in(call).values())
+    def __init__(self, call: RecordedCall) -> None:
+        originals = list(call.tensors().values())
         copies = copy_values(originals)
         self.relocation = Relocation(originals, copies).apply()
-        for original, twin in zip(originals, copies, strict=True):
-            if twin.is_leaf and not original.is_leaf:
-                leaf_behind(twin)
+        for original, copied in zip(originals, copies, strict=True):
+            if copied.is_leaf and not original.is_leaf:
+                leaf_behind(copied)
         # `deepcopy` alone fails on a lock, a stream or a tensor with a gradient function.
-        memo = {id(leaf): leaf for leaf in leaves(call).values() if not isinstance(leaf, MUTABLE)}
+        memo = {id(leaf): leaf for leaf in call.leaves().values() if not isinstance(leaf, MUTABLE)}
         memo.update(zip(map(id, originals), copies, strict=True))
-        self.call: Call = copy.deepcopy(call, memo)
+        self.call: RecordedCall = copy.deepcopy(call, memo)
         self._random_state = _random_state()
 
     def run(self, function: Callable[..., Any]) -> None:
-        with _drawing_from(self._random_state):
+        current = _random_state()
+        try:
+            _set_random_state(self._random_state)
             self.call.result = function(*self.call.args, **self.call.kwargs)
+        finally:
+            _set_random_state(current)
 
 
 def _random_state() -> dict[torch.Generator, Tensor]:
     return {generator: generator.get_state() for generator in default_generators()}
 
 
-@contextmanager
-def _drawing_from(state: dict[torch.Generator, Tensor]) -> Iterator[None]:
-    before = _random_state()
-    try:
-        for generator, value in state.items():
-            generator.set_state(value)
-        yield
-    finally:
-        for generator, value in before.items():
-            generator.set_state(value)
+def _set_random_state(state: dict[torch.Generator, Tensor]) -> None:
+    for generator, value in state.items():
+        generator.set_state(value)
 
 
-class Trial:
-    """Make it before the stock function runs, and ask for its objection afterwards."""
+class DispatchCheck:
+    """Create this before the stock function runs, so that it copies the untouched arguments."""
 
-    def __init__(self, call: Call, *, rtol: float, atol: float) -> None:
+    def __init__(self, call: RecordedCall, *, rtol: float, atol: float) -> None:
         self._call, self._rtol, self._atol = call, rtol, atol
         self._failure = None
         try:
-            if reason := escaping_table(tensors_in(call)):
+            if reason := escaping_table(call.tensors()):
                 raise Undecidable(reason)
-            self._spare = _Copy(call)
-            self._tried = _Copy(self._spare.call)
+            self._stock = _CopiedCall(call)
+            self._fast = _CopiedCall(self._stock.call)
         except Exception as error:
             self._failure = f"the arguments cannot be copied for the check ({brief(error)})"
 
-    def objection(self, stock: Callable[..., Any], fast: Callable[..., Any]) -> str | None:
+    def mismatch(self, stock: Callable[..., Any], fast: Callable[..., Any]) -> str | None:
+        """Why the fast function must not be used, or None if it matched."""
         if self._failure:
             return self._failure
         try:
-            self._tried.run(fast)
-            for path, value in leaves(Call((), {}, self._call.result)).items():
+            self._fast.run(fast)
+            for path, value in RecordedCall((), {}, self._call.result).leaves().items():
                 if isinstance(value, Iterator):
                     return f"{path} is an iterator, which cannot be compared"
-            if not self._difference(self._call, self._spare.relocation, self._tried.relocation):
+            if not self._difference(self._call, self._stock.relocation, self._fast.relocation):
                 return None
-            # Another thread may have been writing to the real arguments. Nobody else has these.
-            self._spare.run(stock)
-            return self._difference(self._spare.call, self._tried.relocation)
+            # Another thread may have written to the real arguments, so repeat on private copies.
+            self._stock.run(stock)
+            return self._difference(self._stock.call, self._fast.relocation)
         except Exception as error:
             return f"the check raised {brief(error)}"
 
-    def was_idle(self) -> bool:
-        """True for an empty batch: a match of no elements says nothing about the fast function."""
-        if not self._call.has_empty_tensor:
+    def was_empty(self) -> bool:
+        """True for an empty batch, where a match says nothing about the fast function."""
+        if all(tensor.numel() for tensor in self._call.tensors().values()):
             return False
-        before, after = tensors_in(self._spare.call), tensors_in(self._tried.call)
+        before, after = self._stock.call.tensors(), self._fast.call.tensors()
         fresh = (t for path, t in after.items() if path.startswith("result") and t.numel())
         given = {storage_id(t) for p, t in after.items() if p in before and is_strided(t)}
         if any(not is_strided(t) or storage_id(t) not in given for t in fresh):
             return False
-        restored = self._tried.relocation.restored
+        restored = self._fast.relocation.restored
         return all(
             path in after and is_strided(old) and same_bits(old, restored(after[path]))
             for path, old in before.items()
         )
 
-    def _difference(self, stock_call: Call, *relocations: Relocation) -> str | None:
-        expected, actual = leaves(stock_call), leaves(self._tried.call)
+    def _difference(self, stock_call: RecordedCall, *relocations: Relocation) -> str | None:
+        expected, actual = stock_call.leaves(), self._fast.call.leaves()
         if unmatched := expected.keys() ^ actual.keys():
-            return f"only one of them leaves a {min(unmatched)}"
+            return f"only one of them has {min(unmatched)} after the call"
         if _sharing(expected) != _sharing(actual):
             return "their results and arguments share memory differently"
         for path, wanted in expected.items():
@@ -165,8 +155,8 @@ class Trial:
                     return f"the memory around {path} differs"
                 for relocation in reversed(relocations):
                     found = relocation.restored(found)
-                if _outline(wanted) != _outline(found):
-                    return f"{path} is {_outline(found)}, not {_outline(wanted)}"
+                if _summary(wanted) != _summary(found):
+                    return f"{path} is {_summary(found)}, not {_summary(wanted)}"
             if not self._equal(wanted, found):
                 return f"{path} differs"
         return None
@@ -185,7 +175,7 @@ class Trial:
             ):
                 return np.array_equal(expected, actual)
             return np.allclose(actual, expected, self._rtol, self._atol, equal_nan=True)
-        # Two handles, such as CUDA events, have no value to compare.
+        # A handle, such as a CUDA event, has no value to compare.
         return type(expected).__eq__ is object.__eq__ or bool(expected == actual)
 
     def _equal_tensors(self, expected: Tensor, actual: Tensor) -> bool:
@@ -204,7 +194,7 @@ class Trial:
         )
 
 
-def _outline(tensor: Tensor) -> str:
+def _summary(tensor: Tensor) -> str:
     dtype = str(tensor.dtype).removeprefix("torch.")
     return (
         f"{dtype}{list(tensor.shape)} on {tensor.device}"
@@ -213,14 +203,14 @@ def _outline(tensor: Tensor) -> str:
 
 
 def _sharing(values: dict[str, Any]) -> dict[str, str]:
-    """For each tensor, the first that has its storage."""
+    """For each tensor, the path of the first tensor with the same storage."""
     first: dict[int, str] = {}
     tensors = {path: value for path, value in values.items() if is_strided(value) and value.numel()}
     return {path: first.setdefault(storage_id(tensor), path) for path, tensor in tensors.items()}
 
 
 def _gaps_differ(expected: Tensor, actual: Tensor, others: dict[str, Any]) -> bool:
-    """True if the bytes of an argument's storage that no argument covers are not the same."""
+    """True if the two storages differ in a byte that no argument covers."""
     if not is_strided(expected) or not is_strided(actual):
         return False
     left, right = whole_storage(expected), whole_storage(actual)
