@@ -1,0 +1,108 @@
+"""How two programs are compared: what counts as a difference, and how much work is spent."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Any
+
+from vkpass.numeric.inputs.recipes import ALL_TRIALS
+from vkpass.ops.declarations import Declarations
+from vkpass.options import Options
+from vkpass.results import Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """What counts as a difference. The place where a graph runs decides this, not the user."""
+
+    ignore: Collection[Kind] = ()
+    """Harmless kinds of difference. With `RANDOM_STREAM`, a program that draws random numbers
+    does not have its values compared, and a warning says so."""
+    internal_outputs: Collection[Any] = ()
+    """Outputs that only a backward graph reads. Their aliasing does not count."""
+    gradients: bool = False
+    """Gradients count too, because autograd has not been through the graph yet."""
+    guards_are_checked: bool = False
+    """Dynamo checks a guard that a pass adds, so sizes that break the guard do not count."""
+    new_guards: Sequence[Any] = ()
+    """Guards that the candidate added and that nothing checks. Sizes that break them run first."""
+    inductor_may_redraw: bool = False
+    """Inductor's own passes may change which random numbers the program draws."""
+    is_restored: Callable[[Kind, Any], bool] | None = None
+    """Whether the rest of the compile undoes a change to the strides or aliasing of an output."""
+    may_be_empty: bool = False
+    """Empty results are accepted, because the caller compares values elsewhere."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """How much work a comparison may take. The default sets no limit."""
+
+    trials: Collection[Any] = ALL_TRIALS
+    proofs: bool = True
+    """Without proofs, every change runs every trial."""
+    whole_nodes: float = inf
+    """A graph with more nodes gets the trials region by region, and one run as a whole."""
+    input_bytes: float = inf
+    """Larger inputs are not copied for each trial. They are screened: each side runs once."""
+    tensor_bytes: float = inf
+    """A graph that computes a larger tensor is screened too."""
+    confirm_bytes: float = inf
+    """If screening finds a difference, inputs up to this size get a full comparison."""
+    screen_inductor_first: bool = False
+    """If screening finds no difference, one of Inductor's own steps needs no further check."""
+    repeats_effects: bool = True
+    """Ops with effects outside the graph, such as collectives, may be run again."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that a comparison is told besides the two programs and their inputs."""
+
+    options: Options = field(default_factory=Options)
+    contract: Contract = field(default_factory=Contract)
+    budget: Budget = field(default_factory=Budget)
+
+    @property
+    def seed(self) -> int:
+        return self.options.seed
+
+    @property
+    def exact(self) -> bool:
+        return self.options.exact
+
+    @property
+    def declarations(self) -> Declarations:
+        return self.options.declarations
+
+    def with_options(self, **changes: Any) -> "Settings":
+        return replace(self, options=replace(self.options, **changes))
+
+    def with_contract(self, **changes: Any) -> "Settings":
+        return replace(self, contract=replace(self.contract, **changes))
+
+    def with_trials(self, trials: Collection[Any]) -> "Settings":
+        return replace(self, budget=replace(self.budget, trials=trials))
+
+    def ignoring(self, *kinds: Kind) -> "Settings":
+        return self.with_contract(ignore=(*self.contract.ignore, *kinds))
+
+    # BEGIN TRANSITION: the flat spelling keeps working until its last user has moved.
+    def __init__(self, options=None, contract=None, budget=None, *rest, **flat):  # type: ignore
+        if isinstance(options, bool):
+            names = ("exact", "seed", "declarations", "trials")
+            given = zip(names, (options, contract, budget, *rest), strict=False)
+            flat |= {name: value for name, value in given if value is not None}
+            options = contract = budget = None
+        parts = {"options": options or Options(), "contract": contract or Contract()}
+        for name, part in (parts | {"budget": budget or Budget()}).items():
+            own = {key: flat.pop(key) for key in list(flat) if hasattr(part, key)}
+            object.__setattr__(self, name, replace(part, **own))
+        assert not flat, flat
+
+    trials = property(lambda self: self.budget.trials)
+    ignore = property(lambda self: self.contract.ignore)
+    internal_outputs = property(lambda self: self.contract.internal_outputs)
+    new_guards = property(lambda self: self.contract.new_guards)
+    may_be_empty = property(lambda self: self.contract.may_be_empty)
+    # END TRANSITION

@@ -1,0 +1,76 @@
+"""What the user chose for one check."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from vkpass.capture.invocation import differentiable
+from vkpass.capture.stage import Stage, stage_named
+from vkpass.ops.declarations import Declarations
+from vkpass.values.reachable import Reach
+from vkpass.values.seeds import check_seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords that the checks share."""
+
+    stage: Stage = field(default_factory=lambda: stage_named("aten"))
+    dynamic: bool = False
+    backward: bool = False
+    exact: bool = False
+    seed: int = 0
+    declarations: Declarations = field(default_factory=Declarations)
+
+    @classmethod
+    def checked(
+        cls,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        stage: str | Stage = "aten",
+        dynamic: bool = False,
+        backward: bool | None = None,
+        exact: bool = False,
+        seed: int = 0,
+        **declared: Any,
+    ) -> "Options":
+        """Build from the keywords of a public call. Raises `UsageError` for a bad one.
+
+        A pass that runs before autograd can change gradients. So there, `backward` defaults to
+        whether any of the model's arguments requires a gradient.
+        """
+        check_seed(seed)
+        declarations, stage = Declarations.checked(**declared), stage_named(stage)
+        if backward is None:
+            backward = stage.before_autograd and _require_gradients(args, kwargs)
+        return cls(
+            stage=stage,
+            dynamic=dynamic,
+            backward=backward,
+            exact=exact,
+            seed=seed,
+            declarations=declarations,
+        )
+
+    def declaring(self, **changes: Any) -> "Options":
+        """A copy with some of the declarations replaced."""
+        return replace(self, declarations=replace(self.declarations, **changes))
+
+    def keywords(self) -> dict[str, Any]:
+        """The keywords of `verify` that give these options."""
+        keywords = vars(self) | vars(self.declarations) | {"stage": self.stage.name}
+        del keywords["declarations"]
+        return keywords
+
+    def shown(self) -> dict[str, str]:
+        """The stage and the flags that are set, for `Report.options`."""
+        flags = (name for name in ("dynamic", "backward", "exact") if getattr(self, name))
+        return {"stage": self.stage.name, **dict.fromkeys(flags, "True")}
+
+
+def _require_gradients(args: Any, kwargs: Any) -> bool:
+    arguments = Reach.of({"": (args, kwargs)}).tensors.values()
+    return torch.is_grad_enabled() and bool(differentiable(arguments))
