@@ -4,15 +4,17 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule
 from torch.fx.passes import pass_manager
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.passes.infra.pass_base import PassBase
 from torch.fx.passes.infra.pass_manager import PassManager
 
 from vkpass.capture import registry
+from vkpass.compat.core import pytree
 from vkpass.compat.inductor import (
     CustomGraphModulePass,
     CustomGraphPass,
@@ -21,7 +23,7 @@ from vkpass.compat.inductor import (
 )
 from vkpass.compat.module_code import added_code, generate_code
 from vkpass.compat.tracing import lazy_module
-from vkpass.results import UsageError, brief
+from vkpass.results import Undecidable, UsageError, brief
 from vkpass.values.snapshot import attribute, attribute_paths
 
 
@@ -62,11 +64,37 @@ class NamedPass:
         result = self.function(module if self.wants_module else module.graph, **flag)
         if isinstance(self.function, _EDIT_IN_PLACE):
             return module
-        if isinstance(result, PassResult):
-            result = result.graph_module
-        if isinstance(result, Graph) and result is not module.graph:
-            return _module_for(result, module)
-        return result if isinstance(result, GraphModule) else module
+        made = _new_graph_in(result, module)
+        return _module_for(made, module) if isinstance(made, Graph) else made
+
+
+def unwrap_result(result: Any) -> Any:
+    """The module in a `PassResult` or in any object like it, or else `result` itself."""
+    if inspect.ismethod(result):  # a Dynamo backend returns `module.forward`
+        return result.__self__ if isinstance(result.__self__, GraphModule) else result
+    inner = None if isinstance(result, GraphModule) else getattr(result, "graph_module", None)
+    return inner if isinstance(inner, Graph | torch.nn.Module) else result
+
+
+def _new_graph_in(result: Any, module: GraphModule) -> Graph | GraphModule:
+    """The graph that a pass returned, alone or as in `(graph, changed)`. If none, `module`."""
+    result = unwrap_result(result)
+    is_record = is_dataclass(result) and not callable(result)
+    held = [getattr(result, each.name) for each in fields(result)] if is_record else result
+    parts = [unwrap_result(part) for part in pytree.tree_leaves(held)]
+    # A pass that edits in place may also return the submodules that it added.
+    inner = {id(each) for each in module.modules() if each is not module}
+    found = {
+        id(getattr(part, "graph", part)): part
+        for part in sorted(parts, key=lambda part: isinstance(part, GraphModule))
+        if isinstance(part, Graph | torch.nn.Module) and (part is result or id(part) not in inner)
+    }
+    if len(found) > 1:
+        raise Undecidable(f"the pass returned {len(found)} graphs; return only the one to judge")
+    made = next(iter(found.values()), module)
+    if not isinstance(made, Graph | GraphModule):
+        raise Undecidable(f"the pass returned a {type(made).__name__}, which has no graph to judge")
+    return module if made is module.graph else made
 
 
 def _module_for(graph: Graph, original: GraphModule) -> GraphModule:

@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.passes.infra.pass_base import PassResult
 
-from vkpass.capture.calling import removes_dead_code
+from vkpass.capture.calling import removes_dead_code, unwrap_result
 from vkpass.capture.edit import Edit, finish_edit, internal_fault, raised
 from vkpass.compat import patterns, pipeline
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
@@ -110,7 +109,7 @@ class Recorder:
             self._blame(error)
             raise
         else:
-            made = result.graph_module if isinstance(result, PassResult) else result
+            made = unwrap_result(result)
             self.module = made if adopt and isinstance(made, GraphModule) else module
             if changed:
                 this.notes.append(f"these settings of torch were put back: {', '.join(changed)}")
