@@ -17,11 +17,12 @@ from vkpass.capture.stage import Stage, stage_named
 from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
 from vkpass.ops.declarations import Declarations
+from vkpass.ops.observing import traced_value
 from vkpass.results import UsageError
 from vkpass.results.progress import announce
 from vkpass.values.example import Example, meta_twin
 from vkpass.values.footprint import Footprint
-from vkpass.values.snapshot import name_inputs, placeholders, traced_value
+from vkpass.values.snapshot import name_inputs, placeholders
 from vkpass.values.tensors import is_strided, whole_storage
 
 Execute = Callable[[GraphModule, Sequence[Any]], Any]

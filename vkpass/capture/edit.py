@@ -1,22 +1,15 @@
 """What one pass did to one graph."""
 
-import os
 import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import GraphModule
 
-from vkpass.ops.origin import is_users_file
-from vkpass.results import Finding, Kind, Verdict, brief
+from vkpass.ops.origin import is_engine_file, users_frame
+from vkpass.results import Finding, Kind, Undecidable, Verdict, brief
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import OWN_CODE, InvalidGraph, placeholders, same_graph, snapshot
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_ENGINE = tuple(
-    os.path.join(_PACKAGE, part)
-    for part in ("capture", "compat", "integrations", "watching", "values")
-)
 
 
 @dataclass
@@ -69,9 +62,12 @@ def finish_edit(edit: Edit, live: GraphModule, sort: bool, recoded: bool = False
 
 
 def raised(error: BaseException) -> Finding:
+    """The finding for an exception that came out of a pass."""
+    if isinstance(error, Undecidable):
+        return Finding(Kind.NOT_CHECKED, str(error), Verdict.UNKNOWN)
     frames = list(traceback.extract_tb(error.__traceback__))
-    frames = [frame for frame in frames if not frame.filename.startswith(_ENGINE)] or frames[-1:]
-    own = [frame for frame in frames if is_users_file(frame.filename) and frame.line]
+    frames = [frame for frame in frames if not is_engine_file(frame.filename)] or frames[-1:]
+    own = users_frame(frame for frame in frames if frame.line)
     message = f"the pass raised {brief(error)}"
     if isinstance(error, AttributeError) and "'Graph' object" in str(error):
         message += "; if it wants the GraphModule, wrap it in vkpass.on_module"
@@ -80,7 +76,7 @@ def raised(error: BaseException) -> Finding:
         Kind.PASS_RAISED,
         message,
         Verdict.CRASHED,
-        source=f"{own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else None,
+        source=f"{own.filename}:{own.lineno}: {own.line}" if own else None,
         detail="Traceback (most recent call last):\n" + "".join(lines),
     )
 

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vkpass.compat.inductor import FAKE_TENSOR_LOG, root_cause
-from vkpass.ops.origin import is_engine_file, is_users_file
+from vkpass.ops.origin import frames_in, is_engine_file, users_frame
 from vkpass.results import UsageError, VkpassError, brief
 
-_USERS_FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*\n\s*([^\n]*)')
 _DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependentOutput", "_local_scalar_dense")
 
 
@@ -52,13 +51,10 @@ def _explain(error: BaseException, stage: str) -> str:
     elif raised := re.search(r"got (\w+(?:Error|Exception)\(.*)", text):
         cause = raised[1][:300]  # the model's own exception, inside Dynamo's long message
     lines = [f"cannot trace the model to {stage}: {cause}"]
-    frames = [
-        (frame.filename, frame.lineno, frame.line)
-        for frame in traceback.extract_tb(error.__traceback__)
-    ]
-    frames += _USERS_FRAME.findall(text.partition("from user code:")[2])
-    if own := [frame for frame in frames if is_users_file(frame[0])]:
-        lines.append("  at {}:{}: {}".format(*own[-1]))
+    frames = [*traceback.extract_tb(error.__traceback__)]
+    frames += frames_in(text.partition("from user code:")[2])  # Dynamo does not run those frames
+    if own := users_frame(frames):
+        lines.append(f"  at {own.filename}:{own.lineno}: {own.line}")
     if any(sign in type(error).__name__ + text for sign in _DATA_DEPENDENT):
         lines.append(
             "  Control flow that depends on values is a graph break; "

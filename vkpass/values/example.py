@@ -10,8 +10,9 @@ from torch.fx import GraphModule
 from vkpass.compat.core import storage_id
 from vkpass.compat.shapes import expression, shape_env_of, traced_values
 from vkpass.ops.declarations import Declarations, Domain, is_under
+from vkpass.ops.observing import traced_value
 from vkpass.values.sizes import Assignment, DynamicSizes
-from vkpass.values.snapshot import placeholders, traced_value
+from vkpass.values.snapshot import placeholders
 
 _GUESSED_SIZE = 2  # for a size that depends on data
 

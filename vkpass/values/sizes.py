@@ -9,7 +9,8 @@ import torch
 from torch.fx import GraphModule
 
 from vkpass.compat.shapes import assumed, expression, shape_env_of, traced_values
-from vkpass.values.snapshot import placeholders, traced_value
+from vkpass.ops.observing import traced_value
+from vkpass.values.snapshot import placeholders
 
 Assignment = Mapping[Any, int]
 """A value for each sympy symbol."""

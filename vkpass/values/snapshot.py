@@ -22,6 +22,7 @@ from vkpass.compat.core import (
 from vkpass.compat.inductor import sort_topologically
 from vkpass.compat.module_code import added_code, copy_with_code
 from vkpass.compat.tracing import lazy_module, rename
+from vkpass.ops.observing import traced_value as traced_value
 from vkpass.values.tensors import copy_values, same_bits
 
 CALLERS_OUTPUTS = "vkpass_callers_outputs"
@@ -65,11 +66,6 @@ def name_inputs(module: GraphModule, names: Sequence[str]) -> None:
         if identifier != node.name:
             rename(node, "self_" if identifier == "self" else identifier)
         node.target = node.name
-
-
-def traced_value(node: Node) -> Any:
-    """The fake value that tracing recorded for a node, if any."""
-    return node.meta.get("val", node.meta.get("example_value"))
 
 
 def runs_python(node: Node) -> bool:
