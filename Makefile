@@ -15,8 +15,7 @@ test: install $(VLLM_DIR)
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PATH="$(abspath $(BIN)):$$PATH" tools/lint_package.sh
 
 suite: install  ## hold the shipped suite to its committed baseline
 	$(BIN)/vkpass ci models/suite.toml -j 2 --baseline models/suite-baseline.json

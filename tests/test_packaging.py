@@ -1,9 +1,10 @@
-"""A wheel, an sdist and a git URL each install outside the checkout and do the main job."""
+"""Each way to install vkpass has the shipped passes and models, and does the main job."""
 
 import os
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,18 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SOURCES = ("pyproject.toml", "README.md", "vkpass", "passes", "models")
 
-MAIN_JOB = """
-import sys, vkpass
-from vkpass.integrations.cli import main
-assert vkpass.__file__.startswith(sys.argv[1]), vkpass.__file__
-sys.argv[1:] = "verify silu-mul --pass functionalize --pass defunctionalize --html out.html".split()
-main()
-"""
+MAIN_JOB = [
+    "verify",
+    "silu-mul",
+    "--pass",
+    "functionalize",
+    "--pass",
+    "defunctionalize",
+    "--html",
+    "out.html",
+]
+WHERE = "import vkpass.passes as p, vkpass.models as m; print(p.__file__, m.__file__, sep='\\n')"
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-compile")
 
 
 def run(*command, **options):
@@ -26,9 +32,10 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkout")
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "checkout"
+    folder.mkdir()
     for name in SOURCES:
         if (ROOT / name).is_dir():
             skipped = shutil.ignore_patterns("__pycache__")
@@ -36,6 +43,11 @@ def checkout(tmp_path_factory):
         else:
             shutil.copy(ROOT / name, folder)
     return folder
+
+
+def test_the_sources_hold_no_symbolic_link(checkout):
+    """pip unpacks a link in a zip as a text file, and so does git on Windows."""
+    assert not [path for path in checkout.rglob("*") if path.is_symlink()]
 
 
 def built(checkout, kind, pattern):
@@ -53,30 +65,52 @@ def git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
+def zipped(checkout):
+    return shutil.make_archive(checkout.with_name("main"), "zip", checkout.parent, checkout.name)
+
+
 SOURCES_OF = {
     "wheel": lambda checkout: built(checkout, "wheel", "*.whl"),
     "sdist": lambda checkout: built(checkout, "sdist", "*.tar.gz"),
     "git": git_url,
+    "zip": zipped,
 }
+
+
+def shipped_folders(python, **options):
+    return [Path(file).parent for file in run(python, "-c", WHERE, **options).splitlines()]
+
+
+def assert_does_the_main_job(python, folder, environment):
+    printed = run(python, "-m", "vkpass", *MAIN_JOB, cwd=folder, env=environment)
+    assert printed.count("proved") >= 2 and "defunctionalize" in (folder / "out.html").read_text()
 
 
 @pytest.mark.parametrize("kind", SOURCES_OF)
 def test_an_install_does_the_main_job(kind, checkout, tmp_path):
-    site = tmp_path / "site"
-    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-compile")
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        *offline,
-        "--target",
-        site,
-        SOURCES_OF[kind](checkout),
-    )
+    site, source = tmp_path / "site", SOURCES_OF[kind](checkout)
+    run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", site, source)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"vkpass", "bin"}
     for shipped in ("py.typed", "models/suite.toml", "reporting/report.schema.json"):
         assert (site / "vkpass" / shipped).is_file()
     environment = {**os.environ, "PYTHONPATH": str(site)}
-    printed = run(sys.executable, "-c", MAIN_JOB, site, cwd=tmp_path, env=environment)
-    assert printed.count("proved") >= 2 and "defunctionalize" in (tmp_path / "out.html").read_text()
+    found = shipped_folders(sys.executable, cwd=tmp_path, env=environment)
+    assert found == [site / "vkpass/passes", site / "vkpass/models"]
+    assert_does_the_main_job(sys.executable, tmp_path, environment)
+
+
+def test_an_editable_install_does_the_main_job(checkout, tmp_path):
+    venv.create(tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    # The new environment borrows the packages of this one, but not its vkpass or its .pth files.
+    [site] = (tmp_path / "venv").glob("lib/*/site-packages")
+    borrowed = [path for path in sys.path if Path(path).name.endswith("-packages")]
+    (site / "borrowed.pth").write_text("\n".join(borrowed))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    run(python, "-m", "pip", "install", *OFFLINE, "-I", "--editable", checkout, env=environment)
+
+    # From the root of any checkout, Python must find that checkout's own folders.
+    for folder, root in ((tmp_path, checkout), (checkout, checkout), (ROOT, ROOT)):
+        found = shipped_folders(python, cwd=folder, env=environment)
+        assert found == [root / "passes", root / "models"]
+    assert_does_the_main_job(python, tmp_path, environment)

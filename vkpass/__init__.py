@@ -6,6 +6,7 @@ Names load on first use, so that the pytest plugin and `vkpass --help` import no
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from vkpass.checkout import install_finder as _install_finder
 from vkpass.results import (
     Finding,
     Report,
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from vkpass.kernels import cpu_triton
     from vkpass.verifying import verify
     from vkpass.watching import watch
+
+_install_finder()
 
 _HOMES = {
     "capture.calling": ("on_module",),

@@ -15,7 +15,7 @@ GOOD = "--pass my_passes.py:drop_clones"
 
 def test_help_and_the_plugin_import_no_torch():
     program = (
-        "import runpy, sys, vkpass.integrations.pytest.plugin\n"
+        "import runpy, sys, vkpass.integrations.pytest.hooks\n"
         "sys.argv = ['vkpass', 'verify', '--help']\n"
         "try: runpy.run_module('vkpass', run_name='__main__')\n"
         "finally: assert 'torch' not in sys.modules"

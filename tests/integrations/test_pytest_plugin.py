@@ -123,3 +123,21 @@ def test_a_failure_shows_neither_our_frames_nor_torchs_trace_log(run_pytest):
 def test_a_suite_without_a_baseline_says_so(run_pytest):
     Path("vkpass.toml").write_text(case("clones"))
     assert "no baseline" in run_pytest("--collect-only").stdout.str()
+
+
+def test_the_hooks_that_every_run_loads_need_no_recent_pluggy(pytestconfig):
+    """pluggy 1.0 raises at the import of a plugin that passes `wrapper=True`."""
+    manager = pytestconfig.pluginmanager
+    hooks = manager.get_plugin("vkpass.integrations.pytest.hooks")
+    own = [
+        implementation
+        for caller in manager.get_hookcallers(hooks)
+        for implementation in caller.get_hookimpls()
+        if implementation.plugin is hooks
+    ]
+    assert own and not any(implementation.wrapper for implementation in own)
+
+
+def test_watching_under_an_old_pluggy_is_refused(run_pytest, monkeypatch):
+    monkeypatch.setattr("pluggy.__version__", "1.0.0")
+    assert run_pytest("--vkpass-watch").ret == pytest.ExitCode.USAGE_ERROR

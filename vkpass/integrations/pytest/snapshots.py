@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from vkpass.integrations.pytest.plugin import OUTBOX
+from vkpass.integrations.pytest.stash import OUTBOX
 from vkpass.integrations.suite.baseline import Baseline, Update, forgive_regressions, ran
 from vkpass.integrations.suite.case import normal_name
 from vkpass.integrations.suite.records import Record, record_of

@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from vkpass.integrations.pytest.plugin import SEED
 from vkpass.integrations.pytest.snapshots import hold_to_baseline, read_once
+from vkpass.integrations.pytest.stash import SEED
 from vkpass.integrations.suite.case import Case
 from vkpass.integrations.suite.config import Suite, read_suite
 from vkpass.integrations.suite.running import CasePool, case_pool, run_cases

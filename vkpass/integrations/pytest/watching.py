@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 import vkpass
-from vkpass.integrations.pytest.plugin import OUTBOX, SEED
+from vkpass.integrations.pytest.stash import OUTBOX, SEED
 from vkpass.results import Kind, Report, Verdict
 
 SHOWN_UNKNOWN = 20
