@@ -13,11 +13,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from vkpass.capture.editing import refuse_if_huge
-from vkpass.capture.invocation import GRADIENT, Invocation, differentiable
+from vkpass.capture.invocation import Invocation, differentiable, label_gradients
 from vkpass.compat.core import FakeTensor
 from vkpass.compat.random_state import drop_idle_random_state, random_state_traced
 from vkpass.compat.tracing import fake_inputs, lazy_module, node_of, trace_fakes
 from vkpass.ops.origin import is_users_file
+from vkpass.results import Label
 from vkpass.values.footprint import LIFTS, Footprint
 from vkpass.values.snapshot import CALLERS_OUTPUTS, attribute, attribute_paths, name_inputs
 from vkpass.values.tensors import is_strided
@@ -28,7 +29,7 @@ class AtenTrace:
     fake_mode: Any
     forward: GraphModule
     """Returns the results, then what the backward graph needs."""
-    labels: list[str]
+    labels: list[Label]
     state: list[tuple[str, Tensor]]
     """The user's tensors that the model reached from outside its arguments, with their names.
 
@@ -36,8 +37,8 @@ class AtenTrace:
     """
     backward: GraphModule | None = None
     """Takes what the forward graph saved, then a tangent for each of `differentiated`."""
-    differentiated: Sequence[str] = ()
-    gradient_labels: Sequence[str] = ()
+    differentiated: Sequence[Label] = ()
+    gradient_labels: Sequence[Label] = ()
 
 
 class _Annotator:
@@ -92,9 +93,9 @@ def trace_aten(
     dynamic: bool,
     backward: bool,
 ) -> AtenTrace:
-    labels: list[str] = []
-    differentiated: list[str] = []
-    gradient_labels: list[str] = []
+    labels: list[Label] = []
+    differentiated: list[Label] = []
+    gradient_labels: list[Label] = []
     tangent_nodes: list[Node] = []
     annotator = _Annotator(invocation.model, footprint)
 
@@ -120,7 +121,7 @@ def trace_aten(
         found = torch.autograd.grad(
             list(outputs.values()), list(wanted.values()), tangents, allow_unused=True
         )
-        grads = {GRADIENT + n: g for n, g in zip(wanted, found, strict=True) if g is not None}
+        grads = label_gradients(zip(wanted, found, strict=True))
         differentiated.extend(outputs)
         gradient_labels.extend(grads)
         return (*results.values(), *grads.values())

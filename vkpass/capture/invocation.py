@@ -13,13 +13,12 @@ from torch import Tensor
 from vkpass.compat import patched
 from vkpass.compat.core import FakeTensor, is_wrapper, no_dispatch_modes, pytree
 from vkpass.ops.declarations import Declarations, InputName, is_under
-from vkpass.results import UsageError
+from vkpass.results import Label, Results, Role, UsageError
 from vkpass.values.example import Example
 from vkpass.values.lending import lending, substitute
 from vkpass.values.reachable import Reach, Scope
 from vkpass.values.tensors import extent, is_strided
 
-GRADIENT = "gradient of "
 _TANGENT_SEED = 0x7A9
 
 
@@ -45,7 +44,7 @@ class Invocation:
         self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs or {})
         own_names = _argument_names(model, self.args, self.kwargs)
         self.argument_names = argument_names or own_names
-        self._call_lent: Callable[[Any], dict[str, Any]] | None = None
+        self._call_lent: Callable[[Any], Results] | None = None
         reach = self._reach(self.args, self.kwargs)
         paths = {id(tensor): path for path, tensor in reversed(reach.tensors.items())}
         self.names = [path for path, tensor in reach.tensors.items() if paths[id(tensor)] == path]
@@ -108,7 +107,7 @@ class Invocation:
 
     def call(
         self, tensors: Sequence[Tensor], function: Callable[..., Any] | None = None
-    ) -> dict[str, Any]:
+    ) -> Results:
         """Run the model, or `function` in its place, on stand-ins. Returns results by label.
 
         A tensor that the call stores on the model or an argument counts as a result.
@@ -124,16 +123,16 @@ class Invocation:
         args = substitute(self.args, stand_ins.get)
         kwargs = {key: substitute(value, stand_ins.get) for key, value in self.kwargs.items()}
 
-        def call(function: Callable[..., Any] | None = None) -> dict[str, Any]:
+        def call(function: Callable[..., Any] | None = None) -> Results:
             returned = (self.model if function is None else function)(*args, **kwargs)
             self.result_spec = pytree.tree_structure(returned)
             results = label_outputs(returned)
             for path, tensor in self._reach(args, kwargs).tensors.items():
                 if lent.get(path) is not tensor:
-                    results[f"{path} after the call"] = tensor
+                    results[Label(Role.UPDATED, path)] = tensor
             for name, tensor, had in zip(self.names, tensors, grads, strict=True):
                 if tensor.is_leaf and tensor.grad is not had:
-                    results[f"{name}.grad after the call"] = tensor.grad
+                    results[Label(Role.UPDATED, f"{name}.grad")] = tensor.grad
             return results
 
         with (
@@ -180,12 +179,12 @@ def _check_memory_behind(name: str, tensor: Tensor) -> None:
             raise UsageError(f"the storage of {name} has been freed or is too small for its shape")
 
 
-def label_outputs(result: Any) -> dict[str, Any]:
+def label_outputs(result: Any) -> Results:
     return {
-        label: torch.tensor(leaf.copy())
+        Label(Role.OUTPUT, path): torch.tensor(leaf.copy())
         if isinstance(leaf, numpy.ndarray | numpy.generic)
         else leaf
-        for label, leaf in Reach.of({"output": result}, Scope.RESULT).leaves.items()
+        for path, leaf in Reach.of({"output": result}, Scope.RESULT).leaves.items()
     }
 
 
@@ -193,9 +192,7 @@ def differentiable(values: Iterable[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
 
 
-def gradients(
-    results: Mapping[str, Any], inputs: Sequence[Any], names: Sequence[str]
-) -> dict[str, Tensor]:
+def gradients(results: Mapping[Any, Any], inputs: Sequence[Any], names: Sequence[str]) -> Results:
     """The gradient of each input that has one, for dense tangents that are the same every time."""
     outputs = differentiable(results.values())
     wanted = {n: v for n, v in zip(names, inputs, strict=True) if differentiable([v])}
@@ -203,7 +200,11 @@ def gradients(
         return {}
     tangents = tangents_for(outputs)
     found = torch.autograd.grad(outputs, list(wanted.values()), tangents, allow_unused=True)
-    return {GRADIENT + name: g for name, g in zip(wanted, found, strict=True) if g is not None}
+    return label_gradients(zip(wanted, found, strict=True))
+
+
+def label_gradients(named: Iterable[tuple[str, Tensor | None]]) -> Results:
+    return {Label(Role.GRADIENT, name): grad for name, grad in named if grad is not None}
 
 
 def tangents_for(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -14,12 +14,12 @@ from vkpass.capture.aten import AtenTrace, trace_aten
 from vkpass.capture.calling import NamedPass, resolve_passes
 from vkpass.capture.editing import History, run_passes
 from vkpass.capture.failures import tracing_errors
-from vkpass.capture.invocation import GRADIENT, Invocation, gradients, tangents_for
+from vkpass.capture.invocation import Invocation, gradients, tangents_for
 from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
 from vkpass.compat.pipeline import callers_outputs
 from vkpass.ops.declarations import Declarations
-from vkpass.results import Undecidable, UsageError
+from vkpass.results import Results, Role, Undecidable, UsageError
 from vkpass.results.progress import announce
 from vkpass.values.example import Example, meta_twin
 from vkpass.values.footprint import Footprint
@@ -45,7 +45,7 @@ Select = Callable[["CapturedGraph", Sequence[Any]], Any]
 """Runs some version of a captured graph."""
 
 
-Call = Callable[[Sequence[Any]], dict[str, Any]]
+Call = Callable[[Sequence[Any]], Results]
 """Runs the model on a flat list of inputs, and returns its results by label."""
 
 
@@ -82,14 +82,14 @@ class Capture:
     _compiled: Call = field(init=False)
     _select: Select = field(init=False)
 
-    def run(self, tensors: Sequence[Tensor], execute: Execute, *, final: bool) -> dict[str, Any]:
+    def run(self, tensors: Sequence[Tensor], execute: Execute, *, final: bool) -> Results:
         """The whole model, with every graph as the last pass left it, or as the first got it."""
         self._select = lambda graph, inputs: execute(
             graph.history.final if final else graph.history.untouched, inputs
         )
         return self._compiled(tensors)
 
-    def call_model(self, tensors: Sequence[Tensor], function: Any = None) -> dict[str, Any]:
+    def call_model(self, tensors: Sequence[Tensor], function: Any = None) -> Results:
         """The uncompiled model, or `function` in its place."""
         with torch.set_grad_enabled(self.backward):
             results = self.invocation.call(tensors[: len(self.invocation.tensors)], function)
@@ -154,7 +154,7 @@ def capture(
                 compiler.close()
         # With no weights a pre-grad graph is not run, so its outputs have no history.
         blind = stage == "pre_grad" and not example.has_data
-        if backward and not blind and not any(label.startswith(GRADIENT) for label in labels):
+        if backward and not blind and not any(label.role is Role.GRADIENT for label in labels):
             raise UsageError("backward=True, but no output has a gradient for any input")
         _number(result.graphs)
         yield result
@@ -200,7 +200,7 @@ def _prepare(module: GraphModule, member: NamedPass) -> GraphModule:
     return member.run(module, True)
 
 
-def _run_trace(trace: AtenTrace, result: Capture, tensors: Sequence[Tensor]) -> dict[str, Any]:
+def _run_trace(trace: AtenTrace, result: Capture, tensors: Sequence[Tensor]) -> Results:
     with torch.no_grad():
         outputs = list(result._select(result.graphs[0], tensors))
         results = dict(zip(trace.labels, outputs, strict=False))

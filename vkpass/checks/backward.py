@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from vkpass.capture.invocation import (
-    GRADIENT,
     Invocation,
     differentiable,
+    label_gradients,
     label_outputs,
     tangents_for,
 )
 from vkpass.checks.calls import leaf_behind
 from vkpass.compat.core import no_dispatch_modes
-from vkpass.results import OutOfBounds, Undecidable, UsageError, brief
+from vkpass.results import (
+    OutOfBounds,
+    Results,
+    Undecidable,
+    UsageError,
+    brief,
+)
 from vkpass.values.reachable import Reach
 
 
@@ -46,11 +52,11 @@ class Backward:
         invocation: Invocation,
         tensors: Sequence[Tensor],
         function: Callable[..., Any] | None = None,
-    ) -> dict[str, Any]:
+    ) -> Results:
         """Like `Invocation.call`, with the gradients among the results."""
         forward = invocation.model if function is None else function
         leaves = _leaves(invocation, tensors)
-        gradients: dict[str, Tensor] = {}
+        gradients: Results = {}
 
         # The backward pass may run the forward again, so it needs the same stand-ins.
         def forward_and_backward(*args: Any, **kwargs: Any) -> Any:
@@ -118,9 +124,7 @@ def _arrivals_noted(leaves: list[Tensor]) -> Iterator[list[bool]]:
         yield arrived
 
 
-def _gradients(
-    outputs: list[Tensor], tangents: list[Tensor], inputs: dict[str, Tensor]
-) -> dict[str, Tensor]:
+def _gradients(outputs: list[Tensor], tangents: list[Tensor], inputs: dict[str, Tensor]) -> Results:
     known = set(map(id, inputs.values()))
     others = [leaf for leaf in _leaves_behind(outputs) if id(leaf) not in known]
     named = {**inputs, **{f"captured tensor {n}": leaf for n, leaf in enumerate(others)}}
@@ -128,7 +132,7 @@ def _gradients(
     with _gradients_set_aside(list(leaves.values())):
         # Not `autograd.grad`, which a reentrant checkpoint refuses.
         torch.autograd.backward(outputs, tangents)
-        return {GRADIENT + n: leaf.grad for n, leaf in leaves.items() if leaf.grad is not None}
+        return label_gradients((name, leaf.grad) for name, leaf in leaves.items())
 
 
 def _leaves_behind(outputs: list[Tensor]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """What `check_memory` and `check_triton` share: guarded runs of a function, and their findings."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +21,11 @@ from vkpass.results import (
     Counterexample,
     Finding,
     Kind,
+    Label,
     OutOfBounds,
     Report,
+    Results,
+    Role,
     Step,
     Undecidable,
     UnsupportedVersion,
@@ -35,14 +38,14 @@ from vkpass.values.footprint import Footprint
 from vkpass.values.seeds import check_seed, random_state_kept
 from vkpass.values.tensors import as_words, covered_bytes, is_packed, is_strided, whole_storage
 
-Function = Callable[[Sequence[Tensor]], Mapping[str, Any]]
+Function = Callable[[Sequence[Tensor]], Results]
 Unequal = Callable[[Tensor, Tensor], Tensor]
 """A mask of the elements in which two tensors of one shape and dtype differ."""
 
 
 @dataclass
 class Difference:
-    label: str
+    label: Label
     text: str
     index: list[int] | None = None
     expected: str | None = None
@@ -71,14 +74,14 @@ class Subject:
         self.out_arguments: list[int] = []
         """The positions of the tensors that start as poison."""
 
-    def call(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    def call(self, tensors: Sequence[Tensor]) -> Results:
         """The function on stand-ins for its tensors, with its backward pass if that is checked."""
         if self.backward is None:
             return self.invocation.call(tensors)
         return self.backward.call(self.invocation, tensors)
 
     def run(self, poisoning: Poisoning, function: Function | None = None) -> GuardedRun:
-        def call(tensors: Sequence[Tensor]) -> dict[str, Any]:
+        def call(tensors: Sequence[Tensor]) -> Results:
             for position in self.out_arguments:
                 _poison(tensors[position], run)
             with kernels.stops_kept():
@@ -119,7 +122,8 @@ class Subject:
         described = [f"{name}: {describe(tensor)}" for name, tensor in pairs]
         example = Counterexample(trial, self.report.seed, described, inputs=tuple(self.tensors))
         if difference is not None:
-            example.where, example.index = difference.label, difference.index
+            example.point_at(difference.label)
+            example.index = difference.index
             example.expected, example.actual = difference.expected, difference.actual
         return example
 
@@ -175,13 +179,13 @@ def first_difference(
     actual: GuardedRun,
     unequal: Unequal = unequal_bits,
     *,
-    leaving_out: str = "",
+    leaving_out: Label | None = None,
 ) -> Difference | None:
     """The first result, or the exception, in which two runs differ."""
     if expected.error or actual.error:
         ends = [brief(run.error) if run.error else "no exception" for run in (expected, actual)]
         same = type(expected.error) is type(actual.error)
-        return None if same else Difference("the call", f"ends with {ends[1]}, not {ends[0]}")
+        return None if same else Difference(Label(Role.CALL), f"ends with {ends[1]}, not {ends[0]}")
     for label in comparable(expected.results, actual.results) | comparable(
         actual.results, expected.results
     ):
@@ -191,7 +195,7 @@ def first_difference(
     return None
 
 
-def _difference(label: str, left: Any, right: Any, unequal: Unequal) -> Difference | None:
+def _difference(label: Label, left: Any, right: Any, unequal: Unequal) -> Difference | None:
     if not (isinstance(left, Tensor) and isinstance(right, Tensor)):
         same = describe(left) == describe(right)
         return None if same else Difference(label, f"is {describe(right)}, not {describe(left)}")

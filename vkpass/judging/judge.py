@@ -19,7 +19,15 @@ from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.prover import Proof, prove
 from vkpass.regions.checking import check_regions
-from vkpass.results import Counterexample, Finding, Kind, Step, Verdict
+from vkpass.results import (
+    Counterexample,
+    Finding,
+    Kind,
+    Label,
+    Step,
+    Verdict,
+    new_findings,
+)
 from vkpass.values.example import Example
 from vkpass.values.sizes import Assignment, DynamicSizes
 from vkpass.values.snapshot import CALLERS_OUTPUTS, OWN_CODE
@@ -153,8 +161,7 @@ class Judge:
                 step.notes.append(f"the proof stands alone, as {finding.message}")
             else:
                 step.add(finding)
-        known = {finding.message for finding in self.inherited}
-        self.inherited += [f for f in evidence.inherited if f.message not in known]
+        self.inherited += new_findings(evidence.inherited, self.inherited)
 
     def _runs_at(self, edit: Edit, example: Example, sizes: Assignment) -> bool:
         """False if the original would raise at these sizes anyway, so that a pin loses nothing."""
@@ -200,11 +207,11 @@ def _pinned_symbols(guards: Sequence[Any]) -> set[Any]:
     return {eq.lhs for eq in equations if eq.lhs.is_Symbol and eq.rhs.is_Integer}
 
 
-def _internal_outputs(module: GraphModule) -> list[str]:
+def _internal_outputs(module: GraphModule) -> list[Label]:
     output = module.graph.output_node()
     results, visible = output.args[0], output.meta.get(CALLERS_OUTPUTS)
     if visible is None:
         visible = output.meta.get("user_visible_output_idxs") or None
     if visible is None or not isinstance(results, list | tuple):
         return []
-    return [f"output[{position}]" for position in range(len(results)) if position not in visible]
+    return [Label.output(position) for position in range(len(results)) if position not in visible]

@@ -19,7 +19,13 @@ from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.observers import SubgraphInputs
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.declarations import Declarations, Domain, InputName, State
-from vkpass.results import Kind, Report, UsageError, Verdict
+from vkpass.results import (
+    Kind,
+    Report,
+    UsageError,
+    Verdict,
+    new_findings,
+)
 from vkpass.results.progress import announce
 from vkpass.values.example import Example
 from vkpass.values.reachable import Reach
@@ -129,13 +135,8 @@ def judge_capture(
         final &= report.verdict != Verdict.REFUTED and any(edit.fired for edit, _ in work)
         report.findings += compare_with_model(capture, settings, stage=stage, final=final)
     # A graph may hand unwritten memory to the next one, so only the whole model's counts.
-    seen = [finding.message for finding in report.findings]
-    seen += [finding.message for step in report.steps for finding in step.findings]
-    report.findings += [
-        finding
-        for finding in judge.inherited
-        if finding.kind != Kind.UNINITIALISED and not any(finding.message in m for m in seen)
-    ]
+    inherited = [finding for finding in judge.inherited if finding.kind != Kind.UNINITIALISED]
+    report.findings += new_findings(inherited, report.all_findings)
 
 
 def _asks_for_gradients(capture: Capture, stage: str) -> bool:

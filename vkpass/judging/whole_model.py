@@ -10,7 +10,7 @@ from vkpass.capture.stages import Capture
 from vkpass.numeric.harness import Evidence, Settings, examine
 from vkpass.numeric.inputs.recipes import GIVEN
 from vkpass.numeric.running.subjects import CallSubject, CapturedSubject
-from vkpass.results import Finding, Kind, Verdict
+from vkpass.results import Finding, Kind, Verdict, new_findings
 
 
 def compare_with_model(
@@ -42,11 +42,9 @@ def compare_with_model(
         else:
             yield replace(finding, message=f"comparing with the model: {finding.message}")
     if final and not any(finding.verdict for finding in untouched.findings):
-        known = {finding.message for finding in untouched.findings}
-        for finding in against(True).findings:
-            if finding.message not in known:
-                message = f"after the last pass, against the uncompiled model: {finding.message}"
-                yield replace(finding, message=message)
+        for finding in new_findings(against(True).findings, untouched.findings):
+            message = f"after the last pass, against the uncompiled model: {finding.message}"
+            yield replace(finding, message=message)
 
 
 def _uses_inductor_random(module: GraphModule) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.capture.invocation import GRADIENT
 from vkpass.compat.memory import is_out_of_memory
 from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.attribution import attribute
@@ -29,7 +28,17 @@ from vkpass.numeric.tuning import under_each_config
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_check
 from vkpass.ops.origin import nearest_source_line
-from vkpass.results import Finding, Kind, OutOfBounds, Undecidable, Verdict, brief
+from vkpass.results import (
+    Finding,
+    Kind,
+    Label,
+    OutOfBounds,
+    Role,
+    Undecidable,
+    Verdict,
+    brief,
+    new_findings,
+)
 from vkpass.values.example import Example
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.tensors import same_bits, tensors_in
@@ -51,12 +60,14 @@ class Settings:
     ignore: Collection[Kind] = ()
     """Differences that are known to be harmless here. Ignoring `RANDOM_STREAM` leaves the values
     of a program that draws random numbers unchecked, and a warning says so."""
-    internal_outputs: Collection[str] = ()
+    internal_outputs: Collection[Label] = ()
     """Outputs that only a backward graph reads, so that their aliasing does not count."""
     new_guards: Sequence[Any] = ()
     """Guards that the candidate added. Sizes that break them are tried first."""
     may_be_empty: bool = False
     """Empty results are accepted, because the caller compares values elsewhere."""
+    in_reference: str = "even before any pass"
+    """How a message says that the reference has a fault too."""
 
 
 @dataclass
@@ -100,7 +111,7 @@ class _Examination:
         self._landmarks = Landmarks()
         self._informative = self._nonempty = self._resized = self._unsettled = False
         self._opaque: set[str] = set()
-        self._always_tied: set[str] | None = None
+        self._always_tied: set[Label] | None = None
         self._known_lies: set[tuple[str, str]] = set()
 
     def run(self) -> Evidence:
@@ -228,8 +239,12 @@ class _Examination:
         for label in duel.unequal:
             fault = duel.fault(label, trial)
             if duel.leaves_undefined(label) and label not in self.settings.internal_outputs:
-                message = f"{label} depends on memory that nobody wrote, even before any pass"
-                self._inherit(trial, duel, Finding(Kind.UNINITIALISED, message, Verdict.UNKNOWN))
+                message = (
+                    f"{label} depends on memory that nobody wrote, {self.settings.in_reference}"
+                )
+                identity = Kind.UNINITIALISED, label
+                finding = Finding(Kind.UNINITIALISED, message, Verdict.UNKNOWN, identity=identity)
+                self._inherit(trial, duel, finding)
             may_keep_state = trial.name == GIVEN and duel.expected.opaque
             if (fault or may_keep_state) and duel.reference_is_erratic(label, trial):
                 if trial.name in (GIVEN, REDRAWN.name):
@@ -249,17 +264,18 @@ class _Examination:
         self, mismatch: structure.Mismatch, trial: Trial, duel: JudgedRun
     ) -> Finding:
         example = self._counterexample(trial, duel)
-        example.where = mismatch.where
+        example.point_at(mismatch.label)
         return Finding(mismatch.kind, mismatch.message, counterexample=example)
 
-    def _from_fault(self, label: str, fault: Fault, trial: Trial, duel: JudgedRun) -> Finding:
+    def _from_fault(self, label: Label, fault: Fault, trial: Trial, duel: JudgedRun) -> Finding:
         kind = fault.kind
-        if kind in _NUMERIC and label.startswith(GRADIENT):
+        if kind in _NUMERIC and label.role is Role.GRADIENT:
             kind = Kind.GRADIENT
-        elif kind in _NUMERIC and label.endswith(structure.AFTER_THE_CALL):
+        elif kind in _NUMERIC and label.is_side_effect:
             kind = Kind.MUTATION
         example = self._counterexample(trial, duel)
         locate(example, label, duel.seen[0][label], duel.seen[1][label], fault.error)
+        example.in_float64 = fault.in_float64
         return Finding(kind, f"{label} {fault.message}", fault.verdict, counterexample=example)
 
     def _charge(self, finding: Finding, trial: Trial, duel: JudgedRun) -> None:
@@ -277,10 +293,9 @@ class _Examination:
             findings.append(finding)
 
     def _inherit(self, trial: Trial, duel: JudgedRun, *findings: Finding) -> None:
-        for finding in findings:
-            if finding.message not in (known.message for known in self.evidence.inherited):
-                finding.counterexample = self._counterexample(trial, duel)
-                self.evidence.inherited.append(self.settings.declarations.waived(finding))
+        for finding in new_findings(findings, self.evidence.inherited):
+            finding.counterexample = self._counterexample(trial, duel)
+            self.evidence.inherited.append(self.settings.declarations.waived(finding))
 
     def _reference_failed(self, trial: Trial, duel: JudgedRun) -> None:
         error = duel.expected.error
@@ -297,7 +312,7 @@ class _Examination:
     def _check_coverage(self) -> None:
         for reason in self._landmarks.unreached:
             self._undecided(Kind.NOT_CHECKED, reason)
-        for label in sorted(self._always_tied or ()):
+        for label in sorted(self._always_tied or (), key=str):
             message = (
                 f"{label} differs, but mostly where the order of ties decides it: sort with "
                 "stable=True on both sides, or give inputs with fewer ties"

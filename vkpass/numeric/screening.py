@@ -24,7 +24,7 @@ from vkpass.numeric.harness import Settings
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.subjects import Subject
-from vkpass.results import Kind
+from vkpass.results import Kind, Label, Results, Role
 from vkpass.values.example import Example
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.tensors import is_packed, is_strided, tensors_in, whole_storage
@@ -103,17 +103,17 @@ def _screen_once(
     internal = settings.internal_outputs
     state = _written_state(reference, candidate)
 
-    def run(subject: Subject, noise: Observer | None = None) -> tuple[Outcome, dict[str, Any]]:
+    def run(subject: Subject, noise: Observer | None = None) -> tuple[Outcome, Results]:
         observer = _Sketching(unkept, state, noise)
         outcome = subject.run(example.values, conditions, observer)
         return outcome, observer.final_state
 
-    def sketches(outcome: Outcome, final_state: dict[str, Any]) -> dict[str, Any]:
+    def sketches(outcome: Outcome, final_state: Results) -> Results:
         seen = structure.observed(outcome, compared) if outcome.error is None else {}
         return {label: _sketch(value) for label, value in seen.items()} | final_state
 
     @cache
-    def probes() -> list[dict[str, Any]]:
+    def probes() -> list[Results]:
         return [sketches(*run(reference, _Rounding(seed))) for seed in range(_PROBES)]
 
     (actual, new_state), (expected, old_state) = run(candidate), run(reference)
@@ -148,7 +148,7 @@ class _Sketching:
         self, unkept: Collection[Node], state: list[Tensor], noise: Observer | None
     ) -> None:
         self._unkept, self._state, self._noise = unkept, state, noise
-        self.final_state: dict[str, Any] = {}
+        self.final_state: Results = {}
         """Taken at the output node, since the end of a run puts the user's values back."""
 
     def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
@@ -158,7 +158,7 @@ class _Sketching:
             own = (
                 whole if whole.is_floating_point() and not is_packed(whole.dtype) else whole.clone()
             )
-            self.final_state[f"state {number}"] = _sketch(own)
+            self.final_state[Label(Role.STATE, str(number))] = _sketch(own)
         return _sketch(value) if node in self._unkept else value
 
 
@@ -253,7 +253,7 @@ def _same(expected: Any, actual: Any) -> bool:
 
 
 def _near(
-    expected: Any, actual: Any, label: str, probes: Callable[[], Sequence[dict[str, Any]]]
+    expected: Any, actual: Any, label: Label, probes: Callable[[], Sequence[Results]]
 ) -> bool:
     def chunk_agrees(number: int) -> bool:
         def probe(_: float | None) -> list[Tensor]:

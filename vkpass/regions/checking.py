@@ -25,7 +25,13 @@ from vkpass.regions.remainder import remainder
 from vkpass.regions.replay import shows_in_whole_graph
 from vkpass.regions.runner import Runner, examine_graphs, is_clean, undecided
 from vkpass.regions.subgraph_pairs import SubgraphPair
-from vkpass.results import Finding, Kind, Undecidable, Verdict
+from vkpass.results import (
+    Finding,
+    Kind,
+    Place,
+    Undecidable,
+    Verdict,
+)
 from vkpass.results.progress import announce
 from vkpass.values.example import Example, meta_twin
 from vkpass.values.seeds import random_state_kept
@@ -261,7 +267,7 @@ class _Check:
         )
         place = partition.place(region)
         # The run of the region alone points most exactly, if it was this copy of it that ran.
-        blamed = [(f.node or "").partition(" in ")[0] for f in (*alone.findings, finding)]
+        blamed = [f.node_name for f in (*alone.findings, finding)]
         guilty = [entry for name in blamed for entry in news if entry.name == name]
         guilty += sorted([*news, *olds], key=lambda entry: not entry.computes)
         node = next(iter(guilty), None)
@@ -273,13 +279,14 @@ class _Check:
                 f"shown on the nodes around the change, up to {', '.join(sorted(ops))}; "
                 "each is taken for a linear layer, whose weight can give any result"
             )
-        return replace(
+        located = replace(
             finding,
             message=f"in {place}, {finding.message}",
-            node=f"{node.name} in {place}" if node and node.name != place else place,
             source=next(filter(None, lines), finding.source),
             detail=finding.detail or detail,
         )
+        located.point_at(Place(node.name, place) if node and node.name != place else Place(place))
+        return located
 
     def _name(self, border: RegionInterface) -> str:
         return f"the region at {self._partition.place(border.region)}"

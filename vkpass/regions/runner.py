@@ -1,7 +1,6 @@
 """Running pieces of two graphs against each other, each distinct piece once."""
 
-import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,14 @@ from vkpass.regions.inputs import largest_tensor, stored_elements, with_data
 from vkpass.regions.partition import Partition
 from vkpass.regions.subgraph_pairs import SubgraphPair, extract, signature
 from vkpass.regions.tokens import FEW_TOKENS, with_fewer_tokens
-from vkpass.results import Finding, Kind, Undecidable, Verdict
+from vkpass.results import (
+    Finding,
+    Kind,
+    Label,
+    Role,
+    Undecidable,
+    Verdict,
+)
 from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.tensors import by_storage, is_strided
@@ -50,10 +56,15 @@ def examine_graphs(
 
 
 def _subjects(
-    modules: tuple[GraphModule, GraphModule], settings: Settings, differentiate: bool
+    modules: tuple[GraphModule, GraphModule],
+    settings: Settings,
+    differentiate: bool,
+    output_names: Sequence[str] = (),
 ) -> tuple[GraphSubject, GraphSubject]:
     before, after = (
-        GraphSubject(module, settings.declarations, differentiate=differentiate)
+        GraphSubject(
+            module, settings.declarations, differentiate=differentiate, output_names=output_names
+        )
         for module in modules
     )
     return before, after
@@ -117,9 +128,8 @@ class Runner:
         settings = replace(self._settings, internal_outputs=self._internal(piece))
         ignored = [*settings.ignore, *[Kind.STALE_METADATA] * bool(tokens)]
         example = self._example(piece, modules, blank)
-        evidence = examine_graphs(
-            modules, example, replace(settings, ignore=ignored), self._differentiate
-        )
+        subjects = _subjects(modules, settings, self._differentiate, self._output_names(piece))
+        evidence = examine(*subjects, example, replace(settings, ignore=ignored))
         if tokens:
             note = f"regions ran their hard inputs on {FEW_TOKENS} tokens in the place of {tokens}"
             evidence.notes.append(note)
@@ -128,7 +138,6 @@ class Runner:
             evidence.findings += full.findings
             evidence.inherited += full.inherited
             evidence.runs += [f"all {tokens} tokens" for _ in full.runs]
-        self._name_outputs(evidence, piece)
         return evidence
 
     def _run_on_all_tokens(
@@ -141,7 +150,7 @@ class Runner:
             return undecided(f"{needs}, and the limit is {_LARGEST_SCREENED_PIECE:,}; {advice}")
         modules = extract(self._partition, piece)
         example = self._example(piece, modules, self._blank(piece, modules[0]))
-        subjects = _subjects(modules, settings, self._differentiate)
+        subjects = _subjects(modules, settings, self._differentiate, self._output_names(piece))
         if size > _WORTH_SCREENING:
             seen = screen(*subjects, example, settings, Conditions(settings.seed, audit=True))
             if seen and seen.values_agree and all(m.kind in settings.ignore for m in seen.layouts):
@@ -206,29 +215,20 @@ class Runner:
             if floats and side.buffers[old] not in side.writers:
                 value.requires_grad_()
 
-    def _internal(self, piece: SubgraphPair) -> list[str]:
+    def _internal(self, piece: SubgraphPair) -> list[Label]:
         """The outputs of a piece that the graph hands only to its backward graph."""
         side, internal = self._partition.sides[0], self._settings.internal_outputs
         if not internal:
             return []
         results = side.entries[self._partition.output[0]].node.args[0]
-        saved = {node for i, node in enumerate(results) if f"output[{i}]" in internal}
-        saved -= {node for i, node in enumerate(results) if f"output[{i}]" not in internal}
-        probes = enumerate(piece.probes)
-        return [f"output[{i}]" for i, p in probes if side.entries[p.values[0]].node in saved]
+        saved = {node for i, node in enumerate(results) if Label.output(i) in internal}
+        saved -= {node for i, node in enumerate(results) if Label.output(i) not in internal}
+        named = enumerate(zip(self._output_names(piece), piece.probes, strict=True))
+        return [
+            Label(Role.NODE, name, i)
+            for i, (name, probe) in named
+            if side.entries[probe.values[0]].node in saved
+        ]
 
-    def _name_outputs(self, evidence: Evidence, piece: SubgraphPair) -> None:
-        """The user has never seen the piece, so call its outputs by the names of their nodes."""
-        entries = self._partition.sides[1].entries
-
-        def named(text: str) -> str:
-            return re.sub(
-                r"\boutput\[(\d+)\]",
-                lambda m: entries[piece.probes[int(m[1])].values[1]].name,
-                text,
-            )
-
-        for finding in evidence.findings:
-            finding.message = named(finding.message)
-            if finding.counterexample and finding.counterexample.where:
-                finding.counterexample.where = named(finding.counterexample.where)
+    def _output_names(self, piece: SubgraphPair) -> list[str]:
+        return [self._partition.sides[1].entries[probe.values[1]].name for probe in piece.probes]

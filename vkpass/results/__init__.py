@@ -10,7 +10,8 @@ from vkpass.results.errors import (
     VkpassError,
     brief,
 )
-from vkpass.results.finding import Counterexample, Finding, Kind
+from vkpass.results.finding import Counterexample, Finding, Kind, new_findings
+from vkpass.results.labels import Label, Place, Results, Role
 from vkpass.results.report import Expectation, Report, Step
 from vkpass.results.verdict import Verdict, worst
 
@@ -21,9 +22,13 @@ __all__ = [
     "Finding",
     "Hunk",
     "Kind",
+    "Label",
     "NodeView",
     "OutOfBounds",
+    "Place",
     "Report",
+    "Results",
+    "Role",
     "Step",
     "Undecidable",
     "UnsupportedVersion",
@@ -32,5 +37,6 @@ __all__ = [
     "VerificationError",
     "VkpassError",
     "brief",
+    "new_findings",
     "worst",
 ]

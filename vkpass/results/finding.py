@@ -1,8 +1,10 @@
 """What broke, where, and on which input."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from vkpass.results.labels import Label, Place
 from vkpass.results.serial import LIVE
 from vkpass.results.verdict import Verdict, Word
 
@@ -56,7 +58,7 @@ class Counterexample:
     described: list[str] = field(default_factory=list)
     """One line for each input: name, dtype, shape and, if few, the values."""
     where: str | None = None
-    """The tensor that differs, such as "output 0"."""
+    """The tensor that differs, such as "output[0]"."""
     index: list[int] | None = None
     expected: str | None = None
     actual: str | None = None
@@ -68,6 +70,13 @@ class Counterexample:
     """The path of a pytest file that shows the finding."""
     inputs: tuple[Any, ...] = field(default=(), repr=False, compare=False, metadata=LIVE)
     """The values themselves, in the order of the graph's placeholders or the call's tensors."""
+    label: Label | None = field(default=None, repr=False, compare=False, metadata=LIVE)
+    """`where` as a value."""
+    in_float64: bool = field(default=False, repr=False, compare=False, metadata=LIVE)
+    """The difference was measured between two float64 runs."""
+
+    def point_at(self, label: Label | None) -> None:
+        self.label, self.where = label, None if label is None else str(label)
 
 
 @dataclass
@@ -85,8 +94,41 @@ class Finding:
     """Longer text, such as a traceback."""
     waived: str | None = None
     """The reason that the user gave for waiving it."""
+    place: Place | None = field(default=None, repr=False, compare=False, metadata=LIVE)
+    """`node` as a value, where it names a module too."""
+    identity: Hashable = field(default=None, repr=False, compare=False, metadata=LIVE)
+    """Equal for two reports of one fault. By default, it is the kind and the first statement of it.
+
+    It stays the same when a caller adds context to the message, or changes the kind.
+    """
+
+    def __post_init__(self) -> None:
+        if self.identity is None:
+            self.identity = (self.kind, self.message)
+
+    @property
+    def label(self) -> Label | None:
+        """The value that differs, if the finding is about one."""
+        return self.counterexample.label if self.counterexample else None
+
+    @property
+    def node_name(self) -> str | None:
+        return self.place.node if self.place else self.node
+
+    def point_at(self, place: Place) -> None:
+        self.place, self.node = place, str(place)
 
     def __str__(self) -> str:
         from vkpass.results.text import finding_lines
 
         return "\n".join(finding_lines(self))
+
+
+def new_findings(findings: Iterable[Finding], known: Iterable[Finding]) -> list[Finding]:
+    """The findings that repeat neither a known one nor each other."""
+    seen = {finding.identity for finding in known}
+    new: dict[Hashable, Finding] = {}
+    for finding in findings:
+        if finding.identity not in seen:
+            new.setdefault(finding.identity, finding)
+    return list(new.values())

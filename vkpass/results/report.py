@@ -93,6 +93,11 @@ class Report:
         return worst([*verdicts, Verdict.UNKNOWN] if self.skipped else verdicts)
 
     @property
+    def all_findings(self) -> list[Finding]:
+        """Those of the steps, and then the report's own."""
+        return [*(finding for step in self.steps for finding in step.findings), *self.findings]
+
+    @property
     def never_fired(self) -> list[str]:
         fired = {step.name for step in self.steps if step.verdict != Verdict.UNCHANGED}
         fired |= {name.partition(": ")[0] for name in fired}  # "manager: member"

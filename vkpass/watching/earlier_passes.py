@@ -49,7 +49,7 @@ def _suspects(before: GraphModule, after: GraphModule, step: Step) -> list[str]:
         or node.meta.get(CLONED_ARGUMENTS_KEY) != new[node.name].meta.get(CLONED_ARGUMENTS_KEY)
     ]
     if len(changed) > _MOST_SUSPECTS:
-        blamed = [new.get((finding.node or "").partition(" in ")[0]) for finding in step.findings]
+        blamed = [new.get(finding.node_name or "") for finding in step.findings]
         near = {
             n.name for node in blamed if node for n in (node, *node.users, *node.all_input_nodes)
         }

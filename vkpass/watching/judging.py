@@ -19,7 +19,15 @@ from vkpass.numeric.harness import Settings
 from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, GIVEN
 from vkpass.numeric.running.indices import is_integer
 from vkpass.numeric.screening import LAYOUT, Screen
-from vkpass.results import Finding, Kind, Step, Undecidable, Verdict, worst
+from vkpass.results import (
+    Finding,
+    Kind,
+    Label,
+    Step,
+    Undecidable,
+    Verdict,
+    worst,
+)
 from vkpass.values.example import Example, traced_size
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import traced_value
@@ -120,7 +128,7 @@ class TrackJudge:
         )
         results, visible = self._untouched.graph.output_node().args[0], self._track.visible
         count = len(results) if isinstance(results, list | tuple) and visible is not None else 0
-        internal = [f"output[{i}]" for i in range(count) if i not in (visible or ())]
+        internal = [Label.output(i) for i in range(count) if i not in (visible or ())]
         return replace(self._given_settings, declarations=declared, internal_outputs=internal)
 
     @cached_property
@@ -234,7 +242,7 @@ class TrackJudge:
             return None
         return screen_call(edit.before, edit.after, self._example, settings)
 
-    def _is_restored(self, kind: Kind, where: str | None) -> bool:
+    def _is_restored(self, kind: Kind, where: Label | None) -> bool:
         if where in self._settings.internal_outputs:
             return True
         result = self._outermost._result

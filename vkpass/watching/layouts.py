@@ -13,7 +13,14 @@ from vkpass.numeric.inputs.recipes import GIVEN
 from vkpass.numeric.screening import LAYOUT, Screen
 from vkpass.regions.partition import Partition
 from vkpass.regions.values import layout_key
-from vkpass.results import Finding, Kind, Step, Undecidable, Verdict
+from vkpass.results import (
+    Finding,
+    Kind,
+    Label,
+    Step,
+    Undecidable,
+    Verdict,
+)
 from vkpass.values.example import Example
 from vkpass.values.tensors import is_strided
 
@@ -22,7 +29,7 @@ _NOT_RUN = (
     "whether that lasts; give `references` for the ops that keep it from running"
 )
 
-IsRestored = Callable[[Kind, str | None], bool]
+IsRestored = Callable[[Kind, Label | None], bool]
 """Whether the compiled result undoes a change of this kind to this output."""
 
 
@@ -40,8 +47,7 @@ def despite_restored_layouts(
         finding = next((f for f in step.findings if f.verdict == Verdict.REFUTED), None)
         if finding is None or finding.kind in settings.ignore or finding.kind not in LAYOUT:
             break
-        where = finding.counterexample.where if finding.counterexample else None
-        if not is_restored(finding.kind, where):
+        if not is_restored(finding.kind, finding.label):
             break
         notes.append(f"{finding.message}, but the compiled result is as before")
         settings = replace(settings, ignore=(*settings.ignore, finding.kind))
@@ -61,9 +67,9 @@ def _lasting(
 ) -> list[Finding]:
     """What was excused may be one output of several, or the result of a region."""
     findings: dict[Kind, Finding] = {}
-    for mismatch in (m for m in seen.layouts if not is_restored(m.kind, m.where)):
+    for mismatch in (m for m in seen.layouts if not is_restored(m.kind, m.label)):
         shown = counterexample(GIVEN, settings.seed, example.names, example.values)
-        shown.where = mismatch.where
+        shown.point_at(mismatch.label)
         finding = Finding(mismatch.kind, mismatch.message, counterexample=shown)
         findings.setdefault(mismatch.kind, settings.declarations.waived(finding))
     return list(findings.values())
@@ -83,7 +89,7 @@ def _all_traced_changes_are_restored(
 
 def _traced_layouts(
     partition: Partition, which: int, settings: Settings
-) -> dict[tuple[Kind, str], Hashable]:
+) -> dict[tuple[Kind, Label], Hashable]:
     """The layout of each output that the caller sees, and what shares its storage."""
     side, values = partition.sides[which], partition.values[which]
     known = {entry.node: value for entry, value in zip(side.entries, values, strict=True)}
@@ -95,7 +101,7 @@ def _traced_layouts(
     }
     seen = [*(values[position] for position in side.find("placeholder")), *outputs.values()]
     storages = [storage_id(value) if is_strided(value) else None for value in seen]
-    layouts: dict[tuple[Kind, str], Hashable] = {}
+    layouts: dict[tuple[Kind, Label], Hashable] = {}
     for label, value in outputs.items():
         layouts[Kind.STRIDES, label] = layout_key(value)
         layouts[Kind.ALIASING, label] = storages.index(storage_id(value))

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from vkpass.capture.invocation import GRADIENT
 from vkpass.numeric.harness import Evidence, Settings, examine
 from vkpass.numeric.inputs.recipes import GIVEN
 from vkpass.numeric.screening import LAYOUT, Screen
-from vkpass.results import Finding, Kind, Verdict
+from vkpass.results import Finding, Kind, Label, Role, Verdict
 from vkpass.values.example import Example
 from vkpass.watching import draws
 from vkpass.watching.graphs import Code
@@ -40,10 +39,10 @@ class CompiledResult:
         self._untouched, self._example, self._settings = untouched, example, settings
 
     @cached_property
-    def layout_changes(self) -> set[tuple[Kind, str | None]] | None:
+    def layout_changes(self) -> set[tuple[Kind, Label | None]] | None:
         """The strides and aliases that differ from the untouched graph's. None if unknown."""
         seen = self.screen(self._untouched)
-        return {(mismatch.kind, mismatch.where) for mismatch in seen.layouts} if seen else None
+        return {(mismatch.kind, mismatch.label) for mismatch in seen.layouts} if seen else None
 
     def screen(self, module: GraphModule, example: Example | None = None) -> Screen | None:
         settings = replace(self._settings, exact=False)
@@ -57,7 +56,7 @@ class CompiledResult:
 
     def shows(self, finding: Finding, before: GraphModule) -> str:
         """Whether a step's fault reaches the user, as a sentence."""
-        where = finding.counterexample.where if finding.counterexample else None
+        where = finding.label
         if finding.kind in LAYOUT and self.layout_changes:
             return "the fault also shows in the compiled result"
         if finding.kind in _UNSAFE_TO_RUN:
@@ -96,6 +95,6 @@ def _alike(left: Any, right: Any) -> bool:
     return type(left) is type(right)
 
 
-def _is_gradient(label: str, forward_outputs: int) -> bool:
-    position = label.removeprefix("output[").partition("]")[0]
-    return label.startswith(GRADIENT) or (position.isdigit() and int(position) >= forward_outputs)
+def _is_gradient(label: Label, forward_outputs: int) -> bool:
+    position = label.output_position
+    return label.role is Role.GRADIENT or (position is not None and position >= forward_outputs)

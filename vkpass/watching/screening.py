@@ -13,6 +13,7 @@ from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.subjects import GraphSubject, Subject
 from vkpass.numeric.screening import Screen, screen
 from vkpass.ops import written_inputs
+from vkpass.results import Label, Results
 from vkpass.values.example import Example
 from vkpass.watching.graphs import Code
 from vkpass.watching.inputs import LIGHT_BYTES, size_in_bytes, with_aliases
@@ -25,14 +26,14 @@ class _Generated(Subject):
         super().__init__()
         self._code, self._outputs = code, outputs
 
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         return label_outputs(list(self._code(list(machine.outcome.inputs)))[: self._outputs])
 
 
 class _FirstOutputs(GraphSubject):
     outputs: int | None = None
 
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         return dict(list(super().execute(machine, observer).items())[: self.outputs])
 
 
@@ -67,11 +68,11 @@ def screen_call(
     return screen(old, new, example, settings, Conditions(settings.seed, shared=shared), unkept)
 
 
-def _finished_outputs(modules: list[GraphModule], internal: Collection[str]) -> set[Node]:
+def _finished_outputs(modules: list[GraphModule], internal: Collection[Label]) -> set[Node]:
     """Internal outputs that nothing else reads. To keep all gradients would double the weights."""
     found: set[Node] = set()
     for module in modules if internal else ():
         results: Any = module.graph.output_node().args[0]
-        kept = {node for i, node in enumerate(results) if f"output[{i}]" not in internal}
+        kept = {node for i, node in enumerate(results) if Label.output(i) not in internal}
         found |= {n for n in results if isinstance(n, Node) and len(n.users) == 1} - kept
     return found

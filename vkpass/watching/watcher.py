@@ -12,7 +12,15 @@ from vkpass.capture.edit import Edit, internal_fault
 from vkpass.compat import pipeline
 from vkpass.numeric.harness import Settings
 from vkpass.ops.declarations import Declarations, Domain, State
-from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
+from vkpass.results import (
+    Finding,
+    Kind,
+    Report,
+    Step,
+    UsageError,
+    Verdict,
+    new_findings,
+)
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.sizes import DynamicSizes
 from vkpass.watching.compilation import Compilation
@@ -187,8 +195,7 @@ class Watcher:
                 self._on_steps(part)
 
     def failed(self, finding: Finding) -> None:
-        if all(finding.message != known.message for known in self._report.findings):
-            self._report.findings.append(finding)
+        self._report.findings += new_findings([finding], self._report.findings)
 
     def _judge_called(self) -> None:
         self._judge([graph for graph in self._waiting if graph.called])
@@ -209,8 +216,7 @@ class Watcher:
                     self._judge_graph(graph, part)
                 except Exception as error:
                     part.findings.append(internal_fault(error))
-            known = {finding.message for finding in self._report.findings}
-            part.findings = [f for f in part.findings if f.message not in known]
+            part.findings = new_findings(part.findings, self._report.findings)
             self._report.steps += part.steps
             self._report.findings += part.findings
             part.steps += [step for step in self._judge_later_calls(only) if step not in part.steps]
@@ -255,10 +261,7 @@ class Watcher:
             self._awaiting[compilation] = judge
         elif track.role == "backward" and compilation in self._awaiting:
             self._awaiting.pop(compilation).confirm_gradients()
-        seen = [f.message for step in part.steps for f in step.findings]
-        for finding in judge.inherited:
-            if not any(finding.message in m for m in (*seen, *(f.message for f in part.findings))):
-                part.findings.append(finding)
+        part.findings += new_findings(judge.inherited, part.all_findings)
 
     def _close_report(self) -> None:
         report = self._report

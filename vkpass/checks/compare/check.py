@@ -142,7 +142,7 @@ class _Comparison:
         return examined
 
     def _examine(self, point: Point, hard: Sequence[str]) -> Evidence:
-        settings = replace(self.settings, trials=(GIVEN, *hard))
+        settings = replace(self.settings, trials=(GIVEN, *hard), in_reference="in the reference")
         args = self._arguments(point)
         sides = Sides(
             self.reference, self.candidate, args, self.kwargs, settings.declarations, self.backward
@@ -160,8 +160,6 @@ class _Comparison:
         compared = compared or any(t.written for t in sides.reference.footprint.storages.values())
         if not compared and not any(finding.verdict for finding in evidence.findings):
             evidence.findings.append(Finding(Kind.NOT_CHECKED, NOTHING_COMPARED, Verdict.UNKNOWN))
-        for finding in evidence.inherited:
-            finding.message = finding.message.replace("even before any pass", "in the reference")
         for kernel in sides.candidate.hidden_writers():
             message = (
                 f"kernel {kernel} writes through stored addresses, which torch cannot see: "

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.capture.invocation import GRADIENT, Invocation, label_outputs
+from vkpass.capture.invocation import Invocation, label_outputs
 from vkpass.checks.backward import Backward
 from vkpass.compat.triton_compiler import writes_unseen
-from vkpass.numeric.comparing.structure import AFTER_THE_CALL
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.subjects import Subject
 from vkpass.ops.declarations import Declarations
+from vkpass.results import Label, Results, Role
 from vkpass.values.reachable import Reach
 from vkpass.values.tensors import is_strided, is_uniform, same_tensor_contents
 
@@ -169,11 +169,13 @@ class Side(Subject):
         self.footprint.surround(invocation.surroundings)
         self._invocation, self._positions, self._backward = invocation, positions, backward
         self._labels = {
-            GRADIENT + name: GRADIENT + shared[position] if position in shared else None
+            Label(Role.GRADIENT, name): Label(Role.GRADIENT, shared[position])
+            if position in shared
+            else None
             for name, position in zip(invocation.names, positions, strict=True)
         }
         self._labels |= {
-            f"{name}.grad{AFTER_THE_CALL}": f"{shared[position]}.grad{AFTER_THE_CALL}"
+            Label(Role.UPDATED, f"{name}.grad"): Label(Role.UPDATED, f"{shared[position]}.grad")
             for name, position in zip(invocation.names, positions, strict=True)
             if position in shared
         }
@@ -184,7 +186,7 @@ class Side(Subject):
         self.left_something = False
         """True once a call has given a result or changed an argument."""
 
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         tensors = [machine.outcome.inputs[position] for position in self._positions]
         try:
             with (
@@ -198,7 +200,7 @@ class Side(Subject):
             self.error = error
             raise
 
-    def _call(self, tensors: Sequence[Tensor], machine: Machine) -> dict[str, Any]:
+    def _call(self, tensors: Sequence[Tensor], machine: Machine) -> Results:
         invocation, before = self._invocation, self._python_state()
         with machine:
             if self._backward:
@@ -209,17 +211,17 @@ class Side(Subject):
         after = self._python_state()
         for path in {**before, **after}:
             if path not in after:
-                results.setdefault(path + AFTER_THE_CALL, "removed")
+                results.setdefault(Label(Role.UPDATED, path), "removed")
             elif path not in before or not _same_data(before[path], after[path]):
                 value = after[path]
-                value = label_outputs(value).get("output", value)
-                results.setdefault(path + AFTER_THE_CALL, value)
+                value = label_outputs(value).get(Label(Role.OUTPUT, "output"), value)
+                results.setdefault(Label(Role.UPDATED, path), value)
         self.left_something |= any(value is not None for value in results.values())
         return results
 
-    def _label(self, label: str) -> str | None:
-        is_state = label.endswith(AFTER_THE_CALL)
-        return self._labels.get(label, _renamed(label, self._roots) if is_state else label)
+    def _label(self, label: Label) -> Label | None:
+        renamed = replace(label, path=_renamed(label.path, self._roots))
+        return self._labels.get(label, renamed if label.is_side_effect else label)
 
     def _python_state(self) -> dict[str, Any]:
         """The numbers, strings, sets and arrays in the arguments, and where tensors stand."""

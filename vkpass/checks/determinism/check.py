@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vkpass import kernels
 from vkpass.capture.calling import name_of
-from vkpass.capture.invocation import GRADIENT, Invocation
+from vkpass.capture.invocation import Invocation
 from vkpass.checks.backward import Backward
 from vkpass.checks.calls import NOTHING_COMPARED, device_label, raised_at
 from vkpass.checks.determinism.draws import RecomputedDraws
@@ -23,7 +23,7 @@ from vkpass.checks.determinism.log import (
     logging_ops,
 )
 from vkpass.checks.determinism.mode import deterministic, unfilled_memory
-from vkpass.checks.determinism.runs import ALERT, Results, Runner
+from vkpass.checks.determinism.runs import ALERT, Runner
 from vkpass.compat.determinism import without_recomputation
 from vkpass.compat.inductor import private_compile, root_cause
 from vkpass.numeric.comparing import structure
@@ -37,6 +37,8 @@ from vkpass.results import (
     Kind,
     OutOfBounds,
     Report,
+    Results,
+    Role,
     Step,
     Undecidable,
     UsageError,
@@ -328,7 +330,7 @@ def _first_call_only(finding: Finding) -> Finding:
 
 
 def _gradients_in(results: Results) -> Results:
-    return {label: value for label, value in results.items() if label.startswith(GRADIENT)}
+    return {label: value for label, value in results.items() if label.role is Role.GRADIENT}
 
 
 def _less_rounding(gradients: Results, plain: Results) -> Results:

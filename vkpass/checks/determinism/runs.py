@@ -22,12 +22,10 @@ from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.subjects import CallSubject, Subject
 from vkpass.ops.declarations import Declarations
+from vkpass.results import Results
 from vkpass.values.footprint import Footprint
 
 ALERT = re.compile(r"not have a deterministic|not deterministic|non-?determinis", re.IGNORECASE)
-
-Results = dict[str, Any]
-"""Outputs, gradients and inputs after the call, by label."""
 
 
 class _Compiled(Subject):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from vkpass import kernels
-from vkpass.capture.invocation import GRADIENT
 from vkpass.checks.calls import NOTHING_COMPARED
 from vkpass.checks.guarded_runs import (
     Difference,
@@ -30,6 +29,7 @@ from vkpass.results import (
     Kind,
     OutOfBounds,
     Report,
+    Role,
     Step,
     Undecidable,
     UsageError,
@@ -107,7 +107,7 @@ def _with_expanded_gradients(
 ) -> Finding | None:
     """A backward kernel that takes its gradient to be contiguous reads far outside this one."""
     dense = subject.backward
-    if dense is None or not any(label.startswith(GRADIENT) for label in base.results):
+    if dense is None or not any(label.role is Role.GRADIENT for label in base.results):
         return None
     subject.backward = replace(dense, expanded=True)
     try:

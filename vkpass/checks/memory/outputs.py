@@ -6,20 +6,18 @@ inputs. A cache has a capacity of its own, and the inputs say how many slots are
 
 import enum
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vkpass.checks.guarded_runs import Subject, first_difference, unequal_bits
 from vkpass.compat.core import has_internal_overlap, no_dispatch_modes, pytree
-from vkpass.numeric.comparing.structure import AFTER_THE_CALL
 from vkpass.numeric.running.guarded import GuardedRun, uniform
-from vkpass.results import Finding, Kind, Verdict
+from vkpass.results import Finding, Kind, Label, Results, Role, Verdict
 from vkpass.values.tensors import is_packed, is_strided
 
 
@@ -43,19 +41,19 @@ def partly_written(subject: Subject, base: GuardedRun, trial: str) -> Iterator[F
     given = {
         n: t.detach() for n, t in zip(subject.names, subject.tensors, strict=True) if is_strided(t)
     }
-    changes = {n: _changes(t, base.results[n + AFTER_THE_CALL]) for n, t in given.items()}
+    changes = {n: _changes(t, base.results[Label(Role.UPDATED, n)]) for n, t in given.items()}
     targets = [n for n in given if changes[n].any() or _is_returned_unlaunched(base, n)]
     weights = {subject.names[position] for position in subject.invocation.weights}
     sources = [tensor for name, tensor in given.items() if name not in (*targets, *weights)]
     leaves = pytree.tree_leaves((subject.invocation.args, subject.invocation.kwargs))
     numbers = [leaf for leaf in leaves if type(leaf) is int]
-    counters = [base.results[n + AFTER_THE_CALL] for n in targets if _holds_integers(given[n])]
+    counters = [base.results[Label(Role.UPDATED, n)] for n in targets if _holds_integers(given[n])]
     lengths = [int(counter) for counter in counters if counter.numel() == 1]
     for name in targets:
         if changes[name].all() or not _may_vary(given[name]):
             continue
         other = _run_with_other_contents(subject, name)
-        label = name + AFTER_THE_CALL
+        label = Label(Role.UPDATED, name)
         if other.error or (kept := _kept(given[name], base, other, label)) is None:
             continue
         after = base.results[label].detach()
@@ -84,7 +82,7 @@ def _changes(given: Tensor, after: Tensor) -> Tensor:
 
 def _is_returned_unlaunched(run: GuardedRun, name: str) -> bool:
     """True for a returned argument of a launch without programs, as `n // BLOCK` can give."""
-    label = name + AFTER_THE_CALL
+    label = Label(Role.UPDATED, name)
     idle = [t for call in run.launches if 0 in call.grid for t in call.tensors.values()]
     returned = [value for other, value in run.results.items() if other != label]
     guard = run.guard_of(run.results[label])
@@ -112,7 +110,7 @@ def _other_contents(tensor: Tensor) -> Tensor:
 
 
 def _run_with_other_contents(subject: Subject, name: str) -> GuardedRun:
-    def call(tensors: Sequence[Tensor]) -> Mapping[str, Any]:
+    def call(tensors: Sequence[Tensor]) -> Results:
         with no_dispatch_modes():
             target = tensors[subject.names.index(name)].detach()
             target.copy_(_other_contents(target))
@@ -121,7 +119,7 @@ def _run_with_other_contents(subject: Subject, name: str) -> GuardedRun:
     return subject.run(uniform(0), call)
 
 
-def _kept(given: Tensor, base: GuardedRun, other: GuardedRun, label: str) -> Tensor | None:
+def _kept(given: Tensor, base: GuardedRun, other: GuardedRun, label: Label) -> Tensor | None:
     """The elements that keep their old contents. None if there are none, or if those are read."""
     left, right = base.results[label].detach(), other.results[label].detach()
     kept = unequal_bits(left, right)

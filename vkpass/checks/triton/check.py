@@ -22,7 +22,18 @@ from vkpass.compat import triton_compiler, triton_launches, triton_tracing
 from vkpass.compat.triton_nodes import last_words
 from vkpass.numeric.inputs.recipes import GIVEN
 from vkpass.numeric.running.guarded import GuardedRun, uniform
-from vkpass.results import Finding, Kind, Report, Step, Undecidable, Verdict, brief, progress
+from vkpass.results import (
+    Finding,
+    Kind,
+    Label,
+    Report,
+    Results,
+    Step,
+    Undecidable,
+    Verdict,
+    brief,
+    progress,
+)
 from vkpass.values.seeds import seed_generators
 from vkpass.values.tensors import copy_values
 
@@ -143,7 +154,7 @@ class _Check:
         return self.subject.refutation(Kind.UNINITIALISED, message, self._trial, difference)
 
     def _graphs(self, direct: GuardedRun) -> None:
-        subject, labels = self.subject, list[str]()
+        subject, labels = self.subject, list[Label]()
 
         def flat(*tensors: Tensor) -> tuple[Any, ...]:
             results = subject.call(tensors)
@@ -245,8 +256,8 @@ def _has_valid_options(call: kernels.KernelCall) -> bool:
     return True
 
 
-def _labelled(graph: Callable[..., Any], labels: Sequence[str]) -> Function:
-    def function(tensors: Sequence[Tensor]) -> dict[str, Any]:
+def _labelled(graph: Callable[..., Any], labels: Sequence[Label]) -> Function:
+    def function(tensors: Sequence[Tensor]) -> Results:
         with torch.no_grad():
             return dict(zip(labels, graph(*(t.detach() for t in tensors)) or (), strict=True))
 

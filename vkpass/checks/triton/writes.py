@@ -1,6 +1,6 @@
 """Hold each launch to the writes that torch infers for it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ class WriteAudit:
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self.findings: dict[str, Finding] = {}
+        self.findings: dict[Hashable, Finding] = {}
         self.trial = "given inputs"
         self.inferred: dict[str, dict[str, None]] = {}
         """By kernel, the arguments that torch holds to be written."""
@@ -78,7 +78,7 @@ class WriteAudit:
         self._keep(self._subject.refutation(Kind.HIDDEN_WRITE, message, self.trial))
 
     def _keep(self, finding: Finding) -> None:
-        self.findings.setdefault(finding.message, finding)
+        self.findings.setdefault(finding.identity, finding)
 
 
 def _overlaps(tensor: torch.Tensor, others: Iterable[Tensor]) -> bool:

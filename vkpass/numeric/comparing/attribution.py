@@ -8,7 +8,7 @@ from vkpass.numeric.comparing import blame
 from vkpass.numeric.comparing.faults import JudgedRun
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.origin import module_path, nearest_source_line, source_line
-from vkpass.results import Finding, Kind
+from vkpass.results import Finding, Kind, Place
 
 _OF_LAYOUT = (Kind.SHAPE, Kind.DTYPE, Kind.STRIDES, Kind.ALIASING, Kind.STRUCTURE)
 _OF_VALUES = (Kind.VALUE, Kind.BITS, Kind.PRECISION)
@@ -25,7 +25,7 @@ def attribute(finding: Finding, duel: JudgedRun) -> None:
     if finding.node is None and node is not None:
         paths = map(module_path, (node, *origins, *node.users))
         path = next(filter(None, paths), None)
-        finding.node = f"{node.name} in {path}" if path else node.name
+        finding.point_at(Place(node.name, path))
     lines = map(source_line, ([node] if node else []) + origins)
     finding.source = finding.source or next(filter(None, lines), None)
     finding.source = finding.source or (nearest_source_line(node) if node else None)
@@ -34,11 +34,11 @@ def attribute(finding: Finding, duel: JudgedRun) -> None:
 def _guilty_node(
     finding: Finding, duel: JudgedRun, before: GraphSubject, after: GraphSubject
 ) -> Node:
-    label = finding.counterexample.where if finding.counterexample else None
-    returned = blame.output_node(after.module, label) or after.module.graph.output_node()
+    label = finding.label
+    returned = blame.output_node(after, label) or after.module.graph.output_node()
     if finding.kind in _OF_LAYOUT:
         # If the pass removed the node that made the output, that one tells the user more.
-        gone = returned.op == "placeholder" and blame.output_node(before.module, label)
+        gone = returned.op == "placeholder" and blame.output_node(before, label)
         return gone or returned
     if duel.expected.drew_random or duel.actual.drew_random:
         draw = blame.moved_draw(before.module, after.module)
@@ -47,7 +47,8 @@ def _guilty_node(
             return draw
     conditions = replace(duel.conditions, audit=False)
     position = blame.input_position(label, duel.pair.example.names)
-    natives = (duel.expected, duel.actual) if finding.message.endswith("float64 too") else None
+    in_float64 = finding.counterexample and finding.counterexample.in_float64
+    natives = (duel.expected, duel.actual) if in_float64 else None
     node, clause = blame.diverging_node(
         before, after, duel.values, conditions, natives, position, duel.pair.exact
     )

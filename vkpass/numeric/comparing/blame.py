@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from vkpass.capture.invocation import label_outputs
 from vkpass.compat.core import storage_id
 from vkpass.numeric.comparing.metrics import as_real
-from vkpass.numeric.comparing.structure import AFTER_THE_CALL
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.effects import ALLOCATORS, draws_random
+from vkpass.results import Label, Role
 from vkpass.values.tensors import is_strided, tensors_in
 
 
@@ -125,22 +124,19 @@ def diverging_node(
     return None, ""
 
 
-def input_position(label: str | None, names: Sequence[str]) -> int | None:
-    name = (label or "").removeprefix("the storage of ").removesuffix(AFTER_THE_CALL)
-    return (
-        list(names).index(name)
-        if label and label.endswith(AFTER_THE_CALL) and name in names
-        else None
-    )
+def input_position(label: Label | None, names: Sequence[str]) -> int | None:
+    is_input = label and label.is_side_effect and label.role in (Role.UPDATED, Role.STORAGE)
+    return list(names).index(label.path) if label and is_input and label.path in names else None
 
 
-def output_node(module: GraphModule, label: str | None) -> Node | None:
+def output_node(subject: GraphSubject, label: Label | None) -> Node | None:
     """The node that a graph returns under this label."""
     marks: dict[int, Node] = {}
     returned = torch.fx.node.map_arg(
-        module.graph.output_node().args[0], lambda node: id(marks.setdefault(id(node), node))
+        subject.module.graph.output_node().args[0],
+        lambda node: id(marks.setdefault(id(node), node)),
     )
-    return marks.get(label_outputs(returned).get(label or "", 0))
+    return marks.get(subject.labelled(returned).get(label, 0)) if label else None
 
 
 def moved_draw(before: GraphModule, after: GraphModule) -> Node | None:

@@ -166,7 +166,9 @@ class Comparison:
         certain = self.pure or (self.given and bool(settled.any()))
         gross = bool((suspect & (error > (_GROSS * size).clamp(min=_LEAST_GROSS))).any())
         message = f"differs {amount}, in float64 too"
-        return Fault(Kind.VALUE, message, gap, certain, Cause.FUNCTION, gross=gross)
+        return Fault(
+            Kind.VALUE, message, gap, certain, Cause.FUNCTION, gross=gross, in_float64=True
+        )
 
     def _tipped(self) -> Tensor:
         """For each row, how far it moves if ties that were reached by rounding tip over."""
@@ -224,7 +226,7 @@ class Comparison:
             return None
         gap = runs.each_element(lambda b: b.wide_gap) * wrong
         message = f"differs in {share(wrong)}, in float64 too"
-        return Fault(Kind.VALUE, message, gap, False, Cause.FUNCTION)
+        return Fault(Kind.VALUE, message, gap, False, Cause.FUNCTION, in_float64=True)
 
     def _natively(self) -> Fault | None:
         """The candidate is much further from the truth than the reference is."""

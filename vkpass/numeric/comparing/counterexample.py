@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d
 
 from vkpass.numeric.comparing.metrics import as_real, comparable
-from vkpass.results import Counterexample
+from vkpass.results import Counterexample, Label
 from vkpass.values.example import describe
 from vkpass.values.tensors import is_strided
 
@@ -30,14 +30,17 @@ def _summary(value: Any) -> str:
     return describe(value)
 
 
-def locate(example: Counterexample, label: str, expected: Any, actual: Any, error: Tensor) -> None:
+def locate(
+    example: Counterexample, label: Label, expected: Any, actual: Any, error: Tensor
+) -> None:
     """Add the worst element of one tensor, and a picture of where its error lies."""
     expected, actual = (comparable(torch.as_tensor(value)) for value in (expected, actual))
     # The error may be that of the float64 runs, so prefer an element where it shows natively.
     shown = torch.where(expected != actual, error, 0)
     worst = (shown if shown.any() else error).argmax()
     index = tuple(int(i) for i in torch.unravel_index(worst, error.shape))
-    example.where, example.index = label, list(index)
+    example.point_at(label)
+    example.index = list(index)
     example.expected, example.actual = (repr(side[index].item()) for side in (expected, actual))
     rows = error.double().reshape(-1, error.shape[-1] if error.dim() else 1)
     size = tuple(map(min, rows.shape, _MAP_SIZE))

@@ -41,7 +41,7 @@ from vkpass.numeric.running.ties import (
     other_answers,
 )
 from vkpass.numeric.running.widening import fp8_kept, is_fp8
-from vkpass.results import Kind, Verdict
+from vkpass.results import Kind, Label, Results, Verdict
 from vkpass.values.tensors import same_bits, tensors_in
 
 _DRIFT = 0.02
@@ -52,10 +52,10 @@ _ROUNDINGS_IN_A_KERNEL = 16
 class JudgedRun(PairedRun):
     def __init__(self, pair: Pair, values: Sequence[Any], conditions: Conditions) -> None:
         super().__init__(pair, values, conditions)
-        self.mostly_tied: set[str] = set()
+        self.mostly_tied: set[Label] = set()
         """The values that differ, and of which ties leave less than half to compare."""
 
-    def fault(self, label: str, trial: Trial, *, specials: bool = True) -> Fault | None:
+    def fault(self, label: Label, trial: Trial, *, specials: bool = True) -> Fault | None:
         """What is wrong with one value, leaving out elements that the reference never defined."""
         find = partial(self._fault, label, self.seen[1], trial, specials=specials)
         fault, defined = find(None), None
@@ -78,10 +78,10 @@ class JudgedRun(PairedRun):
                 break
         return fault
 
-    def _other_answers(self, side: int, label: str, *ops: Any) -> list[Tensor]:
+    def _other_answers(self, side: int, label: Label, *ops: Any) -> list[Tensor]:
         return list(other_answers(partial(self._under, side, label), *ops))
 
-    def unpromised_orders(self) -> Iterator[tuple[str, Fault]]:
+    def unpromised_orders(self) -> Iterator[tuple[Label, Fault]]:
         """The results of a stable sort that the candidate gets right only on this device."""
         if torch.ops.aten.sort.stable not in self.expected.dtypes or self.expected.drew_random:
             return
@@ -99,7 +99,7 @@ class JudgedRun(PairedRun):
                 )
                 yield label, Fault(Kind.VALUE, message, tied.float(), True)
 
-    def reference_is_erratic(self, label: str, trial: Trial) -> bool:
+    def reference_is_erratic(self, label: Label, trial: Trial) -> bool:
         """True if the reference, run again, would fail in the candidate's place."""
         again = self._reference_again[0].seen
         if label not in again:
@@ -113,8 +113,8 @@ class JudgedRun(PairedRun):
 
     def _fault(
         self,
-        label: str,
-        side: dict[str, Any],
+        label: Label,
+        side: Results,
         trial: Trial,
         defined: Tensor | None,
         wide: bool = True,
@@ -179,7 +179,7 @@ class JudgedRun(PairedRun):
             self.expected.opaque or any(d.is_floating_point or d.is_complex for d in dtypes)
         )
 
-    def _folds_constants(self, label: str, comparison: Comparison) -> bool:
+    def _folds_constants(self, label: Label, comparison: Comparison) -> bool:
         """True if the float64 runs differ only because one side has its constants rounded."""
         oracle, wide = (self._value(run, label) for run in self._with_rounded_constants)
         before = [self._value(run, label) for run in (self._wide_expected, self._wide_actual)]
@@ -192,7 +192,7 @@ class JudgedRun(PairedRun):
         return replace(comparison, runs=runs, probes=Probes()).in_float64() is None
 
     def _quantisation_fault(
-        self, label: str, defined: Tensor | None, precision: int
+        self, label: Label, defined: Tensor | None, precision: int
     ) -> Fault | None:
         def quantised(side: int, values: Sequence[Any]) -> Rerun:
             return self._rerun(side, self._with_given_fp8(values), wide=True, within=fp8_kept())
@@ -213,16 +213,16 @@ class JudgedRun(PairedRun):
         least = _FP8_STEP / 4 if precision == NATIVE and not self._shows_fp8 else 0.0
         return changed_quantisation(values[0], values[1], defined, precision, probe, least)
 
-    def defined(self, label: str) -> Tensor | None:
+    def defined(self, label: Label) -> Tensor | None:
         """The elements that do not depend on poison in the reference. None if that is all."""
         poisoned = _poisoned(self.seen[0], self._reference_again, label)
         return None if poisoned is None or not poisoned.any() else ~poisoned
 
-    def leaves_undefined(self, label: str) -> bool:
+    def leaves_undefined(self, label: Label) -> bool:
         """True if the reference has been seen to leave part of this value undefined."""
         return "_reference_again" in vars(self) and self.defined(label) is not None
 
-    def _reads_poison(self, label: str) -> bool:
+    def _reads_poison(self, label: Label) -> bool:
         poisoned, defined = (
             _poisoned(self.seen[1], self._candidate_again, label),
             self.defined(label),
@@ -232,7 +232,7 @@ class JudgedRun(PairedRun):
         return bool((poisoned if defined is None else poisoned & defined).any())
 
 
-def _poisoned(first: dict[str, Any], again: list[Rerun], label: str) -> Tensor | None:
+def _poisoned(first: Results, again: list[Rerun], label: Label) -> Tensor | None:
     """The elements that change with the poison, and not from one run to the next."""
     runs = [tensor_or_none(side.get(label)) for side in (first, *(run.seen for run in again))]
     original, same, other = runs

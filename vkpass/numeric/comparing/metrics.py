@@ -40,6 +40,8 @@ class Fault:
     cause: Cause = Cause.BITS
     verdict: Verdict | None = Verdict.REFUTED
     """None for a warning."""
+    in_float64: bool = False
+    """It was measured between the two float64 runs."""
     gross: bool = False
     """It is a large part of the result."""
     more_finite: bool = False

@@ -18,6 +18,7 @@ from vkpass.numeric.running.conditions import FLOAT64, NATIVE, POISONS, Conditio
 from vkpass.numeric.running.subjects import Subject, fresh_copies
 from vkpass.numeric.running.ties import TippedRoundings
 from vkpass.numeric.running.widening import is_fp8, widened_storage
+from vkpass.results import Label, Results
 from vkpass.values.example import Example
 from vkpass.values.tensors import same_bits, tensors_in
 
@@ -48,7 +49,7 @@ class Pair:
 class Rerun:
     """What is kept of a further run."""
 
-    seen: dict[str, Any]
+    seen: Results
     error: str | None
     narrowed: Counter[tuple[str, int]]
 
@@ -65,20 +66,20 @@ class PairedRun:
         self.actual = pair.candidate.run(values, conditions)
         self.expected = pair.reference.run(values, replace(conditions, poison=self._other_poison))
 
-    def _observe(self, outcome: Outcome) -> dict[str, Any]:
+    def _observe(self, outcome: Outcome) -> Results:
         seen = structure.observed(outcome, self.pair.example) if outcome.error is None else {}
         calls = [[op for op, _ in run.stateful_calls] for run in (self.expected, self.actual)]
         return {**seen, **structure.stateful_arguments(outcome)} if calls[0] == calls[1] else seen
 
     @cached_property
-    def seen(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def seen(self) -> tuple[Results, Results]:
         """What the reference and the candidate left behind."""
         expected, actual = self._observe(self.expected), self._observe(self.actual)
         structure.align(expected, actual, (self.expected.constants, self.actual.constants))
         return expected, actual
 
     @cached_property
-    def unequal(self) -> list[str]:
+    def unequal(self) -> list[Label]:
         """The labels of the comparable values whose bits differ."""
         return [label for label in self.seen[0] if _differ(*(s.get(label) for s in self.seen))]
 
@@ -89,7 +90,7 @@ class PairedRun:
         *,
         wide: bool = False,
         within: AbstractContextManager[Any] | None = None,
-        labels: Sequence[str] | None = None,
+        labels: Sequence[Label] | None = None,
         **changes: Any,
     ) -> Rerun:
         """Run one side again, and keep only the values that are in question."""
@@ -106,12 +107,12 @@ class PairedRun:
         error = None if outcome.error is None else type(outcome.error).__name__
         return Rerun(kept, error, outcome.narrowed)
 
-    def _value(self, run: Rerun, label: str) -> Tensor | None:
+    def _value(self, run: Rerun, label: Label) -> Tensor | None:
         tensor = tensor_or_none(run.seen.get(label))
         fits = tensor is not None and tensor.shape == as_tensor(self.seen[0][label]).shape
         return tensor if fits else None
 
-    def _under(self, side: int, label: str, observer: Any) -> Tensor | None:
+    def _under(self, side: int, label: Label, observer: Any) -> Tensor | None:
         poison = self._other_poison if side == REFERENCE else self.conditions.poison
         return self._value(self._rerun(side, within=observer, labels=[label], poison=poison), label)
 
@@ -150,7 +151,7 @@ class PairedRun:
                 ops = ", ".join(sorted({op for op, level in narrowed if level == NATIVE}))
                 yield f"the float64 runs were not compared with each other, as these round: {ops}"
 
-    def _oracle(self, label: str) -> Tensor | None:
+    def _oracle(self, label: Label) -> Tensor | None:
         expected, oracle = as_tensor(self.seen[0][label]), self._value(self._wide_expected, label)
         if oracle is not None and self.conditions.audit and expected.is_floating_point():
             # On ordinary inputs the two runs should be near. If not, widening changed the meaning,
@@ -176,15 +177,15 @@ class PairedRun:
             else:
                 yield drawer.edited(fresh_copies(values), _moves(values, amount * sign))
 
-    def _probe(self, label: str, side: int, wide: bool, amount: float | None) -> list[Tensor]:
+    def _probe(self, label: Label, side: int, wide: bool, amount: float | None) -> list[Tensor]:
         inputs = self._moved(self.values, amount, wide)
         runs = (self._rerun(side, values, wide=wide) for values in inputs)
         return self._values(self._kept((side, wide, amount), runs), label)
 
-    def _values(self, runs: Sequence[Rerun], label: str) -> list[Tensor]:
+    def _values(self, runs: Sequence[Rerun], label: Label) -> list[Tensor]:
         return [tensor for run in runs if (tensor := self._value(run, label)) is not None]
 
-    def _tipped(self, label: str) -> list[tuple[Tensor, Tensor]]:
+    def _tipped(self, label: Label) -> list[tuple[Tensor, Tensor]]:
         runs = (
             self._rerun(side, wide=True, within=TippedRoundings(sign))
             for sign in (1, -1)
@@ -193,7 +194,7 @@ class PairedRun:
         values = self._values(self._kept("tipped", runs), label)
         return list(zip(values[::2], values[1::2], strict=True)) if len(values) == 4 else []
 
-    def _rescaled(self, label: str) -> list[list[Tensor]]:
+    def _rescaled(self, label: Label) -> list[list[Tensor]]:
         def group(side: int, sign: int) -> list[Tensor]:
             runs = (self._rerun(side, self._scaled(1 + sign * s), wide=True) for s in _RESCALINGS)
             return self._values(self._kept(("rescaled", side, sign), runs), label)

@@ -16,7 +16,7 @@ from vkpass.numeric.inputs.recipes import GIVEN, LARGE_INTEGERS
 from vkpass.numeric.inputs.trials import Trial
 from vkpass.numeric.running.subjects import fresh_copies
 from vkpass.numeric.running.ties import SELECTIONS, packet_of
-from vkpass.results import Kind, Verdict
+from vkpass.results import Kind, Label, Verdict
 from vkpass.values.tensors import whole_storage
 
 _CONFIRMING_DRAWS = 3
@@ -32,7 +32,7 @@ class Weigher:
         self._headroom = Headroom(duel.pair, duel.conditions.seed)
         self._redraws: dict[int, JudgedRun] = {}
 
-    def weigh(self, label: str, fault: Fault) -> Iterator[Weighed]:
+    def weigh(self, label: Label, fault: Fault) -> Iterator[Weighed]:
         """Nothing if the fault is not worth a word."""
         weighed = self._weigh(label, fault)
         yield from [weighed] if weighed else []
@@ -41,7 +41,7 @@ class Weigher:
         if excused and (other := self._duel.fault(label, self._trial, specials=False)):
             yield from filter(None, [self._weigh(label, other)])
 
-    def _weigh(self, label: str, fault: Fault) -> Weighed | None:
+    def _weigh(self, label: Label, fault: Fault) -> Weighed | None:
         trial, duel = self._trial, self._duel
         if self._holds_positions(label) and not trial.finite:
             return _warning(fault, "where indices are chosen among NaN or infinity"), duel
@@ -60,7 +60,7 @@ class Weigher:
             return fault, duel
         return (self._unrepeated(fault), duel) if trial.name == GIVEN else None
 
-    def _on_large_values(self, label: str, fault: Fault) -> Weighed | None:
+    def _on_large_values(self, label: Label, fault: Fault) -> Weighed | None:
         """A new overflow counts if it also happens where the original is well within its range."""
         if self._trial.extreme and not (fault.gross or fault.kind == Kind.NEW_NAN):
             return None
@@ -79,7 +79,7 @@ class Weigher:
             return _warning(fault, "but only where the original nearly overflows too"), self._duel
         return None
 
-    def _with_headroom(self, label: str, draw: int) -> Weighed | None:
+    def _with_headroom(self, label: Label, draw: int) -> Weighed | None:
         drawn = self._trial.draw(draw) if draw else self._duel.values
         if (values := self._headroom.restored(drawn)) is None:
             return None
@@ -106,7 +106,7 @@ class Weigher:
         conditions = self._duel.conditions
         return JudgedRun(self._duel.pair, values, replace(conditions, seed=conditions.seed + draw))
 
-    def _repeats(self, label: str) -> bool:
+    def _repeats(self, label: Label) -> bool:
         redraws = map(self._redraw, range(1, _CONFIRMING_DRAWS + 1))
         return all(self._shows(duel, label) for duel in redraws)
 
@@ -116,23 +116,23 @@ class Weigher:
             self._redraws[draw] = duel
         return duel
 
-    def _fault_in(self, duel: JudgedRun, label: str) -> Fault | None:
+    def _fault_in(self, duel: JudgedRun, label: Label) -> Fault | None:
         if duel.expected.error or duel.actual.error or label not in duel.unequal:
             return None
         return duel.fault(label, self._trial)
 
-    def _shows(self, duel: JudgedRun, label: str) -> bool:
+    def _shows(self, duel: JudgedRun, label: Label) -> bool:
         if duel.actual.error:
             return duel.expected.error is None
         return self._fault_in(duel, label) is not None
 
-    def _holds_positions(self, label: str) -> bool:
+    def _holds_positions(self, label: Label) -> bool:
         expected = self._duel.expected
         selects = expected.opaque or not SELECTIONS.isdisjoint(map(packet_of, expected.dtypes))
         dtype = getattr(self._duel.seen[0][label], "dtype", None)
         return bool(selects) and dtype in (torch.int32, torch.int64)
 
-    def _nan_is_owed(self, label: str) -> bool:
+    def _nan_is_owed(self, label: Label) -> bool:
         """A safe softmax gives zeros for a row of -inf, which nobody calls a miscompile."""
         if self._trial.finite:
             return not self._trial.new_masks

@@ -1,6 +1,6 @@
 """The differences between two runs that need no tolerance."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -8,26 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.capture.invocation import GRADIENT
 from vkpass.compat.core import storage_id
 from vkpass.numeric.running.conditions import Outcome
-from vkpass.results import Kind
+from vkpass.results import Kind, Label, Results, Role
 from vkpass.values.example import Example, describe
 from vkpass.values.layouts import sharing_pairs, significant_strides
 from vkpass.values.tensors import by_storage, is_strided, whole_storage
-
-AFTER_THE_CALL = " after the call"
-_STORED = "the tensor stored as "
 
 
 @dataclass(frozen=True)
 class Mismatch:
     kind: Kind
     message: str
-    where: str | None = None
+    label: Label | None = None
 
 
-def observed(outcome: Outcome, example: Example) -> dict[str, Any]:
+def observed(outcome: Outcome, example: Example) -> Results:
     """Everything that a caller could look at after the run, by label."""
     seen = dict(outcome.outputs)
     kept = {i: v for i, v in enumerate(outcome.inputs) if i not in example.donated}
@@ -36,7 +32,7 @@ def observed(outcome: Outcome, example: Example) -> dict[str, Any]:
     for position, value in kept.items():
         name = example.names[position]
         if isinstance(value, Tensor):
-            seen.setdefault(f"{name}{AFTER_THE_CALL}", value.detach())
+            seen.setdefault(Label(Role.UPDATED, name), value.detach())
         # A stray write can land in the part of a storage that no input shows.
         if (
             is_strided(value)
@@ -45,11 +41,11 @@ def observed(outcome: Outcome, example: Example) -> dict[str, Any]:
         ):
             whole = whole_storage(value, value.dtype)
             if whole.numel() > value.numel():
-                seen[f"the storage of {name}{AFTER_THE_CALL}"] = whole
-    seen.update({f"{_STORED}{path}{AFTER_THE_CALL}": v for path, v in outcome.stored.items()})
+                seen[Label(Role.STORAGE, name)] = whole
+    seen.update({Label(Role.STORED, path): v for path, v in outcome.stored.items()})
     for path, constant in outcome.constants.items():
         if path in outcome.written_constants:
-            seen[f"constant {path}{AFTER_THE_CALL}"] = constant
+            seen[Label(Role.CONSTANT, path)] = constant
     return {
         label: outcome.restore_addresses(_dense(value)) if isinstance(value, Tensor) else value
         for label, value in seen.items()
@@ -60,30 +56,27 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
-def align(reference: dict[str, Any], candidate: dict[str, Any], constants: Sequence[Any]) -> None:
+def align(reference: Results, candidate: Results, constants: Sequence[Any]) -> None:
     """Fill in what one side leaves out: a gradient of zeros, or a constant that it never wrote."""
     for has, lacks, own in (
         (reference, candidate, constants[1]),
         (candidate, reference, constants[0]),
     ):
         # The candidate may keep a cache of its own.
-        optional = ("the storage of ", _STORED) if has is candidate else ("the storage of ",)
+        optional = (Role.STORAGE, Role.STORED) if has is candidate else (Role.STORAGE,)
         for label in [label for label in has if label not in lacks]:
-            path = label.removeprefix("constant ").removesuffix(AFTER_THE_CALL)
-            if label.startswith(GRADIENT):
+            if label.role is Role.GRADIENT:
                 lacks[label] = torch.zeros_like(has[label])
-            elif label.startswith("constant ") and path in own:
-                lacks[label] = own[path]
-            elif label.startswith(optional):
+            elif label.role is Role.CONSTANT and label.path in own:
+                lacks[label] = own[label.path]
+            elif label.role in optional:
                 del has[label]
 
 
-def layout_mismatches(
-    reference: Mapping[str, Any], candidate: Mapping[str, Any]
-) -> Iterator[Mismatch]:
+def layout_mismatches(reference: Results, candidate: Results) -> Iterator[Mismatch]:
     for label in {**reference, **candidate}:
         if label not in candidate or label not in reference:
-            written = label.endswith(AFTER_THE_CALL)
+            written = label.is_side_effect
             state = "is missing" if label in reference else "is new"
             yield Mismatch(Kind.MUTATION if written else Kind.STRUCTURE, f"{label} {state}", label)
             continue
@@ -93,7 +86,7 @@ def layout_mismatches(
                 yield Mismatch(
                     kind, f"{label} is {describe(actual)}, not {describe(expected)}", label
                 )
-            elif not label.startswith(GRADIENT):
+            elif label.role is not Role.GRADIENT:
                 strides = f"{list(actual.stride())}, not {list(expected.stride())}"
                 yield Mismatch(kind, f"{label} has strides {strides}", label)
 
@@ -112,25 +105,33 @@ def _layout_difference(expected: Any, actual: Any) -> Kind | None:
 
 
 def aliasing_mismatches(
-    reference: Outcome, candidate: Outcome, example: Example, internal: Collection[str]
+    reference: Outcome, candidate: Outcome, example: Example, internal: Collection[Label]
 ) -> Iterator[Mismatch]:
     """`internal` outputs go to a backward graph, and never to the caller."""
     expected, actual = (_sharing(outcome, example, internal) for outcome in (reference, candidate))
-    for first, second in sorted(actual - expected):
+    for first, second in _in_order(actual - expected):
         yield Mismatch(Kind.ALIASING, f"{first} now shares memory with {second}", first)
-    for first, second in sorted(expected - actual):
+    for first, second in _in_order(expected - actual):
         yield Mismatch(Kind.ALIASING, f"{first} no longer shares memory with {second}", first)
 
 
-def _sharing(outcome: Outcome, example: Example, internal: Collection[str]) -> set[tuple[str, str]]:
+def _in_order(pairs: set[tuple[Label, Any]]) -> list[tuple[Label, Any]]:
+    return sorted(pairs, key=lambda pair: tuple(map(str, pair)))
+
+
+def _sharing(
+    outcome: Outcome, example: Example, internal: Collection[Label]
+) -> set[tuple[Label, Any]]:
     outputs = {
         label: value
         for label, value in outcome.outputs.items()
-        if label not in internal and not label.startswith(GRADIENT)
+        if label not in internal and label.role is not Role.GRADIENT
     }
     inputs = enumerate(zip(example.names, outcome.inputs, strict=True))
-    named = {f"input {name}": value for i, (name, value) in inputs if i not in example.donated}
-    constants = {f"constant {path}": value for path, value in outcome.constants.items()}
+    named = {
+        Label(Role.INPUT, name): value for i, (name, value) in inputs if i not in example.donated
+    }
+    constants = {Label(Role.CONSTANT, path): value for path, value in outcome.constants.items()}
     pairs = sharing_pairs({**outputs, **named, **constants})
     return {(a, "a constant" if b in constants else b) for a, b in pairs if a not in constants}
 
@@ -155,9 +156,9 @@ def same_stateful_ops(reference: Outcome, candidate: Outcome) -> bool:
     return {op for op, _ in candidate.stateful_calls} <= {op for op, _ in reference.stateful_calls}
 
 
-def stateful_arguments(outcome: Outcome) -> dict[str, Any]:
+def stateful_arguments(outcome: Outcome) -> Results:
     return {
-        f"argument {position} of stateful call {number} ({op})": value
+        Label(Role.STATEFUL_ARGUMENT, f"{number} ({op})", position): value
         for number, (op, arguments) in enumerate(outcome.stateful_calls, start=1)
         for position, value in enumerate(arguments)
         if isinstance(value, Tensor)

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from vkpass.numeric.running.indices import IntegerRoles
 from vkpass.numeric.running.thresholds import Landmarks
-from vkpass.results import Finding
+from vkpass.results import Finding, Results
 
 POISONS = (0xFF, 0x7B)
 """As floats, NaN and a huge number. A maximum can hide either one, but not both."""
@@ -40,7 +40,7 @@ class Conditions:
 class Outcome:
     inputs: list[Any]
     """The copies that the run was given, as it left them."""
-    outputs: dict[str, Any] = field(default_factory=dict)
+    outputs: Results = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     written_constants: set[str] = field(default_factory=set)
     stored: dict[str, Any] = field(default_factory=dict)

@@ -11,14 +11,13 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.stages import Call
 from vkpass.compat.core import no_dispatch_modes, pytree, storage_id
-from vkpass.numeric.comparing.structure import AFTER_THE_CALL
 from vkpass.numeric.running.bands import BAND, varied_poison
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.subjects import Subject
 from vkpass.ops.effects import ALLOCATORS, bind, is_custom, is_operator, returns_alias
-from vkpass.results import OutOfBounds
+from vkpass.results import Label, OutOfBounds, Results, Role
 from vkpass.values.example import describe, meta_twin
 from vkpass.values.footprint import Footprint
 from vkpass.values.tensors import (
@@ -32,7 +31,6 @@ from vkpass.values.tensors import (
 )
 
 _WIDEST_BAND = 1 << 22
-_STATE = "the state "
 
 Poisoning = Callable[[int, int], "int | Tensor"]
 """From the number of a buffer and its length, the byte to fill it with, or each of its bytes."""
@@ -101,7 +99,7 @@ class GuardedRun(Subject):
         self.guards: list[Guard] = []
         """In the order in which they were made, which is the same in every run."""
         self.launches: list[kernels.KernelCall] = []
-        self.results: dict[str, Any] = {}
+        self.results: Results = {}
         """The outputs, and the inputs and state after the call, by label."""
         self.error: Exception | None = None
         self._function, self._poisoning = function, poisoning
@@ -115,9 +113,9 @@ class GuardedRun(Subject):
         outcome = self.run(tensors, Conditions(seed))
         self.error = outcome.error
         if outcome.error is None:
-            left = dict(zip(names, outcome.inputs, strict=True))
-            left.update({_STATE + path: tensor for path, tensor in outcome.stored.items()})
-            results = outcome.outputs | {name + AFTER_THE_CALL: t for name, t in left.items()}
+            inputs = zip(names, outcome.inputs, strict=True)
+            results = outcome.outputs | {Label(Role.UPDATED, name): t for name, t in inputs}
+            results |= {Label(Role.STATE, path): t for path, t in outcome.stored.items()}
             self.results = {label: outcome.restore_addresses(v) for label, v in results.items()}
 
     def new_storage(self, conditions: Conditions) -> NewStorage:
@@ -126,7 +124,7 @@ class GuardedRun(Subject):
     def new_machine(self, conditions: Conditions, outcome: Outcome) -> Machine:
         return _GuardingMachine(self, conditions, outcome)
 
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         with (
             kernels.reachable(self._reachable) as self._reachable,
             kernels.around_launches(self._watch),
@@ -208,7 +206,7 @@ class _GuardingMachine(Machine):
         return pytree.tree_map_only(Tensor, guarded, result)
 
 
-def changed_state(footprint: Footprint) -> dict[str, Tensor]:
+def changed_state(footprint: Footprint) -> Results:
     """The tensors outside the arguments that the current run has written, as results.
 
     Only a second run tells such a tensor from a temporary one, so the first run has none.
@@ -216,12 +214,12 @@ def changed_state(footprint: Footprint) -> dict[str, Tensor]:
     changed = set(footprint.changed())
     with no_dispatch_modes():
         return {
-            _STATE + touched.name + AFTER_THE_CALL: touched.tensor(storage)
+            Label(Role.STATE, touched.name): touched.tensor(storage)
             for storage, touched in list(footprint.storages.items())
             if touched.name in changed and touched.runs > 1
         }
 
 
-def comparable(results: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+def comparable(results: Results, other: Results) -> Results:
     """`results` without the state that the other run has no record of."""
-    return {k: value for k, value in results.items() if k in other or not k.startswith(_STATE)}
+    return {k: value for k, value in results.items() if k in other or k.role is not Role.STATE}

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -22,6 +22,7 @@ from vkpass.numeric.running.observers import RoundedConstants, StaleMetadata
 from vkpass.numeric.running.widening import NotPromotable, widen, widened_storage
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.origin import is_users_module
+from vkpass.results import Label, Results, Role
 from vkpass.values.footprint import Footprint
 from vkpass.values.seeds import default_generators, seed_generators
 from vkpass.values.snapshot import OWN_CODE
@@ -38,7 +39,6 @@ from vkpass.values.tensors import (
 )
 
 _NOTHING_DECLARED = Declarations()
-_OF_THE_FIRST_CALL = " of the first call"
 
 
 def fresh_copies(values: Sequence[Any], new_storage: NewStorage = cloned_storage) -> list[Any]:
@@ -97,7 +97,7 @@ class Subject(ABC):
         self._earlier_results: dict[Any, Any] = {}
 
     @abstractmethod
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         """Run on `self.inputs(machine)`, and return the results by label."""
 
     def inputs(self, machine: Machine) -> list[Any]:
@@ -132,7 +132,7 @@ class Subject(ABC):
                 outcome.error = error
             return outcome
 
-    def calls(self, call: Callable[[], dict[str, Any]], machine: Machine) -> dict[str, Any]:
+    def calls(self, call: Callable[[], Results], machine: Machine) -> Results:
         """The results of `call`. After a second call, also what has become of the first's."""
         if self.setup.second_call is None:
             return call()
@@ -143,7 +143,7 @@ class Subject(ABC):
         reused = by_storage(inputs[position] for position in self.setup.second_call)
         with no_dispatch_modes():
             held = {
-                label + _OF_THE_FIRST_CALL: value.detach().clone()
+                replace(label, first_call=True): value.detach().clone()
                 if is_strided(value) and storage_id(value) in reused
                 else value
                 for label, value in results.items()
@@ -178,9 +178,8 @@ class Subject(ABC):
         stored = self.footprint.stored()
         left = iter(self.footprint.detached([*outcome.inputs, *results.values(), *stored.values()]))
         outcome.inputs = list(islice(left, len(outcome.inputs)))
-        outcome.outputs, outcome.stored = (
-            {label: _without_history(next(left)) for label in part} for part in (results, stored)
-        )
+        outcome.outputs = {label: _without_history(next(left)) for label in results}
+        outcome.stored = {path: _without_history(next(left)) for path in stored}
         outcome.generator_states = self.footprint.generator_states()
         outcome.random_state = [generator.get_state() for generator in default_generators()]
         outcome.drew_random = not all(map(torch.equal, start, outcome.random_state))
@@ -192,7 +191,10 @@ def _without_history(value: Any) -> Any:
 
 
 class GraphSubject(Subject):
-    """A snapshot. With `differentiate`, the gradients of its inputs are results too."""
+    """A snapshot. With `differentiate`, the gradients of its inputs are results too.
+
+    A subgraph has `output_names`, which label its outputs in place of their positions.
+    """
 
     can_repeat = True
 
@@ -202,12 +204,24 @@ class GraphSubject(Subject):
         declarations: Declarations = _NOTHING_DECLARED,
         *,
         differentiate: bool = False,
+        output_names: Sequence[str] = (),
     ) -> None:
         super().__init__(declarations)
         self.module, self.differentiate = module, differentiate
+        self._output_names = output_names
         self.runs_python = OWN_CODE in module.meta or any(map(_calls_python, module.graph.nodes))
 
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def labelled(self, returned: Any) -> Results:
+        """What the graph returned, by label."""
+        return {self._named(label): value for label, value in label_outputs(returned).items()}
+
+    def _named(self, label: Label) -> Label:
+        if not self._output_names or (position := label.output_position) is None:
+            return label
+        within = label.path.removeprefix(Label.output(position).path)
+        return Label(Role.NODE, self._output_names[position] + within, position)
+
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         conditions, inputs = machine.conditions, self.inputs(machine)
         if observer is None and conditions.round_constants:
             observer = RoundedConstants()
@@ -215,9 +229,9 @@ class GraphSubject(Subject):
             observer = StaleMetadata(machine.outcome.stale)
         interpreter = Interpreter(machine, observer)
 
-        def call() -> dict[str, Any]:
+        def call() -> Results:
             histories = [getattr(value, "grad_fn", None) for value in inputs]
-            results = label_outputs(interpreter.run(self.module, inputs))
+            results = self.labelled(interpreter.run(self.module, inputs))
             interpreter.note_constants(self.module)
             if self.differentiate:
                 names = [node.name for node in self.module.graph.find_nodes(op="placeholder")]
@@ -227,7 +241,7 @@ class GraphSubject(Subject):
                     if getattr(value, "grad_fn", None) is not old
                 }
                 with machine, torch.autograd.set_multithreading_enabled(False):
-                    results.update(gradients(results | written, inputs, names))
+                    results.update(gradients({**results, **written}, inputs, names))
             return results
 
         with torch.set_grad_enabled(self.differentiate), _autocast_kept():
@@ -263,7 +277,7 @@ class CallSubject(Subject):
         super().__init__(declarations)
         self._function = function
 
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         with machine, torch.autograd.set_multithreading_enabled(False):
             return self._function(self.inputs(machine))
 
@@ -279,7 +293,7 @@ class CapturedSubject(Subject):
         # Python code between two graphs runs unwatched, so this needs what capture has found.
         self.footprint = capture.footprint
 
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         run = Interpreter(machine, observer).run
         return self._capture.run(self.inputs(machine), run, final=self._final)
 
