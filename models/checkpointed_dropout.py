@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import vkpass
-from vkpass.compat import require
+from vkpass.compat.determinism import checkpoint_wrapper
 
 WIDTH = 32
 
@@ -29,7 +29,7 @@ def build(
     if through == "checkpoint":
         wrap = Checkpointed
     elif through == "checkpoint_wrapper":
-        wrap = require(f"torch.distributed.algorithms._checkpoint.checkpoint_wrapper:{through}")
+        wrap = checkpoint_wrapper()
     else:
         raise vkpass.UsageError(f"through is checkpoint or checkpoint_wrapper, not {through!r}")
     with torch.random.fork_rng(devices=[]):

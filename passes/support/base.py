@@ -6,11 +6,15 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
-from vkpass.compat import fakes, inductor, operators, patterns, shapes
+from vkpass import compat
+from vkpass.compat.inductor import CustomGraphPass
+
+# The shipped passes import nothing else of vkpass that can change what they do.
+_SOURCE_FOLDERS = (Path(__file__).parents[1], Path(compat.__file__).parent)
 
 
 @dataclass(frozen=True)
-class Pass(inductor.CustomGraphPass):
+class Pass(CustomGraphPass):
     """A pass that edits a `Graph` in place. Its fields are its options."""
 
     def uuid(self) -> str | None:
@@ -25,9 +29,8 @@ class Pass(inductor.CustomGraphPass):
 
 @cache
 def _source_digest(own_file: str) -> str:
-    shipped = sorted(Path(__file__).parents[1].rglob("*.py"))
+    shipped = [path for folder in _SOURCE_FOLDERS for path in sorted(folder.rglob("*.py"))]
     digest = hashlib.sha256()
-    compat = (Path(str(m.__file__)) for m in (fakes, inductor, operators, patterns, shapes))
-    for path in (*shipped, *compat, Path(own_file)):
+    for path in (*shipped, Path(own_file)):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from vkpass.compat.core import FakeTensor, FakeTensorMode, OpOverload, pytree, schema_of
-from vkpass.compat.fakes import inferring
+from vkpass.compat.fakes import faking, no_autocast
 from vkpass.compat.inductor import EAGER_ARGUMENTS_KEY
-from vkpass.compat.shapes import size_expression
+from vkpass.compat.shapes import expression_of
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.passes.support import layouts
 from vkpass.passes.support.effects import (
@@ -51,7 +51,7 @@ class Builder:
         self._mode = self._mode or FakeTensorMode()
         self._provenance: dict[str, Any] = {}
         self._symbols = {
-            size_expression(value(node)): node
+            expression_of(value(node)): node
             for node in graph.find_nodes(op="placeholder")
             if isinstance(value(node), torch.SymInt)
         }
@@ -76,7 +76,7 @@ class Builder:
         fake_args, fake_kwargs = _values(args, kwargs)
         if target is operator.getitem:
             return fake_args[0][fake_args[1]]
-        with inferring(self._mode):
+        with faking(self._mode), no_autocast():
             if target in VIEW_OF_SCATTER and layouts.has_distinct_elements(fake_args[0]):
                 return laid_out_like(fake_args[0])  # the fake kernels can drop the offset
             if isinstance(target, OpOverload) and torch.Tag.inplace_view in target.tags:
@@ -119,7 +119,7 @@ class Builder:
     def _number(self, number: layouts.Size, query: Any, *args: Any) -> Any:
         if isinstance(number, int):
             return number
-        expression = size_expression(number)
+        expression = expression_of(number)
         if expression.is_number:
             return int(expression)
         return self._symbols.get(expression) or self.call(query, *args)
@@ -151,7 +151,7 @@ class Builder:
         """Tracing with real tensors gives each value a fake mode of its own."""
         if tensor.layout != torch.strided:
             return tensor
-        with inferring(self._mode):
+        with faking(self._mode), no_autocast():
             return laid_out_like(tensor)
 
 

@@ -21,7 +21,8 @@ from vkpass.compat.core import (
     schema_of,
     storage_id,
 )
-from vkpass.compat.triton_nodes import is_launch, writes_through_pointers, written_by
+from vkpass.compat.triton_analysis import writes_through_pointers, written_by
+from vkpass.compat.triton_nodes import is_launch
 
 OP_WRAPPERS = (AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2)
 WRAPPERS = (*OP_WRAPPERS, TRITON_FUNCTIONAL)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from vkpass.compat.core import AUTO_FUNCTIONALIZED, schema_of
-from vkpass.compat.patterns import call_pattern, pattern_matcher
+from vkpass.compat.patterns import call_pattern, matching
 from vkpass.models import ops
 from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.builder import Builder
@@ -54,7 +54,7 @@ def fuse(graph: Graph, fusions: Sequence[Fusion]) -> None:
 @cache
 def _patterns(fusion: Fusion, wrapper: Any) -> list[tuple[Any, Any]]:
     """For each kind of kernel, the pattern and the op that replaces it."""
-    matcher, patterns = pattern_matcher(), []
+    matcher, patterns = matching(), []
     names = fusion.producer, "static_fp8_quant", fusion.fused
     for producer, quantise, fused in zip(*map(_overloads, names), strict=True):
         call = call_pattern(wrapper, producer, users=matcher.MULTIPLE)

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import vkpass
 from vkpass import kernels
-from vkpass.compat import triton_nodes
+from vkpass.compat import triton_analysis, triton_nodes
 
 
 def tuned(kernel, *blocks, **options):
@@ -220,4 +220,4 @@ def test_a_node_writes_what_any_config_writes(blocks, written):
     with kernels.cpu_triton():
         graph = make_fx(lambda out, x: kernel[(1,)](out, x))(torch.ones(1), torch.ones(1)).graph
         (node,) = (node for node in graph.nodes if triton_nodes.is_launch(node.target))
-        assert triton_nodes.written_by(node.kwargs) == written
+        assert triton_analysis.written_by(node.kwargs) == written

@@ -11,7 +11,7 @@ from torch.library import wrap_triton
 from triton.runtime import autotuner, driver, jit
 
 from vkpass import kernels
-from vkpass.compat import triton_nodes
+from vkpass.compat import triton_analysis, triton_nodes
 from vkpass.compat.core import TRITON_MUTATION
 from vkpass.results import Undecidable
 
@@ -58,7 +58,7 @@ def test_a_raw_launch_becomes_a_node(interpreter, kernel, mode, device):
     module.recompile()
     (node,) = launches(module)
     assert node.target is triton_nodes.raw_triton_launch
-    assert triton_nodes.written_by(node.kwargs) == ["Out"]
+    assert triton_analysis.written_by(node.kwargs) == ["Out"]
     assert torch.equal(module(x + 1), 2 * x + 2)
     assert [n.target for n in launches(make_fx(module)(x))] == [node.target]
 
@@ -125,15 +125,15 @@ def varied(how, dtype=torch.float16):
 
 
 def test_what_a_kernel_is_known_to_do():
-    assert not triton_nodes.rounds_narrowly(varied("plain"))
-    assert triton_nodes.rounds_narrowly(varied("cast"))
-    assert not triton_nodes.writes_through_pointers(varied("plain"))
-    assert triton_nodes.writes_through_pointers(varied("address"))
+    assert not triton_analysis.rounds_narrowly(varied("plain"))
+    assert triton_analysis.rounds_narrowly(varied("cast"))
+    assert not triton_analysis.writes_through_pointers(varied("plain"))
+    assert triton_analysis.writes_through_pointers(varied("address"))
 
 
 def test_failed_mutation_analysis_does_not_pass_silently(interpreter):
     with pytest.raises(Undecidable, match="cannot tell what kernel varied_kernel writes"):
-        triton_nodes.written_by(varied("assembly", torch.float32))
+        triton_analysis.written_by(varied("assembly", torch.float32))
     functional = torch.func.functionalize(lambda x: varied_kernel[(1,)](x, "assembly"))
     with pytest.raises(Undecidable):
         make_fx(functional, tracing_mode="fake")(torch.ones(4))

@@ -1,8 +1,9 @@
 """Every private torch or Triton name that vkpass uses, and every patch that it makes."""
 
+import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -19,12 +20,13 @@ def require(path: str) -> Any:
         for attribute in filter(None, attributes.split(".")):
             value = getattr(value, attribute)
     except (ImportError, AttributeError) as error:
-        package = module.partition(".")[0]
-        version = getattr(sys.modules.get(package), "__version__", "(not installed)")
-        raise UnsupportedVersion(
-            f"vkpass needs {path.replace(':', '.')}, which {package} {version} does not have"
-        ) from error
+        raise _missing(path.replace(":", "."), module.partition(".")[0]) from error
     return value
+
+
+def _missing(name: str, package: str) -> UnsupportedVersion:
+    version = getattr(sys.modules.get(package), "__version__", "(not installed)")
+    return UnsupportedVersion(f"vkpass needs {name}, which {package} {version} does not have")
 
 
 def optional(path: str) -> Any:
@@ -47,3 +49,16 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, previous)
+
+
+def around(owner: Any, name: str, route: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace a function by `route(call, *args, **kwargs)`, where `call()` runs the original."""
+    original = getattr(owner, name, None)
+    if original is None:
+        raise _missing(name, "torch")
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return route(lambda: original(*args, **kwargs), *args, **kwargs)
+
+    return patched(owner, name, replacement)

@@ -6,6 +6,8 @@ import torch
 
 from vkpass.compat import require
 
+KERNEL_WRAP = "torch._higher_order_ops.triton_kernel_wrap"
+
 pytree = require("torch.utils._pytree")
 OpOverload = require("torch._ops:OpOverload")
 OpOverloadPacket = require("torch._ops:OpOverloadPacket")
@@ -14,18 +16,17 @@ FakeTensor = require("torch._subclasses.fake_tensor:FakeTensor")
 FakeTensorMode = require("torch._subclasses.fake_tensor:FakeTensorMode")
 TorchDispatchMode = require("torch.utils._python_dispatch:TorchDispatchMode")
 no_dispatch_modes = require("torch.utils._python_dispatch:_disable_current_modes")
+OpNamespace = require("torch._ops:_OpNamespace")
+TracingContext = require("torch._guards:TracingContext")
 LazyGraphModule = require("torch.fx._lazy_graph_module:_LazyGraphModule")
 
 AUTO_FUNCTIONALIZED = require("torch._higher_order_ops.auto_functionalize:auto_functionalized")
 AUTO_FUNCTIONALIZED_V2 = require(
     "torch._higher_order_ops.auto_functionalize:auto_functionalized_v2"
 )
-TRITON_MUTATION = require(
-    "torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_mutation"
-)
-TRITON_FUNCTIONAL = require(
-    "torch._higher_order_ops.triton_kernel_wrap:triton_kernel_wrapper_functional"
-)
+TRITON_MUTATION = require(f"{KERNEL_WRAP}:triton_kernel_wrapper_mutation")
+TRITON_FUNCTIONAL = require(f"{KERNEL_WRAP}:triton_kernel_wrapper_functional")
+KERNEL_TABLE = require(f"{KERNEL_WRAP}:kernel_side_table")
 COND = require("torch._higher_order_ops.cond:cond_op")
 WITH_EFFECTS = require("torch._higher_order_ops.effects:with_effects")
 

@@ -4,20 +4,28 @@ import inspect
 import sys
 from typing import Any
 
+from torch.library import CustomOpDef
+
 from vkpass.compat import require
 from vkpass.compat.core import schema_of
 
-_CustomOpDef = require("torch._library.custom_ops:CustomOpDef")
+DEFINITIONS = require("torch._library.custom_ops:OPDEFS")
+"""The `CustomOpDef` of each op, by its qualified name."""
 
 
 def overload_of(op: Any) -> Any:
     """The operator behind the result of `custom_op` or `triton_op`; anything else as it is."""
-    return op._opoverload if isinstance(op, _CustomOpDef) else op
+    return op._opoverload if isinstance(op, CustomOpDef) else op
+
+
+def qualified_name(op: Any) -> str | None:
+    """The "namespace::name" of the result of `custom_op`, or None for anything else."""
+    return op._qualname if isinstance(op, CustomOpDef) else None
 
 
 def python_kernels(op: Any) -> list[Any]:
     """The functions behind an op that was made with `custom_op`. Other ops do not show theirs."""
-    definition = require("torch._library.custom_ops:OPDEFS").get(op.name())
+    definition = DEFINITIONS.get(op.name())
     return [] if definition is None else [definition._init_fn, *_registered_kernels(definition)]
 
 
@@ -29,7 +37,7 @@ def _registered_kernels(definition: Any) -> list[Any]:
 
 def body_of_custom_op(op: Any) -> Any:
     """The function that `custom_op` or `triton_op` was applied to. None for anything else."""
-    if not isinstance(op, require("torch._library.custom_ops:CustomOpDef")):
+    if not isinstance(op, CustomOpDef):
         return None
     if op._init_fn.__module__ == "torch._library.triton":  # a closure over the user's function
         return inspect.getclosurevars(op._init_fn).nonlocals["fn"]
@@ -38,7 +46,7 @@ def body_of_custom_op(op: Any) -> Any:
 
 def defining_module(op: Any) -> str | None:
     """The module whose import registers a custom op, as far as torch remembers."""
-    definition = require("torch._library.custom_ops:OPDEFS").get(schema_of(op).name)
+    definition = DEFINITIONS.get(schema_of(op).name)
     if definition is not None:
         return definition._init_fn.__module__
     fake = require("torch._library.simple_registry:singleton").find(op.name()).fake_impl.kernel

@@ -8,14 +8,16 @@ import torch.utils.checkpoint
 from torch.fx import GraphModule
 
 from vkpass.compat import patched, require
+from vkpass.compat.core import TracingContext
+from vkpass.compat.inductor import AOT_AUTOGRAD, COMPILE_FX, autograd_config, config, decompositions
 
 
 def compiler_switches() -> list[tuple[Any, str, bool]]:
     """The owner, name and deterministic value of each of the compiler's settings."""
     return [
-        (require("torch._inductor.config"), "deterministic", True),
+        (config, "deterministic", True),
         # On a GPU, checkpointed dropout otherwise draws from a generator that no seed resets.
-        (require("torch._functorch.config"), "graphsafe_rng_functionalization", False),
+        (autograd_config, "graphsafe_rng_functionalization", False),
     ]
 
 
@@ -53,7 +55,9 @@ def without_recomputation() -> Iterator[list[bool]]:
         yield reentrant
 
 
-def inductor_backend(prepare: Callable[[GraphModule], Callable[[Any], Any]]) -> Callable[..., Any]:
+def inductor_with_extra_outputs(
+    prepare: Callable[[GraphModule], Callable[[Any], Any]],
+) -> Callable[..., Any]:
     """Inductor, after `prepare` has seen each forward and backward graph of aten ops.
 
     `prepare` may add outputs. It returns a function that takes those off the results again.
@@ -62,13 +66,21 @@ def inductor_backend(prepare: Callable[[GraphModule], Callable[[Any], Any]]) -> 
     def compiler(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         results: Any = module.graph.output_node().args[0]
         finish = prepare(module)
-        compiled = require("torch._inductor.compile_fx:compile_fx_inner")(module, inputs)
-        context = require("torch._guards:TracingContext").try_get()
+        compiled = require(f"{COMPILE_FX}:compile_fx_inner")(module, inputs)
+        context = TracingContext.try_get()
         if context and context.output_strides:  # AOT lays out the backward graph's inputs by these
             del context.output_strides[len(results) :]
         return lambda *values: finish(compiled(list(values)))
 
     return require("torch._dynamo.backends.common:aot_autograd")(
-        fw_compiler=require("torch._functorch.aot_autograd:make_boxed_compiler")(compiler),
-        decompositions=require("torch._inductor.decomposition:select_decomp_table")(),
+        fw_compiler=require(f"{AOT_AUTOGRAD}:make_boxed_compiler")(compiler),
+        decompositions=decompositions(),
     )
+
+
+def checkpoint_wrapper() -> Any:
+    """The function with which `torch.distributed` applies checkpointing to a module."""
+    return require("torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper")
+
+
+inductor_backend = inductor_with_extra_outputs

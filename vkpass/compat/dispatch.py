@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from vkpass.compat import require
-from vkpass.compat.core import AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2
+from vkpass.compat.core import AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2, KERNEL_TABLE
+from vkpass.compat.custom_ops import DEFINITIONS
 
-_DispatchKey = require("torch._C:DispatchKey")
-_SIDE_TABLE = require("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
+DispatchKey = require("torch._C:DispatchKey")
 
 CLONE_OPTIONS = {
     AUTO_FUNCTIONALIZED: "_only_clone_these_tensors",
@@ -21,13 +21,13 @@ CLONE_OPTIONS = {
 
 def dense_kernel(hop: Any) -> Callable[..., Any]:
     """What a higher-order op does on real tensors."""
-    return hop.py_kernels[_DispatchKey.CompositeExplicitAutograd]
+    return hop.py_kernels[DispatchKey.CompositeExplicitAutograd]
 
 
 @cache
 def _backend_keys(device_type: str) -> Any:
     name = require("torch._C:_dispatch_key_for_device")(device_type)
-    return require("torch._C:DispatchKeySet")(getattr(_DispatchKey, name))
+    return require("torch._C:DispatchKeySet")(getattr(DispatchKey, name))
 
 
 def call_kernel(
@@ -40,13 +40,13 @@ def call_kernel(
 @cache
 def is_composite(op: Any) -> bool:
     """An op that is defined by the ops that it calls."""
-    return op.has_kernel_for_dispatch_key(_DispatchKey.CompositeImplicitAutograd)
+    return op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
 
 
 @cache
 def is_written_in_python(op: Any) -> bool:
     """False for a compiled kernel, which may misread a dtype that it does not expect."""
-    if op.name() in require("torch._library.custom_ops:OPDEFS"):
+    if op.name() in DEFINITIONS:
         return True
     registrations = require("torch._C:_dispatch_dump")(op.name())
     return not any(suffix in registrations for suffix in (".cpp:", ".cu:", ".cc:", ".h:"))
@@ -54,12 +54,12 @@ def is_written_in_python(op: Any) -> bool:
 
 def launch_keywords(kernel: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords that a node would have for this launch, as far as analysing the kernel goes."""
-    indices = {"kernel_idx": _SIDE_TABLE.add_kernel(kernel), "constant_args_idx": _no_constants()}
+    indices = {"kernel_idx": KERNEL_TABLE.add_kernel(kernel), "constant_args_idx": _no_constants()}
     return {**indices, "grid": [], "kwargs": dict(arguments)}
 
 
 def _no_constants() -> int:
     """Not cached, as `torch.compiler.reset` empties the table."""
-    empty = (index for index, constants in _SIDE_TABLE.constant_args.items() if not constants)
+    empty = (index for index, constants in KERNEL_TABLE.constant_args.items() if not constants)
     index = next(empty, None)
-    return _SIDE_TABLE.add_constant_args({}) if index is None else index
+    return KERNEL_TABLE.add_constant_args({}) if index is None else index

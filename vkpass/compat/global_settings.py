@@ -1,7 +1,7 @@
 """The global settings of torch, which a pass might leave changed."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ import torch
 
 from vkpass.compat import optional, require
 from vkpass.compat.inductor_config import inductor_settings
+
+THREADS = "number of threads"
 
 
 class _Setting(NamedTuple):
@@ -70,7 +72,7 @@ _SETTINGS: dict[str, _Setting] = {
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda old: torch.set_anomaly_enabled(*old),
     ),
-    "number of threads": _Setting(torch.get_num_threads, torch.set_num_threads),
+    THREADS: _Setting(torch.get_num_threads, torch.set_num_threads),
     **{
         f"{device} autocast{part}": _for([device], read, write)
         for device in ("cpu", "cuda")
@@ -90,26 +92,36 @@ _SETTINGS: dict[str, _Setting] = {
     **{f"float32 precision ({' '.join(key)})": _for(key, *_PRECISION) for key in _PRECISIONS},
 }
 
-_UNREADABLE = object()
-
 
 def _read(setting: _Setting) -> Any:
     try:
         return setting.read()
-    except RuntimeError:  # an old precision flag that the newer ones contradict
-        return _UNREADABLE
+    except RuntimeError:  # torch refuses to read an old precision flag that newer ones contradict.
+        return ...
+
+
+def read_settings() -> dict[str, Any]:
+    """The value of each setting that can be read, by name."""
+    values = {name: _read(setting) for name, setting in _SETTINGS.items()}
+    return {name: value for name, value in values.items() if value is not ...}
+
+
+def write_settings(values: Mapping[str, Any]) -> list[str]:
+    """Apply the result of `read_settings`. Returns the names of the settings that differed."""
+    changed = []
+    for name, value in values.items():
+        if _read(_SETTINGS[name]) != value:
+            _SETTINGS[name].write(value)
+            changed.append(name)
+    return changed
 
 
 @contextmanager
 def settings_kept() -> Iterator[list[str]]:
-    """Undo what the block does to torch's settings, and list those that it had left changed."""
-    previous = {name: _read(setting) for name, setting in _SETTINGS.items()}
-    changed: list[str] = []
+    """Restore torch's settings on exit. The yielded list then names those that had changed."""
+    previous, changed = read_settings(), list[str]()
     with inductor_settings({}):
         try:
             yield changed
         finally:
-            for name, setting in _SETTINGS.items():
-                if previous[name] is not _UNREADABLE and _read(setting) != previous[name]:
-                    setting.write(previous[name])
-                    changed.append(name)
+            changed += write_settings(previous)

@@ -1,7 +1,6 @@
 """Driving Dynamo and Inductor as far as a custom-pass hook, and no further."""
 
 import copy
-import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,17 +10,20 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from vkpass.compat import optional, patched, require
-from vkpass.compat.core import no_dispatch_modes
+from vkpass.compat.core import TracingContext, no_dispatch_modes
+from vkpass.compat.fakes import FAKE_TENSOR_LOG, detect_fake_mode  # noqa: F401
 from vkpass.results import UsageError
 
 config = require("torch._inductor.config")
 CustomGraphPass = require("torch._inductor.custom_graph_pass:CustomGraphPass")
 CustomGraphModulePass = require("torch._inductor.custom_graph_pass:CustomGraphModulePass")
 _V = require("torch._inductor.virtualized:V")
-_detect_fake_mode = require("torch._guards:detect_fake_mode")
 _tracing = require("torch._guards:tracing")
-_TracingContext = require("torch._guards:TracingContext")
-FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+reset_code = require("torch._C._dynamo.eval_frame:reset_code")
+autograd_config = require("torch._functorch.config")
+# These are slow to import, and `verify` may not need them.
+COMPILE_FX = "torch._inductor.compile_fx"
+AOT_AUTOGRAD = "torch._functorch.aot_autograd"
 
 Hook = Callable[[GraphModule, bool], None]
 """Gets each graph as a custom pass would, subgraphs first, and whether it is the outermost."""
@@ -48,6 +50,12 @@ class _ReachedHook(BaseException):
     """Stops Inductor. An `Exception` would come back wrapped."""
 
 
+@contextmanager
+def _caches_off() -> Iterator[None]:
+    with config.patch(_INDUCTOR_SETTINGS), autograd_config.patch(_AUTOGRAD_SETTINGS):
+        yield
+
+
 def _fresh_entry(function: Callable[..., Any]) -> Callable[..., Any]:
     """A wrapper with a code object of its own, so that no Dynamo cache entry fits it."""
 
@@ -61,12 +69,10 @@ def _fresh_entry(function: Callable[..., Any]) -> Callable[..., Any]:
 def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Callable[..., Any]]:
     """`torch.compile(function, **options)` past every cache, leaving nothing behind in Dynamo."""
     frames = require("torch._dynamo.convert_frame:input_codes")
-    reset_code = require("torch._C._dynamo.eval_frame:reset_code")
     pgo = require("torch._dynamo.pgo")
     seen: dict[int, types.CodeType] = {}
     with ExitStack() as stack:
-        stack.enter_context(config.patch(_INDUCTOR_SETTINGS))
-        stack.enter_context(require("torch._functorch.config").patch(_AUTOGRAD_SETTINGS))
+        stack.enter_context(_caches_off())
         stack.enter_context(require("torch._dynamo.config").patch(_DYNAMO_SETTINGS))
         stack.enter_context(patched(frames, "add", lambda code: seen.setdefault(id(code), code)))
         # Dynamo keeps each backend for good, and with it the model.
@@ -101,11 +107,11 @@ def _run_until(setting: str, root: GraphModule, passes: Callable[[], Any], hook:
 
 def pre_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
     """A Dynamo backend that stops at `pre_grad_custom_pass`."""
-    run_passes = require("torch._inductor.compile_fx:_recursive_pre_grad_passes")
+    run_passes = require(f"{COMPILE_FX}:_recursive_pre_grad_passes")
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         def advance(hook: Hook) -> None:
-            with _V.set_fake_mode(_detect_fake_mode(inputs)):
+            with _V.set_fake_mode(detect_fake_mode(inputs)):
                 _run_until("pre_grad_custom_pass", module, lambda: run_passes(module, inputs), hook)
 
         return compiler(advance, "forward")
@@ -115,8 +121,8 @@ def pre_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
 
 def post_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
     """A Dynamo backend that stops at `post_grad_custom_post_pass`, forward and backward."""
-    compile_fx = require("torch._inductor.compile_fx:compile_fx")
-    boxed = require("torch._functorch.aot_autograd:make_boxed_func")
+    compile_fx = require(f"{COMPILE_FX}:compile_fx")
+    boxed = require(f"{AOT_AUTOGRAD}:make_boxed_func")
 
     def inner(module: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Callable[..., Any]:
         def advance(hook: Hook) -> None:
@@ -131,13 +137,12 @@ def advance_to_post_grad(
     module: GraphModule, inputs: Sequence[Any], is_inference: bool, hook: Hook
 ) -> None:
     """What Inductor does to an AOT graph before the hook, less its logging and caching."""
-    compile_fx = "torch._inductor.compile_fx"
     with no_dispatch_modes():
-        require(f"{compile_fx}:view_to_reshape")(module)
+        require(f"{COMPILE_FX}:view_to_reshape")(module)
         with torch.no_grad():
-            fake_mode = require(f"{compile_fx}:fake_tensor_prop")(module, inputs)
-        require(f"{compile_fx}:_recursive_record_original_output_strides")(module)
-        run_passes = require(f"{compile_fx}:_recursive_post_grad_passes")
+            fake_mode = require(f"{COMPILE_FX}:fake_tensor_prop")(module, inputs)
+        require(f"{COMPILE_FX}:_recursive_record_original_output_strides")(module)
+        run_passes = require(f"{COMPILE_FX}:_recursive_post_grad_passes")
         with _V.set_fake_mode(fake_mode):
             _run_until(
                 "post_grad_custom_post_pass",
@@ -150,7 +155,7 @@ def advance_to_post_grad(
 @contextmanager
 def hook_surroundings(fake_mode: Any) -> Iterator[None]:
     """What a pass finds in an Inductor hook: a fake mode that is set, but not active."""
-    with _V.set_fake_mode(fake_mode), _tracing(_TracingContext(fake_mode)):
+    with _V.set_fake_mode(fake_mode), _tracing(TracingContext(fake_mode)):
         yield
 
 
@@ -201,8 +206,12 @@ def root_cause(error: BaseException) -> BaseException:
     return error
 
 
+def decompositions() -> dict[Any, Any]:
+    return require("torch._inductor.decomposition:select_decomp_table")()
+
+
 def prefers_v2() -> bool:
-    return bool(require("torch._inductor.config").enable_auto_functionalized_v2)
+    return bool(config.enable_auto_functionalized_v2)
 
 
 def generalized_scatters() -> tuple[Any, ...]:
@@ -228,8 +237,5 @@ def compile_without_dynamo(
                 compiled.append(backend(module, list(inputs)))
         return compiled[0](*inputs)
 
-    autograd_config = require("torch._functorch.config")
-    with ExitStack() as stack:
-        stack.enter_context(config.patch(_INDUCTOR_SETTINGS))
-        stack.enter_context(autograd_config.patch(_AUTOGRAD_SETTINGS))
+    with _caches_off():
         yield call

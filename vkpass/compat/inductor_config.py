@@ -10,29 +10,36 @@ from typing import Any
 from vkpass.compat import require
 from vkpass.results import UsageError
 
+_CONFIG = "torch._inductor.config"  # Slow to import, and the command line may not need it.
+
+
+def _entries() -> dict[str, Any]:
+    return require(f"{_CONFIG}:_config")
+
+
+def set_inductor_settings(settings: Mapping[str, Any]) -> None:
+    for name, value in settings.items():
+        setattr(require(_CONFIG), name, value)
+
 
 def current_settings() -> dict[str, Any]:
-    config = require("torch._inductor.config")
+    config = require(_CONFIG)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # reading a deprecated one is no use of it
-        return {name: getattr(config, name) for name in require("torch._inductor.config:_config")}
+        return {name: getattr(config, name) for name in _entries()}
 
 
 @contextmanager
 def inductor_settings(settings: Mapping[str, Any]) -> Iterator[None]:
     """Apply `settings`. On exit, also undo any change that the block made to the others."""
-    config = require("torch._inductor.config")
     previous = current_settings()
     wanted = dict(_checked(settings, previous, ""))
     try:
-        for name, value in wanted.items():
-            setattr(config, name, value)
+        set_inductor_settings(wanted)
         yield
     finally:
         now = current_settings()
-        for name, value in previous.items():
-            if now[name] is not value:
-                setattr(config, name, value)
+        set_inductor_settings({name: old for name, old in previous.items() if now[name] is not old})
 
 
 def _checked(
@@ -55,7 +62,7 @@ def _checked(
 def changed_inductor_settings() -> dict[str, Any]:
     """The settings that differ from their defaults and can be written as literals."""
     changed, current = {}, current_settings()
-    for name, entry in sorted(require("torch._inductor.config")._config.items()):
+    for name, entry in sorted(_entries().items()):
         if entry.alias is None and not name.startswith("_"):
             value = current[name]
             if is_literal(value) and value != entry.default:

@@ -12,9 +12,9 @@ from torch.nn import Module
 
 from vkpass.compat import require
 from vkpass.compat.core import LazyGraphModule
+from vkpass.compat.tracing import MODULE_TABLES
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_MEMBERS = ("_parameters", "_buffers", "_modules")
 _ENTRY_POINTS = ("__call__", "_call_impl", "_wrapped_call_impl")
 _GENERATED_FILES = ("<eval_with_key>", "fx_generated_")
 
@@ -63,7 +63,7 @@ def copy_with_code(
         return copy.copy(value) if isinstance(value, dict | list | set) else copy_member(value)
 
     vars(twin).update({name: copied(value) for name, value in vars(module).items()})
-    for table in _MEMBERS:
+    for table in MODULE_TABLES:
         vars(twin)[table] = {name: copied(value) for name, value in vars(module)[table].items()}
     if isinstance(module, GraphModule):
         graph = copy_graph(module.graph)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vkpass.compat import require
-from vkpass.compat.core import OpOverloadPacket
+from vkpass.compat.core import OpNamespace, OpOverload, OpOverloadPacket
 
 has_registered_effect = require("torch._higher_order_ops.effects:has_effects")
 log_api_usage = require("torch._C:_log_api_usage_once")
@@ -19,6 +19,12 @@ can_auto_functionalize = require(
     "torch._higher_order_ops.auto_functionalize:can_auto_functionalize"
 )
 grouped_mm = require("torch:_grouped_mm")
+assert_async = require("torch:_assert_async")
+
+
+def inductor_prims() -> Any:
+    """The module of Inductor's own operators, such as its seeded random ops."""
+    return require("torch._inductor.inductor_prims")
 
 
 def is_packet(target: Any) -> bool:
@@ -52,8 +58,13 @@ def namespace_of(value: Any) -> str | None:
     kind = type(value)
     if issubclass(kind, torch.library.CustomOpDef):
         return value._namespace
-    if issubclass(kind, require("torch._ops:OpOverload")):
+    if issubclass(kind, OpOverload):
         return value.namespace
-    if issubclass(kind, require("torch._ops:OpOverloadPacket")):
+    if issubclass(kind, OpOverloadPacket):
         return value._qualified_op_name.partition("::")[0]
-    return value.name if issubclass(kind, require("torch._ops:_OpNamespace")) else None
+    return value.name if issubclass(kind, OpNamespace) else None
+
+
+def is_registered(op: Any) -> bool:
+    """False once the library that defined an operator has been destroyed."""
+    return torch._C._dispatch_has_kernel(op.name())

@@ -8,8 +8,7 @@ from typing import Any, Protocol
 
 from torch.fx import Graph, Node
 
-from vkpass.compat import optional, require
-from vkpass.compat.pipeline import around
+from vkpass.compat import around, optional, require
 
 _INDUCTORS = "torch._inductor.fx_passes."
 _STAGE_MODULES = ("pre_grad", "joint_graph", "post_grad")
@@ -91,13 +90,9 @@ def is_erased(node: Node) -> bool:
     return node._erased
 
 
-def pattern_matcher() -> Any:
-    return require("torch._inductor.pattern_matcher")
-
-
 def call_pattern(target: Any, *args: Any, users: Any, **kwargs: Any) -> Any:
     """A `CallFunction` that allows keywords besides `kwargs`, which newer matchers do not."""
-    matcher = pattern_matcher()
+    matcher = matching()
 
     class WithAnyKeywords(matcher.CallFunction):  # type: ignore[name-defined]
         def _match(self, node: Any, context: Any) -> Any:

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule, Node
 
-from vkpass.compat import inductor, optional, patched, require
-from vkpass.compat.core import no_dispatch_modes
-from vkpass.results import UnsupportedVersion
+from vkpass.compat import around, inductor, optional, patched, require
+from vkpass.compat.core import KERNEL_TABLE, TracingContext, no_dispatch_modes
+from vkpass.compat.inductor import COMPILE_FX
+from vkpass.compat.operators import is_registered  # noqa: F401
 
-_COMPILE_FX = "torch._inductor.compile_fx"  # slow to import, and `verify` may not need it
 _PASSES = "torch._inductor.fx_passes"
 
 Restart = require("torch._dynamo.exc:RestartAnalysis")
@@ -28,7 +28,7 @@ _STAGES = {
 # Passes that Inductor calls without its observer, by the module whose global it reads. One that
 # is missing here is still judged, under the name of its stage.
 _PLAIN_CALLS = {
-    _COMPILE_FX: ("view_to_reshape",),
+    COMPILE_FX: ("view_to_reshape",),
     f"{_PASSES}.pre_grad": (
         "numpy_compat_normalization",
         "fuse_fx",
@@ -77,7 +77,7 @@ def compiles_routed(handler: Callable[..., Any]) -> AbstractContextManager[None]
 
     It should return `compile(inner_compile)`, where it may wrap the latter.
     """
-    main = require(f"{_COMPILE_FX}:_compile_fx_main")
+    main = require(f"{COMPILE_FX}:_compile_fx_main")
 
     def routed(module: Any, inputs: Any, inner_compile: Any, *args: Any, **kwargs: Any) -> Any:
         def compile(inner: Any) -> Any:
@@ -88,7 +88,7 @@ def compiles_routed(handler: Callable[..., Any]) -> AbstractContextManager[None]
             return compile(inner_compile)
         return handler(compile, module, inputs, inner_compile)
 
-    return patched(require(_COMPILE_FX), "_compile_fx_main", routed)
+    return patched(require(COMPILE_FX), "_compile_fx_main", routed)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -101,7 +101,7 @@ def _unwrapped(function: Any) -> Any:
 def passes_routed(listener: Listener) -> Iterator[None]:
     """Show `listener` every pass. Cache lookups miss, since a hit would skip the passes."""
     observer = require("torch.fx.passes.graph_transform_observer:GraphTransformObserver")
-    cache, driver = require("torch._inductor.codecache:GuardedCache"), require(_COMPILE_FX)
+    cache, driver = require("torch._inductor.codecache:GuardedCache"), require(COMPILE_FX)
 
     def on_stage(stage: str, call: Callable[[], Any], module: Any, *_: Any, **__: Any) -> Any:
         return listener.stage(stage, module, call)
@@ -140,38 +140,23 @@ def _passing(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda call, *_, **__: method(call)
 
 
-def around(owner: Any, name: str, route: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Replace a function by `route(call, *args, **kwargs)`, where `call()` runs the original."""
-    original = getattr(owner, name, None)
-    if original is None:
-        raise UnsupportedVersion(f"vkpass needs {name}, which torch {torch.__version__} lacks")
-
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return route(lambda: original(*args, **kwargs), *args, **kwargs)
-
-    return patched(owner, name, replacement)
-
-
 def forget_compiled_frames() -> None:
     """Make Dynamo compile every frame again. What it has learnt about dynamic sizes stays."""
     frames = require("torch._dynamo.convert_frame")
-    reset_code = require("torch._C._dynamo.eval_frame:reset_code")
     with frames.compile_lock:
         for reference in frames.input_codes.seen:
             if code := reference():
-                reset_code(code)
+                inductor.reset_code(code)
 
 
 def before_kernels_are_forgotten(action: Callable[[], None]) -> AbstractContextManager[None]:
     """Run `action` before a reset of Dynamo empties the table that Triton nodes refer to."""
-    table = require("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table")
 
     def route(call: Callable[[], None]) -> None:
         action()
         call()
 
-    return around(table, "reset_table", route)
+    return around(KERNEL_TABLE, "reset_table", route)
 
 
 def route_calls(
@@ -206,10 +191,13 @@ def route_calls(
     return compiled
 
 
+def _aot_metadata() -> Any:
+    return getattr(TracingContext.try_get(), "fw_metadata", None)
+
+
 def callers_outputs(*, joint: bool) -> frozenset[int] | None:
     """The outputs of the AOT graph in hand that reach the caller as the graph made them."""
-    context = require("torch._guards:TracingContext").try_get()
-    if (metadata := getattr(context, "fw_metadata", None)) is None:
+    if (metadata := _aot_metadata()) is None:
         return None
     first = metadata.num_mutated_inp_runtime_indices + (len(metadata.tokens) if joint else 0)
     kinds = [info.output_type.name for info in metadata.output_info]
@@ -219,13 +207,12 @@ def callers_outputs(*, joint: bool) -> frozenset[int] | None:
 
 def is_inference_graph() -> bool:
     """For a post-grad hook, which is not told: true unless autograd split the graph in hand."""
-    context = require("torch._guards:TracingContext").try_get()
-    return not getattr(getattr(context, "fw_metadata", None), "traced_tangents", None)
+    return not getattr(_aot_metadata(), "traced_tangents", None)
 
 
 def forward_outputs() -> int:
     """How many outputs of the joint graph in hand are no gradients."""
-    return require("torch._guards:TracingContext").get().fw_metadata.num_forward_returns
+    return _aot_metadata().num_forward_returns
 
 
 def draws_own_random() -> bool:
@@ -244,7 +231,7 @@ def users_name(placeholder: Node) -> str:
 
 def compile_fx(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
     """Unlike `options=`, this takes passes among the settings without copying them."""
-    return require(f"{_COMPILE_FX}:compile_fx")(module, inputs, config_patches=settings)
+    return require(f"{COMPILE_FX}:compile_fx")(module, inputs, config_patches=settings)
 
 
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
@@ -256,11 +243,6 @@ def settle_order(manager: Any) -> None:
     """Let one of FX's two pass managers sort or check its members now, as its next call would."""
     if not manager._validated:
         (getattr(manager, "solve_constraints", None) or manager.validate)()
-
-
-def is_registered(op: Any) -> bool:
-    """False once the library that defined an operator has been destroyed."""
-    return torch._C._dispatch_has_kernel(op.name())
 
 
 @contextmanager

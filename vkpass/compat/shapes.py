@@ -50,7 +50,7 @@ class PrivateShapes:
         for name in _KNOWLEDGE:
             if name in known:
                 setattr(self.env, name, copy.copy(known[name]))
-        self.hints: Any = vars(self.env).get("backed_var_to_val", vars(self.env).get("var_to_val"))
+        self.hints: Any = _hints(self.env)
         self.pinned: dict[Any, Any] = {}
         if hints is not None:
             self._move_to(hints)
@@ -119,7 +119,11 @@ class PrivateShapes:
 
 
 def expression_of(scalar: Any) -> Any:
-    return scalar.node.expr
+    """The sympy form of an int or a symbolic scalar, simplified by what its `ShapeEnv` knows."""
+    return sympy.Integer(scalar) if isinstance(scalar, int) else scalar.node.expr
+
+
+expression = expression_of
 
 
 def size_hint(size: int | torch.SymInt) -> int | None:
@@ -127,25 +131,17 @@ def size_hint(size: int | torch.SymInt) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
-def size_expression(size: torch.SymInt) -> Any:
-    """Hashable, and equal for sizes that are known to be equal."""
-    return size.node.expr
-
-
-def expression(size: Any) -> Any:
-    """The sympy form of a size, after what the `ShapeEnv` has learnt so far."""
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
 def shape_env_of(size: torch.SymInt) -> Any:
     return size.node.shape_env
 
 
+def _hints(shape_env: Any) -> Any:
+    return vars(shape_env).get("backed_var_to_val", vars(shape_env).get("var_to_val"))
+
+
 def traced_values(shape_env: Any) -> dict[Any, int]:
     """The value that each backed symbol had in the trace."""
-    values = getattr(shape_env, "backed_var_to_val", None)
-    values = shape_env.var_to_val if values is None else values
-    return {symbol: int(value) for symbol, value in values.items() if value.is_Integer}
+    return {symbol: int(value) for symbol, value in _hints(shape_env).items() if value.is_Integer}
 
 
 def assumed(shape_env: Any) -> list[Any]:

@@ -5,64 +5,52 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.library import CustomOpDef
 
 from vkpass.compat import require
-from vkpass.compat.core import OpOverloadPacket
-from vkpass.compat.custom_ops import defining_module
-from vkpass.compat.inductor_config import changed_inductor_settings
+from vkpass.compat.core import OpNamespace, OpOverload, OpOverloadPacket
+from vkpass.compat.custom_ops import DEFINITIONS, defining_module
+from vkpass.compat.global_settings import THREADS, read_settings, write_settings
+from vkpass.compat.inductor_config import changed_inductor_settings, set_inductor_settings
 
-_CUSTOM_OPS = "torch._library.custom_ops"
 _OP_FUNCTIONS = ("_abstract_fn", "_backward_fn", "_setup_context_fn")
 
 
 def torch_settings() -> dict[str, Any]:
+    """The process's settings, except the number of threads, which each worker sets itself."""
     return {
+        "torch": {name: value for name, value in read_settings().items() if name != THREADS},
         "inductor": changed_inductor_settings(),
         "libraries": sorted(torch.ops.loaded_libraries),
-        "dtype": torch.get_default_dtype(),
-        "device": torch.get_default_device(),
         "gpu": torch.cuda.current_device() if torch.cuda.is_initialized() else None,
-        "gradients": torch.is_grad_enabled(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "only_warn": torch.is_deterministic_algorithms_warn_only_enabled(),
-        "precision": torch.get_float32_matmul_precision(),
-        "cudnn_tf32": torch.backends.cudnn.allow_tf32,
     }
 
 
 def apply_torch_settings(settings: dict[str, Any]) -> None:
-    """This changes the process for good."""
-    for name, value in settings["inductor"].items():
-        setattr(require("torch._inductor.config"), name, value)
+    """Apply the result of `torch_settings` for the rest of this process's life."""
+    set_inductor_settings(settings["inductor"])
     for library in settings["libraries"]:
         torch.ops.load_library(library)
-    torch.set_default_dtype(settings["dtype"])
-    if settings["device"].type != "cpu":
-        torch.set_default_device(settings["device"])
     if settings["gpu"] is not None:
         torch.cuda.set_device(settings["gpu"])
-    torch.set_grad_enabled(settings["gradients"])
-    if settings["deterministic"]:
-        torch.use_deterministic_algorithms(True, warn_only=settings["only_warn"])
-    torch.set_float32_matmul_precision(settings["precision"])
-    torch.backends.cudnn.allow_tf32 = settings["cudnn_tf32"]
+    write_settings(settings["torch"])
 
 
 def custom_ops_from(modules: Collection[str]) -> list[Any]:
     """The results of `torch.library.custom_op` whose functions are in `modules`."""
-    definitions = list(require(f"{_CUSTOM_OPS}:OPDEFS").values())
+    definitions = list(DEFINITIONS.values())
     return [op for op in definitions if getattr(op._init_fn, "__module__", None) in modules]
 
 
 def reduce_op(value: Any) -> Any:
     """How to pickle an op, or None for any other value."""
-    if isinstance(value, require(f"{_CUSTOM_OPS}:CustomOpDef")):
+    if isinstance(value, CustomOpDef):
         return _reduce_definition(value)
-    if isinstance(value, require("torch._ops:_OpNamespace")):
+    if isinstance(value, OpNamespace):
         return _named, (value.name, None)
     if isinstance(value, OpOverloadPacket):
         return _named, (str(value), None)
-    if isinstance(value, require("torch._ops:OpOverload")):
+    if isinstance(value, OpOverload):
         return _named, (str(value), None if value.namespace == "aten" else defining_module(value))
     return None
 
@@ -86,13 +74,13 @@ def _reduce_definition(op: Any) -> Any:
 
 def _imported_definition(name: str, module: str) -> Any:
     import_module(module)
-    return require(f"{_CUSTOM_OPS}:OPDEFS")[name]
+    return DEFINITIONS[name]
 
 
 def _new_definition(arguments: tuple[Any, ...], device: str | None, functions: Any) -> Any:
     namespace, name, _, body = arguments
-    if (op := require(f"{_CUSTOM_OPS}:OPDEFS").get(f"{namespace}::{name}")) is None:
-        op = require(f"{_CUSTOM_OPS}:CustomOpDef")(*arguments)
+    if (op := DEFINITIONS.get(f"{namespace}::{name}")) is None:
+        op = CustomOpDef(*arguments)
         op.register_kernel(device)(body)
         vars(op).update(functions)
         _KEPT.append(op)

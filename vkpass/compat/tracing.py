@@ -114,3 +114,8 @@ def tensor_untouched(tensor: torch.Tensor) -> Iterator[None]:
 
 def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def trace_real(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> GraphModule:
+    """Trace on real tensors. What `item` returns becomes a constant of the graph."""
+    return make_fx(function, _error_on_data_dependent_ops=False)(*tensors)

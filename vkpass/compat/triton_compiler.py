@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from vkpass.compat import require
+from vkpass.compat.core import KERNEL_WRAP
 from vkpass.compat.triton_launches import KernelCall
-from vkpass.compat.triton_nodes import default_target, gpu_target
+from vkpass.compat.triton_nodes import (
+    default_target,
+    gpu_target,
+    is_rejected_config,  # noqa: F401
+)
 
-_WRAP = "torch._higher_order_ops.triton_kernel_wrap"
 _STORES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_store")
 _MADE_OF_INTEGER = -1
 
@@ -82,11 +86,6 @@ def front_end_accepts(call: KernelCall) -> bool:
     return Build.of(call).intermediate() is not None
 
 
-def is_rejected_config(error: BaseException) -> bool:
-    """True for a failed `tl.static_assert`, for which an autotuner passes over a config."""
-    return isinstance(error, require("triton.compiler.errors:CompileTimeAssertionFailure"))
-
-
 def error_source(kernel: Any, error: BaseException) -> str | None:
     """The line of `kernel` that a compiler error points at."""
     line = getattr(getattr(error, "node", None), "lineno", None)
@@ -111,7 +110,7 @@ def _writes_unseen(build: Build) -> bool:
     if "tt.int_to_ptr" not in str(module):
         return False
     try:
-        functions = require(f"{_WRAP}:ttir_to_functions")(module)
+        functions = require(f"{KERNEL_WRAP}:ttir_to_functions")(module)
     except RuntimeError:  # control flow that torch does not follow
         return True
     return _MADE_OF_INTEGER in _store_origins(functions, next(iter(functions)))
@@ -130,7 +129,7 @@ def _store_origins(functions: dict[str, Any], name: str) -> set[int]:
     seen = set(pending)
     while pending:
         value = pending.pop()
-        if isinstance(value, require(f"{_WRAP}:Param")):
+        if isinstance(value, require(f"{KERNEL_WRAP}:Param")):
             origins.add(value.idx)
         for op in producers.get(value, ()):
             if _makes_pointers(functions, op):
@@ -148,3 +147,12 @@ def _ops(functions: dict[str, Any], name: str) -> list[Any]:
 def _makes_pointers(functions: dict[str, Any], op: Any) -> bool:
     inner = _ops(functions, op.fn_call_name) if op.name == "tt.call" else []
     return op.name == "tt.int_to_ptr" or any(_makes_pointers(functions, o) for o in inner)
+
+
+def ir_functions(module: Any) -> dict[str, Any]:
+    """For each function of a module of Triton IR, the ops that produce each of its values."""
+    return require(f"{KERNEL_WRAP}:ttir_to_functions")(module)
+
+
+def is_parameter(value: Any) -> bool:
+    return isinstance(value, require(f"{KERNEL_WRAP}:Param"))

@@ -11,20 +11,20 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from vkpass.compat import patched, require
-from vkpass.compat.core import TRITON_FUNCTIONAL, TRITON_MUTATION, FakeTensor
+from vkpass.compat.core import KERNEL_WRAP, TRITON_FUNCTIONAL, TRITON_MUTATION, FakeTensor
+from vkpass.compat.triton_analysis import writes_known_to_torch
 from vkpass.compat.triton_nodes import (
     gpu_target,
     jit_function,
     omitted_defaults,
     raw_triton_launch,
-    writes_known_to_torch,
 )
 from vkpass.compat.triton_tuning import best_configs_kept, publish, run_tuned
 from vkpass.results import Undecidable
 
-_wrap = require("torch._higher_order_ops.triton_kernel_wrap")
-_Wrapper = require("torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper")
-_hopifier = require("torch._higher_order_ops.triton_kernel_wrap:tracing_triton_hopifier_singleton")
+_wrap = require(KERNEL_WRAP)
+_Wrapper = require(f"{KERNEL_WRAP}:TraceableTritonKernelWrapper")
+_hopifier = require(f"{KERNEL_WRAP}:tracing_triton_hopifier_singleton")
 _FunctionalTensor = require("torch._subclasses.functional_tensor:FunctionalTensor")
 _hidden_from_dynamo = require("torch._compile:_disable_dynamo")
 
@@ -74,7 +74,7 @@ def _on_cpu(tensors: Mapping[str, torch.Tensor]) -> bool:
     return all(t.is_cpu for t in tensors.values()) if tensors else not torch.cuda.is_available()
 
 
-Runner = Callable[[KernelCall, Callable[[], Any]], Any]
+Launcher = Callable[[KernelCall, Callable[[], Any]], Any]
 """Runs a call. Its second argument launches the real kernel."""
 
 
@@ -97,7 +97,7 @@ def launches_wrapped(launch: Callable[[dict[str, Any]], Any]) -> AbstractContext
 
 
 @contextmanager
-def launches_routed(run: Runner) -> Iterator[None]:
+def launches_routed(run: Launcher) -> Iterator[None]:
     jit = require("triton.runtime.jit:JITFunction")
     autotuner = require("triton.runtime.autotuner:Autotuner")
     heuristics = require("triton.runtime.autotuner:Heuristics")
@@ -218,7 +218,7 @@ def as_node_kwargs(
 
 def _run_jit(
     original: Callable[..., Any],
-    run: Runner,
+    run: Launcher,
     kernel: Any,
     /,
     *args: Any,

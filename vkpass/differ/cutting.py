@@ -8,7 +8,9 @@ one region. So such side outputs are paired by type, and become seams too.
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from vkpass.differ.matcher import NO_PAIR, NONE, Matching, Pair, Sets, Side
+from networkx.utils import UnionFind
+
+from vkpass.differ.matcher import NO_PAIR, NONE, Matching, Pair, Side
 
 TypeOf = Callable[[int, int], Hashable | None]
 """The dtype and shape of a node, given its side (0 or 1) and position. None if not known."""
@@ -54,7 +56,7 @@ class _Cone:
     """What a walk back from a seam finds on one side."""
 
     nodes: list[int] = field(default_factory=list)
-    borders: dict[int, int] = field(default_factory=dict)
+    earlier_values: dict[int, int] = field(default_factory=dict)
     """Nodes of earlier regions that it reads, each with its region."""
     rewritten: dict[int, int] = field(default_factory=dict)
     """Surviving nodes that it reads, each with the earlier region that last wrote it."""
@@ -71,7 +73,8 @@ class _Cutter:
         self.regions: list[Region] = []
         self.first_read: list[int] = []
         """For each region, the depth of the surviving node that it was found from."""
-        self.sets = Sets(0)
+        self.sets = UnionFind()
+        self.earliest: dict[int, int] = {}
 
     def run(self) -> list[Region]:
         matching = self.matching
@@ -83,6 +86,15 @@ class _Cutter:
             if any(self._is_free(which, end) for which, end in enumerate(ends)):
                 self._claim([ends], len(matching.before.entries))
         return self._merged()
+
+    def _find(self, number: int) -> int:
+        """The earliest of the regions that have been joined with this one."""
+        return self.earliest.get(self.sets[number], number)
+
+    def _join(self, one: int, other: int) -> None:
+        earliest = min(self._find(one), self._find(other))
+        self.sets.union(one, other)
+        self.earliest[self.sets[one]] = earliest
 
     def _cut_at(self, operand: Pair, writer: Pair, reader: Pair) -> None:
         seam = not self.matching.agree(operand)
@@ -121,15 +133,14 @@ class _Cutter:
         number = len(self.regions)
         self.regions.append(Region())
         self.first_read.append(depth)
-        self.sets.parent.append(number)
         cones = []
         for which in (0, 1):
             starts = [seed[which] for seed in seeds if self._is_changed(which, seed[which])]
             for start in starts:
                 if self.owners[which][start] != NONE:
-                    self.sets.join(number, self.owners[which][start])
+                    self._join(number, self.owners[which][start])
             cones.append(self._walk(which, starts, number))
-        for earlier in {self.sets.find(r) for cone in cones for r in cone.borders.values()}:
+        for earlier in {self._find(r) for cone in cones for r in cone.earlier_values.values()}:
             self._settle(number, earlier, cones)
         return number
 
@@ -148,7 +159,7 @@ class _Cutter:
                 writer = writers[slot] if writers else NONE
                 if self._is_changed(which, operand):
                     if owners[operand] not in (NONE, number):
-                        cone.borders[operand] = owners[operand]
+                        cone.earlier_values[operand] = owners[operand]
                     continue
                 cone.depth = max(cone.depth, side.depths[operand])
                 if writer != NONE and not self._is_changed(which, writer):
@@ -159,16 +170,16 @@ class _Cutter:
 
     def _settle(self, number: int, earlier: int, cones: list[_Cone]) -> None:
         """Decide what to do about the values that a new region takes from an earlier one."""
-        find = self.sets.find
+        find = self._find
         apart = max(cone.depth for cone in cones) >= self.first_read[earlier]
         if find(number) == find(earlier) or not apart:
             self.regions[number].tangled |= apart
-            self.sets.join(number, earlier)
+            self._join(number, earlier)
             return
         olds, news = (
             [
                 position
-                for position, owner in (*cone.borders.items(), *cone.rewritten.items())
+                for position, owner in (*cone.earlier_values.items(), *cone.rewritten.items())
                 if find(owner) == earlier and position not in self.seams[which]
             ]
             for which, cone in enumerate(cones)
@@ -181,7 +192,7 @@ class _Cutter:
         for which, rest in enumerate((olds, news)):
             if not self._repeat(which, rest, number):
                 self.regions[number].tangled = True
-                self.sets.join(number, earlier)
+                self._join(number, earlier)
 
     def _pair(self, old: int, new: int, number: int, earlier: int) -> bool:
         """Make a seam of two side outputs, or of casts and views of them, if their types agree."""
@@ -229,7 +240,7 @@ class _Cutter:
     def _merged(self) -> list[Region]:
         merged: dict[int, Region] = {}
         for number, part in enumerate(self.regions):
-            region = merged.setdefault(self.sets.find(number), part)
+            region = merged.setdefault(self._find(number), part)
             if region is not part:
                 region.outputs += part.outputs
                 region.readers += part.readers
@@ -239,7 +250,7 @@ class _Cutter:
         for which, owners in enumerate(self.owners):
             for position, owner in enumerate(owners):
                 if owner != NONE:
-                    merged[self.sets.find(owner)].nodes[which].append(position)
+                    merged[self._find(owner)].nodes[which].append(position)
         for region in merged.values():
             region.nodes = sorted(set(region.nodes[0])), sorted(set(region.nodes[1]))
             region.outputs = list(dict.fromkeys(region.outputs))

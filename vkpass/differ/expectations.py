@@ -14,7 +14,6 @@ from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from vkpass.compat.custom_ops import overload_of
 from vkpass.compat.triton_nodes import is_launch, jit_function, raw_triton_launch, read_launch
 from vkpass.differ.labels import (
-    FUNCTIONAL_WRAPPERS,
     PUBLIC_HOMES,
     aten_packet,
     op_label,
@@ -22,7 +21,7 @@ from vkpass.differ.labels import (
 )
 from vkpass.ops.observing import attribute
 from vkpass.ops.ordering import is_kernel
-from vkpass.ops.wrappers import wrapped_op
+from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS, wrapped_op
 from vkpass.results import Expectation, UsageError
 
 Selector = Callable[[Node], bool]

@@ -8,10 +8,6 @@ import torch
 from torch.fx import Node
 
 from vkpass.compat.core import (
-    AUTO_FUNCTIONALIZED,
-    AUTO_FUNCTIONALIZED_V2,
-    TRITON_FUNCTIONAL,
-    WITH_EFFECTS,
     HigherOrderOperator,
     OpOverload,
     OpOverloadPacket,
@@ -19,8 +15,6 @@ from vkpass.compat.core import (
 from vkpass.compat.triton_nodes import is_launch, read_launch
 from vkpass.ops.observing import attribute
 from vkpass.ops.wrappers import wrapped_op
-
-FUNCTIONAL_WRAPPERS = (AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2, TRITON_FUNCTIONAL, WITH_EFFECTS)
 
 PUBLIC_HOMES = {
     "operator": operator,

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import repeat
 
+from networkx.utils import UnionFind
+
 from vkpass.differ.outlines import Listing
 
 Pair = tuple[int, int]
@@ -42,11 +44,12 @@ class Side:
     @cached_property
     def buffers(self) -> list[int]:
         """For each node, the first of the nodes that may share its memory."""
-        sets = Sets(len(self.entries))
+        sets = UnionFind()
         for position, entry in enumerate(self.entries):
-            for operand in entry.aliases:
-                sets.join(position, operand)
-        return [sets.find(position) for position in range(len(self.entries))]
+            if entry.aliases:
+                sets.union(position, *entry.aliases)
+        first: dict[int, int] = {}
+        return [first.setdefault(sets[position], position) for position in range(len(self.entries))]
 
     @cached_property
     def touches(self) -> dict[int, list[int]]:
@@ -107,24 +110,6 @@ class Side:
             uses = sorted((futures[user], slot) for user, slot in self.uses[position])
             futures[position] = hash((self.keys[position], *uses))
         return futures
-
-
-class Sets:
-    """Disjoint sets of small integers, each named by its lowest member."""
-
-    def __init__(self, size: int) -> None:
-        self.parent = list(range(size))
-
-    def find(self, member: int) -> int:
-        parent = self.parent
-        while parent[member] != member:
-            parent[member] = parent[parent[member]]
-            member = parent[member]
-        return member
-
-    def join(self, one: int, other: int) -> None:
-        one, other = self.find(one), self.find(other)
-        self.parent[max(one, other)] = min(one, other)
 
 
 class Matching:

@@ -21,12 +21,11 @@ from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.triton_compiler import (
     backend_for,
     front_end_accepts,
-    is_rejected_config,
     kernel_line,
     specialisation,
 )
 from vkpass.compat.triton_launches import KernelCall
-from vkpass.compat.triton_nodes import default_target
+from vkpass.compat.triton_nodes import default_target, is_rejected_config
 from vkpass.kernels.builder import Builder, FailedAssertion, Handle, Memory, rounded, tl
 from vkpass.kernels.reductions import BlockCondition, Semantic
 from vkpass.results import OutOfBounds, Undecidable, brief

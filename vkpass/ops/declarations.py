@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vkpass.compat.core import OpOverloadPacket
+from vkpass.compat.custom_ops import qualified_name
 from vkpass.results import Finding, Kind, UsageError
 
 InputName = str | int
@@ -88,9 +88,7 @@ def names_op(declared: Any, op: Any) -> bool:
 
 
 def _spelling(declared: Any) -> str:
-    if not isinstance(declared, OpOverloadPacket):
-        declared = getattr(declared, "_qualname", declared)  # the result of `custom_op`
-    return str(declared).removeprefix("torch.ops.").replace("::", ".")
+    return str(qualified_name(declared) or declared).removeprefix("torch.ops.").replace("::", ".")
 
 
 def _several(value: Any) -> tuple[Any, ...]:

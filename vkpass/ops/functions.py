@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import OpOverloadPacket
-from vkpass.compat.operators import native_functions
-from vkpass.compat.pipeline import is_registered
+from vkpass.compat.operators import is_registered, native_functions
 
 OPERATORS = frozenset(getattr(operator, name) for name in operator.__all__ if name != "call")
 

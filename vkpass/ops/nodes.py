@@ -22,8 +22,9 @@ from vkpass.compat.core import (
 )
 from vkpass.compat.dispatch import is_composite
 from vkpass.compat.inductor import generalized_scatters
-from vkpass.compat.pipeline import is_registered
-from vkpass.compat.triton_nodes import is_launch, read_launch, writes_through_pointers, written_by
+from vkpass.compat.operators import is_registered
+from vkpass.compat.triton_analysis import writes_through_pointers, written_by
+from vkpass.compat.triton_nodes import is_launch, read_launch
 from vkpass.ops import effects, wrappers
 from vkpass.ops.functions import ARITHMETIC, generated_from, overloads
 from vkpass.ops.observing import Observation, attribute, observe, traced_value

@@ -218,17 +218,19 @@ def _origins(tensors: list[Tensor], links: dict[int, Tensor]) -> set[int]:
 
 
 @cache
-def _fake_mode() -> tuple[PrivateShapes, Any]:
-    shapes = PrivateShapes(None)
-    return shapes, fake_mode_for(shapes)
+def _fake_mode() -> Any:
+    return fake_mode_for(PrivateShapes(None))
 
 
 def _run(function: Callable[..., Any], node: Node, operands: list[Any]) -> Observation | None:
-    shapes, mode = _fake_mode()
     recorder = _Recorder()
     # In inference mode a composite op would reach its Python decomposition, which may copy more.
-    with suppress(Exception), torch.inference_mode(False), faking(mode, False), no_autocast():
-        shapes.take_fresh_symbols()
+    with (
+        suppress(Exception),
+        torch.inference_mode(False),
+        faking(_fake_mode(), symbolic=False),
+        no_autocast(),
+    ):
         fakes = [map_aggregate(operand, _stand_in) for operand in operands]
         owners = {storage_id(t): i for i, fake in enumerate(fakes) for t in _tensors(fake)}
         by_node = dict(zip(node.all_input_nodes, fakes, strict=True))

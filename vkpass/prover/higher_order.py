@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from vkpass.compat import core, triton_nodes
+from vkpass.compat import core, triton_analysis, triton_nodes
 from vkpass.ops import effects, wrappers
 from vkpass.prover.machine import Call, Machine, Stream
 from vkpass.prover.values import Refusal, Tensor, as_lists, members, signature, substitute
@@ -116,9 +116,9 @@ def _describe_launch(machine: Machine, kwargs: dict[str, Any]) -> Call:
     session, launch = machine.session, triton_nodes.read_launch(kwargs)
     with session.inference.faking():
         faked = substitute(kwargs, Tensor, session.inference.fake)
-    if triton_nodes.writes_through_pointers(faked):
+    if triton_analysis.writes_through_pointers(faked):
         raise Refusal(f"kernel {launch.name} makes pointers, so it can reach any memory")
-    written = triton_nodes.written_by(faked)
+    written = triton_analysis.written_by(faked)
     names = [name for name, value in launch.arguments.items() for _ in members(value, Tensor)]
     seen = substitute(launch.arguments, Tensor, lambda t: [session.number(t.layout.physical())])
     session.rely_on(HONEST_KERNELS, launch.name)

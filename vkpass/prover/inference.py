@@ -64,7 +64,7 @@ class Inference:
     @contextmanager
     def faking(self) -> Iterator[None]:
         try:
-            with faking(self._mode, symbolic=not self.sizes.are_static):
+            with faking(self._mode, symbolic=not self.sizes.are_static, add_guards=True):
                 yield
         except Refusal:
             raise
