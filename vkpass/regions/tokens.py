@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import pytree
 from vkpass.compat.triton_nodes import is_launch
-from vkpass.numeric.inputs.drawing import resized
+from vkpass.numeric.inputs.resizing import resized
 from vkpass.ops.effects import bind, is_custom, is_operator
 from vkpass.ops.wrappers import callee
 from vkpass.values.example import Example

@@ -13,7 +13,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from vkpass.numeric.inputs.drawing import Edit, InputGenerator, activations
+from vkpass.numeric.inputs.drawing import Change, InputGenerator, activations
 from vkpass.numeric.inputs.recipes import REDRAWN
 from vkpass.numeric.inputs.root_finding import crossing
 from vkpass.numeric.inputs.search_lines import BASES, Line, lines_through, powers_of_two
@@ -38,7 +38,7 @@ class Point:
     """Inputs at or beside a boundary."""
 
     name: str
-    edits: dict[int, Edit]
+    edits: dict[int, Change]
     on_the_limit: bool = False
     native: bool = False
     large: bool = False
@@ -68,7 +68,7 @@ class _Walk:
         base: dict[int, Tensor],
         position: int,
         line: Line,
-        run: Callable[[dict[int, Edit]], Outcome | None],
+        run: Callable[[dict[int, Change]], Outcome | None],
     ) -> None:
         self.goal, self.position, self.line = goal, position, line
         self._base, self._run = base, run
@@ -76,7 +76,7 @@ class _Walk:
         self.rounding = 0.0
         self._element = self._length = 0
 
-    def edits(self, number: float) -> dict[int, Edit]:
+    def edits(self, number: float) -> dict[int, Change]:
         tensors = {**self._base, self.position: self.line.at(number)}
         return {position: _replacing(tensor) for position, tensor in tensors.items()}
 
@@ -260,11 +260,11 @@ class BoundarySearch:
                 points.append(replace(point, on_the_limit=hit and number == numbers[0]))
         return points, bool(points) and hit and self._reached
 
-    def _run_if_allowed(self, side: int, edits: dict[int, Edit]) -> Outcome | None:
+    def _run_if_allowed(self, side: int, edits: dict[int, Change]) -> Outcome | None:
         self._runs_left -= 1
         return self._run(side, edits) if self._runs_left >= 0 else None
 
-    def _run(self, side: int, edits: dict[int, Edit]) -> Outcome | None:
+    def _run(self, side: int, edits: dict[int, Change]) -> Outcome | None:
         drawer = self._drawer()
         values = drawer.edited(drawer.by_recipe(REDRAWN), edits)
         outcome = self._subjects[side].run(values, Conditions(audit=True))
@@ -274,7 +274,7 @@ class BoundarySearch:
         given = self._example.values[position]
         return position in self._roles.distinct and len(tried.unique()) < len(given.unique())
 
-    def _agree(self, edits: dict[int, Edit]) -> bool:
+    def _agree(self, edits: dict[int, Change]) -> bool:
         """True if both sides return the same bits."""
         old, new = (self._run(side, edits) for side in (0, 1))
         if old is None or new is None or old.outputs.keys() != new.outputs.keys():
@@ -282,7 +282,7 @@ class BoundarySearch:
         pairs = ((value, new.outputs[label]) for label, value in old.outputs.items())
         return all(is_strided(b) and same_bits(a, b) for a, b in pairs if is_strided(a))
 
-    def _rounding_decides(self, edits: dict[int, Edit]) -> bool:
+    def _rounding_decides(self, edits: dict[int, Change]) -> bool:
         """True if an operand that the sides compute differently just misses its limit."""
         old, new = (self._run(side, edits) for side in (0, 1))
         if old is None or new is None:
@@ -299,7 +299,7 @@ class BoundarySearch:
         return False
 
 
-def _replacing(tensor: Tensor) -> Edit:
+def _replacing(tensor: Tensor) -> Change:
     """The target of an edit leaves out the repeats of an expanded tensor."""
     return lambda target, _: tensor[tuple(slice(size) for size in target.shape)]
 

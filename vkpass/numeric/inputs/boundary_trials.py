@@ -10,20 +10,15 @@ import torch
 from torch import Tensor
 
 from vkpass.numeric.inputs.boundaries import BoundarySearch
-from vkpass.numeric.inputs.drawing import Edit, InputGenerator, activations, is_float
-from vkpass.numeric.inputs.recipes import (
-    INDEX_ENDS,
-    LANDMARKS,
-    OTHER_SCALES,
-    RANDOM_SIGNS,
-    REPEATED_WRITE,
-)
+from vkpass.numeric.inputs.drawing import Change, InputGenerator, activations, is_float
+from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.indices import IntegerRoles, is_integer
 from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.running.thresholds import Landmarks
 from vkpass.values.example import Example
 from vkpass.values.tensors import is_strided
 
+_OTHER_SCALES = {TrialKind.SMALL: 1e-3, TrialKind.LARGE: 40.0}
 _MOST_MARKS = 8
 _MOST_ALONE = 6
 _LARGE = 16
@@ -32,6 +27,7 @@ _SMALL, _SIGN_TRIALS = 8, 4
 
 @dataclass(frozen=True)
 class Aim:
+    kind: TrialKind
     name: str
     change: Callable[[InputGenerator, list[Any]], list[Any]]
     """Changes freshly drawn values."""
@@ -57,37 +53,46 @@ def aims(
     # A custom op may expect the given range, and a domain is drawn from anyway.
     indices = (free & roles.indices) - roles.bounded - example.domains.keys()
     indices = {position for position in indices if example.values[position].element_size() > 1}
-    if RANDOM_SIGNS in wanted:
+    if TrialKind.RANDOM_SIGNS in wanted:
         yield from _with_other_signs(example, free - roles.indices - roles.bounded)
     # The recipes go into the activations, which leaves out a vector beside a matrix.
     rest = free - example.weights - landmarks.factors - set(activations(example))
     rest = {i for i in rest if is_float(example.values[i]) and example.values[i].itemsize > 1}
-    for recipe, factor in OTHER_SCALES.items():
+    for recipe, factor in _OTHER_SCALES.items():
         if recipe in wanted and rest:
-            edits: dict[int, Edit] = dict.fromkeys(rest, partial(_scaled, factor=factor))
-            yield Aim(f"{recipe} in the other inputs", _editing(edits), large=factor > 1)
-    if LANDMARKS in wanted:
+            edits: dict[int, Change] = dict.fromkeys(rest, partial(_scaled, factor=factor))
+            yield Aim(recipe, f"{recipe} in the other inputs", _editing(edits), large=factor > 1)
+    if TrialKind.THRESHOLDS in wanted:
         yield from _at_landmarks(example, roles, landmarks, free)
-    if LANDMARKS in wanted and subjects:
+    if TrialKind.THRESHOLDS in wanted and subjects:
         for point in BoundarySearch(example, subjects, drawer, roles, landmarks, free).points():
             yield Aim(
-                point.name, _editing(point.edits), point.on_the_limit, point.large, point.native
+                TrialKind.THRESHOLDS,
+                point.name,
+                _editing(point.edits),
+                point.on_the_limit,
+                point.large,
+                point.native,
             )
-    if INDEX_ENDS in wanted:
-        ends: dict[int, Edit] = {}
+    if TrialKind.INDEX_ENDS in wanted:
+        ends: dict[int, Change] = {}
         for position in indices & landmarks.extents.keys():
             extent, *others = sorted(landmarks.extents[position])
             signed = not others and position not in landmarks.unsigned
             ends[position] = partial(_at_the_ends, extent=max(extent, 1), signed=signed)
         if ends:
-            yield Aim(INDEX_ENDS, _editing(ends))
-    if REPEATED_WRITE in wanted:
+            yield Aim(TrialKind.INDEX_ENDS, TrialKind.INDEX_ENDS.value, _editing(ends))
+    if TrialKind.REPEATED_WRITE in wanted:
         written = [example.values[position] for position in indices & roles.distinct]
         lengths = {len(index) for index in written if index.dim() == 1 and len(index) > 1}
         shapes = {position: example.values[position].shape for position in free}
         rows = [position for position, shape in shapes.items() if shape and shape[0] in lengths]
         if rows:
-            yield Aim(REPEATED_WRITE, _editing(dict.fromkeys(rows, _first_row_twice)))
+            yield Aim(
+                TrialKind.REPEATED_WRITE,
+                TrialKind.REPEATED_WRITE.value,
+                _editing(dict.fromkeys(rows, _first_row_twice)),
+            )
 
 
 def _may_change(example: Example, roles: IntegerRoles, position: int, value: Any) -> bool:
@@ -100,7 +105,7 @@ def _may_change(example: Example, roles: IntegerRoles, position: int, value: Any
     return position not in roles.fixed and (value.is_cpu or not addresses)
 
 
-def _editing(edits: Mapping[int, Edit]) -> Callable[[InputGenerator, list[Any]], list[Any]]:
+def _editing(edits: Mapping[int, Change]) -> Callable[[InputGenerator, list[Any]], list[Any]]:
     return lambda drawer, values: drawer.edited(values, edits)
 
 
@@ -110,9 +115,13 @@ def _with_other_signs(example: Example, free: set[int]) -> Iterator[Aim]:
     small = [i for i in small if not example.values[i].is_complex()]
     small = [i for i in small if example.domains.get(i, (-1, 1))[0] < 0]
     for group in filter(None, (small[turn::_SIGN_TRIALS] for turn in range(_SIGN_TRIALS))):
-        edits: dict[int, Edit] = {i: partial(_opposite, given=example.values[i]) for i in group}
+        edits: dict[int, Change] = {i: partial(_opposite, given=example.values[i]) for i in group}
         others = " and others" if group[1:] else ""
-        yield Aim(f"the other sign in {example.names[group[0]]}{others}", _editing(edits))
+        yield Aim(
+            TrialKind.RANDOM_SIGNS,
+            f"the other sign in {example.names[group[0]]}{others}",
+            _editing(edits),
+        )
 
 
 def _opposite(values: Tensor, generator: torch.Generator, *, given: Tensor) -> Tensor:
@@ -133,7 +142,7 @@ def _scaled(values: Tensor, generator: torch.Generator, *, factor: float) -> Ten
 def _at_landmarks(
     example: Example, roles: IntegerRoles, landmarks: Landmarks, free: set[int]
 ) -> Iterator[Aim]:
-    together: dict[int, Edit] = {}
+    together: dict[int, Change] = {}
     alone, floats = [], []
     for position in sorted(free & landmarks.values.keys()):
         value = example.values[position]
@@ -151,11 +160,17 @@ def _at_landmarks(
             floats += marks if is_float(value) else []
     if together:
         large = any(abs(mark) > _LARGE for mark in floats)
-        yield Aim(LANDMARKS, _editing(together), planted=bool(floats), large=large)
+        yield Aim(
+            TrialKind.THRESHOLDS,
+            TrialKind.THRESHOLDS.value,
+            _editing(together),
+            planted=bool(floats),
+            large=large,
+        )
     for position, mark, edit in islice(alone, _MOST_ALONE):
         planted = is_float(example.values[position])
         name, large = f"{mark} in {example.names[position]}", planted and abs(mark) > _LARGE
-        yield Aim(name, _editing({position: edit}), planted, large)
+        yield Aim(TrialKind.THRESHOLDS, name, _editing({position: edit}), planted, large)
 
 
 def _fits(mark: float, tensor: Tensor) -> bool:

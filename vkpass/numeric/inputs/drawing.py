@@ -1,4 +1,4 @@
-"""Drawing new values into the layouts of an example."""
+"""Draw new values for the inputs of an example, keeping their layouts and aliasing."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,25 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.compat.core import storage_id
 from vkpass.numeric.inputs.recipes import Recipe, with_specials
+from vkpass.numeric.inputs.resizing import resized as resized
+from vkpass.numeric.inputs.resizing import without_repeats
 from vkpass.numeric.running.indices import IntegerRoles, is_integer
 from vkpass.numeric.running.subjects import fresh_copies
 from vkpass.numeric.running.widening import widened_storage
 from vkpass.ops.declarations import Domain
 from vkpass.values.example import Example
-from vkpass.values.sizes import Assignment, SymbolicLayout, evaluate
-from vkpass.values.tensors import by_storage, copy_autograd_flags, extent, is_packed, is_strided
+from vkpass.values.tensors import is_packed, is_strided
 
 _SAMPLE = 4096
-_LARGEST_TYPICAL = 1e4  # beyond it the values are a mask, not a scale
+_LARGEST_TYPICAL = 1e4  # larger values are taken for an additive mask
 _LARGEST_INTEGER = 2.0**40
-_MOST_ELEMENTS = 1 << 22
 
-Edit = Callable[[Tensor, torch.Generator], Tensor]
+Change = Callable[[Tensor, torch.Generator], Tensor]
+"""Gets the present values of one input, and returns its new values."""
+Edit = Change
 
 
 def is_float(value: Any) -> bool:
+    """True for a real or complex tensor that has elements and supports arithmetic."""
     return (
         is_strided(value)
         and value.numel() > 0
@@ -37,7 +39,7 @@ def is_float(value: Any) -> bool:
 
 
 def activations(example: Example) -> list[int]:
-    """The inputs that get extreme values. Tiny weights and scales would only flush all to zero."""
+    """The inputs that get extreme values. In a weight or a scale, those would hide all else."""
     floats = [i for i, v in enumerate(example.values) if is_float(v) and v.element_size() > 1]
     floats = [i for i in floats if i not in example.pinned]
     given = [i for i in floats if i not in example.weights]
@@ -51,12 +53,12 @@ def activations(example: Example) -> list[int]:
 @dataclass(frozen=True)
 class _Scale:
     typical: float | None
-    """The median size of the values, if any has a size that says something."""
+    """The median magnitude, leaving out zeros and mask values. None if that leaves nothing."""
     positive: bool
 
     @classmethod
     def of(cls, tensor: Tensor) -> "_Scale":
-        flat = _without_repeats(tensor).flatten()
+        flat = without_repeats(tensor).flatten()
         sample = flat[:: 1 + flat.numel() // _SAMPLE]
         sample = sample.abs() if sample.is_complex() else sample.double()
         sizes = sample.abs()
@@ -67,16 +69,16 @@ class _Scale:
 
 
 class InputGenerator:
-    """One seeded draw. Each method returns new values for every input."""
+    """A seeded source of input values. Each method returns a list with every input."""
 
     def __init__(self, example: Example, seed: int) -> None:
         self._example, self._seed = example, seed
-        self._focus = cache(lambda: activations(example))
+        self._activations = cache(lambda: activations(example))
         self._scale = cache(lambda position: _Scale.of(example.values[position]))
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def reseeded(self, seed: int) -> "InputGenerator":
-        """Another draw, which need not measure the example again."""
+        """A generator with another seed, which reuses what this one measured of the example."""
         other = copy(self)
         other._seed, other._generators = seed, {}
         return other
@@ -96,7 +98,7 @@ class InputGenerator:
             for position, value in enumerate(values):
                 drawable = is_strided(value) and value.numel() and not is_packed(value.dtype)
                 if drawable and position not in self._example.pinned:
-                    target = _without_repeats(value)
+                    target = without_repeats(value)
                     drawn = draw(position, target)
                     if drawn is not None:
                         domain = self._example.domains.get(position)
@@ -112,30 +114,17 @@ class InputGenerator:
         factors: Collection[int] = (),
         values: list[Any] | None = None,
     ) -> list[Any]:
-        """The `special` floats get NaN, and infinity too unless they are `factors`.
+        """Draw by `recipe`, into `values` or else into copies of the example's.
 
-        Without `roles`, integers are kept.
+        The inputs at the `special` positions get NaN, and also infinity unless they are
+        `factors`. Without `roles`, integers keep their values.
         """
-        example, focus = self._example, self._focus()
 
         def draw(position: int, target: Tensor) -> Tensor | None:
             generator = self._generator(target)
             if is_integer(target):
-                if position in example.domains:
-                    return torch.full_like(target, math.nan, dtype=torch.float64)
-                if recipe.integers == "kept" or roles is None or position in roles.fixed:
-                    return None
-                if position in roles.indices:
-                    repeats = recipe.integers == "repeated" and position not in roles.distinct
-                    return self._shuffled(target, repeats)
-                if position in roles.bounded:
-                    return self._in_same_range(target)
-                drawn = self._integers(target, large=recipe.integers == "large")
-                if recipe.integers == "repeated" and target.dtype == torch.bool and target.dim():
-                    rows = drawn.view(-1, drawn.shape[-1])
-                    rows[-1], rows[0] = True, False
-                return drawn
-            if recipe.activations and position in focus:
+                return self._integers_by_recipe(recipe, roles, position, target)
+            if recipe.activations and position in self._activations():
                 drawn = recipe.activations(self._noise(target), generator)
             else:
                 drawn = self._like(self._scale(position), target, recipe.any_sign)
@@ -154,13 +143,15 @@ class InputGenerator:
                 return drawn
             return with_specials(drawn, generator, infinities=position not in factors)
 
-        return self._fill(fresh_copies(example.values) if values is None else values, draw)
+        return self._fill(fresh_copies(self._example.values) if values is None else values, draw)
 
-    def edited(self, values: list[Any], edits: Mapping[int, Edit]) -> list[Any]:
+    def edited(self, values: list[Any], changes: Mapping[int, Change]) -> list[Any]:
         """Change some of `values` in place."""
 
         def draw(position: int, target: Tensor) -> Tensor | None:
-            return edits[position](target, self._generator(target)) if position in edits else None
+            return (
+                changes[position](target, self._generator(target)) if position in changes else None
+            )
 
         return self._fill(values, draw)
 
@@ -176,16 +167,34 @@ class InputGenerator:
         generator = self._generator(target)
         return torch.rand(target.shape, generator=generator, device=target.device).double()
 
+    def _integers_by_recipe(
+        self, recipe: Recipe, roles: IntegerRoles | None, position: int, target: Tensor
+    ) -> Tensor | None:
+        if position in self._example.domains:  # `_within` replaces each NaN by a valid value
+            return torch.full_like(target, math.nan, dtype=torch.float64)
+        if recipe.integers == "kept" or roles is None or position in roles.fixed:
+            return None
+        if position in roles.indices:
+            repeats = recipe.integers == "repeated" and position not in roles.distinct
+            return self._shuffled(target, repeats)
+        if position in roles.bounded:
+            return self._in_same_range(target)
+        drawn = self._integers(target, large=recipe.integers == "large")
+        if recipe.integers == "repeated" and target.dtype == torch.bool and target.dim():
+            rows = drawn.view(-1, drawn.shape[-1])
+            rows[-1], rows[0] = True, False
+        return drawn
+
     def _integers(self, target: Tensor, *, large: bool) -> Tensor:
         if target.dtype == torch.bool:
             return self._noise(target) > 0
         limits, noise = torch.iinfo(target.dtype), self._noise(target).double()
-        if large:  # of every magnitude
+        if large:  # spread over all magnitudes
             drawn = noise.sign() * min(limits.max, _LARGEST_INTEGER) ** self._uniform(target).sqrt()
         else:
             drawn = noise * min(max(float(target.double().abs().max()), 9.0), 2.0**31) / 2
         drawn = drawn.round()
-        # A zero divisor would void the whole trial, so zeros appear only where there were some.
+        # Dividing by zero would waste the trial, so only an input that had zeros gets some.
         if bool((target != 0).all()):
             drawn[drawn == 0] = 1
         return (drawn if limits.min < 0 else drawn.abs()).clamp(limits.min, limits.max)
@@ -193,13 +202,13 @@ class InputGenerator:
     def _in_same_range(self, target: Tensor) -> Tensor:
         given = target.double()
         low, high = float(given.min()), float(given.max())
-        # All zeros or all ones would hide anything.
+        # An input of all zeros or all ones would hide most faults, so its range is widened.
         span = 4 if low == high and low in (0, 1) else high - low + 1
         drawn = (low + self._uniform(target) * span).floor()
         if target.dim() != 1 or bool((given.diff() < 0).any()) or low == high:
             return drawn
         drawn = drawn.sort().values
-        drawn[0], drawn[-1] = low, high  # as offsets need
+        drawn[0], drawn[-1] = low, high  # a sorted vector may hold offsets, which need their ends
         return drawn
 
     def _shuffled(self, target: Tensor, repeats: bool) -> Tensor | None:
@@ -211,6 +220,7 @@ class InputGenerator:
         return target.flatten()[order].view(target.shape)
 
     def _within(self, drawn: Tensor, domain: Domain, target: Tensor) -> Tensor:
+        """Replace each value that lies outside `domain` by a uniform draw from it."""
         lowest, highest = domain
         low = lowest if math.isfinite(lowest) else min(highest, 0.0) - 4
         high = highest if math.isfinite(highest) else max(lowest, 0.0) + 4
@@ -243,7 +253,7 @@ class InputGenerator:
     def perturbed(
         self, values: Sequence[Any], amount: float | None, *, wide: bool, sign: int
     ) -> list[Any]:
-        """Each float moved by a relative `amount`, or else by about a rounding of its own dtype."""
+        """Move each float by a relative `amount`, or by about its dtype's epsilon if None."""
 
         def draw(position: int, target: Tensor) -> Tensor | None:
             own = values[position]
@@ -255,62 +265,3 @@ class InputGenerator:
 
         copies = fresh_copies(values, widened_storage) if wide else fresh_copies(values)
         return self._fill(copies, draw)
-
-
-def resized(example: Example, assignment: Assignment) -> list[Any] | None:
-    """The example at other dynamic sizes, its values repeated. None if that is no valid layout."""
-    assert example.sizes is not None
-    described = list(zip(example.values, example.sizes.inputs, strict=True))
-    layouts = {
-        id(value): symbolic.at(assignment)
-        if isinstance(symbolic, SymbolicLayout)
-        else (list(value.shape), list(value.stride()), value.storage_offset())
-        for value, symbolic in described
-        if is_strided(value)
-    }
-    groups = by_storage(example.values)
-    needed = {
-        key: max(extent(*layouts[id(tensor)]) * tensor.element_size() for tensor in group)
-        for key, group in groups.items()
-    }
-    had = sum(group[0].untyped_storage().nbytes() for group in groups.values())
-    if sum(needed.values()) > max(4 * had, _MOST_ELEMENTS):
-        return None
-    storages = {
-        key: torch.zeros(needed[key], dtype=torch.uint8, device=group[0].device).untyped_storage()
-        for key, group in groups.items()
-    }
-    values = []
-    for value, symbolic in described:
-        if not is_strided(value):
-            values.append(value if symbolic is None else evaluate(symbolic, assignment))
-            continue
-        sizes, strides, offset = layouts[id(value)]
-        made = value.new_empty(0).detach().set_(storages[storage_id(value)], offset, sizes, strides)
-        if _may_overlap(made) and not _may_overlap(value):
-            return None
-        if made.numel() and value.numel():
-            source = value.detach()
-            for dim, size in enumerate(_without_repeats(made).shape):
-                picks = torch.arange(size, device=value.device) % value.shape[dim]
-                source = source[(slice(None),) * dim + (picks,)]
-            _without_repeats(made).copy_(source)
-        values.append(copy_autograd_flags(made, value))
-    return values
-
-
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """An expanded tensor takes writes only through one of its repeats."""
-    if all(tensor.stride()):
-        return tensor.detach()
-    return tensor.detach()[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
-
-
-def _may_overlap(tensor: Tensor) -> bool:
-    reach = 1
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and step:
-            if step < reach:
-                return True
-            reach += step * (size - 1)
-    return False

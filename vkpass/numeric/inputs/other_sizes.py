@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from vkpass.numeric.inputs.drawing import resized
+from vkpass.numeric.inputs.resizing import resized
 from vkpass.numeric.inputs.root_finding import crossing
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.decisions import Decision, changed, moved

@@ -1,4 +1,4 @@
-"""The hard inputs: one row for each way of drawing values."""
+"""The kinds of trial, and the recipes by which some of them draw their values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,24 +7,62 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Shape = Callable[[Tensor, torch.Generator], Tensor]
-"""Turns standard normal noise into values. It may write to the noise."""
+from vkpass.results.verdict import Word
+
+
+class TrialKind(Word):
+    """The kinds of input that two programs are run on. A report shows the values."""
+
+    GIVEN = "given inputs"
+    REDRAWN = "redrawn values"
+    RANDOM_SIGNS = "random signs"
+    SMALL = "scale 0.001"
+    NEGATIVE = "values near -3.5"
+    ZEROS = "zero rows and blocks"
+    TIES = "short fractions"
+    LARGE = "scale 40"
+    OUTLIERS = "outlier channels"
+    HUGE = "scale 10000"
+    TINY = "scale 1e-8"
+    LARGE_INTEGERS = "large integers"
+    THRESHOLDS = "values that the program tests for"
+    INDEX_ENDS = "first, last and negative indices"
+    REPEATED_WRITE = "an index written twice"
+    SPECIALS = "NaN and infinity"
+    SIZES = "other sizes"
+    FAR_SIZES = "much larger sizes"
+
+
+ALL_TRIALS = tuple(TrialKind)
+
+FEW_TRIALS = (TrialKind.GIVEN, TrialKind.REDRAWN, TrialKind.SIZES)
+"""These run even after a proof, to expose an op that breaks its schema or keeps hidden state."""
+
+TARGETED_TRIALS = (TrialKind.THRESHOLDS, TrialKind.INDEX_ENDS, TrialKind.REPEATED_WRITE)
+"""These are built from how the program used the given inputs. Most programs need none."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    name: str
-    activations: Shape | None = None
-    """For the activations. Other floats are redrawn at their own scale, and keep their sign."""
+    kind: TrialKind
+    activations: Callable[[Tensor, torch.Generator], Tensor] | None = None
+    """Turns standard normal noise into the activations, and may write to the noise.
+
+    Other floats are redrawn at their own scale, and positive ones stay positive.
+    """
     any_sign: bool = False
     integers: Literal["kept", "redrawn", "repeated", "large"] = "kept"
-    """Unless kept, data is redrawn and indices are shuffled, or else drawn with repeats."""
+    """Unless "kept", data is redrawn and indices are shuffled. "repeated" also repeats some."""
     exact_scales: bool = False
     """Make the other floats powers of two, so that ties survive a scaling."""
     large: bool = False
     """Far from the usual scale, where overflow or saturation makes sound rewrites differ."""
     extreme: bool = False
-    """So far that only a difference in float64 counts."""
+    """So far from the usual scale that only a difference in float64 counts."""
+
+    @property
+    def name(self) -> TrialKind:
+        return self.kind
 
 
 def _chosen(noise: Tensor, share: float, generator: torch.Generator) -> Tensor:
@@ -72,44 +110,27 @@ def with_specials(values: Tensor, generator: torch.Generator, *, infinities: boo
     for number, special in enumerate(specials):
         rows[number % height, columns[number % width]] = special
     if height > 4 and infinities:
-        rows[3] = -torch.inf  # as a mask that hides everything
+        rows[3] = -torch.inf  # like a mask that hides a whole row
     return values
 
 
-GIVEN = "given inputs"
-SPECIALS = "NaN and infinity"
-LARGE_INTEGERS = "large integers"
-LANDMARKS = "values that the program tests for"
-INDEX_ENDS = "first, last and negative indices"
-REPEATED_WRITE = "an index written twice"
-SIZES = "other sizes"
-FAR_SIZES = "much larger sizes"
-RANDOM_SIGNS = "random signs"
-
-REDRAWN = Recipe("redrawn values")
-OTHER_MASKS = Recipe("other masks", integers="redrawn")
+REDRAWN = Recipe(TrialKind.REDRAWN)
 
 RECIPES = (
     REDRAWN,
-    Recipe(RANDOM_SIGNS, any_sign=True, integers="redrawn"),
-    Recipe("scale 0.001", lambda noise, _: noise * 1e-3),
-    Recipe("values near -3.5", lambda noise, _: noise * 0.25 - 3.5),
-    Recipe("zero rows and blocks", _zeros),
-    Recipe("short fractions", _ties, integers="repeated", exact_scales=True),
-    Recipe("scale 40", lambda noise, _: noise * 40, large=True),
-    Recipe("outlier channels", _outliers, large=True),
-    Recipe("scale 10000", lambda noise, _: noise * 1e4, large=True, extreme=True),
-    Recipe("scale 1e-8", lambda noise, _: noise * 1e-8, large=True, extreme=True),
-    Recipe(LARGE_INTEGERS, integers="large", large=True, extreme=True),
+    Recipe(TrialKind.RANDOM_SIGNS, any_sign=True, integers="redrawn"),
+    Recipe(TrialKind.SMALL, lambda noise, _: noise * 1e-3),
+    Recipe(TrialKind.NEGATIVE, lambda noise, _: noise * 0.25 - 3.5),
+    Recipe(TrialKind.ZEROS, _zeros),
+    Recipe(TrialKind.TIES, _ties, integers="repeated", exact_scales=True),
+    Recipe(TrialKind.LARGE, lambda noise, _: noise * 40, large=True),
+    Recipe(TrialKind.OUTLIERS, _outliers, large=True),
+    Recipe(TrialKind.HUGE, lambda noise, _: noise * 1e4, large=True, extreme=True),
+    Recipe(TrialKind.TINY, lambda noise, _: noise * 1e-8, large=True, extreme=True),
+    Recipe(TrialKind.LARGE_INTEGERS, integers="large", large=True, extreme=True),
 )
 
-OTHER_SCALES = {"scale 0.001": 1e-3, "scale 40": 40.0}
-"""The recipes that arguments other than the activations get too, in a trial of their own."""
-
-AIMED_TRIALS = (LANDMARKS, INDEX_ENDS, REPEATED_WRITE)
-"""Made from what the given inputs were seen to do. Most programs need none."""
-
-ALL_TRIALS = (GIVEN, *(r.name for r in RECIPES), *AIMED_TRIALS, SPECIALS, SIZES, FAR_SIZES)
-
-FEW_TRIALS = (GIVEN, REDRAWN.name, SIZES)
-"""Enough to expose an op that lies, or hidden state, behind a proof."""
+# Old names, until their last users have moved.
+GIVEN, SPECIALS, SIZES = TrialKind.GIVEN, TrialKind.SPECIALS, TrialKind.SIZES
+LARGE_INTEGERS, FAR_SIZES = TrialKind.LARGE_INTEGERS, TrialKind.FAR_SIZES
+LANDMARKS, AIMED_TRIALS = TrialKind.THRESHOLDS, TARGETED_TRIALS

@@ -8,19 +8,10 @@ from typing import Any
 import torch
 
 from vkpass.numeric.inputs.boundary_trials import Aim, aims
-from vkpass.numeric.inputs.drawing import InputGenerator, activations, is_float, resized
+from vkpass.numeric.inputs.drawing import InputGenerator, activations, is_float
 from vkpass.numeric.inputs.other_sizes import SizeChooser
-from vkpass.numeric.inputs.recipes import (
-    FAR_SIZES,
-    GIVEN,
-    LANDMARKS,
-    OTHER_MASKS,
-    RECIPES,
-    REDRAWN,
-    SIZES,
-    SPECIALS,
-    Recipe,
-)
+from vkpass.numeric.inputs.recipes import RECIPES, REDRAWN, Recipe, TrialKind
+from vkpass.numeric.inputs.resizing import resized
 from vkpass.numeric.running.indices import IntegerRoles, is_integer
 from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.running.thresholds import Landmarks
@@ -32,9 +23,10 @@ _SPECIALS_ALONE, _NAN_THROUGHOUT = 3, 2
 
 @dataclass(frozen=True)
 class Trial:
-    name: str
+    kind: TrialKind
     draw: Callable[[int], Sequence[Any]]
     """Draw 0 is the trial itself, and later ones are fresh draws of the same kind."""
+    title: str = ""
     audit: bool = False
     large: bool = False
     extreme: bool = False
@@ -46,6 +38,10 @@ class Trial:
     resized: bool = False
     broken_guard: Any = None
     """A guard that the pass added, and that these sizes do not meet."""
+
+    @property
+    def name(self) -> str:
+        return self.title or self.kind.value
 
 
 def trials(
@@ -64,7 +60,9 @@ def trials(
         return first.reseeded(hash((seed, number, *name.encode())) % 2**63)
 
     def given(number: int) -> Sequence[Any]:
-        return drawer(GIVEN, number).jittered(example.values) if number else example.values
+        return (
+            drawer(TrialKind.GIVEN, number).jittered(example.values) if number else example.values
+        )
 
     def by_recipe(recipe: Recipe, name: str, special: Collection[int] = (), **flags: Any) -> Trial:
         def draw(number: int) -> Sequence[Any]:
@@ -74,15 +72,28 @@ def trials(
             source = drawer(name, number)
             return source.by_recipe(recipe, roles=roles, special=special, factors=factors)
 
-        return Trial(name, draw, large=recipe.large, extreme=recipe.extreme, **flags)
+        return Trial(
+            TrialKind.SPECIALS if special else recipe.kind,
+            draw,
+            name,
+            large=recipe.large,
+            extreme=recipe.extreme,
+            **flags,
+        )
 
     def aimed(aim: Aim) -> Trial:
         def draw(number: int) -> Sequence[Any]:
-            source = drawer(LANDMARKS, number)
+            source = drawer(TrialKind.THRESHOLDS, number)
             return aim.change(source, source.by_recipe(REDRAWN))
 
         return Trial(
-            aim.name, draw, large=aim.large, new_masks=True, planted=aim.planted, native=aim.native
+            aim.kind,
+            draw,
+            aim.name,
+            large=aim.large,
+            new_masks=True,
+            planted=aim.planted,
+            native=aim.native,
         )
 
     def all_nan(position: int) -> Trial:
@@ -91,10 +102,10 @@ def trials(
 
         def draw(number: int) -> Sequence[Any]:
             source = drawer(name, number)
-            values = source.by_recipe(OTHER_MASKS, roles=roles)
+            values = source.by_recipe(replace(REDRAWN, integers="redrawn"), roles=roles)
             return source.edited(values, {position: lambda old, _: old * torch.nan})
 
-        return Trial(name, draw, finite=False)
+        return Trial(TrialKind.SPECIALS, draw, name, finite=False)
 
     def at_sizes(name: str, assignment: Assignment) -> Trial:
         def draw(number: int) -> Sequence[Any]:
@@ -102,10 +113,10 @@ def trials(
             return drawer(name, number).by_recipe(REDRAWN, values=values)
 
         broken = next((guard for guard in new_guards if not holds(guard, assignment)), None)
-        return Trial(name, draw, audit=True, resized=True, broken_guard=broken)
+        return Trial(TrialKind.SIZES, draw, name, audit=True, resized=True, broken_guard=broken)
 
-    if GIVEN in wanted:
-        yield Trial(GIVEN, given, audit=True)
+    if TrialKind.GIVEN in wanted:
+        yield Trial(TrialKind.GIVEN, given, audit=True)
     if roles.trusts_floats:  # on a GPU, where a new float could send a kernel out of bounds
         unbounded = landmarks.truncated - example.domains.keys()
         example = replace(example, pinned=example.pinned | unbounded)
@@ -117,16 +128,16 @@ def trials(
         varies = floats or example.domains or (recipe.integers != "kept" and integers - roles.fixed)
         if recipe.integers == "large":
             varies = integers - roles.fixed - roles.indices - roles.bounded
-        if recipe.name in wanted and varies:
+        if recipe.kind in wanted and varies:
             yield by_recipe(
                 recipe,
-                recipe.name,
+                recipe.kind.value,
                 audit=recipe is REDRAWN,
                 new_masks=has_masks and recipe.integers != "kept",
             )
-    searched = partial(drawer, LANDMARKS, 0)
+    searched = partial(drawer, TrialKind.THRESHOLDS, 0)
     yield from map(aimed, aims(example, wanted, roles, landmarks, subjects, searched))
-    if SPECIALS in wanted:
+    if TrialKind.SPECIALS in wanted:
         # One tensor at a time, since a NaN in another could hide a lost one.
         free = [
             i for i in dict.fromkeys([*activations(example), *floats]) if i not in example.domains
@@ -134,13 +145,15 @@ def trials(
         groups = [[i] for i in free[:_SPECIALS_ALONE]] + [free[_SPECIALS_ALONE:]]
         for group in filter(None, groups):
             where = example.names[group[0]] if len(group) == 1 else "the other inputs"
-            yield by_recipe(REDRAWN, f"{SPECIALS} in {where}", group, finite=False)
+            yield by_recipe(REDRAWN, f"{TrialKind.SPECIALS} in {where}", group, finite=False)
         yield from map(all_nan, [i for i in activations(example) if i in free][:_NAN_THROUGHOUT])
-    if SIZES in wanted and example.sizes:
+    if TrialKind.SIZES in wanted and example.sizes:
         chooser = SizeChooser(example, example.sizes, roles)
         chosen = chooser.nearby(new_guards, landmarks.unreached)
-        chosen += chooser.far() if FAR_SIZES in wanted else []
-        thresholds = chooser.at_thresholds(landmarks, subjects) if FAR_SIZES in wanted else ()
+        chosen += chooser.far() if TrialKind.FAR_SIZES in wanted else []
+        thresholds = (
+            chooser.at_thresholds(landmarks, subjects) if TrialKind.FAR_SIZES in wanted else ()
+        )
         for choice in (*chooser.across_bounds(landmarks), *thresholds):
             chosen += [] if choice in chosen else [choice]
         for symbol, assignment in chosen:
