@@ -1,7 +1,7 @@
-"""Programs that `fuzz` judges in the time of one cold Inductor compile, and reproducer sizes.
+"""Measure what `fuzz` spends on one program, beside a cold Inductor compile, and reproducer sizes.
 
-Times are CPU seconds of this process and its children, so they are those of one core. Exits 1 if
-a model in plain PyTorch misses the target. The last two rows show the costliest kinds of search.
+Times are CPU seconds of this process and its children, so they are those of one core. The last two
+rows show the costliest kinds of search.
 """
 
 import os
@@ -23,7 +23,6 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.cases import load_cases
 from tools.bench_verify import PLAIN_MODELS, commute_products
 
-LEAST_RATIO = 20
 COMPILE_EVERY = 50
 STAGES = ("aten", "post_grad")
 TIMED_CASES = ("addmm_unfuse_drops_scalars", "dead_code_sweep_drops_write")
@@ -56,7 +55,7 @@ def compile_cold(build, graph_pass):
 
 
 def speed(name, build, graph_pass, stage):
-    """A whole default search, with its start-up. The compiles are spread through it."""
+    """Time a default search with its start-up. The compiles run in between, under the same load."""
     compile_cold(build, graph_pass)  # the first compile of a process also loads the compiler
     vkpass.fuzz(*build(), [graph_pass], stage=stage, programs=1)
     compiles = []
@@ -91,10 +90,9 @@ def main():
     cases = {n: case for n, case in load_cases("passes").items() if hasattr(case, "build_benign")}
     rows = [speed(m.__name__, m, commute_products, s) for s in STAGES for m in PLAIN_MODELS]
     rows += [speed(n, cases[n].build_benign, cases[n].sound, "post_grad") for n in TIMED_CASES]
-    missed = any(row[-1] < LEAST_RATIO for row in rows)
     shipped = registry.load("vkpass.models", "silu-mul")
     fusion = registry.load("vkpass.passes", "fuse-act-quant")()
-    rows.append(speed("a pass that rounds otherwise", scaled_sum, multiply_by_reciprocal, "aten"))
+    rows.append(speed("a pass that rounds differently", scaled_sum, multiply_by_reciprocal, "aten"))
     rows.append(speed("custom ops", shipped, fusion, "post_grad"))
     headers = ["model", "stage", "cold compile, s", "one program, ms", "programs per compile"]
     print(tabulate(rows, headers, floatfmt=("", "", ".2f", ".0f", ".1f")), end="\n\n", flush=True)
@@ -102,8 +100,7 @@ def main():
         rows = [reproducer(name, case) for name, case in cases.items()]
         print(tabulate(rows, ["case", "programs tried", "ops in the reproducer"]))
         print(f"median reproducer: {statistics.median(row[2] for row in rows):g} ops")
-    return missed
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from vkpass.capture.calling import resolve_passes
@@ -10,22 +9,8 @@ from vkpass.differ import Count
 from vkpass.judging.passes import verify as verify_whole
 from vkpass.judging.passes import wants_backward
 from vkpass.ops.declarations import Declarations, Domain, InputName, State
-from vkpass.programs.finds import Find, Shrinker, attach
-from vkpass.programs.job import Job
-from vkpass.programs.origins import programs_of
-from vkpass.programs.placement import places_to_shrink
-from vkpass.programs.pool import DEFAULT_TIMEOUT, ProgramPool
-from vkpass.programs.preconditions import Preconditions
-from vkpass.programs.probing import Fault, Probe, faults_of
-from vkpass.programs.program import Program
-from vkpass.programs.reproducers import checked_folder
-from vkpass.results import Report, Verdict, VkpassError, brief
-
-_LARGEST_MODEL = 1 << 22
-_MOST_NODES = 500
-_MOST_FAULTS = 3
-_ATTEMPTS, _SECONDS = 24, 4.0
-_ATTEMPTS_FOR_A_FILE = 100
+from vkpass.programs.folder import checked_folder
+from vkpass.results import Report, Verdict
 
 
 def verify(
@@ -70,45 +55,12 @@ def verify(
     options: dict[str, Any] = {"stage": stage, "dynamic": dynamic, "backward": backward}
     options |= {"exact": exact, "expect": expect, "allow_unchanged": allow_unchanged, "seed": seed}
     report = verify_whole(model, args, members, kwargs=kwargs, **options, **vars(declarations))
-    if shrink or folder:
+    verdicts = {finding.verdict for step in report.steps for finding in step.findings}
+    if folder or (shrink and Verdict.REFUTED in verdicts):
+        # Most calls have nothing to shrink, so the shrinker is imported only here.
+        from vkpass.programs.counterexamples import add_counterexamples
+        from vkpass.programs.job import Job
+
         job = Job(model, members, stage, dynamic, backward, exact, seed, declarations)
-        try:
-            reasons = _shrink_findings(report, job, args, kwargs, folder)
-        except Exception as error:  # the verdict stands, whatever goes wrong here
-            reasons = [str(error) if isinstance(error, VkpassError) else brief(error)]
-        report.notes += [f"no reproducer was written: {why}" for why in reasons if folder]
+        add_counterexamples(report, job, args, kwargs, folder)
     return report
-
-
-def _shrink_findings(
-    report: Report, job: Job, args: Any, kwargs: Any, folder: Path | None
-) -> list[str]:
-    """Returns why findings were left as they are. Without a folder, it only tries briefly."""
-    faults = faults_of(report)
-    wanted = [fault for fault in faults if folder or fault.verdict == Verdict.REFUTED]
-    wanted = wanted[: _MOST_FAULTS if folder else 1]
-    if not wanted:
-        return []
-    if any(len(faults[fault][0].before.graph.nodes) > _MOST_NODES for fault in wanted):
-        return [f"the graph has over {_MOST_NODES} nodes"]
-    programs, reasons = programs_of(job, args, kwargs, largest=_LARGEST_MODEL), []
-    for fault in wanted:
-        step, finding = faults[fault]
-        finds = (_smallest(job, program, fault, thorough=bool(folder)) for program in programs)
-        if find := next(filter(None, finds), None):
-            step.notes += attach(finding, find, job, folder)
-        else:
-            reasons.append(f"{fault.kind} of {step.name} does not show on the model's bare calls")
-    return reasons
-
-
-def _smallest(job: Job, program: Program, fault: Fault, *, thorough: bool) -> Find | None:
-    attempts, seconds = (_ATTEMPTS_FOR_A_FILE, None) if thorough else (_ATTEMPTS, _SECONDS)
-    for placement, placed in places_to_shrink(job, program, may_spawn=thorough):
-        with ProgramPool(placement, placed, jobs=1, timeout=DEFAULT_TIMEOUT) as lab:
-            first = lab.probe(placed)
-            if isinstance(first, Probe) and first.program and fault in first.faults:
-                preconditions = Preconditions([placed])
-                shrinker = Shrinker(lab, preconditions, fault, attempts=attempts, seconds=seconds)
-                return shrinker.smallest(first.program)
-    return None

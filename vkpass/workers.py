@@ -1,7 +1,7 @@
-"""A pool of warm worker processes in which a task that hangs or dies fails alone.
+"""A pool of reusable worker processes. If a task hangs or dies, only that task fails.
 
     with Pool(work, jobs=2, timeout=30) as pool:
-        for outcome in pool.run(tasks):
+        for completion in pool.run(tasks):
             ...
 
 A forked worker inherits `work`, which may therefore close over anything, and the caller's
@@ -41,7 +41,7 @@ it runs in the caller, with no protection."""
 
 POLL_SECONDS = 0.1
 MAX_GROWTH = 2**30
-"""A worker that has kept this many bytes since its first task is replaced."""
+"""A worker is replaced once its memory has grown by this many bytes since its first task."""
 
 _STARTED = "started"
 _PR_SET_PDEATHSIG = 1
@@ -55,7 +55,7 @@ class Failure:
     """HANG, PROCESS_DIED (also for running out of memory), or INTERNAL if `work` raised."""
     message: str
     stack: str = ""
-    """Where the worker was, if it could say."""
+    """The worker's stack, if it is known."""
 
     def finding(self) -> Finding:
         verdict = Verdict.UNKNOWN if self.kind == Kind.INTERNAL else Verdict.CRASHED
@@ -63,7 +63,7 @@ class Failure:
 
 
 @dataclass
-class Outcome(Generic[Task, Result]):
+class Completion(Generic[Task, Result]):
     index: int
     """The position of the task among those given."""
     task: Task
@@ -93,7 +93,7 @@ def fork_is_safe() -> bool:
         return False
     # Some builds refuse once this process has used autograd, even with no GPU.
     with Pool(differentiate) as pool:
-        return all(outcome.result is None for outcome in pool.run([None]))
+        return all(completion.result is None for completion in pool.run([None]))
 
 
 class Pool(Generic[Task, Result]):
@@ -134,8 +134,8 @@ class Pool(Generic[Task, Result]):
         *,
         timeout_of: Callable[[Task], float] | None = None,
         until: float = math.inf,
-    ) -> Iterator[Outcome[Task, Result]]:
-        """Yield each outcome as it finishes. A task is taken only when a worker is free for it.
+    ) -> Iterator[Completion[Task, Result]]:
+        """Yield each completion as it finishes. A task is taken only when a worker is free for it.
 
         Ctrl-C raises `KeyboardInterrupt` in the caller, who keeps what was yielded. Leaving the
         loop stops the tasks that are still running. So does `OutOfTime`, which is raised once
@@ -146,7 +146,7 @@ class Pool(Generic[Task, Result]):
             for index, task in waiting:
                 if time.monotonic() > until:
                     raise OutOfTime
-                yield Outcome(index, task, _attempt(self.work, task))
+                yield Completion(index, task, _attempt(self.work, task))
             return
         running: dict[_Worker, tuple[int, Task]] = {}
         try:
@@ -163,7 +163,7 @@ class Pool(Generic[Task, Result]):
                 for worker, (_, task) in list(running.items()):
                     timeout = timeout_of(task) if timeout_of else self.timeout
                     for result in worker.finished(timeout, self.memory):
-                        yield Outcome(*running.pop(worker), result)
+                        yield Completion(*running.pop(worker), result)
         finally:
             for worker in running:
                 worker.stop()
@@ -205,7 +205,7 @@ class _Worker:
             self.pipe.send(task)
 
     def finished(self, timeout: float | None, memory: int | None) -> list[Any]:
-        """The task's result or failure, in a list that is empty while it still runs."""
+        """Return a list with the task's result or failure. It is empty while the task runs."""
         alive = self.process.is_alive()
         try:
             while self.pipe.poll():
@@ -263,7 +263,7 @@ class _Worker:
 
 @contextmanager
 def _starting(start: Start) -> Iterator[None]:
-    """Spawning would run the user's script again, and settle their default start method."""
+    """Keep spawning from running the user's script again or fixing their start method."""
     script, default = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
     sys.modules["__main__"] = ModuleType("__main__") if start == "spawn" else script
     try:
@@ -287,7 +287,7 @@ def _tidy_stack(dump: str, shown: int = 12) -> str:
     frames = [line for line in dump.splitlines() if line.startswith("  File ")]
     frames = list(takewhile(lambda frame: f'"{__file__}"' not in frame, frames))
     engine = (f'  File "{Path(__file__).parents[1]}{os.sep}', f'  File "{contextlib.__file__}')
-    # The engine's own frames are noise, unless it stopped in one.
+    # Hide vkpass's own frames, except for the innermost one.
     frames = [*frames[:1], *(frame for frame in frames[1:] if not frame.startswith(engine))][:shown]
     return "\n".join(["Stack (most recent call last):", *reversed(frames)]) if frames else ""
 
@@ -310,7 +310,7 @@ def _serve(
     stacks: Connection,
     inherited: list[Connection],
 ) -> None:
-    for other in inherited:  # or this process would never see the parent's end close
+    for other in inherited:  # otherwise this process would never see the parent close its end
         other.close()
     _detach(stacks.fileno())
     # Under "spawn" a library's locks have names, which a killed worker would leave behind.
@@ -349,5 +349,5 @@ def _detach(stack_file: int) -> None:
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=False, chain=True)
     os.dup2(2, 1)
-    # New objects, as a progress bar's thread may have held the locks of the old ones.
+    # Make new streams, since a progress bar's thread may have held the locks of the old ones.
     sys.stdout = sys.stderr = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)

@@ -11,7 +11,7 @@ from vkpass.capture.calling import resolve_passes
 from vkpass.fuzzing import mutations
 from vkpass.ops.declarations import Declarations
 from vkpass.programs.job import Job
-from vkpass.programs.origins import aimed, programs_of
+from vkpass.programs.origins import programs_of, with_touched_calls
 from vkpass.programs.printing import annotated_source
 from vkpass.programs.running import Invalid, run
 
@@ -72,7 +72,7 @@ MODELS[storing] = randn(4, 8), torch.tensor([1, 2]), randn(2, 8)
 def near_misses(model):
     job = Job(model, resolve_passes(["cleanup"]), "aten", False, False, False, 0, Declarations())
     [program] = programs_of(job, MODELS[model], None, largest=1000)
-    program, sources = aimed(run(program, job.declarations)), []
+    program, sources = with_touched_calls(run(program, job.declarations)), []
     for mutant in mutations.systematic(program, job.custom_ops([program])):
         with suppress(Invalid):
             sources.append(annotated_source(run(mutant, job.declarations)))

@@ -83,7 +83,7 @@ def test_a_segfault_is_a_finding_and_the_search_goes_on():
 
 
 def test_a_hang_is_a_finding_and_the_search_goes_on(monkeypatch):
-    monkeypatch.setattr("vkpass.programs.finds._ATTEMPTS_AT_A_HANG", 1)
+    monkeypatch.setattr("vkpass.programs.failures._ATTEMPTS_AT_A_HANG", 1)
     report = fuzz_centre(s.hangs_on_alpha, programs=12, timeout=5)
     [step] = failures(report)
     assert step.findings[0].kind == "hang" and "alpha" in program_of(step)

@@ -1,4 +1,4 @@
-"""The first part of a search: verify the model itself, and settle where the rest will run."""
+"""The first part of a search: verify the model itself, and choose where the rest will run."""
 
 import time
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from vkpass.compat.forking import NO_AUTOGRAD_AFTER_FORK
 from vkpass.judging.passes import verify
 from vkpass.judging.trace import captured
 from vkpass.programs import placement
-from vkpass.programs.finds import FATAL, fatal_fault, is_long_enough
+from vkpass.programs.failures import FATAL, fatal_symptom, is_long_enough
 from vkpass.programs.job import Job
 from vkpass.programs.placement import Placement, Work
 from vkpass.programs.portable import NotPortable
@@ -22,7 +22,7 @@ from vkpass.workers import Failure, OutOfTime
 
 _NOT_PORTABLE = "the model and the passes cannot be rebuilt in a new process ({why})"
 _ONLY_ON_THE_CPU = (
-    "{cause}, so the search ran on copies on the CPU, which clears nothing on the GPU; define them "
+    "{cause}, so the search ran on CPU copies, and the GPU was not checked; define them "
     "at the top level of a module that can be imported, or search with CPU tensors"
 )
 _NOT_CONTAINED = "{cause}, so the search ran in this process, with no timeout"
@@ -32,7 +32,7 @@ _NOT_CONTAINED = "{cause}, so the search ran in this process, with no timeout"
 class Baseline:
     report: Report
     placement: Placement | None
-    """None if there is to be no search."""
+    """None if no search is possible."""
     moved_to_the_cpu: bool = False
 
 
@@ -55,7 +55,7 @@ def verify_the_model(
 
 
 def _in_a_spawned_worker(model: "_Model", on_a_gpu: bool) -> Baseline:
-    """A worker imports the user's code again, so its copy has to act as the original does."""
+    """The worker imports the user's code again, so check that its copy acts like the original."""
     here, report = Placement(model.job, "inline"), None
     try:
         spawned = Placement(model.job, "spawn")
@@ -66,7 +66,7 @@ def _in_a_spawned_worker(model: "_Model", on_a_gpu: bool) -> Baseline:
             raise NotPortable(copy.message)
         report = model.verified(here)
         if isinstance(report, Report) and _rewrites(report) != _rewrites(copy):
-            raise NotPortable("there the passes act differently")
+            raise NotPortable("the passes act differently there")
         return model.baseline(spawned, report)
     except NotPortable as error:
         cause = _NOT_PORTABLE.format(why=error)
@@ -92,7 +92,7 @@ class _Model:
     until: float
 
     def verified(self, where: Placement) -> Report | Failure:
-        # One copy is made of all three, since they may share tensors.
+        # The closure pickles all three together, since they may share tensors.
         job, args, options = self.job, self.args, self.options
 
         def work(*_: Any) -> Any:
@@ -102,10 +102,10 @@ class _Model:
                 return str(error)
 
         outcome = self._attempt(where, work)
-        if isinstance(outcome, str) and where.start == "spawn":  # this process may not share it
+        if isinstance(outcome, str) and where.start == "spawn":  # only the copy may be at fault
             return Failure(Kind.INTERNAL, outcome)
         if isinstance(outcome, str) and NO_AUTOGRAD_AFTER_FORK in outcome and where.start == "fork":
-            # The model calls autograd itself. Its programs are flat, and will not.
+            # The model calls autograd itself. Its programs do not, so they can still be forked.
             return self.verified(Placement(job, "inline"))
         if isinstance(outcome, str):
             raise UsageError(outcome)
@@ -117,7 +117,7 @@ class _Model:
         if outcome.kind == Kind.INTERNAL:
             return Baseline(self.unverified(outcome.finding()), where)
         if self._passes_caused(where, outcome):
-            report, name = self.unverified(), fatal_fault(self.job, outcome).step
+            report, name = self.unverified(), fatal_symptom(self.job, outcome).step
             report.steps.append(Step(name, Verdict.CRASHED, [outcome.finding()]))
             return Baseline(report, where)
         finding = outcome.finding()
@@ -131,7 +131,7 @@ class _Model:
         return Report("", name_of(job.model), findings=[*findings], options=options, seed=job.seed)
 
     def _passes_caused(self, where: Placement, failure: Failure) -> bool:
-        """Judging a large model takes long, so a hang counts only if it shows with no judging."""
+        """Compare with a harmless pass. Judging can be slow, so a hang must show without it."""
         job, args, options = self.job, self.args, self.options
         tracing = {name: options[name] for name in ("kwargs", "stage", "dynamic", "backward")}
         lenient: dict[str, Any] = {**options, "allow_unchanged": True}

@@ -1,4 +1,4 @@
-"""Which program to try next. It depends only on the seed and on earlier results, in their order."""
+"""Choose the next program. The choice depends only on the seed and on the earlier results."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ class Corpus:
         self._valid = 0
 
     def next_program(self) -> Program | None:
-        """None once no new program turns up."""
+        """Return None once no new program can be found."""
         for _ in range(_GIVE_UP_AFTER):
             single = self._valid < _SINGLES_FIRST or self._rng.random() < _SINGLES_LATER
             program = (next(self._singles, None) if single else None) or self._combination()
@@ -61,16 +61,16 @@ class Corpus:
         return at_random(parent, self._custom_ops, self._rng)
 
     def learn(self, result: Probe) -> None:
-        """Keep a program to change further, the more gladly if it took a pass somewhere new."""
+        """Keep a program for further mutation, with more weight if it gave new coverage."""
         assert result.program is not None
         self._valid += 1
         novel = not result.reached <= self._reached
         self._reached |= result.reached
         depth = len(result.program.changes)
-        if not 0 < depth < MOST_CHANGES or result.faults or not (novel or result.judged):
+        if not 0 < depth < MOST_CHANGES or result.symptoms or not (novel or result.judged):
             return
         if result.program.dynamic != self._parents[0].dynamic:
-            return  # the user asked about static sizes, so one look at dynamic ones is enough
+            return  # the user asked about static sizes, so one dynamic program is enough
         weight = _NOVELTY_WEIGHT if novel else _FIRING_WEIGHT
         self._parents.append(result.program)
         self._weights.append((weight if result.judged else _UNFIRED_NOVELTY_WEIGHT) / depth)

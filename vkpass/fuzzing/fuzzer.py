@@ -13,23 +13,24 @@ from vkpass.fuzzing.baseline import verify_the_model
 from vkpass.fuzzing.search import GRACE, Budget, Results, Search
 from vkpass.judging.passes import wants_backward
 from vkpass.ops.declarations import Declarations, Domain, InputName, State
-from vkpass.programs.finds import attach
+from vkpass.programs.failures import attach
+from vkpass.programs.folder import checked_folder
 from vkpass.programs.job import Job
 from vkpass.programs.origins import programs_of
 from vkpass.programs.placement import on_the_cpu
 from vkpass.programs.pool import DEFAULT_TIMEOUT, ProgramPool
-from vkpass.programs.reproducers import checked_folder
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
 from vkpass.results.progress import INTERRUPTION
 
 DEFAULT_PROGRAMS = 300
 _LARGEST_MODEL = 1 << 25
 _ENOUGH = 20
-"""Fewer near misses are no search, nor are this many on which a pass never fires."""
+"""A search that compares fewer nearby programs is `unknown`. So is one that compares this many
+and sees a pass fire on none of them."""
 
 
 class _Default(int):
-    """The default budget, which gives way to `seconds`."""
+    """Marks the default of `programs`, which does not apply if `seconds` is given."""
 
 
 def fuzz(
@@ -58,7 +59,7 @@ def fuzz(
     references: Mapping[Any, Callable[..., Any]] | None = None,
     waive: Mapping[str, str] | Iterable[str] | None = None,
 ) -> Report:
-    """Verify the passes on the model, then on near misses of it, and shrink what they get wrong.
+    """Verify the passes on the model, then on programs near it, and shrink what they get wrong.
 
     It stops after `programs` valid programs, after `seconds`, or at the first miscompile unless
     `keep_going`. The options from `kwargs` on are those of `verify`. See docs/how-to/fuzz.md.
@@ -87,8 +88,8 @@ def fuzz(
         if baseline.moved_to_the_cpu:
             originals = list(map(on_the_cpu, originals))
         if placement and originals:
-            with ProgramPool(placement, originals[0], jobs=jobs, timeout=timeout) as lab:
-                Search(job, lab, budget, results).run(originals)
+            with ProgramPool(placement, originals[0], jobs=jobs, timeout=timeout) as pool:
+                Search(job, pool, budget, results).run(originals)
     except KeyboardInterrupt:
         message = f"the search was interrupted after {results.figures['valid']} programs"
         report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
@@ -116,34 +117,34 @@ def _checked_budget(
 
 def _check_enough_was_compared(report: Report, results: Results, budget: Budget) -> None:
     reached = budget.programs is not None and results.figures["valid"] >= budget.programs
-    if report.ok and not reached and results.near_misses < _ENOUGH:
+    if report.ok and not reached and results.nearby < _ENOUGH:
         timed_out = time.monotonic() >= budget.deadline
         cause = "raise seconds" if timed_out else "too few valid programs lie near this model"
-        message = f"the search compared only {results.near_misses} nearby programs; {cause}"
+        message = f"the search compared only {results.nearby} nearby programs; {cause}"
         report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
 
 
 def _add_results(report: Report, results: Results, job: Job, folder: Path | None) -> None:
     fired_on_the_model = {step.name for step in report.steps if step.verdict != Verdict.UNCHANGED}
-    for find in results.finds.values():
-        step, finding = find.as_step()
+    for found in results.failing.values():
+        step, finding = found.as_step()
         step.graph, step.findings = "a nearby program", [finding]
-        step.verdict = find.fault.verdict
-        if find.program.changes:
-            step.notes.append(f"found where {'; '.join(find.program.changes)}")
+        step.verdict = found.symptom.verdict
+        if found.program.changes:
+            step.notes.append(f"found where {'; '.join(found.program.changes)}")
         else:
             step.graph = "the model, shrunk"
         finding.reproduce = "verify(program, ...), with the program above"
-        step.notes += attach(finding, find, job, folder)
+        step.notes += attach(finding, found, job, folder)
         report.steps.append(step)
-    failed = {fault.step for fault in results.finds}
+    failed = {symptom.step for symptom in results.failing}
     for name, runs in results.judged.items():
         if name not in failed:
             report.steps.append(Step(name, Verdict.TESTED, graph="nearby programs", runs=runs))
-    judged = results.judged_on_a_near_miss if results.near_misses >= _ENOUGH else results.judged
+    judged = results.judged_nearby if results.nearby >= _ENOUGH else results.judged
     searched = {part for name in (*judged, *failed) for part in (name, *name.split(": "))}
     for name in report.must_fire:
-        if name in fired_on_the_model and name not in searched and not results.finds:
+        if name in fired_on_the_model and name not in searched and not results.failing:
             message = f"{name} fired on the model, but was judged on no program near it"
             report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
     report.findings += results.findings.values()

@@ -11,12 +11,18 @@ from torch import Tensor
 from vkpass.fuzzing.corpus import Corpus
 from vkpass.numeric.inputs.recipes import AIMED_TRIALS, ALL_TRIALS, FEW_TRIALS, GIVEN
 from vkpass.programs import origins
-from vkpass.programs.finds import Find, Shrinker, confirmed, fatal_fault, is_long_enough
+from vkpass.programs.failures import (
+    FailingProgram,
+    Shrinker,
+    confirmed,
+    fatal_symptom,
+    is_long_enough,
+)
 from vkpass.programs.job import Job
 from vkpass.programs.pool import ProgramPool, Request
 from vkpass.programs.preconditions import Preconditions
 from vkpass.programs.printing import annotated_source
-from vkpass.programs.probing import Fault, Method, Probe
+from vkpass.programs.probing import Probe, ProbePlan, Symptom
 from vkpass.programs.program import Program
 from vkpass.programs.tensors import MOST_ELEMENTS, MOST_GROWTH
 from vkpass.results import Counterexample, Finding, Kind, Verdict
@@ -55,21 +61,21 @@ class Results:
     figures: Counter[str] = field(default_factory=lambda: Counter(tried=0, valid=0, fired=0))
     judged: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """For each step, the programs on which it fired and got a verdict."""
-    near_misses: int = 0
-    """The valid changed programs on which no step was undecided."""
-    judged_on_a_near_miss: set[str] = field(default_factory=set)
-    finds: dict[Fault, Find] = field(default_factory=dict)
+    nearby: int = 0
+    """The number of valid mutated programs on which no step was undecided."""
+    judged_nearby: set[str] = field(default_factory=set)
+    failing: dict[Symptom, FailingProgram] = field(default_factory=dict)
     findings: dict[tuple[Kind, Verdict | None], Finding] = field(default_factory=dict)
-    """Warnings, and what was left unchecked. The first of each sort is kept."""
+    """Warnings, and what was left unchecked. Only the first of each kind and verdict is kept."""
     notes: list[str] = field(default_factory=list)
 
 
 class Search:
     """Everything goes into `results` as soon as it is known, so an interruption loses nothing."""
 
-    def __init__(self, job: Job, lab: ProgramPool, budget: Budget, results: Results) -> None:
-        self._job, self._lab, self._budget, self._results = job, lab, budget, results
-        self._confirmations: Counter[Fault] = Counter()
+    def __init__(self, job: Job, pool: ProgramPool, budget: Budget, results: Results) -> None:
+        self._job, self._pool, self._budget, self._results = job, pool, budget, results
+        self._confirmations: Counter[Symptom] = Counter()
         self._proofs = False
         self._most_elements = math.inf
 
@@ -77,7 +83,7 @@ class Search:
         try:
             self._search(programs)
         except OutOfTime as cut:
-            if cut.seconds > max(_STALLED_SECONDS, _STALLED_FACTOR * self._lab.slowest):
+            if cut.seconds > max(_STALLED_SECONDS, _STALLED_FACTOR * self._pool.slowest):
                 message = f"the time ran out on a program that had run for {cut.seconds:.0f} s"
                 self._unchecked(f"{message}, so a pass may hang; set timeout below seconds")
 
@@ -98,9 +104,9 @@ class Search:
                 return
             first = self._results.figures["tried"]
             requests = [self._request(program, n) for n, program in enumerate(batch, first)]
-            outcomes = self._lab.probes(requests, self._budget.deadline)
-            for (program, method), outcome in zip(requests, outcomes, strict=True):
-                if result := self._record(program, method, outcome):
+            replies = self._pool.probes(requests, self._budget.deadline)
+            for (program, plan), reply in zip(requests, replies, strict=True):
+                if result := self._record(program, plan, reply):
                     corpus.learn(result)
                 if self._is_over():
                     return
@@ -110,37 +116,37 @@ class Search:
         for program in waiting:
             if self._results.figures["tried"] and self._is_over():
                 return
-            outcome = self._lab.probe(program, Method(), self._budget.deadline)
-            result = self._record(program, Method(), outcome)
+            reply = self._pool.probe(program, ProbePlan(), self._budget.deadline)
+            result = self._record(program, ProbePlan(), reply)
             if result is None or result.program is None:
-                why = outcome.message if isinstance(outcome, Failure) else outcome.why_invalid
+                why = reply.message if isinstance(reply, Failure) else reply.why_invalid
                 self._results.notes.append(f"a part of the model was left out: {why}")
                 continue
-            program = origins.aimed(result.program)
+            program = origins.with_touched_calls(result.program)
             if len(program.calls) > origins.SMALL:
                 waiting += origins.neighbourhoods(program)
                 continue
             # A second run takes the other branch of any cache in a pass.
-            again = self._lab.probe(program, Method((GIVEN,)), self._budget.deadline)
+            again = self._pool.probe(program, ProbePlan((GIVEN,)), self._budget.deadline)
             again = again if isinstance(again, Probe) else Probe()
             result.reached |= again.reached
-            # A proof only saves trials, and one that fails here will mostly fail nearby too.
+            # If the prover fails here it will mostly fail nearby too, so do not spend time on it.
             self._proofs |= result.proved
             yield program, result
 
     def _request(self, program: Program, number: int) -> Request:
-        """Later programs get two kinds of hard input each, in turn."""
+        """Early programs get every trial. Later ones get a few, and two more in rotation."""
         trials = ALL_TRIALS
         if number >= _THOROUGH_PROGRAMS:
             always = (*FEW_TRIALS, *AIMED_TRIALS)
             others = [name for name in ALL_TRIALS if name not in always]
             trials = (*always, *(others[(2 * number + i) % len(others)] for i in (0, 1)))
-        method = Method(trials, proofs=self._proofs)
-        return program, replace(method, most_elements=self._most_elements)
+        plan = ProbePlan(trials, proofs=self._proofs)
+        return program, replace(plan, most_elements=self._most_elements)
 
     def _is_over(self) -> bool:
         budget, figures = self._budget, self._results.figures
-        refuted = any(fault.verdict == Verdict.REFUTED for fault in self._results.finds)
+        refuted = any(symptom.verdict == Verdict.REFUTED for symptom in self._results.failing)
         if (refuted and not budget.keep_going) or time.monotonic() >= budget.deadline:
             return True
         limit = budget.programs
@@ -148,16 +154,16 @@ class Search:
             return False
         return figures["valid"] >= limit or figures["tried"] >= _BATCH + _TRIES_PER_PROGRAM * limit
 
-    def _record(self, program: Program, method: Method, outcome: Probe | Failure) -> Probe | None:
-        """Count one program, and follow up what it showed. Returns the result of a valid one."""
+    def _record(self, program: Program, plan: ProbePlan, reply: Probe | Failure) -> Probe | None:
+        """Count a program and follow up its symptoms. Return its result if it is valid."""
         self._results.figures["tried"] += 1
         try:
-            result = self._explained(program, method, outcome)
+            result = self._explained(program, plan, reply)
             if result is None or result.program is None:
                 return None
             self._count(program, result)
-            for fault in result.faults:
-                self._follow_up(result.program, method, fault)
+            for symptom in result.symptoms:
+                self._follow_up(result.program, plan, symptom)
         except OutOfTime:
             message = "a program did not pass, and the time ran out before the cause was known"
             self._unchecked(f"{message}; raise seconds", program)
@@ -167,79 +173,75 @@ class Search:
     def _count(self, program: Program, result: Probe) -> None:
         figures = self._results.figures
         figures["valid"] += 1
-        figures["fired"] += bool(result.judged or result.undecided or result.faults)
+        figures["fired"] += bool(result.judged or result.undecided or result.symptoms)
         if result.undecided:
             figures["undecided"] += 1
         if program.changes:
-            self._results.near_misses += not result.undecided
-            self._results.judged_on_a_near_miss.update(result.judged)
-        failed = {fault.step for fault in result.faults}
+            self._results.nearby += not result.undecided
+            self._results.judged_nearby.update(result.judged)
+        failed = {symptom.step for symptom in result.symptoms}
         for name in dict.fromkeys(name for name in result.judged if name not in failed):
             self._results.judged[name].append("; ".join(program.changes) or "the model's own calls")
         announce(f"searching: {figures['fired']} fired", figures["valid"], self._budget.programs)
 
-    def _explained(
-        self, program: Program, method: Method, outcome: Probe | Failure
-    ) -> Probe | None:
-        """If a program got no verdict, a harmless pass shows whether the user's are the cause."""
-        if isinstance(outcome, Probe) and not outcome.undecided:
-            return outcome
-        harmless = replace(method, with_passes=False, proofs=False)
-        control = self._lab.probe(program, harmless, self._budget.deadline + GRACE)
+    def _explained(self, program: Program, plan: ProbePlan, reply: Probe | Failure) -> Probe | None:
+        """If a program got no verdict, try a harmless pass to see whether the passes caused it."""
+        if isinstance(reply, Probe) and not reply.undecided:
+            return reply
+        harmless = replace(plan, with_passes=False, proofs=False)
+        control = self._pool.probe(program, harmless, self._budget.deadline + GRACE)
         if isinstance(control, Failure):
             kind = Kind.NOT_CHECKED if control.kind == Kind.HANG else control.kind
             message = f"a program was left out, as it fails without the passes: {control.message}"
             self._add(Finding(kind, message, None, detail=control.stack or None), program)
             return None
-        if isinstance(outcome, Probe):
+        if isinstance(reply, Probe):
             if control.program and not control.undecided:
-                message = f"what the passes make of a program was not judged: {outcome.undecided}"
+                message = f"a program could not be judged after the passes ran: {reply.undecided}"
                 self._unchecked(message, program)
-            return outcome
+            return reply
         if control.program is None:
             return None
-        if outcome.kind == Kind.INTERNAL:
-            message = f"vkpass failed on what the passes make of a program: {outcome.message}"
-            self._add(replace(outcome.finding(), message=message), program)
+        if reply.kind == Kind.INTERNAL:
+            message = f"vkpass failed on a program after the passes ran: {reply.message}"
+            self._add(replace(reply.finding(), message=message), program)
             return None
-        slow = not is_long_enough(self._lab.timeout, control.seconds, self._job)
-        if outcome.kind == Kind.HANG and slow:
-            message = f"a program that is slow without the passes too {outcome.message}"
+        slow = not is_long_enough(self._pool.timeout, control.seconds, self._job)
+        if reply.kind == Kind.HANG and slow:
+            message = f"a program that is slow without the passes too {reply.message}"
             self._unchecked(f"{message}; raise timeout", program)
             return None
-        return Probe(control.program, faults=[fatal_fault(self._job, outcome)])
+        return Probe(control.program, symptoms=[fatal_symptom(self._job, reply)])
 
-    def _follow_up(self, program: Program, method: Method, fault: Fault) -> None:
-        finds, until = self._results.finds, self._budget.deadline + GRACE
-        crashes = [f for f in finds if f.kind == fault.kind and f.verdict == Verdict.CRASHED]
-        spent = self._confirmations[fault] >= _MOST_CONFIRMATIONS
-        if fault in finds or len(crashes) >= _MOST_CRASHES:
+    def _follow_up(self, program: Program, plan: ProbePlan, symptom: Symptom) -> None:
+        failing, until = self._results.failing, self._budget.deadline + GRACE
+        crashes = [f for f in failing if f.kind == symptom.kind and f.verdict == Verdict.CRASHED]
+        spent = self._confirmations[symptom] >= _MOST_CONFIRMATIONS
+        if symptom in failing or len(crashes) >= _MOST_CRASHES:
             return
-        # After many false leads, follow every tenth.
-        self._confirmations[fault] += 1
-        if spent and self._confirmations[fault] % 10:
+        # If a symptom has often failed to be confirmed, try only every tenth time.
+        self._confirmations[symptom] += 1
+        if spent and self._confirmations[symptom] % 10:
             return
-        find = confirmed(self._lab, program, fault, until)
-        if find is None:
+        found = confirmed(self._pool, program, symptom, until)
+        if found is None:
             self._results.figures["unconfirmed"] += 1
-            alone = self._lab.probe_alone(program, method, until)
-            if isinstance(alone, Probe) and fault not in alone.faults:
-                self._unchecked(_KEEPS_STATE.format(**vars(fault)), program)
+            alone = self._pool.probe_alone(program, plan, until)
+            if isinstance(alone, Probe) and symptom not in alone.symptoms:
+                self._unchecked(_KEEPS_STATE.format(**vars(symptom)), program)
             else:
-                message = _UNCONFIRMED.format(**vars(fault))
+                message = _UNCONFIRMED.format(**vars(symptom))
                 self._add(Finding(Kind.NOT_CHECKED, message, None), program)
             return
         if program.dynamic and not self._job.dynamic:
-            self._add(Finding(fault.kind, _ONLY_DYNAMIC.format(**vars(fault)), None), program)
+            self._add(Finding(symptom.kind, _ONLY_DYNAMIC.format(**vars(symptom)), None), program)
             return
-        finds[fault] = find
-        if fault.kind == Kind.HANG:
-            self._lab.expect_hangs()
+        failing[symptom] = found
+        if symptom.kind == Kind.HANG:
+            self._pool.expect_hangs()
         seconds = max(self._budget.deadline - time.monotonic(), GRACE)
-        shrinker = Shrinker(
-            self._lab, self._preconditions, fault, attempts=_SHRINKING_ATTEMPTS, seconds=seconds
-        )
-        finds[fault] = shrinker.smallest(program) or find
+        shrinker = Shrinker(self._pool, self._preconditions, symptom, _SHRINKING_ATTEMPTS, seconds)
+        failing[symptom] = shrinker.smallest(program) or found
 
     def _unchecked(self, message: str, program: Program | None = None) -> None:
         self._add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN), program)

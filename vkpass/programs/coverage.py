@@ -1,4 +1,4 @@
-"""The lines of a pass that a program reaches."""
+"""Record which lines of a pass run. The search prefers programs that reach new ones."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The tools that changes are written with: a view of one call, and an editable copy around it."""
+"""Edit a program. Mutations and the shrinker inspect a `Site` and write through an `Editor`."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,12 +33,12 @@ class Operand:
 
 @dataclass(frozen=True)
 class Site:
-    """One call of a program that has run."""
+    """One call of a program. The program must have run, so that its values are known."""
 
     program: Program
     at: int
     custom_ops: Sequence[Any] = ()
-    """The user's ops that a change may add."""
+    """The user's custom ops, which a mutation may insert."""
 
     @property
     def call(self) -> Call:
@@ -60,7 +60,7 @@ class Site:
 
     @cached_property
     def results(self) -> list[Ref]:
-        """The tensors that the call returns or, failing that, writes."""
+        """The tensors that the call returns. If it returns none, those that it writes."""
         returned = [ref for ref in map(Ref, self.call.results) if self.tensor(ref) is not None]
         return returned or [operand.ref for operand in self.operands if operand.slot.written]
 
@@ -68,15 +68,15 @@ class Site:
         value = self.program.values.get(ref.name)
         return value if isinstance(value, Tensor) else None
 
-    def draft(self) -> "Draft":
-        return Draft(self.program, self.at)
+    def editor(self) -> "Editor":
+        return Editor(self.program, self.at)
 
     def __str__(self) -> str:
         return self.call.stem
 
 
-class Draft:
-    """A copy of a program, split around one call. The `add_*` methods return the new result."""
+class Editor:
+    """An editable copy of a program, split at one call. `add_*` methods return the new value."""
 
     def __init__(self, program: Program, at: int = 0) -> None:
         self.original = program
@@ -112,7 +112,7 @@ class Draft:
         return Ref(name)
 
     def add_input_like(self, ref: Ref, shape: Sequence[int] | None = None) -> Ref:
-        """With other values, but for an input that has a declared domain."""
+        """Add an input like `ref` with new values. One that has a domain keeps its values."""
         tensor, given = self.original.values[ref.name], self.inputs.get(ref.name)
         name = self.name(ref.name if given else "extra")
         if given and given.domain:
@@ -127,16 +127,16 @@ class Draft:
         self.inputs[name] = replace(given, tensor=dressed(change(given.tensor), given.tensor))
 
     def copy_of(self, call: Call, names: dict[str, str]) -> Call:
-        """`call` on renamed operands, with new results, which are added to `names`."""
+        """Copy `call` with its operands renamed by `names`, and add its new results to `names`."""
         copy = call.renamed(names)
         names.update({name: self.name(name) for name in call.results})
         return replace(copy, results=tuple(names[name] for name in call.results), edited=True)
 
-    def set(self, slot: Slot, value: Any) -> "Draft":
+    def set(self, slot: Slot, value: Any) -> "Editor":
         self.here[0] = with_argument(self.here[0], slot.key, value)
         return self
 
-    def set_operand(self, operand: Operand, new: Ref) -> "Draft":
+    def set_operand(self, operand: Operand, new: Ref) -> "Editor":
         if operand.index is None:
             return self.set(operand.slot, new)
         key, call = operand.slot.key, self.here[0]
@@ -144,19 +144,19 @@ class Draft:
         items[operand.index] = new
         return self.set(operand.slot, items)
 
-    def feed(self, operand: Operand, new: Ref) -> "Draft":
-        """Like `set_operand`, but later readers follow an operand that the call writes."""
+    def feed(self, operand: Operand, new: Ref) -> "Editor":
+        """Like `set_operand`. If the call writes the operand, later calls also read `new`."""
         if operand.slot.written:
             self.redirect(operand.ref, new)
         return self.set_operand(operand, new)
 
-    def redirect(self, old: Ref, new: Ref) -> "Draft":
+    def redirect(self, old: Ref, new: Ref) -> "Editor":
         """Make the later calls, and the caller, read `new` in place of `old`."""
         self.later = [call.renamed({old.name: new.name}) for call in self.later]
         self.outputs = [new.name if name == old.name else name for name in self.outputs]
         return self
 
-    def returning(self, *refs: Ref) -> "Draft":
+    def returning(self, *refs: Ref) -> "Editor":
         self.outputs += [ref.name for ref in refs]
         return self
 
@@ -168,7 +168,7 @@ class Draft:
 
 
 def changed(original: Program, change: str, **fields: Any) -> Program:
-    """Another program, less the calls and inputs that the change has left without a reader."""
+    """Replace `fields`, then drop the calls and inputs that the change left without a reader."""
     program = replace(original, changes=(*original.changes, change), values={}, **fields)
     was_used, needed, kept = original.used, set(program.outputs), []
     for call in reversed(program.calls):
@@ -180,15 +180,15 @@ def changed(original: Program, change: str, **fields: Any) -> Program:
     return replace(program, inputs=inputs, calls=tuple(reversed(kept)))
 
 
-def carved(program: Program, kept: Collection[int], change: str) -> Program:
-    """Only the calls at `kept`. What they read becomes an input, and what others read an output."""
+def subprogram(program: Program, kept: Collection[int], change: str) -> Program:
+    """Keep only the calls at `kept`. Values that cross the cut become inputs and outputs."""
     calls = [call for at, call in enumerate(program.calls) if at in kept]
     others = [call for at, call in enumerate(program.calls) if at not in kept]
     defined = [name for call in calls for name in call.results]
     inputs = dict(program.inputs)
     for name in (name for call in calls for name in call.operands):
         if name not in inputs and name not in defined and isinstance(program.values[name], Tensor):
-            inputs[name] = Input(standing_in(program.values[name]))
+            inputs[name] = Input(_as_input(program.values[name]))
 
     def operand(ref: Ref) -> Any:
         return ref if ref.name in inputs or ref.name in defined else program.values[ref.name]
@@ -202,14 +202,14 @@ def carved(program: Program, kept: Collection[int], change: str) -> Program:
     return changed(program, change, inputs=inputs, calls=tuple(calls), outputs=tuple(outputs))
 
 
-def standing_in(value: Tensor) -> Tensor:
-    """An input for an intermediate, which may have been memory that nobody wrote."""
+def _as_input(value: Tensor) -> Tensor:
+    """Make an input of an intermediate. If it is all NaN it was never written, so draw values."""
     unwritten = value.is_floating_point() and bool(value.float().isnan().all())
     return similar(value) if unwritten else value
 
 
 def sizes_in(program: Program) -> list[int]:
-    """The sizes above 1 of the inputs, then those that calls spell out."""
+    """List the sizes above 1: first those of the inputs, then those in the arguments of calls."""
     sizes = [size for tensor in program.tensors for size in tensor.shape]
     for call in program.calls:
         for slot in filter(_may_hold_sizes, slots(call)):
@@ -226,7 +226,7 @@ def resized(
 ) -> Program:
     """Replace sizes in the inputs and in the arguments of calls.
 
-    A bound or a section may equal a size by chance, and `only_shapes` leaves those alone.
+    A slice bound may equal a size by chance. With `only_shapes`, only shape arguments change.
     """
 
     def other(value: Any) -> Any:
@@ -241,7 +241,7 @@ def resized(
             data = refitted(data, shape)
         if data.dtype in _INDEX_TYPES and data.numel() and not given.domain:
             shrunk = [new for old, new in sizes.items() if new <= int(data.max()) < old]
-            data = data % min(shrunk) if shrunk else data  # they may be indices
+            data = data % min(shrunk) if shrunk else data  # keep indices in range
         if data is not given.tensor:
             data = in_layout_of(given.tensor, data)
             inputs[name] = replace(given, tensor=dressed(data, given.tensor))

@@ -1,9 +1,9 @@
-"""Spelling the user's passes, functions and ops by import path."""
+"""Write expressions and imports that name the user's passes, functions and ops."""
 
 import inspect
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,17 +19,24 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class Imports:
-    """Collects the import lines, and the folders that they need, for what it is asked to spell."""
+    """Spells values as source, and collects the import lines and `sys.path` folders they need."""
 
     def __init__(self, likely_homes: Sequence[Any], taken: set[str]) -> None:
-        self.lines: dict[str, None] = {}
         self.folders: dict[Path, None] = {}
         self._homes, self._taken = list(likely_homes), set(taken)
         self._names: dict[tuple[str, str], str] = {}
+        self._namespaces: dict[str, str] = {}
+
+    def lines(self) -> Iterator[str]:
+        for (path, name), local in self._names.items():
+            yield f"from {path} import {name}" + f" as {local}" * (local != name)
+        for path, namespace in self._namespaces.items():
+            if all(path != imported for imported, _ in self._names):
+                yield f"import {path}  # noqa: F401 (defines torch.ops.{namespace})"
 
     def spell(self, value: Any) -> str | None:
-        """An expression for `value`, or for an equal object. None if there is none."""
-        if isinstance(value, Tensor):  # only the tensor itself will do, as it may be written
+        """Return an expression for `value` or for an equal object, or None if there is none."""
+        if isinstance(value, Tensor):  # an op may write it, so an equal copy is not enough
             return self._global(value)
         if is_literal(value):
             return repr(value)
@@ -46,11 +53,11 @@ class Imports:
         return None if inspect.isroutine(value) or inspect.isclass(value) else self._instance(value)
 
     def register(self, op: Any) -> bool:
-        """Import the module that defines a custom op. False if that is not known."""
+        """Import the module that defines a custom op. Return False if that module is unknown."""
         module = sys.modules.get(defining_module(op) or "")
         path = self.path_of(module) if module else None
         if path:
-            self.lines[f"import {path}  # noqa: F401 (defines torch.ops.{op.namespace})"] = None
+            self._namespaces[path] = op.namespace
         return path is not None
 
     def name_from(self, module: Any, name: str, *, exactly: bool = False) -> str | None:
@@ -60,11 +67,10 @@ class Imports:
             free = exactly or (name not in self._taken and unused_name(name, ()) == name.strip("_"))
             local = self._names[path, name] = name if free else unused_name(name, self._taken)
             self._taken.add(local)
-            self.lines[f"from {path} import {name}" + f" as {local}" * (local != name)] = None
         return self._names[path, name]
 
     def path_of(self, module: Any) -> str | None:
-        """The name to import a module by. A script would run again, so it has none."""
+        """Return the module's import path. A script has none, as importing would run it again."""
         file, parts = getattr(module, "__file__", None), module.__name__.split(".")
         if file is None or parts[0] == "__main__":
             return None
@@ -81,7 +87,7 @@ class Imports:
 
     def _global(self, value: Any) -> str | None:
         home = sys.modules.get(getattr(value, "__module__", None) or "")
-        own = (m for m in list(sys.modules.values()) if is_users_module(m))
+        own = (m for m in list(sys.modules.values()) if is_local_module(m))
         for module in filter(None, (home, *self._homes, *own)):
             for name, held in list(vars(module).items()):
                 if held is value and (local := self.name_from(module, name)):
@@ -89,7 +95,7 @@ class Imports:
         return None
 
     def _instance(self, value: Any) -> str | None:
-        """A call of its class, if each parameter is kept in an attribute of the same name."""
+        """Spell a constructor call, if each parameter is kept in an attribute of the same name."""
         try:
             parameters = inspect.signature(type(value)).parameters.values()
         except (TypeError, ValueError):
@@ -112,6 +118,7 @@ class Imports:
         return f"{name}({', '.join(f'{a}{b}' for a, b in zip(labels, parts, strict=True))})"
 
 
-def is_users_module(module: Any) -> bool:
+def is_local_module(module: Any) -> bool:
+    """True for a module that has a file and is not installed."""
     file = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(file, str) and not file.startswith(_INSTALLED)

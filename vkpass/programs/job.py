@@ -26,11 +26,10 @@ class Job:
     exact: bool
     seed: int
     declarations: Declarations
-    # Work that one program saves for the next. Each worker fills its own.
 
     @property
     def name(self) -> str:
-        """For a finding that cannot be traced to one of several passes."""
+        """The names of all the passes, for a finding that cannot be traced to one of them."""
         return ", ".join(dict.fromkeys(member.name for member in self.passes))
 
     def options_for(self, program: Program) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.invocation import Invocation
 from vkpass.judging.trace import captured
-from vkpass.programs.editing import carved
+from vkpass.programs.editing import subprogram
 from vkpass.programs.job import Job
 from vkpass.programs.program import Program
 from vkpass.programs.transcribing import transcribe
@@ -17,7 +17,7 @@ from vkpass.results import UsageError
 from vkpass.values.seeds import random_state_kept
 
 SMALL = 24
-"""A program of more calls is cut down to the neighbourhoods of the touched ones."""
+"""A program with more calls is cut into neighbourhoods of the calls that a pass touched."""
 
 _UNTOUCHED_NEIGHBOURS = 5
 _MOST_NEIGHBOURHOODS = 6
@@ -26,7 +26,7 @@ _MOST_NEIGHBOURHOODS = 6
 def programs_of(
     job: Job, args: Sequence[Any], kwargs: Mapping[str, Any] | None, *, largest: int
 ) -> list[Program]:
-    """One program for each graph. `largest` limits the elements of the model's tensors."""
+    """Make one program for each graph. The model's tensors may have `largest` elements in all."""
     tensors = Invocation(job.model, args, kwargs).tensors
     advice = "use a small configuration of the model"
     if any(tensor.is_meta for tensor in tensors):
@@ -39,7 +39,7 @@ def programs_of(
     except UsageError:
         if job.stage != "post_grad":
             raise
-        return _transcribed(job, args, kwargs, "pre_grad")  # which gets past graph breaks
+        return _transcribed(job, args, kwargs, "pre_grad")  # Dynamo handles graph breaks
 
 
 def _transcribed(job: Job, args: Any, kwargs: Any, stage: str) -> list[Program]:
@@ -51,30 +51,30 @@ def _transcribed(job: Job, args: Any, kwargs: Any, stage: str) -> list[Program]:
     return [replace(p, dynamic=job.dynamic) for p in programs if p.calls and p.inputs]
 
 
-def aimed(program: Program) -> Program:
-    """If no touched call is known, as when a pass only moves nodes, any might matter."""
+def with_touched_calls(program: Program) -> Program:
+    """Mark every call as touched if none is, which happens when a pass only moves nodes."""
     if any(call.touched for call in program.calls):
         return program
     return replace(program, calls=tuple(replace(call, touched=True) for call in program.calls))
 
 
 def neighbourhoods(program: Program) -> list[Program]:
-    """Small programs, each around some of the touched calls of a large one that has run."""
+    """Cut a large program that has run into small ones, each around some touched calls."""
     found: dict[tuple[str, ...], Program] = {}
     covered: set[int] = set()
     for at, call in enumerate(program.calls):
         if call.touched and at not in covered and len(found) < _MOST_NEIGHBOURHOODS:
             near = _around(program, at)
             covered |= near
-            part = carved(program, near, "")
+            part = subprogram(program, near, "")
             found.setdefault(tuple(c.op for c in part.calls), replace(part, changes=()))
     return list(found.values())
 
 
 def _around(program: Program, centre: int) -> set[int]:
-    """The touched calls that data links to `centre`, and a few untouched ones beside them.
+    """Select the touched calls that dataflow links to `centre`, and a few untouched neighbours.
 
-    Each touched call comes with its producers, which a pattern often reads and leaves as they are.
+    A touched call brings its producers, since a pattern often matches those without changing them.
     """
     names = [
         {n for n in (*call.operands, *call.results) if isinstance(program.values[n], Tensor)}

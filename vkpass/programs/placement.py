@@ -1,7 +1,7 @@
-"""Where the work of a search runs, so that a hang, a segfault or a GPU fault loses nothing.
+"""Choose the process that runs a search, so that a hang, a segfault or a GPU fault is contained.
 
-A forked worker is the cheapest, and inherits everything. It can use no GPU, and perhaps no
-autograd, so a worker for those is spawned and is sent a copy of the job.
+A forked worker is cheap and inherits everything, but it cannot use a GPU, and in some builds it
+cannot use autograd. Such work goes to a spawned worker, which is sent a copy of the job.
 """
 
 import gc
@@ -28,7 +28,7 @@ from vkpass.programs.transport import pack, unpack
 from vkpass.results import Kind, brief, progress
 from vkpass.workers import Failure, Pool, Start, fork_is_safe
 
-_ALLOCATIONS_PER_COLLECTION = 5000  # with fewer, the objects of a program are walked many times
+_ALLOCATIONS_PER_COLLECTION = 5000  # the default makes the collector walk each program often
 
 Work = Callable[[Job, Any], Any]
 
@@ -38,12 +38,12 @@ def uses_a_gpu(tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def can_fork(job: Job) -> bool:
-    """For work on the CPU."""
+    """True if a forked worker can run the job on CPU tensors."""
     return (sys.platform == "linux" and not job.backward) or fork_is_safe()
 
 
 def on_the_cpu(program: Program) -> Program:
-    """The same program on copies of its inputs, which keep their strides and shared storage."""
+    """Move a program to the CPU. The copied inputs keep their strides and shared storage."""
 
     def moved(value: Any) -> Any:
         is_device = isinstance(value, torch.device) or str(value).partition(":")[0] == "cuda"
@@ -66,11 +66,11 @@ class Placement:
 
     @classmethod
     def for_the_cpu(cls, job: Job) -> "Placement":
-        """Without the cost of spawning. Where forking will not do, nothing is contained."""
+        """Fork if possible. Otherwise run in this process, where nothing is contained."""
         return cls(job, "fork" if can_fork(job) else "inline")
 
     def pool(self, work: Work, *, timeout: float, jobs: int = 1, muted: bool = True) -> Any:
-        """`work` gets the job and a task. Take each result through `received`."""
+        """Make a pool that calls `work(job, task)`. Decode each result with `received`."""
         options: dict[str, Any] = {"jobs": jobs, "timeout": timeout, "start": self.start}
         if self._copy:
             spawned = _Spawned(self._copy, _portable(work, self.job), muted)
@@ -82,7 +82,7 @@ class Placement:
     def once(
         self, work: Work, *, timeout: float, until: float = math.inf, muted: bool = True
     ) -> Any:
-        """The result of `work`, or a `Failure`. Whatever state it changes is gone afterwards."""
+        """Run `work` in a worker of its own, and return its result or a `Failure`."""
         with self.pool(work, timeout=timeout, muted=muted) as pool:
             [outcome] = pool.run([None], until=until)
         return received(outcome.result)
@@ -91,7 +91,7 @@ class Placement:
 def places_to_shrink(
     job: Job, program: Program, *, may_spawn: bool
 ) -> Iterator[tuple[Placement, Program]]:
-    """Best first. A changed program never runs on the GPU of the user's own process."""
+    """Yield placements, best first. None uses the GPU from the user's own process."""
     if uses_a_gpu(program.tensors):
         if may_spawn:
             with suppress(NotPortable):
@@ -115,7 +115,7 @@ def _packed(work: Work, job: Job, task: Any) -> bytes | Failure:
         if not gpu_is_broken():
             raise
         result = None
-    if gpu_is_broken():  # so nothing that the work found can be trusted
+    if gpu_is_broken():  # no result can be trusted after a GPU fault
         return Failure(Kind.PROCESS_DIED, "a kernel faulted, and left the GPU unusable")
     return result if isinstance(result, Failure) else pack(result)
 
@@ -143,14 +143,14 @@ class _Spawned:
 
 @cache
 def warm_up(stage: str) -> None:
-    """torch loads much on first use. That is paid before a fork, and outside any timeout."""
+    """Trigger torch's lazy imports, so that forked workers share them and no timeout pays."""
     with quiet():
         verify(lambda x: x.sin(), [torch.ones(2, device="cpu")], [harmless_pass], stage=stage)
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Many programs are wrong on purpose, and torch logs and warns about each."""
+    """Silence torch, which logs and warns about each of the many invalid programs."""
     with ExitStack() as stack, warnings.catch_warnings(), progress.listening(None):
         if (level := logging.root.manager.disable) < logging.CRITICAL:
             logging.disable(logging.CRITICAL)
@@ -161,7 +161,7 @@ def quiet() -> Iterator[None]:
 
 def _mute() -> None:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    # What a pass or a kernel prints would come once for each run of each program.
+    # Whatever a pass or a kernel prints would repeat for every run of every program.
     logging.disable(logging.CRITICAL)
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)

@@ -8,7 +8,7 @@ from functools import partial
 
 from vkpass.programs.job import Job
 from vkpass.programs.placement import Placement, quiet, received
-from vkpass.programs.probing import Confirmation, Method, Probe, StateLeakCheck, confirm, probe
+from vkpass.programs.probing import Confirmation, Probe, ProbePlan, StateLeakCheck, confirm, probe
 from vkpass.programs.program import Program
 from vkpass.programs.transport import pack, unpack
 from vkpass.results import Kind
@@ -16,15 +16,18 @@ from vkpass.workers import Failure
 
 DEFAULT_TIMEOUT = 60.0
 
-_TAINTED = Failure(Kind.INTERNAL, "an earlier program changed the state of an op")
 _SHORTEST_TIMEOUT = 2.0
-_IN_FULL = Method()
+_IN_FULL = ProbePlan()
 
-Request = tuple[Program, Method]
+Request = tuple[Program, ProbePlan]
+
+
+class _StateLeaked(Failure):
+    """An earlier program changed the state of an op in this worker."""
 
 
 class ProgramPool:
-    """A method that is given `until`, a `time.monotonic`, raises `OutOfTime` once that passes."""
+    """Each method raises `OutOfTime` once `time.monotonic()` passes its `until`."""
 
     def __init__(
         self, placement: Placement, original: Program, *, jobs: int, timeout: float
@@ -49,30 +52,30 @@ class ProgramPool:
     def probes(
         self, requests: Iterable[Request], until: float = math.inf
     ) -> Iterator[Probe | Failure]:
-        """In the order of `requests`, however many workers there are."""
-        tasks = (pack((replace(program, values={}), method)) for program, method in requests)
+        """Yield the results in the order of `requests`, however many workers there are."""
+        tasks = (pack((replace(program, values={}), plan)) for program, plan in requests)
         early, due = {}, 0
-        for outcome in self._pool.run(tasks, until=until):
-            result = received(outcome.result)
-            if result == _TAINTED:  # the pool has replaced that worker
-                program, method = unpack(outcome.task)
-                result = self.probe(program, method, until)
+        for completion in self._pool.run(tasks, until=until):
+            result = received(completion.result)
+            if isinstance(result, _StateLeaked):  # the pool has replaced that worker
+                program, plan = unpack(completion.task)
+                result = self.probe(program, plan, until)
             if isinstance(result, Probe):
                 self.slowest = max(self.slowest, result.seconds)
-            early[outcome.index] = result
+            early[completion.index] = result
             while due in early:
                 yield early.pop(due)
                 due += 1
 
     def probe(
-        self, program: Program, method: Method = _IN_FULL, until: float = math.inf
+        self, program: Program, plan: ProbePlan = _IN_FULL, until: float = math.inf
     ) -> Probe | Failure:
-        [result] = self.probes([(program, method)], until)
+        [result] = self.probes([(program, plan)], until)
         return result
 
-    def probe_alone(self, program: Program, method: Method, until: float) -> Probe | Failure:
-        """In a process where no other program has run."""
-        task = pack((replace(program, values={}), method))
+    def probe_alone(self, program: Program, plan: ProbePlan, until: float) -> Probe | Failure:
+        """Probe in a new process, where no other program has left any state."""
+        task = pack((replace(program, values={}), plan))
         return self._placement.once(
             lambda job, _: _probe(StateLeakCheck(None), job, task),
             timeout=self._timeout,
@@ -80,7 +83,7 @@ class ProgramPool:
         )
 
     def confirm(self, program: Program, until: float = math.inf) -> Confirmation | Failure | None:
-        """In a process where no other program has run, as none has in the user's test."""
+        """Run `verify` in a new process, as the user's own test would."""
 
         def work(job: Job, _: None) -> Confirmation | None:
             with quiet():
@@ -89,14 +92,14 @@ class ProgramPool:
         return self._placement.once(work, timeout=self._timeout, until=until)
 
     def expect_hangs(self) -> None:
-        """One hang is known, so stop waiting the whole timeout for each further one."""
+        """Shorten the timeout, since more hangs are likely once one is known."""
         self._pool.timeout = min(self._timeout, max(_SHORTEST_TIMEOUT, 4 * self.slowest))
 
 
-def _probe(canary: StateLeakCheck, job: Job, task: bytes) -> Probe | Failure:
+def _probe(leak_check: StateLeakCheck, job: Job, task: bytes) -> Probe | Failure:
     started = time.monotonic()
     with quiet():
-        if not canary.is_well(job):
-            return _TAINTED
+        if not leak_check.is_clean(job):
+            return _StateLeaked(Kind.INTERNAL, "an earlier program changed the state of an op")
         result = probe(job, *unpack(task))
     return replace(result, seconds=time.monotonic() - started)

@@ -1,12 +1,11 @@
-"""The user's passes and models as bytes, for a worker that was not forked.
+"""Pickle the user's passes and models for a spawned worker.
 
-Whatever a module defines is imported again in the worker, from the same file. What cannot be
-imported, such as a lambda, a closure or a class of the running script, is sent by value. Unlike
-with cloudpickle, such a function keeps its module's globals, which Dynamo looks up by name.
+The worker imports the user's modules again, from the same files. cloudpickle sends by value what
+cannot be imported, such as a local class. Functions are the exception: cloudpickle would give each
+a private copy of its globals, but Dynamo looks those up in the module, and ops keep state there.
 """
 
 import io
-import marshal
 import pickle
 import sys
 import types
@@ -18,8 +17,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from typing import Any
 
+import cloudpickle
+
 from vkpass.compat.spawning import apply_torch_settings, custom_ops_from, reduce_op, torch_settings
-from vkpass.programs.imports import is_users_module
+from vkpass.programs.imports import is_local_module
 from vkpass.programs.transport import TensorPickler
 from vkpass.results import brief
 
@@ -30,7 +31,6 @@ _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__dict__"),
 )
-_MADE_WITH_THE_CLASS = ("__dict__", "__weakref__", "_abc_impl", "__slots__")
 
 
 class NotPortable(Exception):
@@ -38,16 +38,16 @@ class NotPortable(Exception):
 
 
 class Portable:
-    """A copy of a value as it is now, with what a new process needs in order to use it.
+    """A pickled value, with the settings and modules that a new process needs in order to use it.
 
-    `modules` are those of the user's code: they may register ops that nothing else refers to.
-    `state` holds tensors that those modules use, so that a copy of one would be of no use.
+    The worker imports `modules`, since they may register ops. The tensors in `state` are sent by
+    name, since the ops use the globals that hold them and would never see a copy.
     """
 
     def __init__(
         self, value: Any, modules: Sequence[types.ModuleType], state: Collection[Any] = ()
     ) -> None:
-        own = {n: m for n, m in list(sys.modules.items()) if is_users_module(m) and n != _SCRIPT}
+        own = {n: m for n, m in list(sys.modules.items()) if is_local_module(m) and n != _SCRIPT}
         self._files = {name: str(module.__file__) for name, module in own.items()}
         flags = {m: _scalars_of(m) for m in modules if m in own.values()}
         names = _globals_of(own)
@@ -58,14 +58,14 @@ class Portable:
             ops = custom_ops_from({_SCRIPT, *(module.__name__ for module in modules)})
             self._context = _dumps((torch_settings(), flags, modules))
             ops = [op for op in ops if _if_portable(op, shared)]
-            # An object that pickle refuses may still be one that importing a module makes.
+            # If an object cannot be pickled, try to send it as a global of its module.
             whole = ops, value
-            self._value = _if_portable(whole, shared) or _dumps(whole, shared | _objects(names))
+            self._value = _if_portable(whole, shared) or _dumps(whole, shared | _callables(names))
         except Exception as error:
             raise NotPortable(brief(error)) from error
 
     def load(self) -> Any:
-        """Only for a worker, as it changes the process's settings."""
+        """Call this only in a worker, since it changes the settings of the process."""
         sys.meta_path.insert(0, _Finder(self._files))
         settings, flags, _ = pickle.loads(self._context)
         for module, values in flags.items():
@@ -75,7 +75,7 @@ class Portable:
 
 
 def _scalars_of(module: types.ModuleType) -> dict[str, Any]:
-    """A test may have set a flag of the module since importing it."""
+    """Collect the scalar globals, which a test may have changed since the import."""
     return {n: v for n, v in vars(module).items() if type(v) in _SCALARS and n[:2] != "__"}
 
 
@@ -88,8 +88,8 @@ def _globals_of(modules: Mapping[str, types.ModuleType]) -> dict[int, tuple[str,
     }
 
 
-def _objects(names: Mapping[int, tuple[str, str]]) -> dict[int, tuple[str, str]]:
-    """Those of the globals that may be a pass or a model, and that pickle does not send by name."""
+def _callables(names: Mapping[int, tuple[str, str]]) -> dict[int, tuple[str, str]]:
+    """Select the callable globals that pickle would not send by name, such as pass objects."""
     values = {key: _global(*name) for key, name in names.items()}
     return {key: names[key] for key, v in values.items() if callable(v) and not _is_importable(v)}
 
@@ -120,7 +120,7 @@ class _Finder:
         return None
 
 
-class _Pickler(TensorPickler):
+class _Pickler(TensorPickler, cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, by_name: Mapping[int, tuple[str, str]]) -> None:
         super().__init__(file)
         self._by_name = by_name
@@ -132,12 +132,14 @@ class _Pickler(TensorPickler):
             return reduced
         if isinstance(value, types.ModuleType):
             return import_module, (value.__name__,)
-        if isinstance(value, types.FunctionType | type) and not _is_importable(value):
-            return _reduce_class(value) if isinstance(value, type) else _reduce_function(value)
+        if isinstance(value, type):
+            return cloudpickle.Pickler.reducer_override(self, value)
+        if isinstance(value, types.FunctionType) and not _is_importable(value):
+            return _reduce_function(value)
+        if isinstance(value, types.CellType):
+            return _reduce_cell(value)
         if isinstance(value, _CACHED) and not _is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
-        if rule := _RULES.get(type(value)):
-            return rule(value)
         return super().reducer_override(value)
 
 
@@ -162,8 +164,8 @@ def _reduce_function(function: types.FunctionType) -> Any:
     if home is None or home.__name__ == _SCRIPT:
         used = {name: scope[name] for name in _names_in(function.__code__) if name in scope}
     attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-    # What may refer back to the function is filled in once the function exists.
-    arguments = marshal.dumps(function.__code__), home, function.__closure__
+    # Globals and attributes may refer to the function, so they are set once it exists.
+    arguments = function.__code__, home, function.__closure__
     return _new_function, arguments, (used, attributes), None, None, _fill_function
 
 
@@ -174,8 +176,8 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _new_function(code: bytes, home: types.ModuleType | None, cells: Any) -> types.FunctionType:
-    return types.FunctionType(marshal.loads(code), vars(home) if home else {}, closure=cells)
+def _new_function(code: types.CodeType, home: Any, cells: Any) -> types.FunctionType:
+    return types.FunctionType(code, vars(home) if home else {}, closure=cells)
 
 
 def _fill_function(function: types.FunctionType, state: Any) -> None:
@@ -184,17 +186,13 @@ def _fill_function(function: types.FunctionType, state: Any) -> None:
     _fill(function, attributes)
 
 
-def _reduce_class(kind: type) -> Any:
-    members = {name: v for name, v in vars(kind).items() if name not in _MADE_WITH_THE_CLASS}
-    return type(kind), (kind.__name__, kind.__bases__, {}), members, None, None, _fill
-
-
 def _fill(owner: Any, attributes: Mapping[str, Any]) -> None:
     for name, value in attributes.items():
         setattr(owner, name, value)
 
 
 def _reduce_cell(cell: types.CellType) -> Any:
+    """Fill the cell last, since a recursive function is the content of its own cell."""
     with suppress(ValueError):  # the cell is empty
         return _new_cell, (), {"cell_contents": cell.cell_contents}, None, None, _fill
     return _new_cell, ()
@@ -206,16 +204,3 @@ def _new_cell() -> types.CellType:
 
 def _cached(function: Any, options: dict[str, Any]) -> Any:
     return lru_cache(**options)(function)
-
-
-def _read_only(mapping: dict[Any, Any]) -> Mapping[Any, Any]:
-    return types.MappingProxyType(mapping)
-
-
-_RULES: dict[type, Any] = {
-    types.CellType: _reduce_cell,
-    types.MappingProxyType: lambda proxy: (_read_only, (dict(proxy),)),
-    property: lambda member: (property, (member.fget, member.fset, member.fdel)),
-    staticmethod: lambda member: (staticmethod, (member.__func__,)),
-    classmethod: lambda member: (classmethod, (member.__func__,)),
-}

@@ -1,7 +1,7 @@
-"""Holding changed programs to what the user declared about the model's inputs.
+"""Reject the mutated programs that break what the user declared about the model's inputs.
 
-A pass may rely on a domain, or on a donation, wherever the model passes such an input to an op.
-So in every program, that argument of that op must be an input that is declared in the same way.
+Where the model passes an op an input that has a domain or is donated, a pass may rely on that. So
+in every program, that argument of that op must be an input with the same declaration.
 """
 
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ class Preconditions:
 
 
 def _uses(program: Program) -> Iterator[tuple[Any, Any]]:
-    """For each tensor argument, its place and what is declared about it."""
+    """Yield the op and parameter of each tensor argument, with what is declared about it."""
     declared = {name: (given.domain, given.donated) for name, given in program.inputs.items()}
     for call in program.calls:
         op = operator_of(call)

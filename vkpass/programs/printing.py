@@ -29,7 +29,7 @@ _NAMED_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 class Unprintable(Exception):
-    """A value that has no spelling in source."""
+    """A value cannot be written as Python source."""
 
 
 def literal(value: Any) -> str:
@@ -69,7 +69,7 @@ def expression(call: Call) -> str:
 
 
 def source(program: Program) -> str:
-    """One line for each call."""
+    """Print the program as a function with one line for each call."""
     used, lines = program.used, [f"def program({', '.join(program.inputs)}):"]
     for call in program.calls:
         names = ", ".join(name if name in used else "_" for name in call.results)
@@ -80,7 +80,7 @@ def source(program: Program) -> str:
 
 
 def annotated_source(program: Program) -> str:
-    """With a comment on each input. Equal for programs that differ only in their values."""
+    """Add a comment on each input. Programs that differ only in values print the same."""
     comments = []
     for name, given in program.inputs.items():
         offset = given.tensor.storage_offset()
@@ -98,7 +98,7 @@ def function_of(program: Program) -> Callable[..., Any]:
 
 
 def module_of(program: Program) -> GraphModule:
-    """The graph that Dynamo would make of the function."""
+    """Build the graph that Dynamo would trace from the function."""
     graph = Graph()
     nodes = {name: graph.placeholder(name) for name in program.inputs}
     for line, call in enumerate(program.calls, _FIRST_CALL_LINE):
@@ -117,6 +117,6 @@ def module_of(program: Program) -> GraphModule:
 
 
 def call_behind(node: Node) -> int | None:
-    """The position of the call that a traced node came from."""
+    """Return the position of the call that a traced node came from."""
     found = _LINE.search(node.stack_trace or "")
     return int(found[1]) - _FIRST_CALL_LINE if found else None

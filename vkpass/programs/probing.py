@@ -1,4 +1,4 @@
-"""The work on one program: run it, take it to the stage, run the passes, and judge them."""
+"""Judge the passes on one program: quickly with `probe`, or in full with `confirm`."""
 
 import math
 import operator
@@ -28,8 +28,8 @@ from vkpass.values.tensors import by_storage, same_bits
 
 
 @dataclass(frozen=True)
-class Fault:
-    """What has to stay the same for two programs to show the same finding."""
+class Symptom:
+    """Two programs show the same finding if their symptoms are equal."""
 
     step: str
     kind: Kind
@@ -38,14 +38,14 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Method:
+class ProbePlan:
     """How a program is probed."""
 
     trials: Collection[str] = ALL_TRIALS
     with_passes: bool = True
-    """Without them, a harmless pass is judged, which shows what the program itself causes."""
+    """If False, judge a harmless pass instead, to see what the program itself causes."""
     proofs: bool = True
-    """Try the prover, which can spare trials."""
+    """Try the prover first, since a proof makes the trials unnecessary."""
     most_elements: float = math.inf
     """A program with a larger tensor is not valid."""
 
@@ -53,17 +53,17 @@ class Method:
 @dataclass
 class Probe:
     program: Program | None = None
-    """As it ran, with its values and its touched calls. None if it is not valid."""
+    """The program as it ran, with its values and touched calls. None if it is not valid."""
     why_invalid: str = ""
     judged: list[str] = field(default_factory=list)
     """The steps that fired and got a verdict."""
     proved: bool = False
-    """Some step was."""
+    """True if some step was proved."""
     undecided: str | None = None
     """Why some step got the verdict `unknown`."""
-    faults: list[Fault] = field(default_factory=list)
+    symptoms: list[Symptom] = field(default_factory=list)
     reached: set[Any] = field(default_factory=set)
-    """The lines of the passes, and the ops that they added and removed."""
+    """The coverage: the lines of the passes that ran, and the ops that they added and removed."""
     seconds: float = 0.0
 
 
@@ -71,50 +71,50 @@ class Probe:
 class Confirmation:
     report: dict[str, Any]
     """From `Report.to_dict`."""
-    witnesses: dict[Fault, dict[str, Any]]
-    """For each fault, the inputs that showed it, by name."""
+    witnesses: dict[Symptom, dict[str, Any]]
+    """For each symptom, the inputs that showed it, by name."""
 
 
-def faults_of(report: Report) -> dict[Fault, tuple[Step, Any]]:
+def symptoms_in(report: Report) -> dict[Symptom, tuple[Step, Any]]:
     found = {}
     for step in report.steps:
         for finding in step.findings:
             if finding.verdict in (Verdict.REFUTED, Verdict.CRASHED):
                 place = finding.source if finding.kind == Kind.PASS_RAISED else None
-                fault = Fault(step.name, finding.kind, finding.verdict, place)
-                found[fault] = step, finding
+                symptom = Symptom(step.name, finding.kind, finding.verdict, place)
+                found[symptom] = step, finding
     return found
 
 
-def probe(job: Job, program: Program, method: Method) -> Probe:
-    """The quick judgement, which guides the search and the shrinker, and is never reported."""
+def probe(job: Job, program: Program, plan: ProbePlan) -> Probe:
+    """Judge quickly, to guide the search and the shrinker. A failure still needs `confirm`."""
     try:
-        program = run(program, job.declarations, method.most_elements)
+        program = run(program, job.declarations, plan.most_elements)
         if program.changes and not program.reads_an_input:
             raise Invalid("no call that reads an input is left")
     except Invalid as error:
         return Probe(why_invalid=str(error))
-    return _probe(job, program, method)
+    return _probe(job, program, plan)
 
 
-def _probe(job: Job, program: Program, method: Method) -> Probe:
+def _probe(job: Job, program: Program, plan: ProbePlan) -> Probe:
     lines: set[Line] = set()
-    members = job.passes if method.with_passes else resolve_passes([harmless_pass])
+    members = job.passes if plan.with_passes else resolve_passes([harmless_pass])
     passes = [TracedPass.of(member, lines) for member in members]
     try:
-        report = _judged(job, program, passes, method)
+        report = _judged(job, program, passes, plan)
     except (UsageError, Undecidable) as error:
         return Probe(why_invalid=str(error))
     if reasons := [finding.message for finding in report.findings if finding.verdict]:
-        control = replace(method, with_passes=False)
-        if not (method.with_passes and _probe(job, program, control).program):
+        control = replace(plan, with_passes=False)
+        if not (plan.with_passes and _probe(job, program, control).program):
             return Probe(why_invalid=reasons[0])
-        _charge_the_passes(job, report)
+        _blame_the_passes(job, report)
     undecided = (f for step in report.steps for f in step.findings if f.verdict == Verdict.UNKNOWN)
     why = next((finding.message for finding in undecided), None)
-    if not method.with_passes:
+    if not plan.with_passes:
         return Probe(program, undecided=why)
-    result = Probe(faults=list(faults_of(report)), reached=set(lines), undecided=why)
+    result = Probe(symptoms=list(symptoms_in(report)), reached=set(lines), undecided=why)
     touched = set()
     for step in report.steps:
         result.proved |= step.verdict == Verdict.PROVED
@@ -128,15 +128,15 @@ def _probe(job: Job, program: Program, method: Method) -> Probe:
     return result
 
 
-def _charge_the_passes(job: Job, report: Report) -> None:
-    """Make a step of the findings about the whole program, which it has only with the passes."""
+def _blame_the_passes(job: Job, report: Report) -> None:
+    """Move findings about the whole program into a step, since only the passes cause them."""
     if findings := [finding for finding in report.findings if finding.verdict]:
         report.steps.append(Step(job.name, Verdict.TESTED))
         report.steps[-1].add(*findings)
         report.findings = [finding for finding in report.findings if not finding.verdict]
 
 
-def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Report:
+def _judged(job: Job, program: Program, passes: list[Any], plan: ProbePlan) -> Report:
     options = job.options_for(program)
     inputs = {"donated": tuple(options["donated"]), "domains": options["domains"]}
     declarations: Declarations = replace(job.declarations, **inputs)
@@ -149,15 +149,16 @@ def _judged(job: Job, program: Program, passes: list[Any], method: Method) -> Re
     ) as graphs:
         for edit in (edit for graph in graphs.graphs for edit in graph.history.edits):
             edit.matchers = []  # explaining why a pattern did not match costs more than the rest
-        settings = Settings(job.exact, job.seed, declarations, method.trials)
-        # With nothing but the one graph between a caller and a pass, its steps have said it all.
+        settings = Settings(job.exact, job.seed, declarations, plan.trials)
+        # Skip the final comparison with the model if no AOTAutograd wrapper runs here, since
+        # it would repeat the steps.
         bare = not job.backward and job.stage in ("aten", "functional")
-        judge_capture(report, graphs, settings, job.stage, proofs=method.proofs, final=not bare)
+        judge_capture(report, graphs, settings, job.stage, proofs=plan.proofs, final=not bare)
     return report
 
 
 def _can_skip_dynamo(job: Job, program: Program) -> bool:
-    """Dynamo would only copy the calls into a graph."""
+    """True if Dynamo would do nothing but copy the calls into a graph."""
     plain = all(":" not in call.op and call.stem != "size" for call in program.calls)
     apart = len(by_storage(program.tensors)) == len(program.tensors)
     tensors = all(isinstance(program.values[name], Tensor) for name in program.outputs)
@@ -176,7 +177,7 @@ def _touched_calls(step: Step) -> set[int]:
 
 
 def confirm(job: Job, program: Program) -> Confirmation | None:
-    """The real `verify` on the printed source. None if the program is to blame, not a pass."""
+    """Run `verify` on the printed source. Return None if it fails without the passes too."""
     function, options = function_of(program), job.options_for(program)
     try:
         # An op that keeps state can make a graph differ from its own copy.
@@ -185,21 +186,17 @@ def confirm(job: Job, program: Program) -> Confirmation | None:
         report = verify(function, program.tensors, job.passes, allow_unchanged=True, **options)
     except (UsageError, Undecidable):
         return None
-    _charge_the_passes(job, report)
-    return confirmation_of(report)
-
-
-def confirmation_of(report: Report) -> Confirmation:
+    _blame_the_passes(job, report)
     witnesses = {}
-    for fault, (_, finding) in faults_of(report).items():
+    for symptom, (_, finding) in symptoms_in(report).items():
         if (example := finding.counterexample) and len(example.described) == len(example.inputs):
             names = (line.partition(": ")[0] for line in example.described)
-            witnesses[fault] = dict(zip(names, example.inputs, strict=True))
+            witnesses[symptom] = dict(zip(names, example.inputs, strict=True))
     return Confirmation(report.to_dict(), witnesses)
 
 
 def harmless_pass(graph: Graph) -> None:
-    """Return `[x][0]` for the first output `x`. That is a live change, so it gets judged."""
+    """Replace the first output `x` with `[x][0]`. This change is live, so it gets judged."""
     output = graph.output_node()
     for node in output.all_input_nodes[:1]:
         with graph.inserting_before(output):
@@ -215,8 +212,8 @@ class StateLeakCheck:
         self._original = original if original and any(map(is_opaque, original.calls)) else None
         self._first: list[Any] | None = None
 
-    def is_well(self, job: Job) -> bool:
-        """Running the original also puts back whatever state that writes."""
+    def is_clean(self, job: Job) -> bool:
+        """Check that the original gives the same results as last time. This resets its state."""
         if self._original is None:
             return True
         try:

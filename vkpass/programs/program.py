@@ -26,7 +26,7 @@ class Ref:
 @dataclass(frozen=True, eq=False)
 class Input:
     tensor: Tensor
-    """Nothing may write to it."""
+    """Programs share this tensor, so nothing may write to it."""
     domain: Domain | None = None
     donated: bool = False
 
@@ -44,9 +44,9 @@ class Call:
     unpacks: bool = False
     """The call returns a sequence, and `results` names its members."""
     touched: bool = False
-    """A pass changed it, or the call that it is a copy of."""
+    """A pass changed this call, or the call that it was copied from."""
     edited: bool = False
-    """The last change wrote it, so the program is pointless without it."""
+    """The latest mutation wrote this call, so the program is invalid if the call fails."""
 
     @property
     def operands(self) -> list[str]:
@@ -59,7 +59,7 @@ class Call:
         return parts[-2] if self.op.startswith(("aten.", "torch.ops.")) else parts[-1]
 
     def renamed(self, names: Mapping[str, str]) -> "Call":
-        """With other operands."""
+        """Return a copy with its operands renamed."""
         args, kwargs = map_refs((self.args, self.kwargs), lambda r: Ref(names.get(r.name, r.name)))
         return replace(self, args=args, kwargs=kwargs)
 
@@ -71,7 +71,7 @@ class Program:
     outputs: tuple[str, ...]
     dynamic: bool = False
     changes: tuple[str, ...] = ()
-    """What was done to the user's model, in words."""
+    """The mutations that led here from the user's model, in words."""
     values: Mapping[str, Any] = field(default_factory=dict)
     """What each name held when it was defined. Empty until the program has run."""
 
@@ -85,7 +85,7 @@ class Program:
 
     @property
     def reads_an_input(self) -> bool:
-        """If not, Dynamo makes a graph with no tensor input, or no graph at all."""
+        """Without such a call, Dynamo makes a graph with no tensor input, or no graph at all."""
         readers = (call for call in self.calls if call.op != ".size")
         return any(name in self.inputs for call in readers for name in call.operands)
 

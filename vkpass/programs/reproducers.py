@@ -1,4 +1,4 @@
-"""A finding as a pytest file, which fails until the pass is mended."""
+"""Write a finding as a pytest file, which fails until the pass is fixed."""
 
 import io
 import os
@@ -19,10 +19,10 @@ from vkpass.ops.effects import is_custom
 from vkpass.programs.imports import Imports
 from vkpass.programs.job import Job
 from vkpass.programs.printing import literal, source
-from vkpass.programs.probing import Fault
+from vkpass.programs.probing import Symptom
 from vkpass.programs.program import RESERVED, Program
 from vkpass.programs.slots import operator_of
-from vkpass.results import Finding, UsageError
+from vkpass.results import Finding
 from vkpass.values.tensors import by_storage, whole_storage
 
 INPUTS_FORMAT = {"format": "vkpass-inputs", "version": 1}
@@ -34,28 +34,14 @@ _WIDTH = 100
 _OWN_NAMES = {*RESERVED, "vkpass", "inputs", "config", "sys", "Path", "PASSES", "report"}
 
 
-def checked_folder(folder: Any) -> Path | None:
-    """Refuse a bad folder before the search, and not after it."""
-    if folder is None:
-        return None
-    if not isinstance(folder, str | os.PathLike):
-        raise UsageError(f"reproducers should be the path of a folder, not {folder!r}")
-    path = Path(folder)
-    existing = next(place for place in (path, *path.absolute().parents) if place.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UsageError(f"cannot write reproducers to {path}: {existing} is no writable folder")
-    return path
-
-
 def write_reproducer(
-    folder: Path, job: Job, program: Program, fault: Fault, finding: Finding
+    folder: Path, job: Job, program: Program, symptom: Symptom, finding: Finding
 ) -> tuple[Path, list[str]]:
-    """Returns the file, and what in it is left to fill in. No other file is overwritten."""
+    """Return the file, and the names that the user must fill in. An existing file is kept."""
     writer = _Writer(folder, job, program)
-    title = (
-        re.sub(r"\W+", "_", f"{fault.step[:60]}_{fault.kind}", flags=re.ASCII).strip("_").lower()
-    )
-    text = writer.text(title, f"{fault.step}: [{fault.kind}] {finding.message}")
+    subject = f"{symptom.step[:60]}_{symptom.kind}"
+    title = re.sub(r"\W+", "_", subject, flags=re.ASCII).strip("_").lower()
+    text = writer.text(title, f"{symptom.step}: [{symptom.kind}] {finding.message}")
     path = folder / f"test_{title}_{zlib.crc32(text.encode()):08x}.py"
     files = {path: text.encode()}
     if writer.saves_inputs:
@@ -65,9 +51,9 @@ def write_reproducer(
     folder.mkdir(parents=True, exist_ok=True)
     for target, data in reversed(files.items()):
         if not target.exists():  # the user may have filled it in
-            draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-            draft.write_bytes(data)
-            draft.replace(target)
+            temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+            temporary.write_bytes(data)
+            temporary.replace(target)
     return path, writer.gaps
 
 
@@ -84,7 +70,7 @@ class _Writer:
         constants = "\n".join(self._constants())
         definitions = [source(self._program), self._inputs(), self._test(title)]
         notes = list(self._registrations())
-        # A comment, as no text of the user's can end one early once it is wrapped.
+        # The summary is a comment, since quotes in the user's text could end a docstring.
         header = textwrap.fill(summary, _WIDTH, initial_indent="# ", subsequent_indent="# ")
         header = "".join(c if c.isprintable() or c == "\n" else "?" for c in header)
         top = "\n\n".join(
@@ -102,7 +88,7 @@ class _Writer:
         yield f"PASSES = [{', '.join(text or '...' for text in spelt)}]" + mark * bool(missing)
 
     def _registrations(self) -> Iterator[str]:
-        """Import what the program calls. Yields a marked line for what cannot be."""
+        """Import what the program calls, and yield a marked line for whatever has no import."""
         for call in self._program.calls:
             if ":" in call.op:
                 module = sys.modules[call.op.partition(":")[0]]
@@ -126,12 +112,10 @@ class _Writer:
         settings = ["from torch._inductor import config"] * bool(changed_inductor_settings())
         yield "\n".join(["import torch", "import vkpass", *settings])
         paths = [f"sys.path.insert(0, {self._location(folder)})" for folder in folders]
-        imported = {line.split()[1] for line in self._imports.lines if line.startswith("from ")}
-        lines = [x for x in self._imports.lines if x[0] == "f" or x.split()[1] not in imported]
-        yield "\n".join([*paths, *lines, *dict.fromkeys(notes)])
+        yield "\n".join([*paths, *self._imports.lines(), *dict.fromkeys(notes)])
 
     def _location(self, folder: Path) -> str:
-        """Relative where the two lie in one project, so that they can move together."""
+        """Use a relative path if both folders are in one project, so that it can be moved."""
         relative = Path(os.path.relpath(folder, self._folder.resolve()))
         if relative.parts.count("..") >= len(self._folder.resolve().parts) - 2:
             return f"str(Path({str(folder)!r}))"
@@ -153,14 +137,19 @@ class _Writer:
         options = {k: v for k, v in self._job.options_for(self._program).items() if v}
         if self._job.stage == "pre_grad":  # there the default depends on the inputs
             options["backward"] = self._job.backward
-        keywords = [f"{name}={self._option(name, value)}" for name, value in options.items()]
-        # The mended pass may rightly leave this program alone.
-        arguments = ["program", "inputs()", "PASSES", *keywords, "allow_unchanged=True"]
+        arguments, incomplete = ["program", "inputs()", "PASSES"], []
+        for name, value in options.items():
+            known_gaps = len(self.gaps)
+            arguments.append(f"{name}={self._option(name, value)}")
+            if len(self.gaps) > known_gaps:
+                incomplete.append(arguments[-1])
+        # The fixed pass may rightly leave this program alone.
+        arguments.append("allow_unchanged=True")
         call = f"    report = vkpass.verify({', '.join(arguments)})"
         if len(call) > _WIDTH:
-            marked = (f"{a},{f'  # {MARK}' * ('...' in a)}" for a in arguments)
+            marked = (f"{a},{f'  # {MARK}' * (a in incomplete)}" for a in arguments)
             call = "\n        ".join(["    report = vkpass.verify(", *marked]) + "\n    )"
-        elif "..." in call:
+        elif incomplete:
             call += f"  # {MARK}"
         settings = changed_inductor_settings()
         decorator = [f"@config.patch({settings!r})"] * bool(settings)
@@ -210,7 +199,7 @@ def _tensor_source(tensor: Tensor) -> str:
 
 
 def _shortest(value: Any, dtype: torch.dtype) -> Any:
-    """Each float with the fewest digits that give the same bits."""
+    """Round each float to the fewest digits that give the same bits."""
     if isinstance(value, list):
         return [_shortest(item, dtype) for item in value]
     if not isinstance(value, float):

@@ -1,4 +1,4 @@
-"""Running a program eagerly, call by call, and dropping what a change has cut off."""
+"""Run a program eagerly, call by call, and drop the calls that a mutation has broken."""
 
 import math
 from contextlib import suppress
@@ -21,7 +21,7 @@ from vkpass.results import brief
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.tensors import copy_values, is_strided, tensors_in
 
-# A trace holds `view` wherever the user's `reshape` needed no copy.
+# A trace has `view` wherever the user's `reshape` needed no copy. A new layout may need one.
 _WITH_A_COPY = {
     "aten.view.default": "aten.reshape.default",
     "aten._unsafe_view.default": "aten.reshape.default",
@@ -29,15 +29,15 @@ _WITH_A_COPY = {
 
 
 class Invalid(Exception):
-    """A program that says nothing about a pass."""
+    """The program cannot run, so it says nothing about a pass."""
 
 
 def run(program: Program, declarations: Declarations, most_elements: float = math.inf) -> Program:
-    """The program with its `values`.
+    """Return the program with its `values` filled in.
 
-    A change often breaks a later call, for example by a new shape. Such a call is dropped, and
-    its operands are returned in its place. If the call is one that matters, or a tensor would
-    have over `most_elements`, raises `Invalid`.
+    A mutation often breaks a later call, for example with a new shape. That call is dropped, and
+    its operands become outputs. Raise `Invalid` if the broken call is touched or edited, or if a
+    tensor would have more than `most_elements`.
     """
     _check_sizes(program.tensors, most_elements)
     subject = _ProgramSubject(program, declarations, most_elements)
@@ -112,7 +112,7 @@ def _outer_product(arguments: Any) -> int:
 
 
 def _without_data(function: Any, args: Any, kwargs: Any) -> Any:
-    """The result on the meta device, or None if that cannot tell."""
+    """Compute the result on the meta device. Return None if that fails."""
     kinds = Tensor, torch.device
     with suppress(Exception), torch.device("meta"):
         args, kwargs = pytree.tree_map_only(kinds, _on_meta, (args, kwargs))

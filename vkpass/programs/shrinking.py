@@ -1,7 +1,7 @@
-"""Making a program smaller while it shows the same fault.
+"""Make a program smaller while it shows the same symptom.
 
-Each phase is a generator of simpler programs, boldest first. The first that still fails becomes
-the program, and the phase starts again on it. A step that failed once is not tried again.
+Each phase generates simpler programs, the largest change first. The first one that still fails
+replaces the program, and the phase starts again on it. No change is tried twice.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from vkpass.programs.editing import (
-    Draft,
+    Editor,
     Site,
-    carved,
     changed,
     fewer_outputs,
     resized,
     scaled_sizes,
     sizes_in,
+    subprogram,
 )
 from vkpass.programs.printing import source
 from vkpass.programs.program import Program
@@ -30,7 +30,7 @@ from vkpass.programs.tensors import cast, distinct, dressed, packed
 from vkpass.values.tensors import by_storage, copy_values, same_bits
 
 Test = Callable[[Program], Program | None]
-"""Gives the program as it ran if it still shows the fault."""
+"""Returns the program as it ran if it still shows the symptom, and otherwise None."""
 
 Phase = Callable[[Program], Iterator[Program]]
 
@@ -39,14 +39,14 @@ _FEW_CALLS = 8
 
 def shrink(program: Program, phases: tuple[Phase, ...], still_fails: Test) -> Iterator[Program]:
     """Yield each smaller program that fails, so that the caller may stop at any time."""
-    refused: set[tuple[Phase, str]] = set()
+    tried: set[tuple[Phase, str]] = set()
     for phase in phases:
         candidates = _safely(phase, program)
         while (candidate := next(candidates, None)) is not None:
             step = phase, candidate.changes[-1]
-            if step in refused or not candidate.reads_an_input:
+            if step in tried or not candidate.reads_an_input:
                 continue
-            refused.add(step)
+            tried.add(step)
             if smaller := still_fails(replace(candidate, changes=program.changes)):
                 program = smaller
                 yield program
@@ -62,31 +62,31 @@ def fewer_calls(program: Program) -> Iterator[Program]:
     everything = range(len(program.calls))
     touched = {at for at in everything if program.calls[at].touched}
     if 0 < len(touched) < len(everything):
-        yield carved(program, touched, f"keep the {len(touched)} touched calls")
+        yield subprogram(program, touched, f"keep the {len(touched)} touched calls")
     length = len(everything) // 2
     while length > _FEW_CALLS // 2:
         for start in reversed(everything[::length]):
             kept = {at for at in everything if not start <= at < start + length}
-            yield carved(program, kept, f"cut {length} of {len(everything)} calls at {start}")
+            yield subprogram(program, kept, f"cut {length} of {len(everything)} calls at {start}")
         length //= 2
     yield from fewer_outputs(program)
     for at in reversed(everything):
         call, site = program.calls[at], Site(program, at)
         label = f"{call.op} {call.results or call.operands}"
         others = set(everything) - {at}
-        cut = carved(program, others, f"cut {label}")
+        cut = subprogram(program, others, f"cut {label}")
         outputs = tuple(name for name in cut.outputs if name in program.outputs)
         if outputs != cut.outputs and (outputs or any(map(has_effects, cut.calls))):
             yield changed(cut, f"cut {label} and what feeds it", outputs=outputs)
-        # `carved` returns each tensor once, and no input.
+        # `subprogram` drops the outputs that are inputs or duplicates, so put them back.
         passed_on = [n for n in program.outputs if n in program.inputs or n in cut.outputs]
         rest = [name for name in cut.outputs if name not in passed_on]
         inputs = {**{n: program.inputs[n] for n in passed_on if n in program.inputs}, **cut.inputs}
         yield replace(cut, inputs=inputs, outputs=(*passed_on, *rest))
         for operand in site.operands[:2] if len(call.results) == 1 and site.results else ():
-            draft = site.draft().redirect(site.results[0], operand.ref)
-            draft.here = []
-            yield draft.done(f"{operand} in place of {label}")
+            editor = site.editor().redirect(site.results[0], operand.ref)
+            editor.here = []
+            yield editor.done(f"{operand} in place of {label}")
 
 
 def fewer_arguments(program: Program) -> Iterator[Program]:
@@ -96,15 +96,15 @@ def fewer_arguments(program: Program) -> Iterator[Program]:
         site = Site(program, at)
         for slot in site.slots:
             if slot.given and not slot.required and slot.name != "dtype":
-                draft = site.draft()
+                editor = site.editor()
                 if slot.key in call.kwargs:
                     rest = {key: value for key, value in call.kwargs.items() if key != slot.key}
-                    draft.here = [replace(call, kwargs=rest)]
+                    editor.here = [replace(call, kwargs=rest)]
                 elif slot.key == len(call.args) - 1:
-                    draft.here = [replace(call, args=call.args[:-1])]
+                    editor.here = [replace(call, args=call.args[:-1])]
                 else:
                     continue
-                yield draft.done(f"no {slot.name} in call {at}")
+                yield editor.done(f"no {slot.name} in call {at}")
 
 
 def plainer_inputs(program: Program) -> Iterator[Program]:
@@ -113,9 +113,9 @@ def plainer_inputs(program: Program) -> Iterator[Program]:
         tensor = given.tensor
         padded = tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size()
         if padded or not tensor.is_contiguous() or any(tensor is other for other in sharing):
-            draft = Draft(program)
-            draft.change_input(name, packed)
-            yield draft.done(f"{name} is contiguous")
+            editor = Editor(program)
+            editor.change_input(name, packed)
+            yield editor.done(f"{name} is contiguous")
     parameters = [n for n, given in program.inputs.items() if type(given.tensor) is not Tensor]
     if parameters:
         inputs = dict(program.inputs)
@@ -166,7 +166,7 @@ def _one_digit(tensor: Tensor) -> Tensor:
 
 
 def simpler_values(program: Program) -> Iterator[Program]:
-    """For all floats at once, then for each input: the simplest values first."""
+    """Simplify all float inputs at once, then each alone. Try the simplest values first."""
     floats = [
         name
         for name, given in program.inputs.items()
@@ -183,21 +183,21 @@ def simpler_values(program: Program) -> Iterator[Program]:
     for names in (floats, *([name] for name in floats if len(floats) > 1)):
         for simplify in simplifications:
             if chosen := [name for name in names if simplify in open_to[name]]:
-                draft = Draft(program)
+                editor = Editor(program)
                 for name in chosen:
-                    draft.change_input(name, partial(_rewritten, values=simplify))
-                yield draft.done(f"{simplify.__name__} in {chosen}")
+                    editor.change_input(name, partial(_rewritten, values=simplify))
+                yield editor.done(f"{simplify.__name__} in {chosen}")
 
 
 def _rewritten(tensor: Tensor, values: Callable[[Tensor], Tensor]) -> Tensor:
-    """The same layout with other values."""
+    """Copy a tensor with the same layout and new values."""
     copy = copy_values([tensor.detach()])[0]
     distinct(copy).copy_(cast(values(distinct(copy).double()).double(), tensor.dtype))
     return copy
 
 
 def with_values(program: Program, witness: Mapping[str, Any]) -> Program:
-    """The program on the inputs of a counterexample."""
+    """Give the program the inputs of a counterexample."""
     inputs = dict(program.inputs)
     for name, given in program.inputs.items():
         value = witness.get(name)

@@ -30,11 +30,13 @@ _TYPE_OF_VALUE = {
 
 @dataclass(frozen=True)
 class Slot:
+    """One parameter of a call, with its given or default value."""
+
     key: int | str
     """Its position among the call's arguments, or its keyword."""
     name: str
     type: str
-    """As a schema spells it, less `Optional`: "Tensor", "number", "List[int]"."""
+    """The type in the schema, without `Optional`: "Tensor", "number", "List[int]"."""
     value: Any
     optional: bool = False
     written: bool = False
@@ -43,13 +45,13 @@ class Slot:
 
     @property
     def is_dim(self) -> bool:
-        """True if it holds dimensions, and not sizes: `dim0` and `start_dim`, but no `head_dim`."""
+        """True for `dim0` or `start_dim`, but not for a size such as `head_dim`."""
         stem = self.name.rstrip("012s").removeprefix("start_").removeprefix("end_")
         return stem in ("dim", "axi", "axe", "dimension", "source", "destination")
 
 
 def slots(call: Call) -> list[Slot]:
-    """Every argument that the call could take. Without a schema, those that it has."""
+    """List every parameter of the call's schema. Without a schema, list the given arguments."""
     op = operator_of(call)
     if op is None:
         given: list[tuple[Any, Any]] = [*enumerate(call.args), *call.kwargs.items()]

@@ -1,4 +1,4 @@
-"""From a traced graph to a program."""
+"""Turn a traced graph into a program."""
 
 import operator
 import sys
@@ -24,11 +24,11 @@ from vkpass.values.tensors import copy_values, is_strided
 
 _LARGEST_LITERAL = 16
 _HOMES = ("operator", "math", "torch", "torch.nn.functional", "torch.linalg", "torch.special")
-_NOISE = {"pin_memory": False, "layout": torch.strided}
+_DEFAULT_KEYWORDS = {"pin_memory": False, "layout": torch.strided}
 
 
 def transcribe(module: GraphModule, example: Example, declarations: Declarations) -> Program:
-    """A node that source cannot spell, such as `cond`, leaves its results behind as inputs."""
+    """If a node cannot be written as source, such as `cond`, its results become inputs."""
     writer = _Writer(module, example)
     outcome = GraphSubject(module, declarations).run(example.values, Conditions(), writer)
     if outcome.error is not None:
@@ -40,7 +40,7 @@ def transcribe(module: GraphModule, example: Example, declarations: Declarations
 
 
 class _Writer:
-    """Watches one run of the graph."""
+    """Observes one run of the graph, and records a call for each node."""
 
     def __init__(self, module: GraphModule, example: Example) -> None:
         self.inputs: dict[str, Input] = {}
@@ -101,7 +101,7 @@ class _Writer:
         return map_refs(map_arg(arguments, self._operand), lambda ref: ref)  # as plain containers
 
     def _operand(self, node: Node) -> Any:
-        """Dynamo makes an input of a dynamic size, which a user would read from a tensor."""
+        """Dynamo passes a dynamic size as an input. Read it from a tensor, as a user would."""
         if node.op == "placeholder" and type(self._spelt[node]) is int:
             size = str(traced_value(node))
             for other in self._positions:
@@ -117,7 +117,11 @@ class _Writer:
 
     def _call(self, node: Node, value: Any) -> Any:
         op, args, kwargs = self._parts(node)
-        kwargs = {k: v for k, v in kwargs.items() if k not in _NOISE or v != _NOISE[k]}
+        kwargs = {
+            k: v
+            for k, v in kwargs.items()
+            if k not in _DEFAULT_KEYWORDS or v != _DEFAULT_KEYWORDS[k]
+        }
         literal((args, kwargs))
         if ":" in op:
             self._taken.add(op.partition(":")[2])

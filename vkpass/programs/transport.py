@@ -1,7 +1,7 @@
-"""Programs and results as bytes, for another process.
+"""Pickle programs and results for another process.
 
-Tensors keep their strides and their shared storage. The pickler of `multiprocessing` would move
-the user's tensors into shared memory.
+Tensors keep their strides and their shared storage. The pickler of `multiprocessing` is not used,
+since it would move the user's tensors into shared memory.
 """
 
 import io
@@ -55,12 +55,12 @@ def _tensor(flat: Tensor, dtype: Any, layout: Any, is_parameter: bool, gradient:
 
 
 def pack(value: Any, device: str | None = None) -> bytes:
-    """With `device`, that is where its tensors will be unpacked."""
+    """If `device` is given, the tensors will be unpacked there."""
     buffer = io.BytesIO()
     TensorPickler(buffer, device).dump(value)
     return buffer.getvalue()
 
 
 def unpack(packed: bytes) -> Any:
-    """Only for what `pack` made in this process or in its workers."""
+    """Use this only on bytes that `pack` made in this process or in its workers."""
     return pickle.loads(packed)

@@ -1,7 +1,7 @@
-"""Near misses of a program: the kinds of change, and the order in which they are tried.
+"""The mutations of a program, and the order in which they are tried.
 
-To add a kind, write a generator of programs, best guess first, and give it a row here. A program
-that does not run costs a millisecond and none of the budget, so a generator may guess.
+To add one, write a generator of programs, the most promising first, and give it a row here. A
+program that does not run costs a millisecond and none of the budget, so a generator may guess.
 """
 
 import heapq
@@ -15,21 +15,21 @@ from vkpass.fuzzing.mutations import arguments, flow, operands, siblings
 from vkpass.programs.editing import Site, fewer_outputs
 from vkpass.programs.program import Program
 
-Changes = Callable[..., Iterator[Program]]
+Mutation = Callable[..., Iterator[Program]]
 
-# A kind with twice the weight gets twice the turns.
-_OF_A_PROGRAM: dict[Changes, float] = {
+# A mutation with twice the weight is tried twice as often.
+_OF_A_PROGRAM: dict[Mutation, float] = {
     flow.isolated: 8,
     operands.other_dtypes: 4,
     operands.other_sizes: 6,
-    operands.grown_ones: 4,
+    operands.grown_unit_dimensions: 4,
     operands.other_ranks: 2,
     flow.repeated_pattern: 4,
     siblings.two_random_ops: 2,
     fewer_outputs: 1,
     operands.dynamic_sizes: 1,
 }
-_OF_A_CALL: dict[Changes, float] = {
+_OF_A_CALL: dict[Mutation, float] = {
     flow.result_readers: 3,
     arguments.reordered: 2,
     flow.result_writes: 1.5,
@@ -39,12 +39,12 @@ _OF_A_CALL: dict[Changes, float] = {
     flow.layout_readers: 1,
     siblings.relatives: 1.5,
     siblings.cycled_dimensions: 1.5,
-    siblings.random_in_place: 1,
-    siblings.custom_in_place: 1.5,
+    siblings.replaced_by_random: 1,
+    siblings.replaced_by_custom: 1.5,
     siblings.custom_readers: 2,
     arguments.respelt: 1,
 }
-_OF_AN_ARGUMENT: dict[Changes, float] = {
+_OF_AN_ARGUMENT: dict[Mutation, float] = {
     arguments.other_values: 3,
     arguments.other_values_together: 2,
     arguments.dynamic_size: 2,
@@ -53,7 +53,7 @@ _OF_AN_ARGUMENT: dict[Changes, float] = {
     siblings.custom_producers: 1,
     arguments.repeated_with_other_values: 0.6,
 }
-_OF_AN_OPERAND: dict[Changes, float] = {
+_OF_AN_OPERAND: dict[Mutation, float] = {
     operands.other_dtype: 1.5,
     operands.other_layout: 2,
     operands.broadcast: 1.5,
@@ -65,14 +65,14 @@ _OF_AN_OPERAND: dict[Changes, float] = {
     flow.operand_writes: 1,
 }
 _BY_DISTANCE = (1.0, 0.4, 0.15)
-"""The share of turns for a touched call, for its neighbours, and for every other."""
+"""The factor on the weight for a touched call, for its neighbours, and for all other calls."""
 
 _MOST_OPERANDS = 6
 _MOVES_ON = 0.7
 
 
 def systematic(program: Program, custom_ops: Sequence[Any]) -> Iterator[Program]:
-    """Every single change: the best guess of each kind at each place, then the next best."""
+    """Yield every single mutation, taking turns among the mutations and the places."""
     streams = _streams(program, custom_ops)
     queue = [(1 / weight, number) for number, (weight, _) in enumerate(streams)]
     heapq.heapify(queue)
@@ -98,21 +98,23 @@ def at_random(program: Program, custom_ops: Sequence[Any], rng: random.Random) -
 
 
 def _streams(program: Program, custom_ops: Sequence[Any]) -> list[tuple[float, Iterator[Program]]]:
-    streams = [(weight, kind(program)) for kind, weight in _OF_A_PROGRAM.items()]
+    streams = [(weight, mutate(program)) for mutate, weight in _OF_A_PROGRAM.items()]
     touched = [call for call in program.calls if call.touched]
     near = {name for call in touched for name in chain(call.operands, call.results)}
     for at, call in enumerate(program.calls):
         distance = 0 if call.touched else 1 if near & {*call.operands, *call.results} else 2
         site, share = Site(program, at, custom_ops), _BY_DISTANCE[distance]
-        places: list[tuple[dict[Changes, float], tuple[Any, ...]]] = [(_OF_A_CALL, ())]
+        places: list[tuple[dict[Mutation, float], tuple[Any, ...]]] = [(_OF_A_CALL, ())]
         places += [(_OF_AN_ARGUMENT, (slot,)) for slot in site.slots]
         places += [(_OF_AN_OPERAND, (operand,)) for operand in site.operands[:_MOST_OPERANDS]]
-        for kinds, place in places:
-            streams += [(weight * share, kind(site, *place)) for kind, weight in kinds.items()]
+        for mutations, place in places:
+            streams += [
+                (weight * share, mutate(site, *place)) for mutate, weight in mutations.items()
+            ]
     return [(weight, _until_refused(stream)) for weight, stream in streams]
 
 
 def _until_refused(stream: Iterator[Program]) -> Iterator[Program]:
-    """torch cannot make every tensor in every dtype and layout, and that must not end a search."""
+    """End one stream, not the search, if torch cannot make a tensor of some dtype or layout."""
     with suppress(RuntimeError, IndexError, TypeError, ValueError):
         yield from stream

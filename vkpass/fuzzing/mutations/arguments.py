@@ -1,4 +1,4 @@
-"""Changes to what a call is given besides tensors. Each generator starts with its best guess."""
+"""Mutate the arguments of a call. Each generator yields its most promising program first."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vkpass.programs.editing import Draft, Site, changed
+from vkpass.programs.editing import Editor, Site, changed
 from vkpass.programs.printing import literal
 from vkpass.programs.program import Program, Ref, refs_in
 from vkpass.programs.slots import Slot, is_opaque, slots, with_argument
@@ -28,13 +28,13 @@ _BOUNDS = ("start", "end", "step")
 
 def other_values(site: Site, slot: Slot) -> Iterator[Program]:
     for value in _candidates(site, slot):
-        draft = site.draft().set(slot, value)
-        _fit_source(site, draft, slot, value)
-        yield draft.done(f"{slot.name} of {site} is {literal(value)}")
+        editor = site.editor().set(slot, value)
+        _fit_source(site, editor, slot, value)
+        yield editor.done(f"{slot.name} of {site} is {literal(value)}")
 
 
 def other_values_together(site: Site, slot: Slot) -> Iterator[Program]:
-    """A pattern that wants two arguments equal stops matching unless both change."""
+    """Change equal arguments together, so that a pattern that needs them equal still matches."""
 
     def agrees(other: Slot) -> bool:
         alike = other.name == slot.name or (other.is_dim and slot.is_dim)
@@ -60,17 +60,17 @@ def other_values_together(site: Site, slot: Slot) -> Iterator[Program]:
 
 
 def repeated_with_other_values(site: Site, slot: Slot) -> Iterator[Program]:
-    """Two calls that differ in one argument, which a pass might take for the same."""
+    """Repeat the call with one argument changed. A pass might treat the two as the same."""
     for value in _candidates(site, slot):
-        draft = site.draft().set(slot, value)
-        twin = draft.copy_of(draft.here[0], {})
-        draft.here = [site.call, twin]
-        draft.returning(*map(Ref, twin.results))
-        yield draft.done(f"{site} is repeated with {slot.name} {literal(value)}")
+        editor = site.editor().set(slot, value)
+        twin = editor.copy_of(editor.here[0], {})
+        editor.here = [site.call, twin]
+        editor.returning(*map(Ref, twin.results))
+        yield editor.done(f"{site} is repeated with {slot.name} {literal(value)}")
 
 
 def dynamic_size(site: Site, slot: Slot) -> Iterator[Program]:
-    """A size that is known only at run time, in place of a number."""
+    """Replace a number with a size that is known only at run time."""
     numeric = type(slot.value) in (int, float) and not slot.is_dim
     if not (site.program.dynamic and slot.given and numeric):
         return
@@ -78,66 +78,66 @@ def dynamic_size(site: Site, slot: Slot) -> Iterator[Program]:
         shape = given.tensor.shape
         for dim in sorted(range(len(shape)), key=lambda dim: shape[dim] != slot.value):
             if shape[dim] > 1 and not isinstance(given.tensor, torch.nn.Parameter):
-                draft = site.draft()
-                draft.set(slot, draft.add_before(".size", Ref(name), dim))
-                yield draft.done(f"{slot.name} of {site} is {name}.size({dim})")
+                editor = site.editor()
+                editor.set(slot, editor.add_before(".size", Ref(name), dim))
+                yield editor.done(f"{slot.name} of {site} is {name}.size({dim})")
 
 
 def tensor_for_number(site: Site, slot: Slot) -> Iterator[Program]:
-    """For an optional tensor that was left out, or a number where a tensor could be."""
+    """Pass a tensor in place of a number, or for an optional tensor that was left out."""
     if slot.type != "Tensor" or isinstance(slot.value, Ref) or not site.operands:
         return
     floats = [operand for operand in site.operands if operand.tensor.is_floating_point()]
     model = (floats or site.operands)[0]
     full = list(model.tensor.shape)
     for shape in (full, full[-1:], [1], full[:-1], [*full[:-1], 1], [], [*full[:-1], *full[-2:-1]]):
-        draft = site.draft()
-        new = draft.add_input_like(model.ref, shape)
-        yield draft.set(slot, new).done(f"{slot.name} of {site} is a tensor of shape {shape}")
-    yield site.draft().set(slot, model.ref).done(f"{slot.name} of {site} is {model}")
+        editor = site.editor()
+        new = editor.add_input_like(model.ref, shape)
+        yield editor.set(slot, new).done(f"{slot.name} of {site} is a tensor of shape {shape}")
+    yield site.editor().set(slot, model.ref).done(f"{slot.name} of {site} is {model}")
     if slot.optional:
-        draft = site.draft()
-        mask = draft.add_before(".gt", draft.add_input_like(model.ref, shape), 0)
-        yield draft.set(slot, mask).done(f"{slot.name} of {site} is a mask")
+        editor = site.editor()
+        mask = editor.add_before(".gt", editor.add_input_like(model.ref, shape), 0)
+        yield editor.set(slot, mask).done(f"{slot.name} of {site} is a mask")
 
 
 def longer_list(site: Site, slot: Slot) -> Iterator[Program]:
-    """A list of tensors gains one that comes from elsewhere."""
+    """Add a new input to a list of tensors."""
     members = [operand for operand in site.operands if operand.slot is slot]
     if slot.type != "List[Tensor]" or not members:
         return
     for at in (len(slot.value), 0, 1):
-        draft = site.draft()
-        new = draft.add_input_like(members[0].ref)
-        draft.set(slot, [*slot.value[:at], new, *slot.value[at:]])
+        editor = site.editor()
+        new = editor.add_input_like(members[0].ref)
+        editor.set(slot, [*slot.value[:at], new, *slot.value[at:]])
         change = f"{slot.name} of {site} has a new tensor at {at}"
-        yield draft.done(change)
-        if draft.later and site.results:  # which may not take a larger result
-            draft.later, draft.outputs = [], []
-            yield draft.returning(*site.results).done(f"{change}, and the program ends there")
+        yield editor.done(change)
+        if editor.later and site.results:  # the later calls may reject the larger result
+            editor.later, editor.outputs = [], []
+            yield editor.returning(*site.results).done(f"{change}, and the program ends there")
 
 
 def reordered(site: Site) -> Iterator[Program]:
-    """Results and operands in another order."""
+    """Swap two results, or two operands."""
     results = site.call.results
     for first, second in combinations(range(min(len(results), 4)), 2):
         names = list(results)
         names[first], names[second] = names[second], names[first]
-        draft = site.draft()
-        draft.here[0] = replace(site.call, results=tuple(names), edited=True)
-        yield draft.done(f"results {first} and {second} of {site} are swapped")
+        editor = site.editor()
+        editor.here[0] = replace(site.call, results=tuple(names), edited=True)
+        yield editor.done(f"results {first} and {second} of {site} are swapped")
     for one, other in combinations(site.operands[:5], 2):
         if one.ref != other.ref:
-            draft = site.draft().set_operand(one, other.ref).set_operand(other, one.ref)
-            yield draft.done(f"{one} and {other} are swapped in {site}")
+            editor = site.editor().set_operand(one, other.ref).set_operand(other, one.ref)
+            yield editor.done(f"{one} and {other} are swapped in {site}")
     if site.call.op.startswith("operator.") and len(site.call.args) == 2:
-        draft = site.draft()
-        draft.here[0] = replace(site.call, args=site.call.args[::-1], edited=True)
-        yield draft.done(f"the operands of {site} are swapped")
+        editor = site.editor()
+        editor.here[0] = replace(site.call, args=site.call.args[::-1], edited=True)
+        yield editor.done(f"the operands of {site} are swapped")
 
 
 def respelt(site: Site) -> Iterator[Program]:
-    """The same call with keywords for positions, or positions for keywords."""
+    """Pass a positional argument by keyword, or the other way round."""
     call = site.call
     if call.op.startswith(("aten.", "operator.")) or ":" in call.op:
         return  # tracing gives an aten op's arguments one form
@@ -150,9 +150,9 @@ def respelt(site: Site) -> Iterator[Program]:
         rest = {key: value for key, value in call.kwargs.items() if key != following[0].key}
         forms.append(((*call.args, following[0].value), rest))
     for args, kwargs in forms:
-        draft = site.draft()
-        draft.here[0] = replace(call, args=args, kwargs=kwargs, edited=True)
-        yield draft.done(f"{site} has {len(args)} positional arguments")
+        editor = site.editor()
+        editor.here[0] = replace(call, args=args, kwargs=kwargs, edited=True)
+        yield editor.done(f"{site} has {len(args)} positional arguments")
 
 
 def _candidates(site: Site, slot: Slot) -> Iterator[Any]:
@@ -263,8 +263,8 @@ _RULES = {
 }
 
 
-def _fit_source(site: Site, draft: Draft, changed: Slot, value: Any) -> None:
-    """An op that writes `src` between bounds needs a `src` of the new extent."""
+def _fit_source(site: Site, editor: Editor, changed: Slot, value: Any) -> None:
+    """Resize `src` to fit the new bounds of an op such as `slice_scatter`."""
     source = next((operand for operand in site.operands if operand.slot.name == "src"), None)
     now = {slot.name: slot.value for slot in site.slots} | {changed.name: value}
     if source is None or changed.name not in ("dim", *_BOUNDS) or not now.keys() >= set(_BOUNDS):
@@ -274,4 +274,4 @@ def _fit_source(site: Site, draft: Draft, changed: Slot, value: Any) -> None:
     if numbers and now["step"] and -len(shape) <= now["dim"] < len(shape):
         shape[now["dim"]] = len(range(shape[now["dim"]])[slice(*map(now.get, _BOUNDS))])
         if shape != list(source.tensor.shape):
-            draft.feed(source, draft.add_input_like(source.ref, shape))
+            editor.feed(source, editor.add_input_like(source.ref, shape))

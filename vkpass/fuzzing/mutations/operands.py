@@ -1,4 +1,4 @@
-"""Changes to the dtypes, sizes and layouts of tensors."""
+"""Mutate the dtypes, sizes and layouts of tensors."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 
 import torch
 
-from vkpass.programs.editing import Draft, Operand, Site, changed, resized, scaled_sizes, sizes_in
+from vkpass.programs.editing import Editor, Operand, Site, changed, resized, scaled_sizes, sizes_in
 from vkpass.programs.program import Call, Program, Ref
 from vkpass.programs.slots import slots, with_argument
 from vkpass.programs.tensors import LAYOUTS, LEAST_RANKS, TooLarge, cast, packed, refitted
@@ -30,36 +30,36 @@ def other_dtype(site: Site, operand: Operand) -> Iterator[Program]:
     name = operand.ref.name
     readers = sum(call.operands.count(name) for call in site.program.calls)
     for dtype in _OTHER_DTYPES.get(operand.tensor.dtype, _FALLBACK_DTYPES):
-        draft = site.draft()
-        if name in draft.inputs and readers == 1:
-            draft.change_input(name, partial(cast, dtype=dtype))
+        editor = site.editor()
+        if name in editor.inputs and readers == 1:
+            editor.change_input(name, partial(cast, dtype=dtype))
         else:
-            draft.feed(operand, draft.add_before(".to", operand.ref, dtype))
-        yield draft.done(f"{operand} is {dtype} in {site}")
+            editor.feed(operand, editor.add_before(".to", operand.ref, dtype))
+        yield editor.done(f"{operand} is {dtype} in {site}")
 
 
 def other_dtypes(program: Program) -> Iterator[Program]:
-    """Every input of one dtype, and every argument that names it, gets another."""
+    """Replace one dtype in every input and every argument."""
 
     def recast(old: torch.dtype) -> Iterator[Program]:
         for new in _OTHER_DTYPES.get(old, _FALLBACK_DTYPES):
-            draft = Draft(program)
+            editor = Editor(program)
             for name in (n for n, given in program.inputs.items() if given.tensor.dtype == old):
-                draft.change_input(name, partial(cast, dtype=new))
+                editor.change_input(name, partial(cast, dtype=new))
             calls = []
             for call in program.calls:
                 for slot in (slot for slot in slots(call) if slot.value is old):
                     call = with_argument(call, slot.key, new)
                 calls.append(call)
-            yield changed(program, f"all {old} is {new}", inputs=draft.inputs, calls=tuple(calls))
+            yield changed(program, f"all {old} is {new}", inputs=editor.inputs, calls=tuple(calls))
 
     return _in_turn(map(recast, dict.fromkeys(tensor.dtype for tensor in program.tensors)))
 
 
 def broadcast(site: Site, operand: Operand) -> Iterator[Program]:
-    """One operand gets smaller or larger than the others."""
+    """Reshape one operand so that it, or the others, must be broadcast."""
     shape, ref = list(operand.tensor.shape), operand.ref
-    ways: list[tuple[list[int], Callable[[Draft], Ref]]] = [
+    ways: list[tuple[list[int], Callable[[Editor], Ref]]] = [
         ([2, *shape], lambda d: d.add_before("torch.stack", [ref, d.add_input_like(ref)]))
     ]
     if shape:
@@ -71,20 +71,20 @@ def broadcast(site: Site, operand: Operand) -> Iterator[Program]:
     others = (list(other.tensor.shape) for other in site.operands)
     wider = [other for other in (*others, *_result_shapes(site)) if len(other) > len(shape)]
     for other in (*wider[:1], *([*w[:-1], 1] for w in wider[:1])):
-        ways.insert(1, (other, partial(Draft.add_input_like, ref=ref, shape=other)))
+        ways.insert(1, (other, partial(Editor.add_input_like, ref=ref, shape=other)))
     ways.append(([], lambda d: d.add_input_like(ref, [])))
     for wanted, make in ways:
         if wanted != shape:
-            draft = site.draft()
-            if ref.name in draft.inputs:
-                draft.change_input(ref.name, partial(refitted, shape=wanted))
+            editor = site.editor()
+            if ref.name in editor.inputs:
+                editor.change_input(ref.name, partial(refitted, shape=wanted))
             else:
-                draft.feed(operand, make(draft))
-            yield draft.done(f"{operand} has shape {wanted} in {site}")
+                editor.feed(operand, make(editor))
+            yield editor.done(f"{operand} has shape {wanted} in {site}")
 
 
-def _narrowed(draft: Draft, ref: Ref, dim: int) -> Ref:
-    return draft.add_before(".narrow", ref, dim, 0, 1)
+def _narrowed(editor: Editor, ref: Ref, dim: int) -> Ref:
+    return editor.add_before(".narrow", ref, dim, 0, 1)
 
 
 def _result_shapes(site: Site) -> list[list[int]]:
@@ -92,7 +92,7 @@ def _result_shapes(site: Site) -> list[list[int]]:
 
 
 def other_sizes(program: Program) -> Iterator[Program]:
-    """A size becomes that of another dimension, 1, odd, or larger, wherever it appears."""
+    """Replace a size everywhere: with another dimension's, with 1, or with an odd or large one."""
     sizes = sizes_in(program)[:6]
 
     def replacing(old: int) -> Iterator[Program]:
@@ -115,20 +115,20 @@ def other_sizes(program: Program) -> Iterator[Program]:
     return _in_turn(map(replacing, sizes))
 
 
-def grown_ones(program: Program) -> Iterator[Program]:
-    """A dimension of size 1, such as one batch or one head, hides an order or a broadcast."""
+def grown_unit_dimensions(program: Program) -> Iterator[Program]:
+    """Grow a dimension of size 1, which hides a wrong dimension order or a wrong broadcast."""
     shapes = {name: list(given.tensor.shape) for name, given in program.inputs.items()}
     ones = ((len(s), dim) for s in shapes.values() for dim, size in enumerate(s) if size == 1)
     for rank, dim in dict.fromkeys(ones):
-        draft = Draft(program)
+        editor = Editor(program)
         for name, shape in shapes.items():
             if len(shape) == rank and shape[dim] == 1:
                 wanted = [*shape[:dim], 2, *shape[dim + 1 :]]
-                draft.change_input(name, partial(refitted, shape=wanted))
+                editor.change_input(name, partial(refitted, shape=wanted))
         change = f"dimension {dim} has size 2 in place of 1"
         calls = tuple(_doubled_along(call, dim) for call in program.calls)
-        yield changed(program, change, inputs=draft.inputs, calls=calls)
-        yield changed(program, change, inputs=draft.inputs)
+        yield changed(program, change, inputs=editor.inputs, calls=calls)
+        yield changed(program, change, inputs=editor.inputs)
 
 
 def _doubled_along(call: Call, dim: int) -> Call:
@@ -142,7 +142,7 @@ def _doubled_along(call: Call, dim: int) -> Call:
 
 
 def _past_a_tile(program: Program, size: int) -> list[int]:
-    """A multiple of `size` that is over one block of a kernel, if the tensors stay small."""
+    """Return a multiple of `size` that exceeds a kernel's block, if the tensors stay small."""
     for tile in _TILES:
         factor = tile // size + 1
         grown = (t.numel() * factor ** t.shape.count(size) for t in program.tensors)
@@ -152,7 +152,7 @@ def _past_a_tile(program: Program, size: int) -> list[int]:
 
 
 def other_axis(site: Site, operand: Operand) -> Iterator[Program]:
-    """A vector is broadcast along another dimension, which is made as long as its own."""
+    """Broadcast a vector along another dimension, and resize that dimension to match."""
     shape, name = list(operand.tensor.shape), operand.ref.name
     lengths = [size for size in shape if size != 1]
     if len(lengths) != 1 or len(site.operands) < 2 or name not in site.program.inputs:
@@ -161,9 +161,9 @@ def other_axis(site: Site, operand: Operand) -> Iterator[Program]:
     for result in _result_shapes(site)[:1]:
         for axis, size in enumerate(reversed(result)):
             for old, new in ((size, length), (length, size)) if axis != own and size > 1 else ():
-                draft = Draft(site.program)
-                draft.change_input(name, partial(_along, axis=axis))
-                moved = replace(site.program, inputs=draft.inputs)
+                editor = Editor(site.program)
+                editor.change_input(name, partial(_along, axis=axis))
+                moved = replace(site.program, inputs=editor.inputs)
                 change = f"{operand} lies along dimension {-1 - axis} in {site}"
                 yield resized(moved, {old: new}, change, only_shapes=True)
 
@@ -173,18 +173,18 @@ def _along(vector: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 def other_ranks(program: Program) -> Iterator[Program]:
-    """The inputs of the highest rank gain or lose a leading dimension."""
+    """Add or remove a leading dimension in the inputs of the highest rank."""
     rank = max((tensor.dim() for tensor in program.tensors), default=0)
     names = [name for name, given in program.inputs.items() if given.tensor.dim() == rank]
     for chosen in (names, names[:1]):
         for lead in ([3], None, [1], [2, 3]):
-            draft = Draft(program)
+            editor = Editor(program)
             for name in chosen:
                 shape = program.inputs[name].tensor.shape
                 wanted = shape[1:] if lead is None else [*lead, *shape]
-                draft.change_input(name, partial(refitted, shape=wanted))
+                editor.change_input(name, partial(refitted, shape=wanted))
             how = f"gain the leading sizes {lead}" if lead else "lose a dimension"
-            yield draft.done(f"the inputs {', '.join(chosen)} {how}")
+            yield editor.done(f"the inputs {', '.join(chosen)} {how}")
 
 
 def dynamic_sizes(program: Program) -> Iterator[Program]:
@@ -198,32 +198,32 @@ def other_layout(site: Site, operand: Operand) -> Iterator[Program]:
     for layout, rearrange in LAYOUTS.items():
         if operand.tensor.dim() < LEAST_RANKS[layout]:
             continue
-        draft = site.draft()
-        if operand.ref.name in draft.inputs:
-            draft.change_input(operand.ref.name, rearrange)
+        editor = site.editor()
+        if operand.ref.name in editor.inputs:
+            editor.change_input(operand.ref.name, rearrange)
         else:
-            draft.feed(operand, _in_layout(draft, operand, layout))
-        yield draft.done(f"{operand} is {layout} in {site}")
+            editor.feed(operand, _in_layout(editor, operand, layout))
+        yield editor.done(f"{operand} is {layout} in {site}")
     if not operand.tensor.is_contiguous():
-        draft = site.draft()
-        draft.feed(operand, draft.add_before(".contiguous", operand.ref))
-        yield draft.done(f"{operand} is contiguous in {site}")
+        editor = site.editor()
+        editor.feed(operand, editor.add_before(".contiguous", operand.ref))
+        yield editor.done(f"{operand} is contiguous in {site}")
     if operand.tensor.dim() > 1:
-        draft = site.draft()
-        draft.feed(operand, draft.add_before(".transpose", operand.ref, -1, -2))
-        yield draft.done(f"the last two dimensions of {operand} are swapped in {site}")
+        editor = site.editor()
+        editor.feed(operand, editor.add_before(".transpose", operand.ref, -1, -2))
+        yield editor.done(f"the last two dimensions of {operand} are swapped in {site}")
 
 
-def _in_layout(draft: Draft, operand: Operand, layout: str) -> Ref:
-    """The calls that give an intermediate the layout."""
-    add, ref, shape = draft.add_before, operand.ref, list(operand.tensor.shape)
+def _in_layout(editor: Editor, operand: Operand, layout: str) -> Ref:
+    """Add the calls that give an intermediate the layout."""
+    add, ref, shape = editor.add_before, operand.ref, list(operand.tensor.shape)
     if layout == "transposed":
         return add(".transpose", add(".contiguous", add(".transpose", ref, 0, -1)), 0, -1)
     if layout == "channels last":
         return add(".movedim", add(".contiguous", add(".movedim", ref, 1, -1)), -1, 1)
     if layout == "expanded":
         return add(".expand", add(".narrow", ref, 0, 0, 1), shape)
-    pair = [draft.add_input_like(ref), ref]
+    pair = [editor.add_input_like(ref), ref]
     if layout == "sliced":
         return add(".narrow", add("torch.cat", pair[::-1], -1), -1, 0, shape[-1])
     dim = 0 if layout == "offset" else -1

@@ -1,4 +1,4 @@
-"""Other ops in a call's place or beside it: random ops, relatives, and the user's own."""
+"""Replace a call, or add one beside it, with a random op, a related op or a custom op."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.programs.editing import Draft, Site, changed
+from vkpass.programs.editing import Editor, Site, changed
 from vkpass.programs.program import Call, Program, Ref, spell_operator
 from vkpass.programs.slots import Slot, declared_slots, is_opaque, operator_of, overloads_of
 
-# Ops that a pass could take for one another.
+# Ops that a pass could confuse.
 _FAMILIES = (
     "add sub mul div maximum minimum pow rsub",
     "relu sigmoid tanh gelu silu neg abs exp sin cos sqrt rsqrt reciprocal log",
@@ -36,8 +36,8 @@ _SWAPS = ("transpose", "swapaxes", "swapdims")
 _GUESSES = {"float": 0.5, "number": 0.5, "bool": False}
 
 
-def _drawn(program: Program, call: Call) -> Call | None:
-    """A random op that gives a tensor like the call's result."""
+def _random_call(program: Program, call: Call) -> Call | None:
+    """Make a `torch.rand` call whose result is like that of `call`."""
     result = program.values[call.results[0]] if len(call.results) == 1 else None
     if not isinstance(result, torch.Tensor) or not result.is_floating_point() or call.unpacks:
         return None
@@ -45,25 +45,27 @@ def _drawn(program: Program, call: Call) -> Call | None:
     return replace(call, op="torch.rand", args=(list(result.shape),), kwargs=kwargs, edited=True)
 
 
-def random_in_place(site: Site) -> Iterator[Program]:
-    if drawn := _drawn(site.program, site.call):
-        draft = site.draft()
-        draft.here = [drawn]
-        yield draft.done(f"a random op takes the place of {site}")
+def replaced_by_random(site: Site) -> Iterator[Program]:
+    if drawn := _random_call(site.program, site.call):
+        editor = site.editor()
+        editor.here = [drawn]
+        yield editor.done(f"a random op takes the place of {site}")
         result = site.results[0]
-        draft = site.draft()
-        draft.returning(draft.add_before(drawn.op, *drawn.args, **drawn.kwargs))
-        draft.redirect(result, draft.add_after("torch.dropout", result, 0.5, True))
-        yield draft.done(f"a draw comes before {site}, and dropout after it")
-        draft = site.draft()
-        draft.add_before(drawn.op, *drawn.args, **drawn.kwargs)
-        draft.returning(draft.add_last(drawn.op, *drawn.args, **drawn.kwargs))
-        yield draft.done(f"an unused draw comes before {site}, and a used one after it")
+        editor = site.editor()
+        editor.returning(editor.add_before(drawn.op, *drawn.args, **drawn.kwargs))
+        editor.redirect(result, editor.add_after("torch.dropout", result, 0.5, True))
+        yield editor.done(f"a draw comes before {site}, and dropout after it")
+        editor = site.editor()
+        editor.add_before(drawn.op, *drawn.args, **drawn.kwargs)
+        editor.returning(editor.add_last(drawn.op, *drawn.args, **drawn.kwargs))
+        yield editor.done(f"an unused draw comes before {site}, and a used one after it")
 
 
 def two_random_ops(program: Program) -> Iterator[Program]:
-    """One draw cannot show a change of order, nor two draws taken for one."""
-    drawn = {at: new for at, call in enumerate(program.calls) if (new := _drawn(program, call))}
+    """Make two calls random. It takes two to show a pass that reorders or merges them."""
+    drawn = {
+        at: new for at, call in enumerate(program.calls) if (new := _random_call(program, call))
+    }
 
     def depth(pair: tuple[int, int]) -> tuple[int, int]:
         calls = [program.calls[at] for at in pair]
@@ -77,7 +79,7 @@ def two_random_ops(program: Program) -> Iterator[Program]:
 
 
 def relatives(site: Site) -> Iterator[Program]:
-    """The in-place form, the nearest relative, other overloads, then other relatives."""
+    """Try the nearest related op, the in-place form, other overloads, then other related ops."""
     call = site.call
     if is_opaque(call) or (op := operator_of(call)) is None:
         return
@@ -92,19 +94,19 @@ def relatives(site: Site) -> Iterator[Program]:
         if not call.op.startswith("aten."):  # keep to functions and methods, and try both
             for spelling in (f".{other}", *([f"torch.{other}"] * hasattr(torch, other))):
                 if isinstance(call.args[0] if call.args else None, Ref) or spelling[0] != ".":
-                    draft = site.draft()
-                    draft.here = [replace(call, op=spelling, edited=True)]
-                    yield draft.done(f"{spelling} takes the place of {call.op}")
+                    editor = site.editor()
+                    editor.here = [replace(call, op=spelling, edited=True)]
+                    yield editor.done(f"{spelling} takes the place of {call.op}")
             continue
         overloads = list(overloads_of(Call(f"torch.ops.aten.{other}")))
         overloads.sort(key=lambda o: _types(o) != _types(op))
         for overload in overloads if other == name else overloads[:1]:
             if overload is not op:
-                yield from _in_place_of(site, overload)
+                yield from _replaced_by(site, overload)
 
 
 def cycled_dimensions(site: Site) -> Iterator[Program]:
-    """A swap of two dimensions undoes itself, and a cycle of three does not."""
+    """Replace a transpose, which is its own inverse, with a cycle of three dimensions."""
     if is_opaque(site.call) or site.call.stem not in _SWAPS or not site.operands:
         return
     if (rank := site.operands[0].tensor.dim()) < 3:
@@ -128,32 +130,32 @@ def _types(op: Any) -> list[str]:
     return [slot.type for slot in declared_slots(op) if slot.required]
 
 
-def custom_in_place(site: Site) -> Iterator[Program]:
-    """The user's other ops in the place of a custom op, the most alike first."""
+def replaced_by_custom(site: Site) -> Iterator[Program]:
+    """Replace a custom op with the user's other ones, the most similar first."""
     if is_opaque(site.call):
         names = {slot.name for slot in site.slots}
         others = [op for op in site.custom_ops if op is not operator_of(site.call)]
         for op in sorted(others, key=lambda op: len(names ^ {s.name for s in declared_slots(op)})):
-            yield from _in_place_of(site, op)
+            yield from _replaced_by(site, op)
 
 
 def custom_readers(site: Site) -> Iterator[Program]:
-    """The user's ops read a result, in place of its readers and then beside them."""
+    """Pass a result to each custom op: first instead of the outputs, then in addition to them."""
     for result in site.results[:1]:
         for op in site.custom_ops:
             for shape in _shapes(site, result):
                 for alone in (True, False):
-                    draft = site.draft()
-                    if call := _call_of(op, draft, [], result, shape):
-                        draft.outputs = [] if alone else draft.outputs
-                        draft.later.append(call)
-                        yield draft.returning(*_products(call, op)).done(
+                    editor = site.editor()
+                    if call := _call_of(op, editor, [], result, shape):
+                        editor.outputs = [] if alone else editor.outputs
+                        editor.later.append(call)
+                        yield editor.returning(*_products(call, op)).done(
                             f"{op} reads {result.name}"
                         )
 
 
 def custom_producers(site: Site, slot: Slot) -> Iterator[Program]:
-    """One of the user's ops makes a tensor argument, also one that was left out."""
+    """Let a custom op produce a tensor argument, or an optional one that was left out."""
     if slot.type != "Tensor" or not site.operands or not (slot.optional or is_opaque(site.call)):
         return
     given = isinstance(slot.value, Ref) and site.tensor(slot.value) is not None
@@ -161,35 +163,35 @@ def custom_producers(site: Site, slot: Slot) -> Iterator[Program]:
     own = operator_of(site.call)
     for op in sorted(site.custom_ops, key=lambda op: op is own):
         for shape in _shapes(site, model):
-            draft = site.draft()
-            first = model if given else draft.add_input_like(model)
-            if (call := _call_of(op, draft, [], first, shape, model)) and _products(call, op):
-                draft.earlier.append(call)
-                draft.set(slot, _products(call, op)[0])
-                yield draft.done(f"{op} makes {slot.name} of {site}")
+            editor = site.editor()
+            first = model if given else editor.add_input_like(model)
+            if (call := _call_of(op, editor, [], first, shape, model)) and _products(call, op):
+                editor.earlier.append(call)
+                editor.set(slot, _products(call, op)[0])
+                yield editor.done(f"{op} makes {slot.name} of {site}")
 
 
 def _shapes(site: Site, ref: Ref) -> list[Sequence[int]]:
-    """Guesses at the shape of an op's further tensors: like the first, a row, or one number."""
+    """Guess the shape of an op's other tensors: like the first, one row, or one element."""
     shape = site.tensor(ref).shape
     return [shape, shape[-1:], [1]]
 
 
-def _in_place_of(site: Site, op: Any) -> Iterator[Program]:
-    draft = site.draft()
-    if call := _call_of(op, draft, site.slots, site.operands[0].ref if site.operands else None):
+def _replaced_by(site: Site, op: Any) -> Iterator[Program]:
+    editor = site.editor()
+    if call := _call_of(op, editor, site.slots, site.operands[0].ref if site.operands else None):
         products = _products(call, op)
         if call.results and site.call.results and call.unpacks == site.call.unpacks:
             call = replace(call, results=site.call.results)
         elif products and site.results:
-            draft.redirect(site.results[0], products[0])
-        draft.here = [replace(call, touched=site.call.touched)]
-        yield draft.done(f"{op} takes the place of {site}")
+            editor.redirect(site.results[0], products[0])
+        editor.here = [replace(call, touched=site.call.touched)]
+        yield editor.done(f"{op} takes the place of {site}")
 
 
 def _call_of(
     op: Any,
-    draft: Draft,
+    editor: Editor,
     known: Sequence[Slot],
     first: Ref | None,
     shape: Sequence[int] | None = None,
@@ -215,9 +217,9 @@ def _call_of(
             values[slot.name] = None
         elif slot.type == "Tensor" and model is not None:
             if slot.written:
-                values[slot.name] = draft.add_input_like(model)
+                values[slot.name] = editor.add_input_like(model)
             else:
-                values[slot.name] = unread.pop() if unread else draft.add_input_like(model, shape)
+                values[slot.name] = unread.pop() if unread else editor.add_input_like(model, shape)
         elif slot.type in _GUESSES:
             values[slot.name] = _GUESSES[slot.type]
         else:
@@ -225,7 +227,7 @@ def _call_of(
     schema = schema_of(op)
     count = sum(not (a.kwarg_only or a.has_default_value()) for a in schema.arguments)
     call = Call(spell_operator(op), tuple(values.values())[:count], dict([*values.items()][count:]))
-    results = tuple(draft.name(call.stem) for _ in schema.returns)
+    results = tuple(editor.name(call.stem) for _ in schema.returns)
     unpacks = len(results) > 1 or any("List" in str(result.type) for result in schema.returns)
     return replace(call, results=results, unpacks=unpacks, edited=True)
 
