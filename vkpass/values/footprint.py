@@ -87,6 +87,8 @@ class _Run:
     touched: set[int] = field(default_factory=set)
     generators: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     """For each generator that the run drew from, the state that it left it in."""
+    new_generators: set[int] = field(default_factory=set)
+    """The generators that no earlier run drew from. This run may have created them."""
 
 
 class Footprint:
@@ -96,6 +98,8 @@ class Footprint:
         self.storages: WeakKeyDictionary[torch.UntypedStorage, Touched] = WeakKeyDictionary()
         self.stores_tensors = False
         """True once a run has stored a tensor in a variable or a container from outside."""
+        self.is_traced = False
+        """The model is compared with its trace, where a generator that it creates is a constant."""
         self._surroundings: list[Reach] = []
         self._generators: dict[int, torch.Generator] = {}
         self._scanned: set[CodeType] = set()
@@ -189,17 +193,30 @@ class Footprint:
                 self._entry(tensor).ops.add(op)
         return derived
 
-    def draws_from(self, generator: torch.Generator) -> None:
-        """Call this before an op uses a generator that it was given."""
+    def include_generator(self, generator: torch.Generator) -> None:
+        """Say that a generator outlives the call, so that its final state is a result."""
+        self._generators.setdefault(generator_id(generator), generator)
+
+    def draws_from(self, generator: torch.Generator, op: Any = None) -> None:
+        """Call this before an op uses a generator that it was given. `op` is as for `touch`.
+
+        A generator that the call creates for itself is no state. No op shows its creation, so a
+        generator counts as state only once a second run draws from it.
+        """
         run, key = self._run, generator_id(generator)
-        if run is None or key in run.generators:
+        if run is None or key in run.generators or key in run.new_generators:
             return
-        run.generators[key] = self._generators.setdefault(key, generator).get_state
+        undo_later(saved(generator))
+        is_known = key in self._generators
+        self.include_generator(generator)
+        if not (is_known or (self.is_traced and op is None)):
+            run.new_generators.add(key)
+            return
+        run.generators[key] = self._generators[key].get_state
 
         def note_final_state() -> None:  # before the end of a lending puts the generator back
             run.generators[key] = generator.get_state().clone
 
-        undo_later(saved(generator))
         undo_later(note_final_state)
 
     def generator_states(self) -> list[bytes]:
@@ -236,9 +253,9 @@ class Footprint:
         return found
 
     def missed_stores(self) -> bool:
-        """True if a container that this run discovered was put back before `stored` saw it."""
+        """True if this run discovered a container or a generator, and only another can judge it."""
         assert self._run is not None
-        return self._run.took_tensors_out
+        return self._run.took_tensors_out or bool(self._run.new_generators)
 
     def changed(self) -> Iterator[str]:
         """The names of what this run has written to or replaced so far."""

@@ -120,7 +120,11 @@ class Interpreter:
             elif isinstance(value, torch.nn.Module) and not isinstance(value, GraphModule):
                 value = copy.deepcopy(value)
             if isinstance(value, torch.nn.Module):
-                self._machine.footprint.own(Reach.of({"": value}).tensors, derived=False)
+                reach, footprint = Reach.of({"": value}), self._machine.footprint
+                footprint.own(reach.tensors, derived=False)
+                for held in reach.values.values():
+                    if isinstance(held, torch.Generator):
+                        footprint.include_generator(held)
             self._constants[id(module), path] = value
         return self._constants[id(module), path]
 

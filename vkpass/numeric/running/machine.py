@@ -148,7 +148,7 @@ class Machine(TorchDispatchMode):
             return self._higher_order(op, args, kwargs)
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Generator):
-                self.footprint.draws_from(value)
+                self.footprint.draws_from(value, self._outermost)
         if is_collective(op) or self.declarations.is_stateful(op):
             seen = pytree.tree_map_only(Tensor, torch.clone, list(bind(op, args, kwargs).values()))
             self.outcome.stateful_calls.append((op, seen))

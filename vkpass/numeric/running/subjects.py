@@ -292,6 +292,7 @@ class CapturedSubject(Subject):
         self._capture, self._final = capture, final
         # Python code between two graphs runs unwatched, so this needs what capture has found.
         self.footprint = capture.footprint
+        self.footprint.is_traced = True
 
     def execute(self, machine: Machine, observer: Observer | None) -> Results:
         run = Interpreter(machine, observer).run
