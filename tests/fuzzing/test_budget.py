@@ -10,11 +10,11 @@ from tests.fuzzing import subjects as s
 from tests.fuzzing.subjects import failures, fuzz_centre
 from tests.rewriting import randn
 from vkpass.fuzzing import baseline, search
+from vkpass.numeric.inputs.resizing import refitted
 from vkpass.ops.declarations import Declarations
 from vkpass.programs.probing import harmless_pass
 from vkpass.programs.program import Call, Input, Program, Ref
 from vkpass.programs.running import Invalid, run
-from vkpass.programs.tensors import refitted
 from vkpass.results import Finding, Kind
 from vkpass.workers import OutOfTime, Pool
 

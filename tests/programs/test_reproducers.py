@@ -12,10 +12,10 @@ import vkpass
 from tests.fuzzing import subjects as s
 from tests.fuzzing.subjects import failures, program_of, statements
 from tests.rewriting import randn, retarget
+from vkpass.numeric.inputs.variants import LAYOUTS
 from vkpass.programs.imports import Imports
 from vkpass.programs.printing import literal
 from vkpass.programs.reproducers import _tensor_source
-from vkpass.programs.tensors import LAYOUTS
 from vkpass.programs.transport import pack, unpack
 from vkpass.verifying import verify
 

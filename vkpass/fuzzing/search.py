@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from vkpass.fuzzing.corpus import Corpus
-from vkpass.numeric.inputs.recipes import AIMED_TRIALS, ALL_TRIALS, FEW_TRIALS, GIVEN
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TARGETED_TRIALS, TrialKind
+from vkpass.numeric.inputs.resizing import MOST_ELEMENTS, MOST_GROWTH
 from vkpass.programs import origins
 from vkpass.programs.failures import (
     FailingProgram,
@@ -24,7 +25,6 @@ from vkpass.programs.preconditions import Preconditions
 from vkpass.programs.printing import annotated_source
 from vkpass.programs.probing import Probe, ProbePlan, Symptom
 from vkpass.programs.program import Program
-from vkpass.programs.tensors import MOST_ELEMENTS, MOST_GROWTH
 from vkpass.results import Counterexample, Finding, Kind, Verdict
 from vkpass.results.progress import announce
 from vkpass.workers import Failure, OutOfTime
@@ -127,7 +127,7 @@ class Search:
                 waiting += origins.neighbourhoods(program)
                 continue
             # A second run takes the other branch of any cache in a pass.
-            again = self._pool.probe(program, ProbePlan((GIVEN,)), self._budget.deadline)
+            again = self._pool.probe(program, ProbePlan((TrialKind.GIVEN,)), self._budget.deadline)
             again = again if isinstance(again, Probe) else Probe()
             result.reached |= again.reached
             # If the prover fails here it will mostly fail nearby too, so do not spend time on it.
@@ -138,7 +138,7 @@ class Search:
         """Early programs get every trial. Later ones get a few, and two more in rotation."""
         trials = ALL_TRIALS
         if number >= _THOROUGH_PROGRAMS:
-            always = (*FEW_TRIALS, *AIMED_TRIALS)
+            always = (*FEW_TRIALS, *TARGETED_TRIALS)
             others = [name for name in ALL_TRIALS if name not in always]
             trials = (*always, *(others[(2 * number + i) % len(others)] for i in (0, 1)))
         plan = ProbePlan(trials, proofs=self._proofs)
@@ -249,5 +249,7 @@ class Search:
     def _add(self, finding: Finding, program: Program | None) -> None:
         if program:
             source = annotated_source(program)
-            finding.counterexample = Counterexample(GIVEN, self._job.seed, program=source)
+            finding.counterexample = Counterexample(
+                TrialKind.GIVEN.value, self._job.seed, program=source
+            )
         self._results.findings.setdefault((finding.kind, finding.verdict), finding)

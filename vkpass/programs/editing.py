@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vkpass.numeric.inputs.resizing import in_layout_of, refitted
+from vkpass.numeric.inputs.variants import similar
 from vkpass.programs.program import Call, Input, Program, Ref, map_refs, unused_name
 from vkpass.programs.slots import Slot, has_effects, slots, with_argument
-from vkpass.programs.tensors import dressed, in_layout_of, refitted, similar
+from vkpass.programs.tensors import dressed
 
 _NEVER_A_SIZE = ("Tensor", "number", "float", "bool")
 _SHAPES = ("size", "shape", "normalized_shape")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vkpass.numeric.inputs.recipes import ALL_TRIALS, GIVEN, SIZES
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, TrialKind
 from vkpass.programs import shrinking
 from vkpass.programs.job import Job
 from vkpass.programs.pool import ProgramPool
@@ -79,7 +79,7 @@ class Shrinker:
         self._budget = _ATTEMPTS_AT_A_HANG if symptom.kind == Kind.HANG else attempts
         self._spent = 0
         self._deadline = time.monotonic() + (seconds or math.inf)
-        self._trials: tuple[str, ...] = ALL_TRIALS
+        self._trials: tuple[TrialKind, ...] = ALL_TRIALS
 
     def smallest(self, program: Program) -> FailingProgram | None:
         """Return the smallest program that `verify` confirms. `program` must have run."""
@@ -92,7 +92,7 @@ class Shrinker:
             return found
         # From here on, the program's own inputs must show the symptom without generated ones.
         witness = found.evidence.witnesses.get(self._symptom)
-        self._trials = (GIVEN, SIZES)
+        self._trials = (TrialKind.GIVEN, TrialKind.SIZES)
         with suppress(OutOfTime):
             smaller = self.still_fails(shrinking.with_values(smaller, witness or {})) or smaller
         simpler = self._run(smaller, shrinking.VALUES)
@@ -115,7 +115,7 @@ class Shrinker:
         ran = None
         if self._symptom.kind in FATAL:  # the worker will die, so get the values without the passes
             control = self._pool.probe(
-                program, ProbePlan((GIVEN,), with_passes=False), self._deadline
+                program, ProbePlan((TrialKind.GIVEN,), with_passes=False), self._deadline
             )
             if isinstance(control, Failure) or (ran := control.program) is None:
                 return None
@@ -128,7 +128,9 @@ class Shrinker:
 
 def attach(finding: Finding, found: FailingProgram, job: Job, folder: Path | None) -> list[str]:
     """Add the program and its reproducer to a finding. Return notes on what the file lacks."""
-    example = finding.counterexample = finding.counterexample or Counterexample(GIVEN, job.seed)
+    example = finding.counterexample = finding.counterexample or Counterexample(
+        TrialKind.GIVEN.value, job.seed
+    )
     example.program = annotated_source(found.program)
     if folder is None:
         return []

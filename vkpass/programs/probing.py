@@ -15,7 +15,7 @@ from vkpass.compat.inductor import compile_without_dynamo
 from vkpass.judging.passes import judge_capture, verify
 from vkpass.judging.trace import captured
 from vkpass.numeric.harness import Settings
-from vkpass.numeric.inputs.recipes import ALL_TRIALS
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, TrialKind
 from vkpass.ops.declarations import Declarations
 from vkpass.programs.coverage import Line, TracedPass
 from vkpass.programs.job import Job
@@ -41,7 +41,7 @@ class Symptom:
 class ProbePlan:
     """How a program is probed."""
 
-    trials: Collection[str] = ALL_TRIALS
+    trials: Collection[TrialKind] = ALL_TRIALS
     with_passes: bool = True
     """If False, judge a harmless pass instead, to see what the program itself causes."""
     proofs: bool = True

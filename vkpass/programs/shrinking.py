@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vkpass.numeric.inputs.resizing import packed, without_repeats
+from vkpass.numeric.inputs.variants import cast
 from vkpass.programs.editing import (
     Editor,
     Site,
@@ -26,7 +28,7 @@ from vkpass.programs.editing import (
 from vkpass.programs.printing import source
 from vkpass.programs.program import Program
 from vkpass.programs.slots import has_effects
-from vkpass.programs.tensors import cast, distinct, dressed, packed
+from vkpass.programs.tensors import dressed
 from vkpass.values.tensors import by_storage, copy_values, same_bits
 
 Test = Callable[[Program], Program | None]
@@ -192,7 +194,7 @@ def simpler_values(program: Program) -> Iterator[Program]:
 def _rewritten(tensor: Tensor, values: Callable[[Tensor], Tensor]) -> Tensor:
     """Copy a tensor with the same layout and new values."""
     copy = copy_values([tensor.detach()])[0]
-    distinct(copy).copy_(cast(values(distinct(copy).double()).double(), tensor.dtype))
+    without_repeats(copy).copy_(cast(values(without_repeats(copy).double()).double(), tensor.dtype))
     return copy
 
 

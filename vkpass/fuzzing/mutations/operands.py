@@ -8,10 +8,11 @@ from itertools import chain, zip_longest
 
 import torch
 
+from vkpass.numeric.inputs.resizing import TooLarge, packed, refitted
+from vkpass.numeric.inputs.variants import LAYOUTS, LEAST_RANKS, cast
 from vkpass.programs.editing import Editor, Operand, Site, changed, resized, scaled_sizes, sizes_in
 from vkpass.programs.program import Call, Program, Ref
 from vkpass.programs.slots import slots, with_argument
-from vkpass.programs.tensors import LAYOUTS, LEAST_RANKS, TooLarge, cast, packed, refitted
 
 _OTHER_DTYPES = {
     torch.float32: (torch.float16, torch.float64, torch.int64, torch.bfloat16, torch.bool),
