@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,18 +12,11 @@ import torch
 from torch.fx import GraphModule
 
 from vkpass.capture.calling import NamedPass
+from vkpass.ops.origin import is_users_file
 
 Line = tuple[str, int]
 
-_TORCH = os.path.dirname(torch.__file__)
-_ENGINE = os.path.dirname(os.path.dirname(__file__))
-_PASSES = (os.path.join(_TORCH, "_inductor", "fx_passes"), os.path.join(_ENGINE, "passes"))
-_INSTALLED = sysconfig.get_path("purelib")
-_LIBRARIES = (
-    _TORCH,
-    _ENGINE,
-    *(os.path.join(_INSTALLED, n) for n in ("sympy", "mpmath", "triton")),
-)
+_INDUCTORS_PASSES = os.path.join(os.path.dirname(torch.__file__), "_inductor", "fx_passes")
 
 
 @dataclass(frozen=True)
@@ -50,5 +42,4 @@ class TracedPass(NamedPass):
 
 @cache
 def _is_followed(file: str) -> bool:
-    standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-    return file.startswith(_PASSES) or not (standard or file.startswith((*_LIBRARIES, "<")))
+    return file.startswith(_INDUCTORS_PASSES) or (is_users_file(file) and not file.startswith("<"))

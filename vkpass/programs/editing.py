@@ -12,7 +12,6 @@ from vkpass.numeric.inputs.resizing import in_layout_of, refitted
 from vkpass.numeric.inputs.variants import similar
 from vkpass.programs.program import Call, Input, Program, Ref, map_refs, unused_name
 from vkpass.programs.slots import Slot, has_effects, slots, with_argument
-from vkpass.programs.tensors import dressed
 
 _NEVER_A_SIZE = ("Tensor", "number", "float", "bool")
 _SHAPES = ("size", "shape", "normalized_shape")
@@ -121,12 +120,14 @@ class Editor:
             data = refitted(tensor, tensor.shape if shape is None else shape)
         else:
             data = similar(tensor, shape, seed=len(self._taken))
-        self.inputs[name] = replace(given, tensor=dressed(data, tensor)) if given else Input(data)
+        self.inputs[name] = (
+            replace(given, tensor=as_input_like(data, tensor)) if given else Input(data)
+        )
         return Ref(name)
 
     def change_input(self, name: str, change: Callable[[Tensor], Tensor]) -> None:
         given = self.inputs[name]
-        self.inputs[name] = replace(given, tensor=dressed(change(given.tensor), given.tensor))
+        self.inputs[name] = replace(given, tensor=as_input_like(change(given.tensor), given.tensor))
 
     def copy_of(self, call: Call, names: dict[str, str]) -> Call:
         """Copy `call` with its operands renamed by `names`, and add its new results to `names`."""
@@ -167,6 +168,14 @@ class Editor:
         return changed(
             self.original, change, inputs=self.inputs, calls=calls, outputs=tuple(self.outputs)
         )
+
+
+def as_input_like(data: Tensor, original: Tensor) -> Tensor:
+    """Make `data` a leaf that is a parameter, or needs a gradient, if `original` is or does."""
+    needs_gradient = original.requires_grad and data.is_floating_point()
+    if isinstance(original, torch.nn.Parameter):
+        return torch.nn.Parameter(data.detach(), requires_grad=needs_gradient)
+    return data.detach().requires_grad_(needs_gradient)
 
 
 def changed(original: Program, change: str, **fields: Any) -> Program:
@@ -246,7 +255,7 @@ def resized(
             data = data % min(shrunk) if shrunk else data  # keep indices in range
         if data is not given.tensor:
             data = in_layout_of(given.tensor, data)
-            inputs[name] = replace(given, tensor=dressed(data, given.tensor))
+            inputs[name] = replace(given, tensor=as_input_like(data, given.tensor))
     calls = []
     for call in program.calls:
         for slot in filter(_may_hold_sizes, slots(call)):

@@ -16,6 +16,7 @@ from vkpass.compat.inductor_config import is_literal
 from vkpass.programs.program import unused_name
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+"""The folders that a reproducer or a worker can import from without being told."""
 
 
 class Imports:

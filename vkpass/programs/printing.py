@@ -3,7 +3,6 @@
 import linecache
 import math
 import operator
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +10,11 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.compat.tracing import lazy_module
+from vkpass.ops.origin import frames_in
 from vkpass.programs.program import Call, Program, Ref, callee, is_kernel, map_refs
 from vkpass.values.example import describe
 
 FILE = "<program>"
-_LINE = re.compile(f'File "{FILE}", line (\\d+)')
 _FIRST_CALL_LINE = 2
 _INFIX = {
     "operator.add": "+",
@@ -118,5 +117,5 @@ def module_of(program: Program) -> GraphModule:
 
 def call_behind(node: Node) -> int | None:
     """Return the position of the call that a traced node came from."""
-    found = _LINE.search(node.stack_trace or "")
-    return int(found[1]) - _FIRST_CALL_LINE if found else None
+    lines = (frame.lineno for frame in frames_in(node.stack_trace or "") if frame.filename == FILE)
+    return line - _FIRST_CALL_LINE if (line := next(lines, None)) else None

@@ -17,7 +17,7 @@ from vkpass.numeric.running.subjects import Subject
 from vkpass.ops.declarations import Declarations
 from vkpass.programs.program import Call, Program, callee, is_kernel, map_refs, unused_name
 from vkpass.programs.slots import is_opaque, written_by
-from vkpass.results import brief
+from vkpass.results import Label, Results, Role, brief
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.tensors import copy_values, is_strided, tensors_in
 
@@ -53,7 +53,7 @@ class _ProgramSubject(Subject):
         self._program = self.as_it_ran = program
         self._most_elements = most_elements
 
-    def execute(self, machine: Machine, observer: Observer | None) -> dict[str, Any]:
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
         program = self._program
         live = dict(zip(program.inputs, machine.outcome.inputs, strict=False))
         values: dict[str, Any] = dict(zip(program.inputs, program.tensors, strict=True))
@@ -77,7 +77,7 @@ class _ProgramSubject(Subject):
                 values[name] = copy_values([value.detach()])[0] if plain else _if_number(value)
         outputs = [name for name in outputs if live.get(name) is not None]
         self.as_it_ran = replace(program, calls=tuple(calls), outputs=tuple(outputs), values=values)
-        return {name: live[name] for name in outputs}
+        return {Label(Role.OUTPUT, name): live[name] for name in outputs}
 
 
 def _execute(

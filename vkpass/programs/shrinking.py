@@ -18,6 +18,7 @@ from vkpass.numeric.inputs.variants import cast
 from vkpass.programs.editing import (
     Editor,
     Site,
+    as_input_like,
     changed,
     fewer_outputs,
     resized,
@@ -28,7 +29,6 @@ from vkpass.programs.editing import (
 from vkpass.programs.printing import source
 from vkpass.programs.program import Program
 from vkpass.programs.slots import has_effects
-from vkpass.programs.tensors import dressed
 from vkpass.values.tensors import by_storage, copy_values, same_bits
 
 Test = Callable[[Program], Program | None]
@@ -204,7 +204,7 @@ def with_values(program: Program, witness: Mapping[str, Any]) -> Program:
     for name, given in program.inputs.items():
         value = witness.get(name)
         if isinstance(value, Tensor) and value.dtype == given.tensor.dtype:
-            inputs[name] = replace(given, tensor=dressed(value, given.tensor))
+            inputs[name] = replace(given, tensor=as_input_like(value, given.tensor))
     return replace(program, inputs=inputs)
 
 

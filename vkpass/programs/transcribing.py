@@ -15,11 +15,12 @@ from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_operator
+from vkpass.ops.observing import traced_value
 from vkpass.programs.printing import Unprintable, literal
 from vkpass.programs.program import Call, Input, Program, Ref, map_refs, spell_operator, unused_name
 from vkpass.results import UsageError, brief
 from vkpass.values.example import Example
-from vkpass.values.snapshot import attribute, placeholders, traced_value
+from vkpass.values.snapshot import attribute, placeholders
 from vkpass.values.tensors import copy_values, is_strided
 
 _LARGEST_LITERAL = 16
