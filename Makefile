@@ -6,8 +6,9 @@ export VLLM_DIR := $(abspath .deps/vllm-$(VLLM))
 
 .PHONY: demo test lint suite baseline install clean
 
-demo: install  ## verify every shipped pass on every shipped model
-	$(BIN)/vkpass verify
+demo: install  ## verify every shipped pass on every shipped model, then catch a real fault
+	$(BIN)/vkpass verify -j 2
+	@$(BIN)/python tools/demo.py
 
 test: install $(VLLM_DIR)
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -256,3 +256,19 @@ def test_check_memory_takes_out_arguments(cli):
 @pytest.mark.parametrize(("name", "code"), [("fused_add_rms_norm", 0), ("short_residual", 1)])
 def test_the_worked_kernel_examples_run(cli, name, code):
     assert cli(f"check memory vkpass.models.kernel_checks:{name}").code == code
+
+
+def test_the_whole_suite_prints_a_table_and_only_the_reports_that_are_not_ok(cli, monkeypatch):
+    Path("suite.toml").write_text(
+        '[[case]]\nname = "sound"\nmodel = "my_models.py:build"\nmatrix = { rows = [1, 2] }\n'
+        'passes = ["my_passes.py:drop_clones"]\n'
+        '[[case]]\nname = "faulty"\nmodel = "my_models.py:build"\n'
+        'passes = ["my_passes.py:subtract"]\n'
+    )
+    monkeypatch.setattr("vkpass.models.SUITE", Path("suite.toml").absolute())
+    run = cli("verify")
+    rows = [line.split()[:3] for line in run.out.splitlines()]
+    assert run.code == 1
+    assert ["sound", "2", "ok"] in rows and ["faulty", "1", "failed"] in rows
+    assert "subtract" in run.out and "drop_clones" not in run.out
+    assert "drop_clones" in cli("verify -v").out

@@ -5,6 +5,7 @@ goes to the folder entered last. The other module is put aside, not dropped: run
 time would register its ops again.
 """
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -43,6 +44,18 @@ def import_file(path: Path, project: Path) -> ModuleType:
 def import_module(name: str, project: Path) -> ModuleType:
     with _entered(project.resolve()):
         return importlib.import_module(name)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Importing torch makes a million live objects, which the collector would scan many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Find what a spec names: a shipped name, `file.py:name` or `package.module:name`."""
 
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,12 +18,6 @@ GROUPS = {
     "comparison": "vkpass.comparisons",
 }
 """The entry point group that holds the shipped names for each role."""
-
-_NOT_THE_USERS = (
-    str(Path(__file__).parents[1]),
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    "<",
-)
 
 
 def suggestion(word: str, choices: Iterable[str], label: str) -> str:
@@ -106,11 +99,13 @@ def users_code(failure: str) -> Iterator[None]:
 
 
 def _users_line(error: BaseException) -> str:
+    from vkpass.ops.origin import is_installed_file, is_users_file  # This imports torch.
+
     frames = traceback.extract_tb(error.__traceback__)
     places = [(f.filename, f.lineno, f.line) for f in frames]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno, error.text))
     for file, line, code in reversed(places):
-        if not file.startswith(_NOT_THE_USERS):
+        if is_users_file(file) and not is_installed_file(file) and not file.startswith("<"):
             return f"\n  {file}:{line}: {(code or '').strip()}"
     return ""

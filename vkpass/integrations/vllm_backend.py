@@ -9,8 +9,8 @@ from torch.fx import Graph, GraphModule
 from vkpass.capture import vllm
 from vkpass.capture.calling import NamedPass, resolve_passes
 from vkpass.compat import pipeline
-from vkpass.compat.core import AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2
 from vkpass.ops.declarations import Domain, State, names_op
+from vkpass.ops.wrappers import callee
 from vkpass.results import Report, UsageError
 from vkpass.watching import Watcher
 from vkpass.watching.watcher import checked_settings
@@ -95,14 +95,9 @@ class TestBackend:
         """The calls of an overload or a packet, also those inside `auto_functionalized`."""
         if not hasattr(self, "graph_post_pass"):
             raise UsageError("the passes have not run yet: call the compiled model first")
-        wrappers = (AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2)
         graph = self.graph_pre_pass if before else self.graph_post_pass
         calls = (node for node in graph.nodes if node.op == "call_function")
-        return sum(
-            node.target is op
-            or names_op(op, node.args[0] if node.target in wrappers else node.target)
-            for node in calls
-        )
+        return sum(node.target is op or names_op(op, callee(node)) for node in calls)
 
     def check_before_ops(self, ops: Iterable[Any], fully_replaced: bool = True) -> None:
         """Each op was there before the passes, and they removed all of its calls, or some."""

@@ -1,6 +1,5 @@
 """Writing files whole, and reading them with a clear message for each way they can be bad."""
 
-import codecs
 import json
 import os
 import re
@@ -18,11 +17,6 @@ StrPath = str | os.PathLike[str]
 
 MIB = 2**20
 
-# UTF-32 comes first, as its little-endian mark starts with that of UTF-16.
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _CONFLICT_MARKER = re.compile(r"^(?:<{7}|>{7}|\|{7})(?: |$)|^={7}$", re.MULTILINE)
 
 
@@ -41,18 +35,18 @@ def write_atomically(path: StrPath, text: str) -> None:
 def _replace(target: Path, data: bytes) -> None:
     if not target.parent.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".vkpass-{secrets.token_hex(6)}.tmp")
+    temporary = target.with_name(f".vkpass-{secrets.token_hex(6)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
     finally:
-        if draft.exists():
-            draft.unlink()
+        if temporary.exists():
+            temporary.unlink()
 
 
 def read_text(path: StrPath, limit: int) -> str:
@@ -67,12 +61,11 @@ def read_text(path: StrPath, limit: int) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
     if len(data) > limit:
         raise too_large
-    encoding = next((name for marks, name in _MARKED_ENCODINGS if data.startswith(marks)), "utf-8")
     try:
-        text = data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n")
+        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         cause = f"{error.reason} at byte {error.start}"
-        raise UsageError(f"{path}: not {encoding.upper()} text ({cause})") from None
+        raise UsageError(f"{path}: not {error.encoding.upper()} text ({cause})") from None
     if marker := _CONFLICT_MARKER.search(text):
         line = text.count("\n", 0, marker.start()) + 1
         raise UsageError(f"{path}: line {line} is a merge-conflict marker; finish the merge first")

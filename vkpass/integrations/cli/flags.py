@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
-from vkpass.integrations.suite.case import STAGES, Case
+from vkpass.capture.stage import STAGES
+from vkpass.integrations.suite.case import Case
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flag = Callable[[Any], Any]
@@ -112,7 +113,7 @@ model = flags(
 tracing = flags(
     click.option("-p", "--pass", "passes", metavar="PASS", multiple=True, help="Repeat, in order."),
     click.option(
-        "--stage", type=click.Choice(STAGES), help="The graph to start from. Default: aten."
+        "--stage", type=click.Choice(list(STAGES)), help="The graph to start from. Default: aten."
     ),
     _switch("--dynamic", "Trace with dynamic sizes."),
     backward,

@@ -21,12 +21,12 @@ from vkpass.integrations.cli.output import (
     say,
 )
 from vkpass.integrations.suite.case import Case
+from vkpass.integrations.suite.running import load_torch
 from vkpass.reporting import progress_bar
 from vkpass.reporting.files import write_atomically
 from vkpass.reporting.summary import one_line
 from vkpass.reporting.terminal import show_diff
 from vkpass.results import Diff, Expectation, UsageError
-from vkpass.results.progress import announce
 from vkpass.results.serial import to_plain
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def dump(model: str, format: str | None, output: str | None, **values: Any) -> i
 def _capture(case: Case) -> tuple[list[History], list[Expectation]]:
     """The history of each top-level graph, and what became of the case's expectations."""
     with folder_kept(), prints_to_stderr(), progress_bar():
-        announce("loading torch")
+        load_torch()
         from vkpass.integrations.suite.execution import prepared
         from vkpass.judging.trace import captured
 

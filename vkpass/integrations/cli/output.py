@@ -40,6 +40,7 @@ class Output:
     paths: dict[str, str]
     """By format."""
     verbose: bool
+    quiet_if_ok: bool = False
 
     def __post_init__(self) -> None:
         formats: dict[str, str] = {}
@@ -74,8 +75,9 @@ class Output:
         return redirect_stdout(sys.stderr) if self.takes_stdout else nullcontext()
 
     def show(self, report: Report) -> None:
-        with self.text():
-            reporting.show(report, self.verbose)
+        if not (self.quiet_if_ok and report.ok):
+            with self.text():
+                reporting.show(report, self.verbose)
 
     def write(self, reports: Report | Sequence[Report]) -> None:
         for format, path in self.paths.items():

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from vkpass.integrations.cli.output import INTERRUPTED, Output, folder_kept, prints_to_stderr, say
 from vkpass.integrations.suite.case import Case
-from vkpass.integrations.suite.running import case_pool, exit_code, not_run, run_cases
+from vkpass.integrations.suite.running import case_pool, exit_code, load_torch, not_run, run_cases
 from vkpass.reporting import progress_bar
 from vkpass.reporting.terminal import show_totals
 from vkpass.results import Report
@@ -17,7 +17,7 @@ def run_one(case: Case, output: Output) -> int:
     output.spare(case.files)
     output.withdraw_old_reports(case.check)
     with folder_kept(), prints_to_stderr(), progress_bar():
-        announce("loading torch")
+        load_torch()
         from vkpass.integrations.suite.execution import run_case
 
         report = run_case(case)

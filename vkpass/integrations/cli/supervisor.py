@@ -4,6 +4,7 @@ A pass, or a library under it, can end its process with any code: `os._exit(0)` 
 The child keeps the terminal, so `breakpoint()` works in it.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -40,6 +41,7 @@ def supervised(command: Callable[[], Any]) -> Any:
     except SystemExit as exit:
         if os.getpid() == own_id and isinstance(exit.code, int):  # the user's code may fork
             ending[:] = bytes([True, exit.code % 256])
+        gc.freeze()  # Python then exits without a last scan of torch's objects.
         raise
 
 

@@ -1,5 +1,6 @@
 """`vkpass verify` and `vkpass fuzz`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,9 @@ import click
 
 from vkpass.capture import registry
 from vkpass.integrations.cli import flags
-from vkpass.integrations.cli.output import Output, reported
+from vkpass.integrations.cli.output import Output, reported, say
 from vkpass.integrations.cli.runs import finish_suite, run_one, run_suite
+from vkpass.integrations.cli.table import suite_table
 from vkpass.integrations.suite.case import Case
 from vkpass.integrations.suite.config import read_suite, select
 from vkpass.results import UsageError
@@ -28,8 +30,8 @@ def verify(
 ) -> int:
     """Trace MODEL, run each pass, and judge each.
 
-    With no MODEL, run the shipped suite; -k and -j apply to that. With a shipped MODEL and no
-    pass, run the suite's cases for that model.
+    With no MODEL, run the shipped suite and print a table. With a shipped MODEL and no pass,
+    run the suite's cases for that model. -k and -j apply to these two forms.
 
     \b
       vkpass verify model.py:build --pass passes.py:fuse --stage post_grad
@@ -43,10 +45,20 @@ def verify(
     cases = [] if for_one_model or ":" in (model or "") else _shipped_cases(model)
     if cases or model is None:
         cases = [case.overridden(**given) for case in select(cases, only)]
-        return finish_suite(run_suite(cases, output, jobs=jobs), output)
+        if model or only or output.verbose:
+            return finish_suite(run_suite(cases, output, jobs=jobs), output)
+        return _run_as_table(cases, output, jobs)
     if only:
         raise UsageError("-k chooses among the cases of the shipped suite; leave out MODEL")
     return _run_passes("verify", model, values, output)
+
+
+def _run_as_table(cases: list[Case], output: Output, jobs: int | None) -> int:
+    """Print the full report only for a case that is not ok."""
+    reports = run_suite(cases, replace(output, quiet_if_ok=True), jobs=jobs)
+    with output.text():
+        say(f"{suite_table(cases, reports)}\n\nFor full reports, add -k CASE or -v.")
+    return finish_suite(reports, output)
 
 
 def _run_passes(check: str, model: str, values: dict[str, Any], output: Output) -> int:

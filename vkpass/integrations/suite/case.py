@@ -8,7 +8,6 @@ from typing import Any
 from vkpass.integrations.specs import check_spec
 
 DEFAULT_TIMEOUT = 600.0
-STAGES = ("aten", "functional", "pre_grad", "post_grad")
 
 _CALL_OPTIONS = ("seed", "kwargs", "backward")
 _PASS_OPTIONS = (
@@ -59,6 +58,8 @@ class Case:
     inductor: dict[str, Any] = field(default_factory=dict)
     timeout: float = DEFAULT_TIMEOUT
     known_failure: str | None = None
+    group: str = ""
+    """The name in the suite file, which all the cases of one matrix share."""
 
     def check_specs(self) -> None:
         """Refuse a missing file or an unknown name before anything slow starts."""

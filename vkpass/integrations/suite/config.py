@@ -10,8 +10,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from vkpass.capture.stage import STAGES
 from vkpass.integrations.specs import suggestion
-from vkpass.integrations.suite.case import CHECKS, DEFAULT_TIMEOUT, STAGES, Case, normal_name
+from vkpass.integrations.suite.case import CHECKS, DEFAULT_TIMEOUT, Case, normal_name
 from vkpass.reporting.files import MIB, blaming, read_text
 from vkpass.results import UsageError
 
@@ -239,6 +240,7 @@ def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
     options.update({key: _flat(table[key]) for key in ("domains", "references") if key in table})
     return Case(
         name=normal_name(table["name"]),
+        group=normal_name(table["name"]),
         model=table["model"],
         folder=folder,
         check=kind,

@@ -15,6 +15,7 @@ import torch
 
 import vkpass
 from vkpass.compat.inductor_config import inductor_settings
+from vkpass.integrations.importing import collection_paused
 from vkpass.integrations.specs import load, load_passes, suggestion, users_code
 from vkpass.integrations.suite.case import CHECKS, Case
 from vkpass.results import Finding, Kind, Report, UsageError, Verdict
@@ -50,8 +51,10 @@ def prepared(case: Case) -> Iterator[Call]:
     """Build the model and the passes, and hold the case's settings for the length of the block."""
     check = CHECKS[case.check]
     with vkpass.cpu_triton():
-        # The model's file comes first, as it may register the ops that a pass mentions.
-        load(case.model, check.role, case.folder)
+        with collection_paused():
+            # The model's file comes first, as it may register the ops that a pass mentions.
+            load(case.model, check.role, case.folder)
+            getattr(vkpass, check.function)  # This imports the check, and Dynamo with it.
         with inductor_settings(case.inductor):
             passes = load_passes(case.passes, case.folder)
             options = _live_options(case, passes)

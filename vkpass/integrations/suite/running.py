@@ -1,10 +1,13 @@
 """Run cases in warm workers, so that each fails alone."""
 
+import gc
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from vkpass.integrations.importing import collection_paused
 from vkpass.integrations.suite.case import Case
 from vkpass.results import Finding, Kind, Report, UsageError, Verdict
 from vkpass.results.progress import announce, listening
@@ -16,6 +19,16 @@ USAGE, FAULT, NOT_VERIFIED = 2, 3, 5
 _WORST_FIRST = (1, FAULT, USAGE, NOT_VERIFIED, 0)
 _BAD_CASE = {"error": "usage"}
 """The options of the report of a case that cannot be carried out as written."""
+
+
+def load_torch() -> None:
+    """Import torch, and exclude its objects from later garbage collections."""
+    announce("loading torch")
+    if "torch" not in sys.modules:  # The kernel checks cannot find a tensor that is frozen.
+        with collection_paused():
+            import torch  # noqa: F401
+
+            gc.freeze()
 
 
 @contextmanager
@@ -91,6 +104,7 @@ def _work(case: Case) -> dict[str, Any]:
 
 def _warm_up(stages: set[str]) -> None:
     """Pay for torch's lazy imports here, where no case's timeout is running."""
+    load_torch()
     import torch
 
     import vkpass.integrations.suite.execution
@@ -100,7 +114,8 @@ def _warm_up(stages: set[str]) -> None:
             if node.op == "call_function":
                 node.args = node.args[::-1]
 
-    with listening(None), suppress(Exception):  # a case that meets the same fault reports it
+    # A case that meets the same error reports it.
+    with listening(None), collection_paused(), suppress(Exception):
         for stage in sorted(stages):
             operands = (torch.ones(2), torch.ones(2))
             vkpass.verify(lambda x, y: x + y, operands, [swap_operands], stage=stage)
