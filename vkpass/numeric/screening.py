@@ -4,9 +4,9 @@ It covers every element, and judges each row against the rounding of the referen
 nothing: a row that differs only says that a full comparison is worth its memory.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,9 +17,10 @@ from torch.nn.functional import pad
 from vkpass import kernels
 from vkpass.compat.core import pytree, storage_id
 from vkpass.numeric.comparing import structure
-from vkpass.numeric.comparing.blocks import POOLED_WIDTH, Runs
-from vkpass.numeric.comparing.comparison import agrees_natively
-from vkpass.numeric.comparing.metrics import as_real
+from vkpass.numeric.comparing.blocks import POOLED_WIDTH
+from vkpass.numeric.comparing.criteria import BITS, Criterion
+from vkpass.numeric.comparing.float64 import FLOAT64_METHOD
+from vkpass.numeric.elements import as_real
 from vkpass.numeric.harness import Settings
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
@@ -33,7 +34,7 @@ LAYOUT = (Kind.STRIDES, Kind.ALIASING)
 
 _CHUNK = 1 << 20
 _LONGEST_ROW = 1024
-_PROBES = 2
+_NOISY_RUNS = 2
 # In these dtypes a kernel's order of summation moves a result more than its last rounding does.
 _LEAST_NOISE = {torch.float32: 5e-7, torch.float64: 5e-13}
 
@@ -113,8 +114,11 @@ def _screen_once(
         return {label: _sketch(value) for label, value in seen.items()} | final_state
 
     @cache
-    def probes() -> list[Results]:
-        return [sketches(*run(reference, _Rounding(seed))) for seed in range(_PROBES)]
+    def noisy_runs() -> list[Results]:
+        return [sketches(*run(reference, _Rounding(seed))) for seed in range(_NOISY_RUNS)]
+
+    def noisy(label: Label) -> list[Any]:
+        return [seen.get(label) for seen in noisy_runs()]
 
     (actual, new_state), (expected, old_state) = run(candidate), run(reference)
     if expected.error or actual.error:
@@ -134,11 +138,10 @@ def _screen_once(
     if kinds.difference(settings.ignore):
         return Screen(False, layouts)
     old, new = sketches(expected, old_state), sketches(actual, new_state)
-    del expected, actual, outputs  # the probes need the memory
+    del expected, actual, outputs  # The noisy runs need the memory.
+    criterion = BITS if settings.exact else FLOAT64_METHOD  # TRANSITION
     agree = old.keys() == new.keys() and all(
-        _same(old[label], new[label])
-        or (not settings.exact and _near(old[label], new[label], label, probes))
-        for label in old
+        _agree(old[label], new[label], criterion, partial(noisy, label)) for label in old
     )
     return Screen(agree, layouts)
 
@@ -244,23 +247,20 @@ def _alike(expected: Any, actual: Any) -> bool:
     )
 
 
-def _same(expected: Any, actual: Any) -> bool:
+def _agree(
+    expected: Any, actual: Any, criterion: Criterion, noisy: Callable[[], list[Any]]
+) -> bool:
+    """`noisy` gives the reference's value again, under other roundings."""
+
+    def chunk_agrees(number: int) -> bool:
+        def noisy_rows() -> list[Tensor]:
+            return [sketch.rows[number] for sketch in noisy() if _alike(expected, sketch)]
+
+        old, new = expected.rows[number], actual.rows[number]
+        return old.equal(new) or not criterion.for_sums(expected.dtype, noisy_rows).fault(old, new)
+
     if isinstance(expected, _Sketch) or isinstance(actual, _Sketch):
-        return _alike(expected, actual) and all(map(torch.equal, expected.rows, actual.rows))
+        return _alike(expected, actual) and all(map(chunk_agrees, range(len(expected.rows))))
     if isinstance(expected, Tensor) and isinstance(actual, Tensor):
         return expected.dtype == actual.dtype and torch.equal(as_real(expected), as_real(actual))
     return type(expected) is type(actual) and bool(expected == actual)
-
-
-def _near(
-    expected: Any, actual: Any, label: Label, probes: Callable[[], Sequence[Results]]
-) -> bool:
-    def chunk_agrees(number: int) -> bool:
-        def probe(_: float | None) -> list[Tensor]:
-            moved: list[Any] = [seen.get(label) for seen in probes()]
-            return [sketch.rows[number] for sketch in moved if _alike(expected, sketch)]
-
-        old, new = expected.rows[number], actual.rows[number]
-        return agrees_natively(Runs(old, new, old, dtype=expected.dtype), probe)
-
-    return _alike(expected, actual) and all(map(chunk_agrees, range(len(expected.rows))))

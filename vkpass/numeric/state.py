@@ -13,7 +13,7 @@ from torch import Tensor
 from vkpass.compat import patched
 from vkpass.compat.core import has_internal_overlap, storage_id
 from vkpass.numeric.inputs.drawing import InputGenerator, is_float
-from vkpass.numeric.inputs.recipes import GIVEN, REDRAWN
+from vkpass.numeric.inputs.recipes import REDRAWN, TrialKind
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import Setup, Subject
 from vkpass.results import Finding, Kind, Verdict
@@ -165,7 +165,7 @@ def _call_twice(
     """Hold the results of one call across a second one, which gets other values."""
     candidate = sides[_CANDIDATE]
     has_state = candidate.footprint.stores_tensors or any(side.setup.homes for side in sides)
-    may_repeat = candidate.can_repeat and REDRAWN.name in settings.trials
+    may_repeat = candidate.can_repeat and TrialKind.REDRAWN in settings.trials
     if not (may_repeat and (has_state or candidate.runs_python)):
         return
     values = InputGenerator(example, settings.seed).by_recipe(REDRAWN)
@@ -179,7 +179,7 @@ def _call_twice(
         patched(sides[0], "setup", replace(sides[0].setup, second_call=second)),
         patched(sides[1], "setup", replace(sides[1].setup, second_call=second)),
     ):
-        twice = examine(example, replace(settings, trials=[GIVEN], ignore=ignored))
+        twice = examine(example, replace(settings, trials=[TrialKind.GIVEN], ignore=ignored))
     evidence.runs += [TWO_CALLS] * bool(twice.runs)
     for finding in twice.findings:
         if finding.verdict == Verdict.REFUTED and finding.counterexample:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from vkpass import kernels
 from vkpass.kernels import Round
-from vkpass.numeric.inputs.recipes import FAR_SIZES, GIVEN, REDRAWN, SIZES
+from vkpass.numeric.inputs.recipes import TrialKind
 
 if TYPE_CHECKING:
     from vkpass.numeric.harness import Evidence
 
-_ORDINARY = (GIVEN, REDRAWN.name)
+_ORDINARY = (TrialKind.GIVEN, TrialKind.REDRAWN)
 # A config mostly sets block sizes, so its faults show at other sizes rather than at other values.
-_FOR_EVERY_CONFIG = (*_ORDINARY, SIZES, FAR_SIZES)
+_FOR_EVERY_CONFIG = (*_ORDINARY, TrialKind.SIZES, TrialKind.FAR_SIZES)
 _HARD_TRIAL_REPEATS = 2
 """The configs after the first share this many runs of each hard trial. Each gets at least one."""
 
@@ -22,7 +22,7 @@ _TRIAL_RUN_ADVICE = "name what the kernel updates in restore_value or reset_to_z
 
 
 def under_each_config(
-    examine: Callable[[Collection[str]], "Evidence"], trials: Collection[str]
+    examine: Callable[[Collection[TrialKind]], "Evidence"], trials: Collection[TrialKind]
 ) -> "Evidence":
     """Call `examine` with the trials for each round of configs, until one refutes."""
     hard = [name for name in trials if name not in _FOR_EVERY_CONFIG]

@@ -70,6 +70,8 @@ class Counterexample:
     """The path of a pytest file that shows the finding."""
     inputs: tuple[Any, ...] = field(default=(), repr=False, compare=False, metadata=LIVE)
     """The values themselves, in the order of the graph's placeholders or the call's tensors."""
+    names: tuple[str, ...] = field(default=(), repr=False, compare=False, metadata=LIVE)
+    """The name of each of `inputs`."""
     label: Label | None = field(default=None, repr=False, compare=False, metadata=LIVE)
     """`where` as a value."""
     in_float64: bool = field(default=False, repr=False, compare=False, metadata=LIVE)

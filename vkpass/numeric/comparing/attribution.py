@@ -14,13 +14,13 @@ _OF_LAYOUT = (Kind.SHAPE, Kind.DTYPE, Kind.STRIDES, Kind.ALIASING, Kind.STRUCTUR
 _OF_VALUES = (Kind.VALUE, Kind.BITS, Kind.PRECISION)
 
 
-def attribute(finding: Finding, duel: JudgedRun) -> None:
-    before, after = duel.pair.reference, duel.pair.candidate
-    node = duel.actual.node if duel.actual.error else None
+def attribute(finding: Finding, run: JudgedRun) -> None:
+    before, after = run.pair.reference, run.pair.candidate
+    node = run.actual.node if run.actual.error else None
     origins: list[Node] = []
     if isinstance(before, GraphSubject) and isinstance(after, GraphSubject):
         if finding.node is None:
-            node = node or _guilty_node(finding, duel, before, after)
+            node = node or _faulty_node(finding, run, before, after)
         origins = _origins(before.module, after.module, node)
     if finding.node is None and node is not None:
         paths = map(module_path, (node, *origins, *node.users))
@@ -31,8 +31,8 @@ def attribute(finding: Finding, duel: JudgedRun) -> None:
     finding.source = finding.source or (nearest_source_line(node) if node else None)
 
 
-def _guilty_node(
-    finding: Finding, duel: JudgedRun, before: GraphSubject, after: GraphSubject
+def _faulty_node(
+    finding: Finding, run: JudgedRun, before: GraphSubject, after: GraphSubject
 ) -> Node:
     label = finding.label
     returned = blame.output_node(after, label) or after.module.graph.output_node()
@@ -40,17 +40,17 @@ def _guilty_node(
         # If the pass removed the node that made the output, that one tells the user more.
         gone = returned.op == "placeholder" and blame.output_node(before, label)
         return gone or returned
-    if duel.expected.drew_random or duel.actual.drew_random:
+    if run.expected.drew_random or run.actual.drew_random:
         draw = blame.moved_draw(before.module, after.module)
         if draw is not None and finding.kind in (*_OF_VALUES, Kind.RANDOM_STREAM):
             finding.kind = Kind.RANDOM_STREAM
             return draw
-    conditions = replace(duel.conditions, audit=False)
-    position = blame.input_position(label, duel.pair.example.names)
+    conditions = replace(run.conditions, audit=False)
+    position = blame.input_position(label, run.pair.example.names)
     in_float64 = finding.counterexample and finding.counterexample.in_float64
-    natives = (duel.expected, duel.actual) if in_float64 else None
+    natives = (run.expected, run.actual) if in_float64 else None
     node, clause = blame.diverging_node(
-        before, after, duel.values, conditions, natives, position, duel.pair.exact
+        before, after, run.values, conditions, natives, position, run.criterion.exact
     )
     finding.message += clause
     return node or returned

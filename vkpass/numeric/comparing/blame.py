@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import storage_id
-from vkpass.numeric.comparing.metrics import as_real
+from vkpass.numeric.elements import (
+    as_real,
+)
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.effects import ALLOCATORS, draws_random
@@ -22,7 +24,7 @@ from vkpass.values.tensors import is_strided, tensors_in
 
 
 @dataclass(frozen=True)
-class _Print:
+class _Fingerprint:
     """A few numbers that stand for a tensor's values, in row-major order."""
 
     count: int
@@ -32,7 +34,7 @@ class _Print:
     rounding: float
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "_Print":
+    def of(cls, tensor: Tensor) -> "_Fingerprint":
         flat = as_real(tensor.detach()).double().flatten()
         finite = flat.isfinite()
         flat = torch.where(finite, flat, 0)
@@ -41,7 +43,7 @@ class _Print:
         eps = torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0
         return cls(len(flat), int(finite.sum()), float(flat.norm()), projections, max(eps, 2e-8))
 
-    def near(self, other: "_Print", slack: float) -> bool:
+    def near(self, other: "_Fingerprint", slack: float) -> bool:
         allowed = slack * max(self.rounding, other.rounding) * max(self.norm, other.norm)
         pairs = zip((self.norm, *self.projections), (other.norm, *other.projections), strict=True)
         same_count = (self.count, self.finite) == (other.count, other.finite)
@@ -53,7 +55,7 @@ class _Recording:
 
     def __init__(self, module: GraphModule) -> None:
         self._graph = module.graph
-        self.made: dict[Node, list[_Print]] = {}
+        self.made: dict[Node, list[_Fingerprint]] = {}
         self.last_writers: dict[int, Node] = {}
         self.overwritten: dict[Node, tuple[Node, Node]] = {}
         """For a node, an operand that it read after a write, and the writer."""
@@ -66,11 +68,11 @@ class _Recording:
             writer = self.last_writers.get(storage_id(tensor))
             if writer is not None and writer > operand:
                 self.overwritten.setdefault(node, (operand, writer))
-        earlier = [_Print.of(tensor) for _, tensor in operands]
+        earlier = [_Fingerprint.of(tensor) for _, tensor in operands]
         value = evaluate()
-        self.made[node] = [_Print.of(t) for t in tensors_in(value) if is_strided(t)]
+        self.made[node] = [_Fingerprint.of(t) for t in tensors_in(value) if is_strided(t)]
         for (_, tensor), was in zip(operands, earlier, strict=True):
-            if (now := _Print.of(tensor)) != was:
+            if (now := _Fingerprint.of(tensor)) != was:
                 self.last_writers[storage_id(tensor)] = node
                 self.made[node].append(now)
         return value
@@ -89,13 +91,13 @@ def diverging_node(
     old, new = _Recording(before.module), _Recording(after.module)
     actual = after.run(values, replace(conditions, widened_from=natives and natives[1]), new)
     expected = before.run(values, replace(conditions, widened_from=natives and natives[0]), old)
-    by_count: dict[int, list[_Print]] = {}
+    by_count: dict[int, list[_Fingerprint]] = {}
     for made in old.made.values():
         for known in made:
             by_count.setdefault(known.count, []).append(known)
     survivors = {(node.name, node.target): made for node, made in old.made.items()}
 
-    def is_strange(node: Node, slack: float) -> bool:
+    def is_new(node: Node, slack: float) -> bool:
         twins = survivors.get((node.name, node.target), [])
         return not all(
             any(value.near(known, slack) for known in (*twins, *by_count.get(value.count, ())))
@@ -111,7 +113,7 @@ def diverging_node(
     candidates = [n for n in new.made if n.op.startswith("call") and n.target not in ALLOCATORS]
     for slack in (0.0,) if exact else (4.0, 0.0):
         for node in candidates:
-            if matters(node) and is_strange(node, slack):
+            if matters(node) and is_new(node, slack):
                 operand, writer = new.overwritten.get(node, (None, None))
                 clause = f"; {node.name} reads {operand} after {writer} wrote to it"
                 return node, clause if writer else ""

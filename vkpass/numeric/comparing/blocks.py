@@ -7,7 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vkpass.numeric.comparing.metrics import CHUNK, as_pairs, as_real, distance
+from vkpass.numeric.comparing.metrics import CHUNK, distance
+from vkpass.numeric.elements import (
+    as_pairs,
+    as_real,
+)
 
 POOLED_WIDTH = 64
 # Sound library kernels for these differ by several ulps, and real losses are far beyond that.

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from vkpass.numeric.comparing.blocks import Block, Norm, Norms, Runs, flat, l2, peak
 from vkpass.numeric.comparing.metrics import Cause, Fault, share
-from vkpass.numeric.inputs.recipes import GIVEN
 from vkpass.numeric.inputs.trials import Trial
 from vkpass.numeric.running.conditions import FLOAT32, FLOAT64, NATIVE
 from vkpass.results import Kind
@@ -31,7 +30,7 @@ _MOST_EXPLAINED = 0.25
 
 
 @dataclass(frozen=True)
-class Probes:
+class FurtherRuns:
     """Further runs of one tensor, which are made only when a check asks for them."""
 
     oracle: Callable[[float | None], Iterable[Tensor]] = lambda amount: ()
@@ -49,7 +48,7 @@ class Probes:
 class Comparison:
     runs: Runs
     trial: Trial
-    probes: Probes
+    further: FurtherRuns
     precision: int = NATIVE
     """Of the least precise op that the float64 runs do not share."""
     pure: bool = False
@@ -78,13 +77,13 @@ class Comparison:
     def _moved(self, norm: Norm, amount: float | None) -> Tensor:
         """For each row, the furthest that moving the inputs moves the oracle."""
         furthest = torch.zeros_like(self._l2.size)
-        for moved in self.probes.oracle(amount):
+        for moved in self.further.oracle(amount):
             furthest = torch.maximum(furthest, self.runs.distance(norm, moved, self.runs.oracle))
         return furthest
 
-    def fault(self, *, specials: bool = True) -> Fault | None:
-        """Without `specials`, only the elements that are finite on both sides are compared."""
-        fault = (self._special() if specials else None) or self.in_float64()
+    def fault(self, *, finite_only: bool = False) -> Fault | None:
+        """With `finite_only`, a NaN or an infinity on either side is no fault."""
+        fault = (None if finite_only else self._special()) or self.in_float64()
         if not self.trial.large:
             return fault or self._natively() or self._lost_rounding()
         # Here a row may cancel to nothing but the rounding of other rows.
@@ -174,7 +173,7 @@ class Comparison:
         """For each row, how far it moves if ties that were reached by rounding tip over."""
         runs, furthest = self.runs, torch.zeros_like(self._l2.size)
         assert runs.wide is not None
-        for oracle, wide in self.probes.tipped():
+        for oracle, wide in self.further.tipped():
             moved = runs.distance(l2, oracle, runs.oracle) + runs.distance(l2, wide, runs.wide)
             furthest = torch.maximum(furthest, moved)
         return furthest
@@ -186,7 +185,7 @@ class Comparison:
         on all smaller ones, or else the two sides go on differing. A tie under a dynamic scale
         stays a tie, and rounding decides it afresh each time.
         """
-        error, groups = self._l2.wide_gap, self.probes.rescaled()
+        error, groups = self._l2.wide_gap, self.further.rescaled()
         if not groups or not all(groups):
             return error > 0
 
@@ -220,7 +219,7 @@ class Comparison:
         wrong = runs.each_element(is_off)
         if not wrong.any():
             return None
-        for moved in self.probes.oracle(WIDE_TOLERANCE[FLOAT64] / _PROBE_FACTOR):
+        for moved in self.further.oracle(WIDE_TOLERANCE[FLOAT64] / _PROBE_FACTOR):
             wrong &= is_stable(flat(moved))
         if not wrong.any():
             return None
@@ -273,7 +272,7 @@ class Comparison:
             return None
         nearby = 2 * HALF_ROUNDING
         wrong &= rows.error > ROW_FACTOR * self._moved(peak, nearby)
-        for moved in self.probes.candidate(nearby) if wrong.any() else ():
+        for moved in self.further.candidate(nearby) if wrong.any() else ():
             # Noise from a cancellation, as in a saturated softmax, differs on each nearby input.
             wrong &= runs.distance(peak, moved, runs.candidate) < rows.error / 8
         if not wrong.any():
@@ -302,12 +301,6 @@ class Comparison:
         message = f"changes {amount}, as a rounding is gone; 16-bit rounding explains less"
         gap = self.runs.each_element(lambda b: b.native_gap)
         return Fault(Kind.PRECISION, message, gap, False, Cause.ROUNDING)
-
-
-def agrees_natively(runs: Runs, probe: Callable[[float | None], Iterable[Tensor]]) -> bool:
-    """For a result with no float64 run. `probe` is as `Probes.oracle`."""
-    trial = Trial(GIVEN, lambda _: (), audit=True)
-    return Comparison(runs, trial, Probes(probe)).fault() is None
 
 
 def _wide_is_finite(block: Block) -> Tensor:

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d
 
-from vkpass.numeric.comparing.metrics import as_real, comparable
+from vkpass.numeric.elements import (
+    as_real,
+    comparable,
+)
 from vkpass.results import Counterexample, Label
 from vkpass.values.example import describe
 from vkpass.values.tensors import is_strided
@@ -20,7 +23,7 @@ def counterexample(
     trial: str, seed: int, names: Sequence[str], values: Sequence[Any]
 ) -> Counterexample:
     described = [f"{name}: {_summary(value)}" for name, value in zip(names, values, strict=True)]
-    return Counterexample(trial, seed, described, inputs=tuple(values))
+    return Counterexample(trial, seed, described, inputs=tuple(values), names=tuple(names))
 
 
 def _summary(value: Any) -> str:

@@ -6,8 +6,8 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+from vkpass.numeric.elements import as_pairs, as_real, comparable, unequal_bits  # noqa: F401
 from vkpass.results import Kind, Verdict
-from vkpass.values.tensors import as_words, is_packed
 
 CHUNK = 1 << 18
 """The most elements that are converted to float64 at once."""
@@ -46,33 +46,6 @@ class Fault:
     """It is a large part of the result."""
     more_finite: bool = False
     """The candidate has a number where the reference has NaN or infinity."""
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """Float64 for floats, with complex numbers as pairs. Integers stay exact."""
-    tensor = as_pairs(tensor)
-    return tensor.double() if tensor.is_floating_point() else tensor
-
-
-def as_pairs(tensor: Tensor) -> Tensor:
-    """A view with complex numbers as pairs, and packed floats as bytes."""
-    if is_packed(tensor.dtype):
-        return tensor.view(torch.uint8)
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def comparable(tensor: Tensor) -> Tensor:
-    """Like `as_real`, but with no copy where torch can compute in the tensor's own dtype."""
-    tensor = as_pairs(tensor)
-    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
-
-
-def unequal_bits(reference: Tensor, candidate: Tensor) -> Tensor:
-    """The elements whose bits differ. All NaNs are equal."""
-    differs = as_words(reference) != as_words(candidate)
-    if reference.is_floating_point() or reference.is_complex():
-        differs &= ~(comparable(reference).isnan() & comparable(candidate).isnan())
-    return differs
 
 
 def distance(left: Tensor, right: Tensor) -> Tensor:

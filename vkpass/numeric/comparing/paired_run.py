@@ -12,8 +12,13 @@ from torch import Tensor
 
 from vkpass.compat.memory import is_out_of_memory
 from vkpass.numeric.comparing import structure
-from vkpass.numeric.comparing.metrics import relative_gap, unequal_bits
-from vkpass.numeric.inputs.drawing import Edit, InputGenerator, activations, is_float
+from vkpass.numeric.comparing.metrics import relative_gap
+from vkpass.numeric.elements import (
+    as_tensor,
+    tensor_or_none,
+    unequal_bits,
+)
+from vkpass.numeric.inputs.drawing import Change, InputGenerator, activations, is_float
 from vkpass.numeric.running.conditions import FLOAT64, NATIVE, POISONS, Conditions, Outcome
 from vkpass.numeric.running.subjects import Subject, fresh_copies
 from vkpass.numeric.running.ties import TippedRoundings
@@ -42,7 +47,7 @@ class Pair:
     reference: Subject
     candidate: Subject
     example: Example
-    exact: bool
+    exact: bool = False  # TRANSITION
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class PairedRun:
         self.pair, self.values, self.conditions = pair, values, conditions
         self._plain = replace(conditions, audit=False)
         self._other_poison = POISONS[1 - POISONS.index(conditions.poison)]
-        self._probes: dict[Any, list[Rerun]] = {}
+        self._cache: dict[Any, list[Rerun]] = {}
         self.widened = False
         # The candidate goes first: a run of the reference could leave behind the very state
         # that the candidate fails to write. The poisons differ, so any use of them shows.
@@ -83,7 +88,7 @@ class PairedRun:
         """The labels of the comparable values whose bits differ."""
         return [label for label in self.seen[0] if _differ(*(s.get(label) for s in self.seen))]
 
-    def _rerun(
+    def rerun(
         self,
         side: int,
         values: Sequence[Any] | None = None,
@@ -107,52 +112,56 @@ class PairedRun:
         error = None if outcome.error is None else type(outcome.error).__name__
         return Rerun(kept, error, outcome.narrowed)
 
-    def _value(self, run: Rerun, label: Label) -> Tensor | None:
+    def value(self, run: Rerun, label: Label) -> Tensor | None:
         tensor = tensor_or_none(run.seen.get(label))
         fits = tensor is not None and tensor.shape == as_tensor(self.seen[0][label]).shape
         return tensor if fits else None
 
-    def _under(self, side: int, label: Label, observer: Any) -> Tensor | None:
+    def under(self, side: int, label: Label, observer: Any) -> Tensor | None:
         poison = self._other_poison if side == REFERENCE else self.conditions.poison
-        return self._value(self._rerun(side, within=observer, labels=[label], poison=poison), label)
+        return self.value(self.rerun(side, within=observer, labels=[label], poison=poison), label)
 
     @cached_property
-    def _wide_expected(self) -> Rerun:
-        return self._rerun(REFERENCE, wide=True)
+    def wide_expected(self) -> Rerun:
+        return self.rerun(REFERENCE, wide=True)
 
     @cached_property
-    def _wide_actual(self) -> Rerun:
-        return self._rerun(CANDIDATE, wide=True)
+    def wide_actual(self) -> Rerun:
+        return self.rerun(CANDIDATE, wide=True)
 
     @property
-    def _with_rounded_constants(self) -> list[Rerun]:
-        runs = (self._rerun(side, wide=True, round_constants=True) for side in SIDES)
-        return self._kept("rounded constants", runs)
+    def with_rounded_constants(self) -> list[Rerun]:
+        runs = (self.rerun(side, wide=True, round_constants=True) for side in SIDES)
+        return self.cached("rounded constants", runs)
 
     @property
     def precision(self) -> int:
         """Ops that both sides call alike round alike, so only the others cost precision."""
-        return precision_of(self._wide_expected, self._wide_actual)
+        return precision_of(self.wide_expected, self.wide_actual)
 
     @property
     def has_float64_check(self) -> bool:
-        failed = self._wide_expected.error or self._wide_actual.error
+        failed = self.wide_expected.error or self.wide_actual.error
         return not failed and self.precision != NATIVE
+
+    @cached_property
+    def shows_fp8(self) -> bool:
+        return _has_fp8(self.expected) or _has_fp8(self.actual)
 
     def limits(self) -> Iterator[str]:
         """What kept the float64 runs from being a full check."""
-        if "_wide_expected" in vars(self) and (error := self._wide_expected.error):
+        if "wide_expected" in vars(self) and (error := self.wide_expected.error):
             yield f"no float64 run ({error}); tolerances come from perturbed inputs"
-        elif "_wide_actual" in vars(self) and self.pair.candidate.can_widen:
-            if error := self._wide_actual.error:
+        elif "wide_actual" in vars(self) and self.pair.candidate.can_widen:
+            if error := self.wide_actual.error:
                 yield f"no float64 run after the change ({error})"
             elif self.precision == NATIVE:
-                narrowed = self._wide_expected.narrowed + self._wide_actual.narrowed
+                narrowed = self.wide_expected.narrowed + self.wide_actual.narrowed
                 ops = ", ".join(sorted({op for op, level in narrowed if level == NATIVE}))
                 yield f"the float64 runs were not compared with each other, as these round: {ops}"
 
-    def _oracle(self, label: Label) -> Tensor | None:
-        expected, oracle = as_tensor(self.seen[0][label]), self._value(self._wide_expected, label)
+    def oracle(self, label: Label) -> Tensor | None:
+        expected, oracle = as_tensor(self.seen[0][label]), self.value(self.wide_expected, label)
         if oracle is not None and self.conditions.audit and expected.is_floating_point():
             # On ordinary inputs the two runs should be near. If not, widening changed the meaning,
             # and the reference's "error" would excuse anything.
@@ -161,43 +170,45 @@ class PairedRun:
                 return None
         return oracle
 
-    def _kept(self, key: Any, runs: Iterator[Rerun]) -> list[Rerun]:
+    def cached(self, key: Any, runs: Iterator[Rerun]) -> list[Rerun]:
         """Make these runs once. On large inputs, only the latest are kept."""
-        if key not in self._probes:
+        if key not in self._cache:
             if is_large(self.values):
-                self._probes.clear()
-            self._probes[key] = list(runs)
-        return self._probes[key]
+                self._cache.clear()
+            self._cache[key] = list(runs)
+        return self._cache[key]
 
-    def _moved(self, values: Sequence[Any], amount: float | None, wide: bool) -> Iterator[Any]:
+    def moved(self, values: Sequence[Any], amount: float | None, wide: bool) -> Iterator[Any]:
         for number, sign in _MOVES:
-            drawer = InputGenerator(self.pair.example, self.conditions.seed + number)
+            generator = InputGenerator(self.pair.example, self.conditions.seed + number)
             if wide or amount is None:
-                yield drawer.perturbed(values, amount, wide=wide, sign=sign)
+                yield generator.perturbed(values, amount, wide=wide, sign=sign)
             else:
-                yield drawer.edited(fresh_copies(values), _moves(values, amount * sign))
+                yield generator.edited(fresh_copies(values), _moves(values, amount * sign))
 
-    def _probe(self, label: Label, side: int, wide: bool, amount: float | None) -> list[Tensor]:
-        inputs = self._moved(self.values, amount, wide)
-        runs = (self._rerun(side, values, wide=wide) for values in inputs)
-        return self._values(self._kept((side, wide, amount), runs), label)
+    def on_moved_inputs(
+        self, label: Label, side: int, wide: bool, amount: float | None
+    ) -> list[Tensor]:
+        inputs = self.moved(self.values, amount, wide)
+        runs = (self.rerun(side, values, wide=wide) for values in inputs)
+        return self.values_in(self.cached((side, wide, amount), runs), label)
 
-    def _values(self, runs: Sequence[Rerun], label: Label) -> list[Tensor]:
-        return [tensor for run in runs if (tensor := self._value(run, label)) is not None]
+    def values_in(self, runs: Sequence[Rerun], label: Label) -> list[Tensor]:
+        return [tensor for run in runs if (tensor := self.value(run, label)) is not None]
 
-    def _tipped(self, label: Label) -> list[tuple[Tensor, Tensor]]:
+    def tipped(self, label: Label) -> list[tuple[Tensor, Tensor]]:
         runs = (
-            self._rerun(side, wide=True, within=TippedRoundings(sign))
+            self.rerun(side, wide=True, within=TippedRoundings(sign))
             for sign in (1, -1)
             for side in SIDES
         )
-        values = self._values(self._kept("tipped", runs), label)
+        values = self.values_in(self.cached("tipped", runs), label)
         return list(zip(values[::2], values[1::2], strict=True)) if len(values) == 4 else []
 
-    def _rescaled(self, label: Label) -> list[list[Tensor]]:
+    def rescaled(self, label: Label) -> list[list[Tensor]]:
         def group(side: int, sign: int) -> list[Tensor]:
-            runs = (self._rerun(side, self._scaled(1 + sign * s), wide=True) for s in _RESCALINGS)
-            return self._values(self._kept(("rescaled", side, sign), runs), label)
+            runs = (self.rerun(side, self._scaled(1 + sign * s), wide=True) for s in _RESCALINGS)
+            return self.values_in(self.cached(("rescaled", side, sign), runs), label)
 
         return [group(side, sign) for side in SIDES for sign in (1, -1)]
 
@@ -205,25 +216,25 @@ class PairedRun:
         return scaled(self.pair.example, fresh_copies(self.values, widened_storage), factor)
 
     @cached_property
-    def _untied(self) -> list[Any]:
+    def untied(self) -> list[Any]:
         """The inputs in float64, moved so that no value lies midway between two fp8 codes."""
-        drawer = InputGenerator(self.pair.example, self.conditions.seed + len(_MOVES))
-        return drawer.perturbed(self.values, _UNTYING_MOVE, wide=True, sign=1)
+        generator = InputGenerator(self.pair.example, self.conditions.seed + len(_MOVES))
+        return generator.perturbed(self.values, _UNTYING_MOVE, wide=True, sign=1)
 
-    def _with_given_fp8(self, values: Sequence[Any]) -> list[Any]:
+    def with_given_fp8(self, values: Sequence[Any]) -> list[Any]:
         pairs = zip(self.values, values, strict=True)
         return [own if is_float(own) and is_fp8(own.dtype) else new for own, new in pairs]
 
     def _under_each_poison(self, side: int, first: int) -> list[Rerun]:
         order = (first, POISONS[1 - POISONS.index(first)])
-        return [self._rerun(side, poison=poison, audit=self.conditions.audit) for poison in order]
+        return [self.rerun(side, poison=poison, audit=self.conditions.audit) for poison in order]
 
     @cached_property
-    def _reference_again(self) -> list[Rerun]:
+    def reference_again(self) -> list[Rerun]:
         return self._under_each_poison(REFERENCE, self._other_poison)
 
     @cached_property
-    def _candidate_again(self) -> list[Rerun]:
+    def candidate_again(self) -> list[Rerun]:
         return self._under_each_poison(CANDIDATE, self.conditions.poison)
 
 
@@ -234,6 +245,12 @@ def _differ(left: Any, right: Any) -> bool:
     if expected.dtype != actual.dtype:
         return expected.numel() > 0 and expected.is_floating_point() and actual.is_floating_point()
     return not same_bits(expected, actual) and bool(unequal_bits(expected, actual).any())
+
+
+def _has_fp8(outcome: Outcome) -> bool:
+    dtypes = {dtype for calls in outcome.dtypes.values() for call in calls for dtype in call}
+    dtypes.update(tensor.dtype for tensor in tensors_in(outcome.outputs))
+    return any(map(is_fp8, dtypes))
 
 
 def precision_of(expected: Rerun, actual: Rerun) -> int:
@@ -248,7 +265,7 @@ def scaled(example: Example, copies: list[Any], factor: float) -> list[Any]:
     return InputGenerator(example, 0).edited(copies, edits)
 
 
-def _moves(values: Sequence[Any], amount: float) -> dict[int, Edit]:
+def _moves(values: Sequence[Any], amount: float) -> dict[int, Change]:
     """Edits that move each float by a relative amount. An fp8 code has no nearby value."""
 
     def move(old: Tensor, generator: torch.Generator) -> Tensor:
@@ -257,11 +274,3 @@ def _moves(values: Sequence[Any], amount: float) -> dict[int, Edit]:
     return {
         i: move for i, value in enumerate(values) if is_float(value) and not is_fp8(value.dtype)
     }
-
-
-def tensor_or_none(value: Any) -> Tensor | None:
-    return as_tensor(value) if isinstance(value, Tensor | float) else None
-
-
-def as_tensor(value: Tensor | float) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)

@@ -25,10 +25,10 @@ def changed_quantisation(
     actual: Tensor,
     defined: Tensor | None,
     precision: int,
-    probe: Callable[[float], Iterable[Tensor]],
+    nearby: Callable[[float], Iterable[Tensor]],
     least: float,
 ) -> Fault | None:
-    """`probe` gives `expected` again, on inputs moved by a relative amount.
+    """`nearby` gives `expected` again, on inputs moved by a relative amount.
 
     A relative change of `least` or less does not count.
     """
@@ -42,9 +42,9 @@ def changed_quantisation(
         return float(runs.distance(_median, other, expected).median())
 
     # Noise tips a few values over to the next code, which is a large step. So the total counts
-    # only against that of a probe, and the median shows a change to most values.
+    # only against that of a nearby, and the median shows a change to most values.
     totals, medians = [0.0], [noise * float(runs.each_row(lambda b: _median(b.size)).median())]
-    for moved in probe(noise):
+    for moved in nearby(noise):
         totals.append(float(runs.distance(l2, moved, expected).norm()))
         medians.append(median(moved))
     if total <= _TOTAL_FACTOR * max(totals) and median(actual) <= _MEDIAN_FACTOR * max(medians):
