@@ -130,7 +130,7 @@ def test_a_difference_that_only_the_whole_program_shows_is_charged_to_the_pass(m
         return [Finding(Kind.VALUE, "differs")] * any(node.meta.get("differs") for node in nodes)
 
     monkeypatch.setattr("vkpass.judging.passes.compare_with_model", compare_with_model)
-    monkeypatch.setattr("vkpass.programs.failures.Shrinker.smallest", lambda *_: None)
+    monkeypatch.setattr("vkpass.programs.failures.Shrinker.smallest", lambda *_, **__: None)
     report = vkpass.fuzz(
         lambda x: x.softmax(1), [randn(3, 4)], [marks_other_dims], stage="pre_grad"
     )

@@ -108,7 +108,7 @@ def test_a_copy_for_the_cpu_keeps_layouts_and_moves_device_arguments():
 
 
 def test_a_closure_that_segfaults_is_contained(gpu, monkeypatch):
-    monkeypatch.setattr("vkpass.programs.failures.Shrinker.smallest", lambda *_: None)
+    monkeypatch.setattr("vkpass.programs.failures.Shrinker.smallest", lambda *_, **__: None)
 
     @torch.library.custom_op("fuzz_devices::rectify", mutates_args=())
     def rectify(x: torch.Tensor) -> torch.Tensor:

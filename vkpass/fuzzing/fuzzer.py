@@ -10,7 +10,7 @@ from typing import Any
 from vkpass.capture.calling import resolve_passes
 from vkpass.differ import Count
 from vkpass.fuzzing.baseline import verify_the_model
-from vkpass.fuzzing.search import GRACE, Budget, Results, Search
+from vkpass.fuzzing.search import GRACE, Limits, Results, Search
 from vkpass.judging.passes import wants_backward
 from vkpass.ops.declarations import Declarations, Domain, InputName, State
 from vkpass.programs.failures import attach
@@ -64,7 +64,7 @@ def fuzz(
     It stops after `programs` valid programs, after `seconds`, or at the first miscompile unless
     `keep_going`. The options from `kwargs` on are those of `verify`. See docs/how-to/fuzz.md.
     """
-    budget = _checked_budget(programs, seconds, jobs, timeout, keep_going)
+    limits = _checked_limits(programs, seconds, jobs, timeout, keep_going)
     folder = checked_folder(reproducers)
     declarations = Declarations.checked(
         donated=donated,
@@ -80,7 +80,7 @@ def fuzz(
     options: dict[str, Any] = {"kwargs": kwargs, "expect": expect, "seed": seed}
     options |= {"stage": stage, "dynamic": dynamic, "backward": backward, "exact": exact}
     options |= {"allow_unchanged": allow_unchanged, **vars(declarations)}
-    baseline = verify_the_model(job, args, options, timeout, budget.deadline + GRACE)
+    baseline = verify_the_model(job, args, options, timeout, limits.deadline + GRACE)
     report, placement, results = baseline.report, baseline.placement, Results()
     report.check = "fuzz"
     try:
@@ -89,19 +89,19 @@ def fuzz(
             originals = list(map(on_the_cpu, originals))
         if placement and originals:
             with ProgramPool(placement, originals[0], jobs=jobs, timeout=timeout) as pool:
-                Search(job, pool, budget, results).run(originals)
+                Search(job, pool, limits, results).run(originals)
     except KeyboardInterrupt:
         message = f"the search was interrupted after {results.figures['valid']} programs"
         report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
         report.options.update(INTERRUPTION)
     _add_results(report, results, job, folder)
-    _check_enough_was_compared(report, results, budget)
+    _check_enough_was_compared(report, results, limits)
     return report
 
 
-def _checked_budget(
+def _checked_limits(
     programs: Any, seconds: Any, jobs: Any, timeout: Any, keep_going: bool
-) -> Budget:
+) -> Limits:
     if isinstance(programs, _Default):
         programs = int(programs) if seconds is None else None
     elif programs is None and seconds is None:
@@ -112,13 +112,13 @@ def _checked_budget(
     for name, span in (("seconds", 1 if seconds is None else seconds), ("timeout", timeout)):
         if type(span) not in (int, float) or not span > 0:
             raise UsageError(f"{name} should be a positive number, not {span!r}")
-    return Budget(programs, time.monotonic() + (seconds or math.inf), keep_going)
+    return Limits(programs, time.monotonic() + (seconds or math.inf), keep_going)
 
 
-def _check_enough_was_compared(report: Report, results: Results, budget: Budget) -> None:
-    reached = budget.programs is not None and results.figures["valid"] >= budget.programs
+def _check_enough_was_compared(report: Report, results: Results, limits: Limits) -> None:
+    reached = limits.programs is not None and results.figures["valid"] >= limits.programs
     if report.ok and not reached and results.nearby < _ENOUGH:
-        timed_out = time.monotonic() >= budget.deadline
+        timed_out = time.monotonic() >= limits.deadline
         cause = "raise seconds" if timed_out else "too few valid programs lie near this model"
         message = f"the search compared only {results.nearby} nearby programs; {cause}"
         report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))

@@ -1,4 +1,4 @@
-"""One search: its budget, its counts, and what it has found."""
+"""One search: its limits, its counts, and what it has found."""
 
 import math
 import time
@@ -6,11 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from torch import Tensor
-
 from vkpass.fuzzing.corpus import Corpus
-from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TARGETED_TRIALS, TrialKind
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TARGETED_TRIALS
 from vkpass.numeric.inputs.resizing import MOST_ELEMENTS, MOST_GROWTH
+from vkpass.numeric.settings import Budget
 from vkpass.programs import origins
 from vkpass.programs.failures import (
     FailingProgram,
@@ -18,14 +17,14 @@ from vkpass.programs.failures import (
     confirmed,
     fatal_symptom,
     is_long_enough,
+    show_program,
 )
 from vkpass.programs.job import Job
 from vkpass.programs.pool import ProgramPool, Request
 from vkpass.programs.preconditions import Preconditions
-from vkpass.programs.printing import annotated_source
-from vkpass.programs.probing import Probe, ProbePlan, Symptom
+from vkpass.programs.probing import OWN_VALUES, Probe, ProbePlan, Symptom
 from vkpass.programs.program import Program
-from vkpass.results import Counterexample, Finding, Kind, Verdict
+from vkpass.results import Finding, Kind, Verdict
 from vkpass.results.progress import announce
 from vkpass.workers import Failure, OutOfTime
 
@@ -43,6 +42,9 @@ _MOST_CRASHES = 3
 _MOST_CONFIRMATIONS = 8
 _ONLY_DYNAMIC = "{step} is {verdict} once sizes are dynamic, which counts only with dynamic=True"
 _UNCONFIRMED = "{step} failed ({kind}) in the search's quick check, but not under verify"
+_TOO_SLOW = (
+    "some enlarged programs ran on one set of values, as their kernels are slow to interpret"
+)
 _KEEPS_STATE = (
     "{step} failed ({kind}) after other programs, but not alone in a fresh process: "
     "the pass or an op may keep state between graphs"
@@ -50,7 +52,9 @@ _KEEPS_STATE = (
 
 
 @dataclass(frozen=True)
-class Budget:
+class Limits:
+    """When a search stops."""
+
     programs: int | None
     deadline: float
     keep_going: bool
@@ -73,11 +77,11 @@ class Results:
 class Search:
     """Everything goes into `results` as soon as it is known, so an interruption loses nothing."""
 
-    def __init__(self, job: Job, pool: ProgramPool, budget: Budget, results: Results) -> None:
-        self._job, self._pool, self._budget, self._results = job, pool, budget, results
+    def __init__(self, job: Job, pool: ProgramPool, limits: Limits, results: Results) -> None:
+        self._job, self._pool, self._limits, self._results = job, pool, limits, results
         self._confirmations: Counter[Symptom] = Counter()
         self._proofs = False
-        self._most_elements = math.inf
+        self._large_elements = math.inf
 
     def run(self, programs: Sequence[Program]) -> None:
         try:
@@ -95,8 +99,7 @@ class Search:
         corpus = Corpus([p for p, _ in starts], custom_ops, self._preconditions, self._job.seed)
         for _, start in starts:
             corpus.learn(start)
-        sizes = (v.numel() for p, _ in starts for v in p.values.values() if isinstance(v, Tensor))
-        self._most_elements = max(MOST_ELEMENTS, MOST_GROWTH * max(sizes, default=0))
+        self._large_elements = MOST_GROWTH * max((p.most_elements for p, _ in starts), default=0)
         while starts and not self._is_over():
             batch = [program for _ in range(_BATCH) if (program := corpus.next_program())]
             if not batch:
@@ -104,7 +107,7 @@ class Search:
                 return
             first = self._results.figures["tried"]
             requests = [self._request(program, n) for n, program in enumerate(batch, first)]
-            replies = self._pool.probes(requests, self._budget.deadline)
+            replies = self._pool.probes(requests, self._limits.deadline)
             for (program, plan), reply in zip(requests, replies, strict=True):
                 if result := self._record(program, plan, reply):
                     corpus.learn(result)
@@ -116,7 +119,7 @@ class Search:
         for program in waiting:
             if self._results.figures["tried"] and self._is_over():
                 return
-            reply = self._pool.probe(program, ProbePlan(), self._budget.deadline)
+            reply = self._pool.probe(program, ProbePlan(), self._limits.deadline)
             result = self._record(program, ProbePlan(), reply)
             if result is None or result.program is None:
                 why = reply.message if isinstance(reply, Failure) else reply.why_invalid
@@ -127,7 +130,7 @@ class Search:
                 waiting += origins.neighbourhoods(program)
                 continue
             # A second run takes the other branch of any cache in a pass.
-            again = self._pool.probe(program, ProbePlan((TrialKind.GIVEN,)), self._budget.deadline)
+            again = self._pool.probe(program, ProbePlan(OWN_VALUES), self._limits.deadline)
             again = again if isinstance(again, Probe) else Probe()
             result.reached |= again.reached
             # If the prover fails here it will mostly fail nearby too, so do not spend time on it.
@@ -141,15 +144,16 @@ class Search:
             always = (*FEW_TRIALS, *TARGETED_TRIALS)
             others = [name for name in ALL_TRIALS if name not in always]
             trials = (*always, *(others[(2 * number + i) % len(others)] for i in (0, 1)))
-        plan = ProbePlan(trials, proofs=self._proofs)
-        return program, replace(plan, most_elements=self._most_elements)
+        large, budget = self._large_elements, Budget(trials=trials, proofs=self._proofs)
+        most = max(MOST_ELEMENTS, large)
+        return program, ProbePlan(budget, most_elements=most, large_elements=large)
 
     def _is_over(self) -> bool:
-        budget, figures = self._budget, self._results.figures
+        limits, figures = self._limits, self._results.figures
         refuted = any(symptom.verdict == Verdict.REFUTED for symptom in self._results.failing)
-        if (refuted and not budget.keep_going) or time.monotonic() >= budget.deadline:
+        if (refuted and not limits.keep_going) or time.monotonic() >= limits.deadline:
             return True
-        limit = budget.programs
+        limit = limits.programs
         if limit is None:
             return False
         return figures["valid"] >= limit or figures["tried"] >= _BATCH + _TRIES_PER_PROGRAM * limit
@@ -163,7 +167,7 @@ class Search:
                 return None
             self._count(program, result)
             for symptom in result.symptoms:
-                self._follow_up(result.program, plan, symptom)
+                self._follow_up(result.program, plan, symptom, too_slow=result.too_slow)
         except OutOfTime:
             message = "a program did not pass, and the time ran out before the cause was known"
             self._unchecked(f"{message}; raise seconds", program)
@@ -176,20 +180,22 @@ class Search:
         figures["fired"] += bool(result.judged or result.undecided or result.symptoms)
         if result.undecided:
             figures["undecided"] += 1
+        if result.too_slow:
+            self._results.notes.append(_TOO_SLOW)
         if program.changes:
             self._results.nearby += not result.undecided
             self._results.judged_nearby.update(result.judged)
         failed = {symptom.step for symptom in result.symptoms}
         for name in dict.fromkeys(name for name in result.judged if name not in failed):
             self._results.judged[name].append("; ".join(program.changes) or "the model's own calls")
-        announce(f"searching: {figures['fired']} fired", figures["valid"], self._budget.programs)
+        announce(f"searching: {figures['fired']} fired", figures["valid"], self._limits.programs)
 
     def _explained(self, program: Program, plan: ProbePlan, reply: Probe | Failure) -> Probe | None:
         """If a program got no verdict, try a harmless pass to see whether the passes caused it."""
         if isinstance(reply, Probe) and not reply.undecided:
             return reply
-        harmless = replace(plan, with_passes=False, proofs=False)
-        control = self._pool.probe(program, harmless, self._budget.deadline + GRACE)
+        harmless = replace(plan, with_passes=False, budget=replace(plan.budget, proofs=False))
+        control = self._pool.probe(program, harmless, self._limits.deadline + GRACE)
         if isinstance(control, Failure):
             kind = Kind.NOT_CHECKED if control.kind == Kind.HANG else control.kind
             message = f"a program was left out, as it fails without the passes: {control.message}"
@@ -213,8 +219,10 @@ class Search:
             return None
         return Probe(control.program, symptoms=[fatal_symptom(self._job, reply)])
 
-    def _follow_up(self, program: Program, plan: ProbePlan, symptom: Symptom) -> None:
-        failing, until = self._results.failing, self._budget.deadline + GRACE
+    def _follow_up(
+        self, program: Program, plan: ProbePlan, symptom: Symptom, *, too_slow: bool
+    ) -> None:
+        failing, until = self._results.failing, self._limits.deadline + GRACE
         crashes = [f for f in failing if f.kind == symptom.kind and f.verdict == Verdict.CRASHED]
         spent = self._confirmations[symptom] >= _MOST_CONFIRMATIONS
         if symptom in failing or len(crashes) >= _MOST_CRASHES:
@@ -229,6 +237,8 @@ class Search:
             alone = self._pool.probe_alone(program, plan, until)
             if isinstance(alone, Probe) and symptom not in alone.symptoms:
                 self._unchecked(_KEEPS_STATE.format(**vars(symptom)), program)
+            elif too_slow:  # `verify` runs every trial, so it may have timed out
+                self._unchecked(f"{_UNCONFIRMED.format(**vars(symptom))}; raise timeout", program)
             else:
                 message = _UNCONFIRMED.format(**vars(symptom))
                 self._add(Finding(Kind.NOT_CHECKED, message, None), program)
@@ -239,17 +249,14 @@ class Search:
         failing[symptom] = found
         if symptom.kind == Kind.HANG:
             self._pool.expect_hangs()
-        seconds = max(self._budget.deadline - time.monotonic(), GRACE)
+        seconds = max(self._limits.deadline - time.monotonic(), GRACE)
         shrinker = Shrinker(self._pool, self._preconditions, symptom, _SHRINKING_ATTEMPTS, seconds)
-        failing[symptom] = shrinker.smallest(program) or found
+        failing[symptom] = shrinker.smallest(program, too_slow=too_slow) or found
 
     def _unchecked(self, message: str, program: Program | None = None) -> None:
         self._add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN), program)
 
     def _add(self, finding: Finding, program: Program | None) -> None:
         if program:
-            source = annotated_source(program)
-            finding.counterexample = Counterexample(
-                TrialKind.GIVEN.value, self._job.seed, program=source
-            )
+            show_program(finding, program, self._job)
         self._results.findings.setdefault((finding.kind, finding.verdict), finding)

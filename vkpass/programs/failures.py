@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vkpass.numeric.inputs.recipes import ALL_TRIALS, TrialKind
+from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.programs import shrinking
 from vkpass.programs.job import Job
 from vkpass.programs.pool import ProgramPool
 from vkpass.programs.preconditions import Preconditions
 from vkpass.programs.printing import annotated_source
-from vkpass.programs.probing import Confirmation, ProbePlan, Symptom, symptoms_in
+from vkpass.programs.probing import OWN_VALUES, Confirmation, ProbePlan, Symptom, symptoms_in
 from vkpass.programs.program import Program
 from vkpass.programs.reproducers import write_reproducer
 from vkpass.results import Counterexample, Finding, Kind, Report, Step, Verdict
@@ -76,13 +76,15 @@ class Shrinker:
         seconds: float | None,
     ) -> None:
         self._pool, self._preconditions, self._symptom = pool, preconditions, symptom
-        self._budget = _ATTEMPTS_AT_A_HANG if symptom.kind == Kind.HANG else attempts
+        self._attempts = _ATTEMPTS_AT_A_HANG if symptom.kind == Kind.HANG else attempts
         self._spent = 0
         self._deadline = time.monotonic() + (seconds or math.inf)
-        self._trials: tuple[TrialKind, ...] = ALL_TRIALS
+        self._plan = ProbePlan()
 
-    def smallest(self, program: Program) -> FailingProgram | None:
+    def smallest(self, program: Program, *, too_slow: bool = False) -> FailingProgram | None:
         """Return the smallest program that `verify` confirms. `program` must have run."""
+        if too_slow:
+            self._plan = ProbePlan(OWN_VALUES)
         smaller = self._run(program, shrinking.STRUCTURE)
         try:
             found = confirmed(self._pool, smaller, self._symptom, self._deadline)
@@ -92,7 +94,7 @@ class Shrinker:
             return found
         # From here on, the program's own inputs must show the symptom without generated ones.
         witness = found.evidence.witnesses.get(self._symptom)
-        self._trials = (TrialKind.GIVEN, TrialKind.SIZES)
+        self._plan = ProbePlan(OWN_VALUES)
         with suppress(OutOfTime):
             smaller = self.still_fails(shrinking.with_values(smaller, witness or {})) or smaller
         simpler = self._run(smaller, shrinking.VALUES)
@@ -107,31 +109,33 @@ class Shrinker:
         return program
 
     def still_fails(self, program: Program) -> Program | None:
-        if self._spent >= self._budget or time.monotonic() > self._deadline:
+        if self._spent >= self._attempts or time.monotonic() > self._deadline:
             raise OutOfTime
         if not self._preconditions.hold_for(program):
             return None
-        announce(f"shrinking: {len(program.calls)} calls", self._spent, self._budget)
+        announce(f"shrinking: {len(program.calls)} calls", self._spent, self._attempts)
         ran = None
         if self._symptom.kind in FATAL:  # the worker will die, so get the values without the passes
-            control = self._pool.probe(
-                program, ProbePlan((TrialKind.GIVEN,), with_passes=False), self._deadline
-            )
+            harmless = ProbePlan(OWN_VALUES, with_passes=False)
+            control = self._pool.probe(program, harmless, self._deadline)
             if isinstance(control, Failure) or (ran := control.program) is None:
                 return None
-        result = self._pool.probe(program, ProbePlan(self._trials), self._deadline)
+        result = self._pool.probe(program, self._plan, self._deadline)
         self._spent += isinstance(result, Failure) or result.program is not None
         if isinstance(result, Failure):
             return ran if result.kind == self._symptom.kind else None
         return result.program if self._symptom in result.symptoms else None
 
 
+def show_program(finding: Finding, program: Program, job: Job) -> Counterexample:
+    example = finding.counterexample or Counterexample(TrialKind.GIVEN.value, job.seed)
+    finding.counterexample, example.program = example, annotated_source(program)
+    return example
+
+
 def attach(finding: Finding, found: FailingProgram, job: Job, folder: Path | None) -> list[str]:
     """Add the program and its reproducer to a finding. Return notes on what the file lacks."""
-    example = finding.counterexample = finding.counterexample or Counterexample(
-        TrialKind.GIVEN.value, job.seed
-    )
-    example.program = annotated_source(found.program)
+    example = show_program(finding, found.program, job)
     if folder is None:
         return []
     try:

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,12 +9,14 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph
 
+from vkpass import kernels
 from vkpass.capture.calling import resolve_passes
 from vkpass.compat.inductor import compile_without_dynamo
 from vkpass.judging.passes import judge_capture, verify
 from vkpass.judging.trace import captured
 from vkpass.numeric.harness import Settings
-from vkpass.numeric.inputs.recipes import ALL_TRIALS, TrialKind
+from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.numeric.settings import Budget
 from vkpass.ops.declarations import Declarations
 from vkpass.programs.coverage import Line, TracedPass
 from vkpass.programs.job import Job
@@ -25,6 +26,12 @@ from vkpass.programs.running import Invalid, run
 from vkpass.programs.slots import is_opaque
 from vkpass.results import Kind, Report, Step, Undecidable, UsageError, Verdict
 from vkpass.values.tensors import by_storage, same_bits
+
+OWN_VALUES = Budget(trials=(TrialKind.GIVEN, TrialKind.SIZES))
+"""Run a program on its own inputs, and if its sizes are dynamic, on resized ones."""
+
+_MOST_KERNEL_INSTANCES = 128
+"""Interpreting a launch takes milliseconds for each point of its grid, in every trial."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +48,13 @@ class Symptom:
 class ProbePlan:
     """How a program is probed."""
 
-    trials: Collection[TrialKind] = ALL_TRIALS
+    budget: Budget = field(default_factory=Budget)
     with_passes: bool = True
     """If False, judge a harmless pass instead, to see what the program itself causes."""
-    proofs: bool = True
-    """Try the prover first, since a proof makes the trials unnecessary."""
     most_elements: float = math.inf
     """A program with a larger tensor is not valid."""
+    large_elements: float = math.inf
+    """With a larger tensor, a program whose kernels are slow to interpret gets `OWN_VALUES`."""
 
 
 @dataclass
@@ -64,6 +71,8 @@ class Probe:
     symptoms: list[Symptom] = field(default_factory=list)
     reached: set[Any] = field(default_factory=set)
     """The coverage: the lines of the passes that ran, and the ops that they added and removed."""
+    too_slow: bool = False
+    """True if it got only `OWN_VALUES`, because its kernels are slow to interpret."""
     seconds: float = 0.0
 
 
@@ -94,6 +103,13 @@ def probe(job: Job, program: Program, plan: ProbePlan) -> Probe:
             raise Invalid("no call that reads an input is left")
     except Invalid as error:
         return Probe(why_invalid=str(error))
+    if program.most_elements > plan.large_elements:
+        with kernels.recorded_launches() as launches:
+            first = _probe(job, program, replace(plan, budget=OWN_VALUES))
+        # Counting, unlike timing, lets a seed repeat.
+        instances = sum(math.prod(launch.grid) for launch in launches if launch.interpreted)
+        if instances > _MOST_KERNEL_INSTANCES:
+            return replace(first, too_slow=True)
     return _probe(job, program, plan)
 
 
@@ -149,11 +165,13 @@ def _judged(job: Job, program: Program, passes: list[Any], plan: ProbePlan) -> R
     ) as graphs:
         for edit in (edit for graph in graphs.graphs for edit in graph.history.edits):
             edit.matchers = []  # explaining why a pattern did not match costs more than the rest
-        settings = Settings(job.exact, job.seed, declarations, plan.trials)
+        settings = Settings(job.exact, job.seed, declarations, plan.budget.trials)
         # Skip the final comparison with the model if no AOTAutograd wrapper runs here, since
         # it would repeat the steps.
         bare = not job.backward and job.stage in ("aten", "functional")
-        judge_capture(report, graphs, settings, job.stage, proofs=plan.proofs, final=not bare)
+        judge_capture(
+            report, graphs, settings, job.stage, proofs=plan.budget.proofs, final=not bare
+        )
     return report
 
 

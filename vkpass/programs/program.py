@@ -80,6 +80,11 @@ class Program:
         return tuple(given.tensor for given in self.inputs.values())
 
     @property
+    def most_elements(self) -> int:
+        """The size of its largest tensor. The program must have run."""
+        return max((v.numel() for v in self.values.values() if isinstance(v, Tensor)), default=0)
+
+    @property
     def used(self) -> set[str]:
         return {*self.outputs, *(name for call in self.calls for name in call.operands)}
 
