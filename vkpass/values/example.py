@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from vkpass.compat.core import storage_id
-from vkpass.compat.shapes import expression, shape_env_of, traced_values
+from vkpass.compat.shapes import expression_of, shape_env_of, traced_values
 from vkpass.ops.declarations import Declarations, Domain, is_under
 from vkpass.ops.observing import traced_value
 from vkpass.values.sizes import Assignment, DynamicSizes
@@ -19,7 +19,7 @@ _GUESSED_SIZE = 2  # for a size that depends on data
 
 @dataclass(frozen=True)
 class Example:
-    """Nothing may write to `values`: every run gets copies."""
+    """Never write to `values`. Every run gets copies of them."""
 
     values: Sequence[Any]
     names: Sequence[str]
@@ -70,7 +70,7 @@ class Example:
 def meta_twin(
     value: Any, storages: dict[int, torch.UntypedStorage], at: Assignment | None = None
 ) -> Any:
-    """A fake value on the meta device, at its traced sizes or those in `at`. Aliasing is kept."""
+    """A meta tensor like a fake one, at its traced sizes or those in `at`. Aliasing is kept."""
     if isinstance(value, list | tuple):
         return [meta_twin(item, storages, at) for item in value]
     if isinstance(value, torch.SymInt):
@@ -88,13 +88,13 @@ def traced_size(size: Any, at: Assignment | None = None) -> int:
     """The value that a size had in the trace. Unlike `int`, this adds no guard."""
     if not isinstance(size, torch.SymInt):
         return size
-    known = expression(size).xreplace({**traced_values(shape_env_of(size)), **(at or {})})
+    known = expression_of(size).xreplace({**traced_values(shape_env_of(size)), **(at or {})})
     symbols = getattr(known, "free_symbols", ())
     return int(known.xreplace(dict.fromkeys(symbols, _GUESSED_SIZE)) if symbols else known)
 
 
 def describe(value: Any) -> str:
-    """A value in a few words: "bf16[8, 64]"."""
+    """A value in a few words: "bfloat16[8, 64]"."""
     if not isinstance(value, torch.Tensor):
         return repr(value)
     dtype = str(value.dtype).removeprefix("torch.")

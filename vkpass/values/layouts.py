@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from itertools import combinations
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from vkpass.compat.core import storage_id
 from vkpass.values.tensors import covered_bytes, extent, is_strided
 
+Key = TypeVar("Key")
+
 
 def significant_strides(tensor: Tensor) -> tuple[int | None, ...]:
-    """The stride of a dimension of size 1, or of an empty tensor, addresses nothing."""
+    """The strides, with None for dimensions of size 1. An empty tensor has none that matter."""
     if not is_strided(tensor) or tensor.numel() == 0:
         return ()
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
@@ -33,8 +35,9 @@ def overlap(left: Tensor, right: Tensor) -> bool:
     return bool((covered_bytes([left]) & covered_bytes([right])).any())
 
 
-def sharing_pairs(named: Mapping[str, Any]) -> set[tuple[str, str]]:
-    groups: dict[int, list[str]] = {}
+def sharing_pairs(named: Mapping[Key, Any]) -> set[tuple[Key, Key]]:
+    """The keys of each two tensors that overlap in memory."""
+    groups: dict[int, list[Key]] = {}
     for name, value in named.items():
         if is_strided(value) and value.numel():
             groups.setdefault(storage_id(value), []).append(name)

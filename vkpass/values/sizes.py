@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch.fx import GraphModule
 
-from vkpass.compat.shapes import assumed, expression, shape_env_of, traced_values
+from vkpass.compat.shapes import assumed, expression_of, shape_env_of, traced_values
 from vkpass.ops.observing import traced_value
 from vkpass.values.snapshot import placeholders
 
@@ -36,10 +36,10 @@ class SymbolicLayout:
 
 @dataclass(frozen=True)
 class DynamicSizes:
-    """Taken at one moment: a pass can narrow the `ShapeEnv` that every copy of a graph shares."""
+    """A snapshot of the `ShapeEnv`, which all copies of a graph share and a pass can narrow."""
 
     inputs: Sequence[Any]
-    """For each placeholder a `SymbolicLayout`, the expression of a size, or None."""
+    """For each placeholder: a tensor's `SymbolicLayout`, a size's expression, or None if static."""
     symbols: tuple[Any, ...]
     traced: Assignment
     conditions: tuple[Any, ...]
@@ -58,7 +58,7 @@ class DynamicSizes:
             return None
         shape_env = shape_env_of(symbolic[0])
         traced = traced_values(shape_env)
-        free = {symbol for size in symbolic for symbol in expression(size).free_symbols}
+        free = {symbol for size in symbolic for symbol in expression_of(size).free_symbols}
         replaced = {s: shape_env.replace(s) for s in shape_env.replacements if s in traced}
         symbols = tuple(symbol for symbol in traced if symbol in free)
         inputs = [_describe(value, traced) for value in values]
@@ -76,13 +76,13 @@ class DynamicSizes:
         return [
             guard
             for guard in self.guards
-            if isinstance(guard, _INEQUALITIES) or _pieces(guard) == 1
+            if isinstance(guard, _INEQUALITIES) or _chunks(guard) == 1
             if bound in map(abs, guard.atoms(sympy.Integer))
         ]
 
     def piece_counts(self) -> list[Any]:
-        """The guards that tracing may have added for the number of pieces of a split."""
-        return [guard for guard in self.guards if _pieces(guard) >= 1]
+        """The guards that tracing may have added for the number of chunks of a split."""
+        return [guard for guard in self.guards if _chunks(guard) >= 1]
 
     def without(self, guards: Sequence[Any]) -> "DynamicSizes":
         """Drop some guards, and the ranges that they may have narrowed."""
@@ -107,7 +107,7 @@ class DynamicSizes:
                 yield values
 
     def shared(self, input_names: Sequence[str]) -> Iterator[list[str]]:
-        """Sizes that were equal in the trace, and so got one symbol."""
+        """The groups of sizes that share a symbol because they were equal in the trace."""
         for symbol in self.symbols:
             places = [
                 f"{name}.shape[{dim}]"
@@ -140,9 +140,9 @@ def size_for(size: torch.SymInt, module: GraphModule, inputs: Sequence[Any]) -> 
         for symbolic, real in (
             zip(traced.shape, value.shape, strict=True) if is_tensor else [(traced, value)]
         ):
-            if isinstance(symbolic, torch.SymInt) and expression(symbolic).is_Symbol:
-                values[expression(symbolic)] = real
-    return evaluate(expression(size), values)
+            if isinstance(symbolic, torch.SymInt) and expression_of(symbolic).is_Symbol:
+                values[expression_of(symbolic)] = real
+    return evaluate(expression_of(size), values)
 
 
 def holds(condition: Any, values: Assignment) -> bool:
@@ -152,7 +152,8 @@ def holds(condition: Any, values: Assignment) -> bool:
         return False
 
 
-def _pieces(guard: Any) -> int:
+def _chunks(guard: Any) -> int:
+    """The number of chunks that a guard such as `Eq((s0 + 3) // 4, 2)` fixes, or else 0."""
     counts = isinstance(guard, sympy.Eq) and guard.rhs.is_Integer and not guard.lhs.is_Symbol
     return int(guard.rhs) if counts else 0
 
@@ -167,9 +168,12 @@ def _sizes_in(value: Any) -> list[torch.SymInt]:
 
 def _describe(value: Any, traced: Assignment) -> Any:
     sizes = _sizes_in(value)
-    if not sizes or any(not expression(size).free_symbols <= traced.keys() for size in sizes):
+    if not sizes or any(not expression_of(size).free_symbols <= traced.keys() for size in sizes):
         return None
     if isinstance(value, torch.SymInt):
-        return expression(value)
-    shape, strides = tuple(map(expression, value.shape)), tuple(map(expression, value.stride()))
-    return SymbolicLayout(shape, strides, expression(value.storage_offset()))
+        return expression_of(value)
+    shape, strides = (
+        tuple(map(expression_of, value.shape)),
+        tuple(map(expression_of, value.stride())),
+    )
+    return SymbolicLayout(shape, strides, expression_of(value.storage_offset()))

@@ -26,13 +26,13 @@ from vkpass.ops.observing import traced_value as traced_value
 from vkpass.values.tensors import copy_values, same_bits
 
 CALLERS_OUTPUTS = "vkpass_callers_outputs"
-"""In an output node's `meta`: the positions that reach the caller as the graph made them.
+"""A key of an output node's `meta`: the positions of the outputs that the model's caller gets.
 
-The rest go to a backward graph, or are views that AOTAutograd makes anew.
+The other outputs are saved for backward, or are views that AOTAutograd recreates.
 """
 
 OWN_CODE = "vkpass_own_code"
-"""In a snapshot's `meta`: what to call in place of its graph, if the module runs other code too."""
+"""A key of a snapshot's `meta`: a function that runs it with its hooks and other added code."""
 
 
 class InvalidGraph(Exception):
@@ -49,7 +49,7 @@ def attribute_paths(graph: Graph) -> list[str]:
 
 
 def subgraphs(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
-    """The graphs that `module` hands to `cond` and its kin, with their attribute names."""
+    """The graphs that `module` gives to ops such as `cond`, with their attribute names."""
     for path in attribute_paths(module.graph):
         if isinstance(value := attribute(module, path), GraphModule):
             yield path, value
@@ -78,7 +78,7 @@ def runs_python(node: Node) -> bool:
 
 
 def snapshot(module: GraphModule, *, sort: bool = True, own_code: bool = False) -> GraphModule:
-    """A copy that no later pass can reach: of the graph, its subgraphs and its constants.
+    """A copy of the graph, its subgraphs and its constants, which no later pass can change.
 
     Inductor sorts a graph after a custom pass, so with `sort` nodes may be out of order. With
     `own_code` the copy also keeps hooks, edits of the generated code and overriding methods.
@@ -111,7 +111,7 @@ def _snapshot_with_code(module: GraphModule, sort: bool) -> GraphModule:
         with no_dispatch_modes():
             return copy_with_code(source, functools.partial(_copy_graph, sort=sort), copy_member)
 
-    # The inputs of `frozen` get renamed, which code that was added as text would not follow.
+    # The inputs of `frozen` get renamed, which would break code that a pass added as text.
     frozen, pristine = copied(module), copied(module)
     frozen.meta[OWN_CODE] = lambda *inputs: copied(pristine)(*inputs)
     return frozen
@@ -125,24 +125,26 @@ def _copy_attribute(value: Any, sort: bool) -> Any:
 
 def _copy_graph(source: Graph, sort: bool) -> Graph:
     graph = Graph()
-    twins: dict[Node, Node] = {}
+    copies: dict[Node, Node] = {}
     early = []
     for node in source.nodes:
-        ready = all(operand in twins for operand in node.all_input_nodes)
-        args, kwargs = map_arg((node.args, node.kwargs), twins.__getitem__) if ready else ((), {})
-        twins[node] = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
-        twins[node].meta = copy.copy(node.meta)
+        ready = all(operand in copies for operand in node.all_input_nodes)
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__) if ready else ((), {})
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+        copies[node].meta = copy.copy(node.meta)
         if CLONED_ARGUMENTS_KEY in node.meta:
-            twins[node].meta[CLONED_ARGUMENTS_KEY] = copy.copy(node.meta[CLONED_ARGUMENTS_KEY])
+            copies[node].meta[CLONED_ARGUMENTS_KEY] = copy.copy(node.meta[CLONED_ARGUMENTS_KEY])
         if not ready:
             early.append(node)
     for node in early:
         for operand in node.all_input_nodes:
-            if operand not in twins:
+            if operand not in copies:
                 raise InvalidGraph(f"{node.name} uses {operand.name}, which is not in the graph")
-            if not sort and twins[operand] >= twins[node]:
+            if not sort and copies[operand] >= copies[node]:
                 raise InvalidGraph(f"{node.name} uses {operand.name} before it is defined")
-        twins[node].args, twins[node].kwargs = map_arg((node.args, node.kwargs), twins.__getitem__)
+        copies[node].args, copies[node].kwargs = map_arg(
+            (node.args, node.kwargs), copies.__getitem__
+        )
     outputs = graph.find_nodes(op="output")
     if len(outputs) != 1:
         raise InvalidGraph(f"the graph has {len(outputs)} output nodes")
@@ -171,58 +173,58 @@ def same_graph(left: GraphModule, right: GraphModule) -> bool:
 def same_nodes(
     left: GraphModule, right: GraphModule, nodes: Sequence[Node], others: Sequence[Node]
 ) -> bool:
-    """Like `same_graph`, for a selection from each graph that includes its own operands."""
+    """Like `same_graph`, for some nodes of each graph. The lists must include all operands."""
     if len(nodes) != len(others):
         return False
-    twins = dict(zip(nodes, others, strict=True))
-    for node, twin in twins.items():
-        arguments = [(each.args, sorted(each.kwargs.items())) for each in (node, twin)]
-        if node.op != twin.op or not _same(arguments[0], arguments[1], twins, runs_python(node)):
+    paired = dict(zip(nodes, others, strict=True))
+    for node, other in paired.items():
+        arguments = [(each.args, sorted(each.kwargs.items())) for each in (node, other)]
+        if node.op != other.op or not _same(arguments[0], arguments[1], paired, runs_python(node)):
             return False
-        if node.meta.get(CLONED_ARGUMENTS_KEY) != twin.meta.get(CLONED_ARGUMENTS_KEY):
+        if node.meta.get(CLONED_ARGUMENTS_KEY) != other.meta.get(CLONED_ARGUMENTS_KEY):
             return False
         if node.op in ("get_attr", "call_module"):
             try:
-                same = _same(attribute(left, node.target), attribute(right, twin.target), twins)
+                same = _same(attribute(left, node.target), attribute(right, other.target), paired)
             except AttributeError:
                 same = False
         else:
-            # A placeholder is known by its name: two of them can trade places.
-            same = node.target == twin.target
+            # A placeholder's target is its name, so this also sees two inputs that were swapped.
+            same = node.target == other.target
         if not same:
             return False
     return True
 
 
-def _same(left: Any, right: Any, twins: dict[Node, Node], typed: bool = True) -> bool:
+def _same(left: Any, right: Any, paired: dict[Node, Node], typed: bool = True) -> bool:
     """With `typed`, the type of a sequence and the order of a dict count too."""
     if isinstance(left, Node):
-        return twins.get(left) is right
+        return paired.get(left) is right
     if left is right:
         return True
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
         if typed and _sequence_type(left) is not _sequence_type(right):
             return False
         pairs = zip(left, right, strict=False)
-        return len(left) == len(right) and all(_same(a, b, twins, typed) for a, b in pairs)
+        return len(left) == len(right) and all(_same(a, b, paired, typed) for a, b in pairs)
     if isinstance(left, dict) and isinstance(right, dict):
         same_keys = list(left) == list(right) if typed else left.keys() == right.keys()
-        return same_keys and all(_same(left[key], right[key], twins, typed) for key in left)
+        return same_keys and all(_same(left[key], right[key], paired, typed) for key in left)
     if isinstance(left, GraphModule) and isinstance(right, GraphModule):
         return same_graph(left, right)
     if type(left) is not type(right):
         return False
     if isinstance(left, slice):
         ends = operator.attrgetter("start", "stop", "step")
-        return _same(ends(left), ends(right), twins)
+        return _same(ends(left), ends(right), paired)
     if isinstance(left, torch.Tensor):
         with no_dispatch_modes():
             real = not isinstance(left, FakeTensor)
             return real and left.stride() == right.stride() and same_bits(left, right)
     if isinstance(left, torch.nn.Module):
         settings = [[(repr(m), m.training) for m in top.modules()] for top in (left, right)]
-        return settings[0] == settings[1] and _same(left.state_dict(), right.state_dict(), twins)
-    # By `repr`, as 0.0 == -0.0, and as comparing symbolic sizes would add a guard.
+        return settings[0] == settings[1] and _same(left.state_dict(), right.state_dict(), paired)
+    # Use `repr`, because 0.0 == -0.0, and because comparing symbolic sizes would add a guard.
     if isinstance(left, float | complex | torch.SymInt | torch.SymFloat | torch.SymBool):
         return repr(left) == repr(right)
     return (left == right) is True

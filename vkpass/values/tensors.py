@@ -11,7 +11,7 @@ from vkpass.compat.tracing import dynamic_marks
 from vkpass.results import Undecidable
 
 NewStorage = Callable[[list[Tensor]], Tensor]
-"""Gets the tensors that share one storage. Returns a flat tensor to hold their copies."""
+"""Takes the tensors that share one storage, and returns a flat tensor to hold their copies."""
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CLONED_BIT_FOR_BIT = frozenset(
@@ -31,8 +31,13 @@ def is_strided(value: Any) -> bool:
     )
 
 
+def is_real(value: Any) -> bool:
+    """A strided tensor that is not a fake one."""
+    return is_strided(value) and not isinstance(value, FakeTensor)
+
+
 def is_packed(dtype: torch.dtype) -> bool:
-    """Two fp4 values in a byte, on which torch can do no arithmetic."""
+    """True for two fp4 values in a byte, on which torch can do no arithmetic."""
     return dtype == torch.float4_e2m1fn_x2
 
 
@@ -61,7 +66,7 @@ def whole_storage(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
 
 
 def view_like(flat: Tensor, tensor: Tensor) -> Tensor:
-    """`tensor`'s layout over the storage of `flat`, whose dtype it takes unless that is bytes."""
+    """A view of `flat` with the layout of `tensor`. If `flat` is bytes, also with its dtype."""
     dtype = tensor.dtype if flat.dtype == torch.uint8 else flat.dtype
     view = torch.empty(0, dtype=dtype, device=flat.device)
     view.set_(flat.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -73,7 +78,7 @@ def cloned_storage(group: list[Tensor]) -> Tensor:
 
 
 def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage) -> list[Any]:
-    """Copies of the tensors among `values`, as autograd leaves. The rest pass through."""
+    """Copies of the tensors among `values`, as autograd leaves. Other values are kept."""
     values = _with_overlaps_joined(values)
     if new_storage is cloned_storage and each_fills_a_storage(values):
         return [copy_autograd_flags(value.detach().clone(), value) for value in values]
@@ -91,8 +96,8 @@ def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage)
 
 
 def _with_overlaps_joined(values: Sequence[Any]) -> Sequence[Any]:
-    """Give one storage to tensors that share memory without torch knowing, as through NumPy."""
-    real = [v for v in values if is_strided(v) and not (v.is_meta or isinstance(v, FakeTensor))]
+    """Put tensors in one storage if their own storages overlap, as NumPy views can."""
+    real = [v for v in values if is_real(v) and not v.is_meta]
     if all(tensor.untyped_storage().resizable() for tensor in real):  # torch owns all the memory
         return values
     clusters: list[list[list[Tensor]]] = []
@@ -128,7 +133,7 @@ def _addresses(tensor: Tensor) -> tuple[int, int]:
 
 
 def each_fills_a_storage(values: Sequence[Any]) -> bool:
-    """The usual case, in which `clone` keeps everything and is several times quicker."""
+    """True in the usual case, where a plain `clone` is an exact copy, and a much quicker one."""
     for value in values:
         ordinary = type(value) in (Tensor, torch.nn.Parameter) and is_strided(value)
         if not (ordinary and value.dtype in _CLONED_BIT_FOR_BIT and value.is_contiguous()):
@@ -139,7 +144,7 @@ def each_fills_a_storage(values: Sequence[Any]) -> bool:
 
 
 def copy_autograd_flags(data: Tensor, original: Tensor) -> Tensor:
-    """Give `data` what Dynamo guards on besides layout."""
+    """Copy what Dynamo guards on besides layout: being a parameter, gradients and dynamic marks."""
     if isinstance(original, torch.nn.Parameter):
         data = torch.nn.Parameter(data, requires_grad=original.requires_grad)
     elif original.requires_grad:
@@ -185,7 +190,7 @@ def is_uniform(tensor: Tensor) -> bool:
 
 
 def extent(sizes: Sequence[int], strides: Sequence[int], offset: int) -> int:
-    """One past the last element of a storage that a layout reaches."""
+    """The number of elements that a storage needs for this layout."""
     if 0 in sizes:
         return offset
     return offset + 1 + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
