@@ -1,4 +1,4 @@
-"""The `aten` stage: `make_fx` with mutation intact, and the backward graph split off."""
+"""Tracing a model with `make_fx`, mutation intact, into a forward and a backward graph."""
 
 import linecache
 import sys
@@ -14,14 +14,13 @@ from torch.fx.node import map_arg
 
 from vkpass.capture.editing import refuse_if_huge
 from vkpass.capture.invocation import Invocation, differentiable, label_gradients
-from vkpass.compat.core import FakeTensor
 from vkpass.compat.random_state import drop_idle_random_state, random_state_traced
 from vkpass.compat.tracing import fake_inputs, lazy_module, node_of, trace_fakes
 from vkpass.ops.origin import is_users_file
 from vkpass.results import Label
 from vkpass.values.footprint import LIFTS, Footprint
 from vkpass.values.snapshot import CALLERS_OUTPUTS, attribute, attribute_paths, name_inputs
-from vkpass.values.tensors import is_strided
+from vkpass.values.tensors import is_real
 
 
 @dataclass
@@ -42,7 +41,7 @@ class AtenTrace:
 
 
 class _Annotator:
-    """Gives each node the user's line and module, as Dynamo would, and notes outside tensors."""
+    """Gives each node its source line and module, as Dynamo would, and collects real tensors."""
 
     def __init__(self, model: Any, footprint: Footprint) -> None:
         self._footprint = footprint
@@ -52,16 +51,16 @@ class _Annotator:
         self._count = 0
 
     def state(self) -> dict[Node, Tensor]:
-        """The constants that existed before the trace. `torch.tensor` makes the others."""
+        """The constants that existed before the trace, unlike those that `torch.tensor` made."""
         constants = self._constants.items()
         state = {node: t for node, t in constants if not any(u.target in LIFTS for u in node.users)}
-        self._footprint.touch(state)  # one that is only returned has not been an operand
+        self._footprint.touch(state)  # no op has shown a tensor that is only returned
         return state
 
     def __call__(self, node: Node, value: Any) -> None:
         self._count += 1
         refuse_if_huge(self._count)
-        if is_strided(value) and not isinstance(value, FakeTensor):
+        if is_real(value):
             self._constants[node] = value
         if node.op != "call_function":
             return
@@ -81,7 +80,9 @@ class _Annotator:
             if node.stack_trace and (not self._paths or "nn_module_stack" in node.meta):
                 return
             frame = frame.f_back
-        if frame is None:  # not under the model's call, so the line is that of vkpass's caller
+        if (
+            frame is None
+        ):  # the node was made outside the model, so the line is that of vkpass's caller
             node.meta.pop("stack_trace", None)
 
 
@@ -114,7 +115,7 @@ def trace_aten(
         wanted = {name: value for name, value in named if value.requires_grad}
         if not outputs or not wanted:
             return tuple(results.values())
-        # Each stands for a tangent, and the first marks where the backward graph begins.
+        # These become the tangent inputs, and the first marks where the backward graph begins.
         layout = torch.contiguous_format
         tangents = [torch.empty_like(out, memory_format=layout) for out in outputs.values()]
         tangent_nodes.extend(map(node_of, tangents))
@@ -185,7 +186,7 @@ def _flatten(module: GraphModule, names: Sequence[str]) -> None:
 def _split(
     joint: Graph, attributes: Mapping[str, Any], results: int, tangents: list[Node]
 ) -> tuple[GraphModule, GraphModule]:
-    """Cut at the first tangent. Order is kept on both sides, so mutation means what it did."""
+    """Cut a joint graph at the first tangent. No op is reordered, so mutation is unaffected."""
     *nodes, output = joint.nodes
     cut = nodes.index(tangents[0])
     early, late = nodes[:cut], [node for node in nodes[cut:] if node not in tangents]
@@ -203,14 +204,14 @@ def _split(
     shared = [node for node in early if node in needed and node.op == "get_attr"]
 
     def build(inputs: list[Node], body: list[Node], outputs: Sequence[Any]) -> GraphModule:
-        graph, twins = Graph(), {}
+        graph, copies = Graph(), {}
         for node in inputs:
-            twins[node] = graph.placeholder("tangent" if node in tangents else node.name)
-            twins[node].target = twins[node].name
-            twins[node].meta["val"] = node.meta["val"]
+            copies[node] = graph.placeholder("tangent" if node in tangents else node.name)
+            copies[node].target = copies[node].name
+            copies[node].meta["val"] = node.meta["val"]
         for node in body:
-            twins[node] = graph.node_copy(node, twins.__getitem__)
-        graph.output(map_arg(tuple(outputs), twins.__getitem__))
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(map_arg(tuple(outputs), copies.__getitem__))
         return lazy_module({path: attributes[path] for path in attribute_paths(graph)}, graph)
 
     forward = build([], early, [*returned[:results], *saved])

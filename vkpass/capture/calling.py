@@ -36,9 +36,9 @@ class OnModule:
 
 
 def on_module(fn: Callable[[GraphModule], Any]) -> OnModule:
-    """Mark a pass that wants the `GraphModule`, not the `Graph`."""
+    """Mark a pass that takes the `GraphModule`, not the `Graph`."""
     if not callable(fn):
-        raise UsageError(f"on_module wants a function, not {fn!r}")
+        raise UsageError(f"on_module takes a function, not {fn!r}")
     return OnModule(fn)
 
 
@@ -98,7 +98,7 @@ def _new_graph_in(result: Any, module: GraphModule) -> Graph | GraphModule:
 
 
 def _module_for(graph: Graph, original: GraphModule) -> GraphModule:
-    """A new graph names the attributes of the module that it came from, unless it has its own."""
+    """A module for a new graph. Unless the graph has an owner, `original` has its attributes."""
     if graph.owning_module is None and added_code(original):
         original.graph = graph  # a new module would lose the hooks and methods of this one
         return original
@@ -120,12 +120,12 @@ def removes_dead_code(function: Any) -> bool:
 
 
 def resolve_passes(passes: Any) -> list[NamedPass]:
-    """Check and name each member of `passes`. Different passes get different names."""
+    """Check and name each pass. A second pass of the same name is called "name#2"."""
     resolved: list[NamedPass] = []
-    holders: dict[str, list[Any]] = {}
+    by_name: dict[str, list[Any]] = {}
     for given in _members(passes):
         member = given if isinstance(given, NamedPass) else _resolve(given)
-        namesakes = holders.setdefault(member.name, [])
+        namesakes = by_name.setdefault(member.name, [])
         if member.given not in namesakes:
             namesakes.append(member.given)
         number = namesakes.index(member.given) + 1
@@ -180,6 +180,6 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def _asks_for_module(parameters: list[inspect.Parameter]) -> bool:
-    # By text, since the annotation may be a string that cannot be evaluated here.
+    # The annotation may be a string that cannot be evaluated here, so read its text.
     words = set(re.findall(r"\w+", str(parameters[0].annotation))) if parameters else set()
     return bool(words & {"GraphModule", "Module"}) and "Graph" not in words

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from vkpass.capture.calling import NamedPass
-from vkpass.capture.editing import History, run_passes
+from vkpass.capture.editing import History, PassRunner
 from vkpass.capture.failures import tracing_errors
 from vkpass.capture.invocation import Invocation, gradients
 from vkpass.capture.stage import Stage, stage_named
@@ -18,7 +18,7 @@ from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.observing import traced_value
-from vkpass.results import UsageError
+from vkpass.results import Results, Role, UsageError
 from vkpass.results.progress import announce
 from vkpass.values.example import Example, meta_twin
 from vkpass.values.footprint import Footprint
@@ -28,7 +28,7 @@ from vkpass.values.tensors import is_strided, whole_storage
 Execute = Callable[[GraphModule, Sequence[Any]], Any]
 """Runs one graph on its inputs, which it may write to."""
 
-ModelCall = Callable[[Sequence[Any]], dict[Any, Any]]
+ModelCall = Callable[[Sequence[Any]], Results]
 """Runs the model on a flat list of inputs, and returns its results by label."""
 
 
@@ -72,14 +72,14 @@ class Capture:
     """What the compiled model calls for each graph. It picks the version of the graph to run."""
     _compiled: ModelCall = field(init=False)
 
-    def run(self, tensors: Sequence[Tensor], execute: Execute, *, final: bool) -> dict[Any, Any]:
+    def run(self, tensors: Sequence[Tensor], execute: Execute, *, final: bool) -> Results:
         """Run the whole model with its original graphs, or with `final` those of the last pass."""
         self.run_graph = lambda graph, inputs: execute(
             graph.history.final if final else graph.history.untouched, inputs
         )
         return self._compiled(tensors)
 
-    def call_model(self, tensors: Sequence[Tensor], function: Any = None) -> dict[Any, Any]:
+    def call_model(self, tensors: Sequence[Tensor], function: Any = None) -> Results:
         """Run the uncompiled model, or `function` in its place."""
         with torch.set_grad_enabled(self.backward):
             results = self.invocation.call(tensors[: len(self.invocation.tensors)], function)
@@ -101,9 +101,8 @@ class Capture:
         inputs.include(dict(zip(names, copies, strict=False)))
         inputs.include({e.name: e.tensor(s) for s, e in list(self.footprint.storages.items())})
         framework = self.stage.framework
-        history = run_passes(
-            module, name, self.passes, inputs, is_inference=not self.backward, sort=sort
-        )
+        runner = PassRunner(self.passes, inputs, framework, not self.backward, sort)
+        history = runner.run(module, name)
         self.graphs.append(CapturedGraph(history, donated=framework.donated_positions()))
         return self.graphs[-1]
 
@@ -114,7 +113,7 @@ class Capture:
         results = compiled(tensors)
         # With no weights a graph is not run, so autograd cannot follow its outputs.
         knows_gradients = self.example.has_data or not self.stage.before_autograd
-        has_gradients = any(str(label).startswith("gradient of ") for label in results)
+        has_gradients = any(label.role is Role.GRADIENT for label in results)
         if self.backward and knows_gradients and not has_gradients:
             raise UsageError("backward=True, but no output has a gradient for any input")
 
@@ -187,7 +186,7 @@ class _InputRecorder:
         return _stand_in_outputs(module, "meta")
 
     def _example(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Example:
-        """The inputs of one graph, with what is known about those that are the user's tensors."""
+        """A graph's inputs. The model's own tensors keep their names and declarations."""
         whole, footprint = self._capture.example, self._capture.footprint
         positions = dict(self._positions)
         outside = [v for v in inputs if is_strided(v) and storage_id(v) not in self._known]

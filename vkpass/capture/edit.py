@@ -29,28 +29,28 @@ class Edit:
     matchers: list[Any] = field(default_factory=list)
     """The `PatternMatcherPass` objects that the pass applied."""
     removes_dead_code: bool = False
-    """True for a pass that says that this is its job, so that it fires by doing that."""
+    """True for a pass that declares this as its job. Removing dead code then counts as firing."""
     doubts: list[Finding] = field(default_factory=list)
-    """What the pass did that no comparison of the two graphs can settle."""
+    """Findings about what the pass did outside the graph, which comparing graphs cannot show."""
 
     @property
     def fired(self) -> bool:
-        """True for any change. The judge decides whether it reached anything live."""
+        """True for any change, even one to dead code."""
         return self.after is not self.before
 
 
-def finish_edit(edit: Edit, live: GraphModule, sort: bool, recoded: bool = False) -> None:
-    """Fill in what a pass made of `edit.before`, now that it has returned.
+def finish_edit(edit: Edit, live: GraphModule, sort: bool, new_code: bool = False) -> None:
+    """Complete `edit` from `live`, the module as the pass left it.
 
-    `recoded` says that the pass changed what a call of the module runs besides the graph.
+    `new_code` says that the pass changed the module's hooks, `forward` or generated code.
     """
     if edit.sizes and (now := DynamicSizes.of(edit.before)):
         known = set(edit.sizes.conditions)
         edit.new_guards = [condition for condition in now.conditions if condition not in known]
     try:
         edit.after = edit.before
-        if recoded or not same_graph(edit.before, live):
-            own_code = recoded or OWN_CODE in edit.before.meta
+        if new_code or not same_graph(edit.before, live):
+            own_code = new_code or OWN_CODE in edit.before.meta
             edit.after = snapshot(live, sort=sort, own_code=own_code)
         had, has = len(placeholders(edit.before)), len(placeholders(edit.after))
         if had != has:
@@ -82,7 +82,7 @@ def raised(error: BaseException) -> Finding:
 
 
 def internal_fault(error: BaseException) -> Finding:
-    """For a step that vkpass failed on, where the user's compile has to go on."""
+    """The finding for a bug in vkpass that must not stop the user's compile."""
     message = f"a fault inside vkpass left this unjudged: {brief(error)}"
     detail = "".join(traceback.format_exception(error, limit=-6))
     return Finding(Kind.INTERNAL, message, Verdict.UNKNOWN, detail=detail)

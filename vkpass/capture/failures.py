@@ -6,7 +6,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vkpass.compat.inductor import FAKE_TENSOR_LOG, root_cause
+from vkpass.compat.fakes import FAKE_TENSOR_LOG
+from vkpass.compat.inductor import root_cause
 from vkpass.ops.origin import frames_in, is_engine_file, users_frame
 from vkpass.results import UsageError, VkpassError, brief
 
@@ -20,7 +21,7 @@ def tracing_errors(stage: str) -> Iterator[None]:
         yield
     except Exception as wrapped:
         error = root_cause(wrapped)
-        if isinstance(error, VkpassError) or _is_our_fault(error):
+        if isinstance(error, VkpassError) or _is_internal(error):
             raise error from None
         raise UsageError(_explain(error, stage)) from wrapped
     finally:
@@ -28,15 +29,15 @@ def tracing_errors(stage: str) -> Iterator[None]:
 
 
 def _has_no_traceback(record: logging.LogRecord) -> bool:
-    """torch logs an op's failure in full and raises it too, and the short error is enough."""
+    """Drop torch's log of a failed op, since the exception says the same."""
     return not record.exc_info
 
 
-def _is_our_fault(error: BaseException) -> bool:
+def _is_internal(error: BaseException) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     if not frames:
         return False
-    # These two only call the model, which may be a built-in or may not take such arguments.
+    # These two call the model. An error shows in their frame if the model has no frame of its own.
     calls_model = frames[-1].name in ("call", "entry")
     return is_engine_file(frames[-1].filename) and not calls_model
 

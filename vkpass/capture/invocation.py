@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from vkpass.compat import patched
 from vkpass.compat.core import FakeTensor, is_wrapper, no_dispatch_modes, pytree
@@ -23,7 +24,7 @@ _TANGENT_SEED = 0x7A9
 
 
 class Invocation:
-    """Calls lend the model stand-ins for its tensors, and leave it as they found it."""
+    """A call runs the model on stand-ins for its tensors, and leaves the model unchanged."""
 
     def __init__(
         self,
@@ -58,11 +59,11 @@ class Invocation:
         if any(isinstance(tensor, FakeTensor) for tensor in self.tensors):
             raise UsageError("the model or its arguments hold fake tensors; use the meta device")
         for name, tensor in zip(self.names, self.tensors, strict=True):
-            _check_memory_behind(name, tensor)
+            _check_storage(name, tensor)
 
     @cached_property
     def surroundings(self) -> Reach:
-        """The variables and containers that the model's own code names."""
+        """The globals, closure variables and class attributes that the model's code can reach."""
         return Reach.of({"": self.model}, Scope.SURROUNDINGS)
 
     @property
@@ -77,7 +78,7 @@ class Invocation:
         )
         reach = Reach.of({**arguments, "self" if named else "": self.model})
         if not isinstance(self.model, torch.nn.Module):
-            reach.owned.update(p for p, t in reach.tensors.items() if _is_parameter(t))
+            reach.owned.update(p for p, t in reach.tensors.items() if isinstance(t, Parameter))
         return reach
 
     def example(self, declarations: Declarations, *others: "Invocation") -> Example:
@@ -118,7 +119,7 @@ class Invocation:
 
     @contextmanager
     def lent(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Lend these stand-ins to every call in the block, so that state lasts between calls."""
+        """Use these stand-ins for every call in the block, so that state lasts between calls."""
         stand_ins = {id(own): other for own, other in zip(self.tensors, tensors, strict=True)}
         args = substitute(self.args, stand_ins.get)
         kwargs = {key: substitute(value, stand_ins.get) for key, value in self.kwargs.items()}
@@ -146,7 +147,7 @@ class Invocation:
 
 @contextmanager
 def _gradients_lent(originals: Sequence[Tensor], copies: Sequence[Tensor]) -> Iterator[list[Any]]:
-    """Give each copy the very `.grad` of its original, which a run that uses it finds as state."""
+    """Let each copy share its original's `.grad`, which a run then treats as outside state."""
     earlier = [copy.grad if copy.is_leaf else None for copy in copies]
     try:
         for original, copy in zip(originals, copies, strict=True):
@@ -167,7 +168,7 @@ def _set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
         tensor.grad = gradient
 
 
-def _check_memory_behind(name: str, tensor: Tensor) -> None:
+def _check_storage(name: str, tensor: Tensor) -> None:
     if is_wrapper(tensor):
         raise UsageError(
             f"{name} is a {type(tensor).__name__}, a tensor subclass with no memory of its own; "
@@ -193,7 +194,7 @@ def differentiable(values: Iterable[Any]) -> list[Tensor]:
 
 
 def gradients(results: Mapping[Any, Any], inputs: Sequence[Any], names: Sequence[str]) -> Results:
-    """The gradient of each input that has one, for dense tangents that are the same every time."""
+    """The gradient of each input that has one, for fixed random tangents."""
     outputs = differentiable(results.values())
     wanted = {n: v for n, v in zip(names, inputs, strict=True) if differentiable([v])}
     if not outputs or not wanted:
@@ -215,15 +216,11 @@ def tangents_for(outputs: Sequence[Tensor]) -> list[Tensor]:
 def _tangent(output: Tensor, generator: torch.Generator) -> Tensor:
     if output.is_meta:
         return output.new_empty(output.shape)
-    # Always drawn in float32, so that a float64 run gets the same values. They fill the mantissa,
-    # because values that sum exactly in any order would hide atomic adds.
+    # Draw in float32, so that a float64 run gets the same values. Use the whole mantissa, since
+    # values that sum exactly in any order would hide the nondeterminism of atomic adds.
     with no_dispatch_modes():
         noise = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
     return noise.to(output.device, output.dtype, copy=True)
-
-
-def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter)
 
 
 def _argument_names(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from vkpass.capture.capturing import Capture
 from vkpass.capture.invocation import tangents_for
 from vkpass.capture.stage import Stage
 from vkpass.compat import inductor
+from vkpass.results import Results
 from vkpass.values.snapshot import snapshot, subgraphs
 from vkpass.values.tensors import copy_values, whole_storage
 
@@ -67,7 +68,7 @@ def _lower(module: GraphModule, member: NamedPass) -> GraphModule:
     return member.run(module, True)
 
 
-def _run_trace(trace: AtenTrace, capture: Capture, tensors: Sequence[Tensor]) -> dict[Any, Any]:
+def _run_trace(trace: AtenTrace, capture: Capture, tensors: Sequence[Tensor]) -> Results:
     with torch.no_grad():
         outputs = list(capture.run_graph(capture.graphs[0], tensors))
         results = dict(zip(trace.labels, outputs, strict=False))

@@ -1,30 +1,26 @@
-"""Splitting a pass manager into its members, while the manager itself runs them."""
+"""Recording each member of a pass manager as a pass of its own, while the manager runs them."""
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch.fx.passes import pass_manager
-from torch.fx.passes.infra.pass_manager import PassManager
-
-from vkpass.capture import vllm
 from vkpass.capture.calling import OnModule, name_of
 from vkpass.capture.recording import Recorder
-from vkpass.compat import patched
-from vkpass.compat.pipeline import around, settle_order
-
-_FX_MANAGERS = (PassManager, pass_manager.PassManager)
+from vkpass.capture.stage import Framework, Stage
+from vkpass.compat.pass_managers import FX_MANAGERS, calls_routed, passes_replaced
 
 
-def is_manager(function: Any) -> bool:
+def is_manager(function: Any, framework: Framework) -> bool:
     function = function.function if isinstance(function, OnModule) else function
-    return isinstance(function, _FX_MANAGERS) or vllm.is_manager(function)
+    return isinstance(function, FX_MANAGERS) or framework.is_manager(function)
 
 
 @contextmanager
-def members_recorded(recorder: Recorder, outermost: Any) -> Iterator[None]:
-    """Make a pass of its own of each member that `outermost` calls, however it holds them."""
+def members_recorded(
+    recorder: Recorder, outermost: Any, framework: Framework = Stage.framework
+) -> Iterator[None]:
+    """Inside the block, `recorder` gets an edit for each pass that `outermost` calls."""
     calling = [getattr(outermost, "__wrapped__", outermost)]
 
     def run(member: Any, subject: Any, call: Callable[[], Any], adopt: bool) -> Any:
@@ -43,27 +39,28 @@ def members_recorded(recorder: Recorder, outermost: Any) -> Iterator[None]:
             calling.pop()
 
     def on_manager(call: Callable[[], Any], manager: Any, *_: Any, **__: Any) -> Any:
-        settle_order(manager)  # its constraints have to see the real members
-        with patched(manager, "passes", [_Member(each, run, True) for each in manager.passes]):
+        with passes_replaced(manager, lambda each: _Member(each, run, True)):
             return call()
 
-    def on_vllm_pass(call: Callable[[], Any], member: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_pass(call: Callable[[], Any], member: Any, *args: Any, **kwargs: Any) -> Any:
         return run(member, next(iter((*args, *kwargs.values())), None), call, False)
 
+    def recorded(member: Any) -> Any:
+        return _Member(member, run, False) if callable(member) else member
+
     with ExitStack() as stack:
-        for kind in _FX_MANAGERS:
-            stack.enter_context(around(kind, "__call__", on_manager))
-        for pass_class in vllm.pass_classes():
-            stack.enter_context(around(pass_class, "__call__", on_vllm_pass))
+        for kind in FX_MANAGERS:
+            stack.enter_context(calls_routed(kind, on_manager))
+        for kind in framework.pass_classes():
+            stack.enter_context(calls_routed(kind, on_pass))
         held = getattr(outermost, "__dict__", {}).get("passes")
-        if type(held) is list and not isinstance(outermost, _FX_MANAGERS):
-            members = [_Member(each, run, False) if callable(each) else each for each in held]
-            stack.enter_context(patched(outermost, "passes", members))
+        if type(held) is list and not isinstance(outermost, FX_MANAGERS):
+            stack.enter_context(passes_replaced(outermost, recorded))
         yield
 
 
 class _Member:
-    """Stands in a manager's list for one of its passes."""
+    """Takes the place of a pass in a manager's list, and records its calls."""
 
     def __init__(self, member: Any, run: Callable[..., Any], adopt: bool) -> None:
         self._member, self._run, self._adopt = member, run, adopt

@@ -1,4 +1,4 @@
-"""Following a graph that other code runs passes on, with a snapshot after each change."""
+"""Recording the edits that passes make to one graph, whoever runs those passes."""
 
 import operator
 import sys
@@ -34,7 +34,7 @@ class _Pass:
 
     name: str
     own: bool
-    """Inductor's own, and not the user's."""
+    """True for one of Inductor's own passes."""
     has_members: bool = False
     removes_dead_code: bool = False
     notes: list[str] = field(default_factory=list)
@@ -43,9 +43,9 @@ class _Pass:
 
 
 class Recorder:
-    """Charges each change of one graph to the innermost pass that is running.
+    """Attributes each change of one graph to the innermost pass that is running.
 
-    In a real compile it raises nothing of its own: a fault of vkpass becomes an `unknown` edit.
+    Unless it is `strict`, it never raises: a bug in vkpass becomes an edit that is `unknown`.
     """
 
     def __init__(
@@ -59,14 +59,15 @@ class Recorder:
     ) -> None:
         """`before` is a snapshot of `module`, if there is one already.
 
-        `strict` is for `verify`: faults of vkpass are raised, edits say what a pass assumed about
-        dynamic sizes, and they keep the names that the user gave, with patterns in a note.
-        Code that a pass adds outside the graph is kept, and torch's settings are put back.
+        `strict` is for `verify`, where vkpass runs the passes itself. The recorder then also:
+        - records the guards that a pass adds, and the code that it adds outside the graph;
+        - restores the settings of torch that a pass changes;
+        - lists the patterns that fired in a note, and not in the edit's name.
         """
         self.module, self.graph = module, graph
         self.edits: list[Edit] = []
         self.outside = "between passes"
-        """The name for a change that no pass is running for."""
+        """The name for a change that is made while no pass is running."""
         self._sort, self._strict = sort, strict
         self._running: list[_Pass] = []
         self._blamed: BaseException | None = None
@@ -85,7 +86,7 @@ class Recorder:
         return subject is self.module or subject is self.module.graph
 
     def start_afresh(self, known: GraphModule | None = None) -> None:
-        """Take the graph as it is, and charge nobody with what has changed."""
+        """Take a new snapshot, and record no edit for what has changed."""
         try:
             self.latest, self._identity = known or snapshot(self.module), _identity(self.module)
             self._sizes = DynamicSizes.of(self.latest) if self._strict else None
@@ -126,7 +127,7 @@ class Recorder:
         self._record(name, even_unchanged=False)
 
     def record_copy(self, name: str, make: Callable[[GraphModule], GraphModule]) -> None:
-        """Record a pass that leaves this graph behind, and whose result `make` builds from it."""
+        """Record a pass that makes a new graph and leaves this one. `make` builds the result."""
         edit = self._begin(name)
         try:
             edit.after = make(edit.before)
@@ -145,7 +146,7 @@ class Recorder:
         return call()
 
     def calls(self, function: Any) -> None:
-        """Say which function the innermost pass is."""
+        """Say that the innermost pass is `function`."""
         self.uses(getattr(function, "__self__", None))
         self._running[-1].removes_dead_code = removes_dead_code(function)
 
@@ -159,12 +160,12 @@ class Recorder:
         around = [*match.nodes, *node.users]
         before = len(node.graph.nodes), pipeline.graph_identity(around)
         result = call()
-        # A handler may look at its match and leave it.
+        # A pattern's handler may decide not to rewrite its match.
         changed = before[0] != len(node.graph.nodes) or patterns.is_erased(node)
         if changed or not _same_objects(before[1], pipeline.graph_identity(around)):
             try:
                 name = patterns.pattern_name(entry)
-            except Exception:  # the step then goes by the name of its pass alone
+            except Exception:  # the edit is then named after its pass alone
                 name = None
             self._running[-1].patterns.update({name: None} if name else {})
         return result
@@ -197,7 +198,7 @@ class Recorder:
             edit.after, edit.crash = None, internal_fault(error)
         if edit.crash:
             self.start_afresh()
-        # With no copy to compare with, every gap between two passes would look like a change.
+        # Without an earlier snapshot, every gap between two passes would look like a change.
         changed = edit.before is not None and (edit.fired or edit.new_guards)
         if even_unchanged or changed:
             self.edits.append(edit)
@@ -211,18 +212,18 @@ class Recorder:
             edit.after = edit.before
             return
         (module, known), code = self._code, added_code(self.module) if self._strict else []
-        recoded = not _same_objects(code, known)
-        finish_edit(edit, self.module, self._sort, recoded)
-        if recoded and self._sort and module is self.module:
+        new_code = not _same_objects(code, known)
+        finish_edit(edit, self.module, self._sort, new_code)
+        if new_code and self._sort and module is self.module:
             edit.doubts.append(Finding(Kind.NOT_CHECKED, _CODE_IGNORED, Verdict.UNKNOWN))
         self._code = self.module, code
         self.latest, self._identity = edit.after, identity
         self._sizes = self._sizes and DynamicSizes.of(edit.before)
 
     def _blame(self, error: BaseException) -> None:
-        """Only the innermost pass is charged with an exception."""
-        charged = self._blamed is not None and self._blamed in (error, error.__cause__)
-        if not (charged or isinstance(error, pipeline.Restart)):
+        """Record an exception as a crash of the innermost pass only."""
+        recorded = self._blamed is not None and self._blamed in (error, error.__cause__)
+        if not (recorded or isinstance(error, pipeline.Restart)):
             edit = self._begin(self._name())
             edit.crash = raised(error)
             self.edits.append(edit)
@@ -231,7 +232,10 @@ class Recorder:
 
 
 def _identity(module: GraphModule) -> list[Any]:
-    """Far cheaper to compare than graphs, and few of Inductor's passes change anything."""
+    """The objects that a graph is made of. If they are all the same, the graph is unchanged.
+
+    This is far cheaper than comparing graphs, and most of Inductor's passes change nothing.
+    """
     nodes = list(module.graph.nodes)
     parts = pipeline.graph_identity(nodes)
     choices = (node.meta.get(CLONED_ARGUMENTS_KEY) for node in nodes)

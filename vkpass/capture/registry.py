@@ -1,4 +1,4 @@
-"""Passes, models and suites by name, through entry points. Imports no torch."""
+"""Finding passes, models and suites by name, through entry points. Imports no torch."""
 
 import difflib
 from functools import cache

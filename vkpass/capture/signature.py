@@ -16,7 +16,7 @@ from vkpass.values.tensors import copy_values
 def with_models_signature(
     module: GraphModule, invocation: Invocation, tensors: Sequence[torch.Tensor]
 ) -> GraphModule:
-    """Arguments stay placeholders. Every other input becomes an attribute, which is a copy."""
+    """The model's arguments stay placeholders. Each other input is copied into an attribute."""
     graph = module.graph
     lifted = dict(zip(map(id, tensors), placeholders(module), strict=True))
     copies = dict(zip(lifted, copy_values(tensors), strict=True))
@@ -35,7 +35,7 @@ def with_models_signature(
     output = graph.output_node()
     results: Any = output.args[0]
     result_spec = invocation.result_spec
-    if result_spec.num_leaves != len(results):  # an object that is no pytree: its tensors, flat
+    if result_spec.num_leaves != len(results):  # not a pytree, so return a flat tuple
         result_spec = pytree.tree_structure(tuple(range(len(results))))
     if all(pytree.tree_is_leaf(argument) for argument in arguments) and _is_flat(result_spec):
         output.args = (pytree.tree_unflatten(results, result_spec),)

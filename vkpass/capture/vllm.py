@@ -1,4 +1,4 @@
-"""The context that vLLM's passes expect. vLLM is optional, and is never imported from here."""
+"""vLLM as a `Framework`. Each function does nothing unless the user has imported vLLM."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -39,7 +39,7 @@ def is_manager(function: Any) -> bool:
 
 
 def pass_classes() -> list[type]:
-    """Every class of vLLM pass that says how it is called."""
+    """The subclasses of `InductorPass` that define `__call__`."""
     kinds = [sys.modules[_PASS_MODULE].InductorPass] if _PASS_MODULE in sys.modules else []
     for kind in kinds:
         kinds += [child for child in kind.__subclasses__() if child not in kinds]
