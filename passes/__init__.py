@@ -1,1 +1,1 @@
-"""The shipped graph passes, one a module. What they share is in `support`."""
+"""The shipped graph passes, one in each module. Their shared code is in `support`."""

@@ -14,10 +14,10 @@ from vkpass.passes.support import effects, layouts
 from vkpass.passes.support.base import Pass
 from vkpass.passes.support.builder import Builder
 from vkpass.passes.support.effects import op_of, value
-from vkpass.passes.support.liveness import LaterUses, Trial
+from vkpass.passes.support.liveness import InPlaceCheck, LaterUses
 from vkpass.passes.support.memory import Memory, Storage, overlaps_another_argument
 from vkpass.passes.support.rebased_results import restore_offsets
-from vkpass.passes.support.returned_arguments import untangle
+from vkpass.passes.support.returned_arguments import separate_results
 from vkpass.passes.support.wrappers import Argument, Path, Wrapped
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ class Defunctionalize(Pass):
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.build = Builder(graph)
-        untangle(self.build)
+        separate_results(self.build)
         restore_offsets(self.build)
         self.memory = Memory(self.build)
         self.later = LaterUses(self.memory, list(graph.nodes))
@@ -56,7 +56,7 @@ class _Rewriter:
         self.build.refresh()
 
     def _copies_its_operands(self, call: Wrapped) -> bool:
-        """False if an edit has parted a kernel's argument from the base that is copied for it."""
+        """False if a kernel's argument is no longer a view of the base that the wrapper copies."""
         bases, memory = viewed_bases(call.node.kwargs), self.memory
         return all(
             bases[name] in memory and memory[bases[name]] is memory[operand]
@@ -98,20 +98,20 @@ class _Rewriter:
     def _try_in_place(
         self, call: Wrapped, paths: list[Path], results: dict[Path, list[Node]]
     ) -> list[Node] | None:
-        """The nodes that writing these operands in place makes needless, or None if it is wrong."""
+        """The scatters and copies that an in-place write makes redundant, or None if it is unsafe."""
         operands = [call.operands[path] for path in paths]
         if not all(
             self._is_self_contained(call, path) for path in paths
         ) or overlaps_another_argument(self.memory, operands, call.others):
             return None
         copies = {call.operands[path]: results.get(path, []) for path in paths}
-        trial = Trial(self.build, self.memory, self.later, copies)
-        return trial.round_trips if trial.succeeds() else None
+        check = InPlaceCheck(self.build, self.memory, self.later, copies)
+        return check.round_trips if check.succeeds() else None
 
     def _is_self_contained(self, call: Wrapped, path: Path) -> bool:
-        """True if the call reaches only the operand's own elements, and each by one index."""
+        """True if the call reaches only the operand's own elements, and none of them overlap."""
         base = call.operands[path]
-        # Version 2 can describe a view by its place in the storage, which may miss its base.
+        # Version 2 can describe a view by storage offset, and that view may extend beyond its base.
         placed = (x for x in call.views() if x.path == path and x.view is aten.as_strided.default)
         views = (self.build.infer(x.view, base, *x.view_args) for x in placed)
         return layouts.has_distinct_elements(value(base)) and all(

@@ -19,7 +19,7 @@ from vkpass.passes.support.views import LAYOUT_READERS, RESHAPES, TRANSPOSES, vi
 
 aten = torch.ops.aten
 
-# `detach` is no no-op to autograd.
+# `detach` stays, because it affects autograd.
 _VIEWS = (RESHAPES | TRANSPOSES | {aten.slice.Tensor}) - {aten.detach.default}
 
 # Each copying op, and the argument whose elements it returns.
@@ -37,9 +37,10 @@ _LOOK_BACK = 8
 
 @dataclass(frozen=True)
 class EliminateNoops(Pass):
-    """Remove views, clones, casts and scatters whose result is what they were given.
+    """Remove views, clones, casts and scatters whose result equals their input.
 
-    A copy stays if a write, an output or an op's overlapping arguments could tell it is gone.
+    A copy stays if removing it would be visible: through a later write, an aliased output, or an op
+    whose arguments would then overlap.
     """
 
     copies: bool = True
@@ -62,7 +63,7 @@ class EliminateNoops(Pass):
 
 
 def _takes_everything(node: Node) -> bool:
-    """For a slice, by its bounds: a symbolic size may only happen to be within them."""
+    """False for a slice whose bounds may cut something off at another symbolic size."""
     if node.target not in (aten.slice.Tensor, aten.slice_scatter.default):
         return True
     bound = named_arguments(node)
@@ -75,7 +76,7 @@ def _takes_everything(node: Node) -> bool:
 
 
 def _remove_view(memory: Memory, view: Node) -> None:
-    """Also the end of a chain that comes back to where it began, as `x.t().t()` does."""
+    """Remove a view that changes nothing, or a chain that cancels out, such as `x.t().t()`."""
     chain: list[Node] = []
     source: Any = view
     while len(chain) < _LOOK_BACK and source.target in _VIEWS and memory.is_view(source):

@@ -24,7 +24,7 @@ from vkpass.passes.support.base import Pass
 from vkpass.passes.support.builder import Builder
 from vkpass.passes.support.effects import named_arguments, nodes_in, tensors_in, value
 from vkpass.passes.support.memory import Memory, Storage, overlaps_another_argument
-from vkpass.passes.support.twins import functional_twin, out_names
+from vkpass.passes.support.variants import functional_variant, out_names
 from vkpass.passes.support.versions import Versions
 from vkpass.passes.support.views import LAYOUT_READERS, returns_alias, viewed
 from vkpass.passes.support.wrappers import SLICE_KEYS, STRIDED_KEYS, first_copy_index
@@ -37,12 +37,12 @@ aten = torch.ops.aten
 class Functionalize(Pass):
     """Turn in-place ops and Triton launches into their functional forms.
 
-    A `copy_` at the end keeps each input mutation. Memory stays in place where the functional
-    form could behave differently, as when an op is handed one tensor twice.
+    A `copy_` at the end keeps each input mutation. A write stays in place where the functional form
+    could behave differently, as when an op is given one tensor twice.
     """
 
     version: int | None = None
-    """Of `auto_functionalized`: 1, 2, or None for Inductor's `enable_auto_functionalized_v2`."""
+    """The version of `auto_functionalized`: 1, 2, or None to follow Inductor's setting."""
 
     def __post_init__(self) -> None:
         if self.version not in (None, 1, 2):
@@ -119,23 +119,23 @@ def _has_functional_form(build: Builder, memory: Memory, node: Any) -> bool:
     if is_launch(node.target):
         return node.target is not TRITON_FUNCTIONAL
     if is_builtin:
-        return _twin_agrees(build, node, [value(tensor) for tensor in tensors])
+        return _variant_agrees(build, node, [value(tensor) for tensor in tensors])
     is_unpacked = isinstance(value(node), Tensor) or all(map(effects.is_unpacking, node.users))
     return is_unpacked and can_auto_functionalize(node.target) and not returns_alias(node.target)
 
 
-def _twin_call(node: Node) -> tuple[Any, Any, dict[str, Any]]:
+def _variant_call(node: Node) -> tuple[Any, Any, dict[str, Any]]:
     outs = out_names(node.target)
     kwargs = {name: x for name, x in node.kwargs.items() if name not in outs}
-    return functional_twin(node.target), node.args, kwargs
+    return functional_variant(node.target), node.args, kwargs
 
 
-def _twin_agrees(build: Builder, node: Node, targets: list[Tensor]) -> bool:
-    twin, args, kwargs = _twin_call(node)
-    if twin is None:
+def _variant_agrees(build: Builder, node: Node, targets: list[Tensor]) -> bool:
+    variant, args, kwargs = _variant_call(node)
+    if variant is None:
         return False
     try:
-        results = tensors_in(build.infer(twin, *args, **kwargs))
+        results = tensors_in(build.infer(variant, *args, **kwargs))
     except (RuntimeError, TypeError, ValueError):
         return False
     if len(results) != len(targets):
@@ -165,7 +165,7 @@ class _Rewriter:
             elif node.op == "output":
                 self._finish(node)
             elif memory.is_view(node) and memory[node] in changing:
-                views.append(node)  # taken again wherever it is read after a write
+                views.append(node)  # It is rebuilt wherever it is read after a write.
             elif node.target not in LAYOUT_READERS:
                 self._read_latest(node, self.versions.read)
         for view in reversed(views):
@@ -180,7 +180,7 @@ class _Rewriter:
             node.args, node.kwargs = map_arg((node.args, node.kwargs), latest.__getitem__)
 
     def _finish(self, output: Node) -> None:
-        """An output that shares memory with an input still does, so it sees the final `copy_`."""
+        """Copy each mutated input back. An output that aliases an input sees that `copy_`."""
         for storage, latest in self.versions.updated().items():
             if storage.is_callers:
                 with self.build.before(output, like=latest):
@@ -218,9 +218,9 @@ class _Rewriter:
             self._write(arguments[name], self._item(call, name))
 
     def _replace_builtin(self, node: Node) -> None:
-        twin, args, kwargs = _twin_call(node)
+        variant, args, kwargs = _variant_call(node)
         tensors = effects.written(node)
-        call = self.build.call(twin, *self.versions.read(args), **self.versions.read(kwargs))
+        call = self.build.call(variant, *self.versions.read(args), **self.versions.read(kwargs))
         for index, tensor in enumerate(tensors):
             new = call if isinstance(value(call), Tensor) else self._item(call, index)
             if not layouts.same_type(value(new), value(tensor)):
@@ -250,7 +250,7 @@ class _Rewriter:
     def _describe_views(
         self, op: Any, mutable: dict[str, Any]
     ) -> tuple[list[Node], dict[str, Any]]:
-        """Version 2 takes the tensors under the mutable arguments, and how to view each."""
+        """The bases of the mutable arguments, and the keywords that describe each view, for v2."""
         kwargs: dict[str, Any] = {}
         tensors: dict[str, Any] = {}
         lists = {a.name for a in schema_of(op).arguments if "List[" in str(a.type)}

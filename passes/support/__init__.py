@@ -1,1 +1,1 @@
-"""What the shipped passes share. None of it is used by the checks that judge them."""
+"""Code that the shipped passes share. The checks that judge them use none of it."""

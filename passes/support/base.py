@@ -9,7 +9,7 @@ from pathlib import Path
 from vkpass import compat
 from vkpass.compat.inductor import CustomGraphPass
 
-# The shipped passes import nothing else of vkpass that can change what they do.
+# The passes use torch's private names through `compat`, so its source is part of theirs.
 _SOURCE_FOLDERS = (Path(__file__).parents[1], Path(compat.__file__).parent)
 
 

@@ -1,4 +1,4 @@
-"""Adding nodes, and keeping `meta["val"]` true."""
+"""Adds nodes to a graph, and keeps `meta["val"]` up to date."""
 
 import operator
 from collections.abc import Iterable, Iterator
@@ -80,7 +80,8 @@ class Builder:
             if target in VIEW_OF_SCATTER and layouts.has_distinct_elements(fake_args[0]):
                 return laid_out_like(fake_args[0])  # the fake kernels can drop the offset
             if isinstance(target, OpOverload) and torch.Tag.inplace_view in target.tags:
-                fake_args = (fake_args[0].detach(), *fake_args[1:])  # spare the input's value
+                # Leave the input's value unchanged.
+                fake_args = (fake_args[0].detach(), *fake_args[1:])
             return target(*fake_args, **fake_kwargs)
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Node:
@@ -125,7 +126,7 @@ class Builder:
         return self._symbols.get(expression) or self.call(query, *args)
 
     def erase_unused(self, nodes: Iterable[Node]) -> None:
-        """Erase the views and allocations that an edit has left unused, from these nodes back."""
+        """Erase the unused views and allocations among `nodes`, and then among their inputs."""
         queue, erased = list(nodes), set()
         for node in queue:  # the list grows
             if node.users or node in erased:
@@ -136,19 +137,22 @@ class Builder:
                 self.graph.erase_node(node)
 
     def refresh(self) -> None:
-        """Mend values that are missing, or whose storage or offset an edit has left behind."""
+        """Recompute the fake values that are missing, or whose storage or offset is out of date."""
         for node in self.graph.nodes:
             if any(
                 getattr(t, "fake_mode", None) is not self._mode for t in tensors_in(value(node))
             ):
                 node.meta["val"] = pytree.tree_map_only(Tensor, self._adopt, value(node))
             if _is_stale(node) and _can_infer(node):
-                # What cannot be inferred keeps its value, and `Memory` then distrusts it.
+                # If inference fails, the old value stays and `Memory` marks the storage opaque.
                 with suppress(Exception):
                     node.meta["val"] = self.infer(node.target, *node.args, **node.kwargs)
 
     def _adopt(self, tensor: Tensor) -> Tensor:
-        """Tracing with real tensors gives each value a fake mode of its own."""
+        """Move a fake into the builder's mode.
+
+        Tracing real tensors gives each fake its own mode.
+        """
         if tensor.layout != torch.strided:
             return tensor
         with faking(self._mode), no_autocast():
@@ -186,7 +190,7 @@ def _same_offset(a: Any, b: Any) -> bool:
 
 
 def _can_infer(node: Node) -> bool:
-    """Inferring a data-dependent size again would give it a new symbol."""
+    """False also for a data-dependent size, which would get a new symbol."""
     has_inputs = all("val" in source.meta for source in node.all_input_nodes)
     is_repeatable = is_unpacking(node) or not node.meta.get("unbacked_bindings")
     return has_inputs and is_repeatable and is_understood(node)

@@ -1,4 +1,4 @@
-"""What a node may do besides computing its value. Anything unknown may do everything."""
+"""What a node may do besides computing its value. An unknown node may have every effect."""
 
 import operator
 from collections.abc import Iterable
@@ -123,7 +123,7 @@ def mutable_names(op: Any) -> tuple[str, ...]:
 
 
 def written_names(node: Node) -> tuple[str, ...]:
-    """The arguments that a node, which must be understood, may write in place."""
+    """The arguments that a node may write in place. `is_understood(node)` must hold."""
     if isinstance(node.target, OpOverload):
         return mutable_names(node.target)
     if not is_launch(node.target):
@@ -195,7 +195,7 @@ def is_pure(node: Node) -> bool:
 
 
 def _may_communicate(op: Any) -> bool:
-    """In a process that has peers, any custom op may hold a collective that they wait for."""
+    """In a distributed job, any custom op may call a collective that other ranks wait for."""
     takes_group = any(a.name == "group_name" for a in schema_of(op).arguments)
     if takes_group or op.namespace in _COLLECTIVE_NAMESPACES:
         return True

@@ -1,4 +1,4 @@
-"""Questions about sizes and strides. Each says yes only when sure, and none adds a guard."""
+"""Predicates on sizes and strides. Each is true only when certain, and none adds a guard."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -94,7 +94,7 @@ def is_whole(tensor: Tensor) -> bool:
 
 
 def stays_inside(view: Tensor, tensor: Tensor) -> bool:
-    """`as_strided` addresses the storage, which is more than the tensor unless that is whole."""
+    """True if an `as_strided` view, which addresses the storage, reaches only `tensor`."""
     same_size = view.element_size() == tensor.element_size()
     return same_size and is_whole(tensor) and surely(end_of(view) <= tensor.numel())
 

@@ -1,8 +1,8 @@
-"""May a functional call write its operands, and not copies of them?
+"""Decides whether a functional call may write its operands in place instead of copies.
 
 Each version of a tensor has the strides and offset of the original. So the call's results, and the
-scatters that put them back, can all be laid over the operands' own storage. That is right if no
-later node would then read an element that it should have seen unwritten.
+scatters that write them back, can all share the operands' storage. That is safe unless a later node
+would read an overwritten element whose old value it needs.
 """
 
 import heapq
@@ -28,12 +28,12 @@ from vkpass.passes.support.views import (
 
 aten = torch.ops.aten
 
-# Past this many later uses of the old value a call keeps its copy, which keeps the pass linear.
+# With more later uses than this, a call keeps its copy. The limit keeps the pass linear.
 _MAX_LATER_USES = 256
 
 
 class LaterUses:
-    """For each storage, the nodes that use it and that a walk of the graph has yet to reach."""
+    """For each storage, the users that come after the node being rewritten."""
 
     def __init__(self, memory: Memory, nodes: list[Node]) -> None:
         self._memory = memory
@@ -63,17 +63,17 @@ class LaterUses:
 
 @dataclass(frozen=True)
 class _Contents:
-    """How a tensor relates to the operands, which are known by their nodes."""
+    """Which versions of the call's operands a tensor holds."""
 
     stale: frozenset[Node]
-    """Those whose old elements it holds, as far as it reaches them."""
+    """The operands whose old elements it holds, where it overlaps them."""
     covered: frozenset[Node] = frozenset()
-    """Those of which it holds every new element."""
+    """The operands all of whose new elements it holds."""
 
 
 @dataclass
-class Trial:
-    """Follows the later uses of one storage, as if the call had written it."""
+class InPlaceCheck:
+    """Simulates an in-place write to one storage, and checks each later use of it."""
 
     build: Builder
     memory: Memory
@@ -87,7 +87,7 @@ class Trial:
         self._home = self.memory[next(iter(self.results))]
         self._old = _Contents(frozenset(self.results))
         self._contents: dict[Node, _Contents] = {}
-        self._laid_over: set[Storage] = set()
+        self._shared: set[Storage] = set()
         self._queue: list[tuple[int, Node]] = []
         self._queued: set[Node] = set()
         self._used: set[Storage] = set()
@@ -96,32 +96,32 @@ class Trial:
     def succeeds(self) -> bool:
         if len(self.later.of(self._home)) > _MAX_LATER_USES:
             return False
-        self._lay_over(self._home)
+        self._share(self._home)
         for operand, results in self.results.items():
             for result in results:
                 if not layouts.same_layout(value(result), value(operand)):
                     return False
                 covered = frozenset({operand})
                 self._contents[result] = _Contents(self._old.stale - covered, covered)
-                self._lay_over(self.memory[result])
+                self._share(self.memory[result])
         while self._queue:
             if not self._allows(heapq.heappop(self._queue)[1]):
                 return False
-        if any(storage.opaque for storage in self._laid_over):
+        if any(storage.opaque for storage in self._shared):
             return False
         # A later write to one version would show in the others.
         if self._is_written_again and len(self._used) > 1:
             return False
         return self._is_restored or not self._home.is_callers
 
-    def _lay_over(self, storage: Storage) -> None:
-        self._laid_over.add(storage)
+    def _share(self, storage: Storage) -> None:
+        self._shared.add(storage)
         for user in self.later.of(storage) - self._queued:
             self._queued.add(user)
             heapq.heappush(self._queue, (self.later.position[user], user))
 
     def _follows(self, node: Any) -> bool:
-        return node in self.memory and self.memory[node] in self._laid_over
+        return node in self.memory and self.memory[node] in self._shared
 
     def _of(self, node: Node) -> _Contents:
         return self._old if self.memory[node] is self._home else self._contents[node]
@@ -151,7 +151,7 @@ class Trial:
         self._used |= storages
         self._is_written_again |= bool(written)
         if user.op == "output" and len(storages | self._callers()) > 1:
-            return False  # results that were apart would share memory
+            return False  # Outputs that were separate would share memory.
         return not any(self._stale_in(node) for node in inputs)
 
     def _callers(self) -> set[Storage]:
@@ -176,7 +176,7 @@ class Trial:
             stale = (outer.stale - inner.covered) | self._stale_in(new)
             covered = (outer.covered | inner.covered) - stale
             self._contents[scatter] = _Contents(stale, covered)
-            self._lay_over(self.memory[scatter])
+            self._share(self.memory[scatter])
             self.round_trips.append(scatter)
             return True
         self._used |= {self.memory[node] for node in (into, new) if self._follows(node)}
@@ -189,7 +189,7 @@ class Trial:
         return is_first and len(copy.args) > 1 and copy.args[0] is self._home.root
 
     def _allows_epilogue(self, copy: Any) -> bool:
-        """The `copy_` that gives the caller its mutated input."""
+        """Check the final `copy_`, which writes a mutated input back for the caller."""
         root, new = copy.args[:2]
         if self._follows(new):
             if self._stale_in(new) or not layouts.same_elements(value(new), value(root)):

@@ -50,7 +50,7 @@ class Memory:
                 self._make_opaque([node, *node.all_input_nodes])
         strided = builder.graph.find_nodes(op="call_function", target=aten.as_strided.default)
         if any(self._is_untracked(node) for node in strided):
-            # It may read the gaps of a tensor, which scatters and wrappers hand on.
+            # `as_strided` may read the gaps of a tensor, which scatters and wrappers preserve.
             roots = [storage.root for storage in self._storages.values()]
             self._make_opaque([root for root in roots if not _is_whole(value(root))])
         if any(reaches_any_memory(node) for node in builder.graph.nodes):
@@ -72,7 +72,7 @@ class Memory:
         return node in self and source in self and self[source] is self[node]  # type: ignore[index]
 
     def replace(self, old: Node, new: Node) -> None:
-        """Send the users of `old` to `new`, which takes over its storage or absorbs it."""
+        """Replace all uses of `old` by `new`, and merge their storages."""
         if old in self and new not in self:
             self._storages[new] = self[old]
             self[old].root = new
@@ -123,7 +123,7 @@ class Memory:
         )
 
     def _make_opaque(self, nodes: list[Node]) -> None:
-        """Also the results of those that have several, whenever they are unpacked."""
+        """Mark the storages of `nodes` opaque, including each result of a multi-output node."""
         for node in nodes:
             if node in self:
                 self[node].opaque = True

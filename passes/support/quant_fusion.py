@@ -29,7 +29,7 @@ class Fusion:
     output: str
     """The argument of the producer that receives what is quantised."""
     fused: str
-    """It takes the quantisation's `result` and `scale`, and the rest from the producer."""
+    """It takes `result` and `scale` from the quantisation, and the rest from the producer."""
     width_ratio: int = 1
     """The width of the producer's input over that of its output."""
 
@@ -97,7 +97,7 @@ class _Fuser:
         self._erase(producer)
 
     def _position(self, producer: Wrapped, quantise: Wrapped) -> Node | None:
-        """As late as the users of the producer's other results allow."""
+        """Where the fused call goes: before the first user of the producer's results."""
         results = [node for nodes in producer.results().values() for node in nodes]
         position = min(user for result in results for user in result.users)
         needed = [_arguments(quantise)[name] for name in ("result", "scale")]
@@ -120,7 +120,7 @@ class _Fuser:
         return self.build.call(wrapper, op, **kwargs)
 
     def _erase(self, call: Wrapped) -> None:
-        """With the buffer that held the intermediate, if nothing else uses it."""
+        """Erase a call, and the buffer of the intermediate result if nothing else uses it."""
         for node in (*call.node.users, call.node):
             self.build.graph.erase_node(node)
         self.build.erase_unused(call.operands.values())
@@ -138,8 +138,8 @@ def _is_fusible(fusion: Fusion, producer: Wrapped, quantise: Wrapped) -> bool:
     if not all(map(_is_plain, (producer, quantise))):
         return False
     intermediate = quantise.others["input"]
-    takers = producer.results().get(producer.mutable[fusion.output].path, [])
-    if [node for node in takers if node.users] != [intermediate]:
+    readers = producer.results().get(producer.mutable[fusion.output].path, [])
+    if [node for node in readers if node.users] != [intermediate]:
         return False
     given = [value(x) for x in _arguments(producer).values() if isinstance(x, Node)]
     tensors = [x for x in given if isinstance(x, Tensor)]

@@ -1,4 +1,4 @@
-"""Newer torch puts its copy of a kernel's dense argument at the start of a new storage."""
+"""Restores storage offsets. Newer torch copies a kernel's dense argument to offset 0."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ _SEE_OFFSETS = (
 
 
 def restore_offsets(build: Builder) -> None:
-    """Give each such copy the offset of its operand, wherever no user can tell the difference."""
+    """Give each copied argument its operand's offset, unless a user could see the difference."""
     for node in build.graph.find_nodes(op="call_function", target=TRITON_FUNCTIONAL):
         if call := Wrapped.read(node):
             for path in call.operands:
@@ -52,6 +52,6 @@ def _views_of(results: list[Node]) -> list[Node]:
 def _ignores_offset(user: Any, tensor: Node) -> bool:
     if not isinstance(user.target, OpOverload):
         return is_unpacking(user)
-    hands_it_on = user.target in VIEW_OF_SCATTER and user.args[0] is tensor
+    keeps_offset = user.target in VIEW_OF_SCATTER and user.args[0] is tensor
     is_builtin = user.target.namespace == "aten"
-    return is_builtin and not hands_it_on and user.target.overloadpacket not in _SEE_OFFSETS
+    return is_builtin and not keeps_offset and user.target.overloadpacket not in _SEE_OFFSETS

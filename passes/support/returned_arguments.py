@@ -13,8 +13,8 @@ from vkpass.passes.support.views import returns_alias
 from vkpass.passes.support.wrappers import Wrapped
 
 
-def untangle(build: Builder) -> None:
-    """Afterwards no used result of a wrapper shares memory with another."""
+def separate_results(build: Builder) -> None:
+    """Rewrite these calls so that no used result of a wrapper shares memory with another."""
     is_edited = False
     for node in build.graph.find_nodes(op="call_function", target=AUTO_FUNCTIONALIZED_V2):
         op = op_of(node)
@@ -30,7 +30,7 @@ def untangle(build: Builder) -> None:
 
 
 def _allocate_and_call(build: Builder, node: Node, op: Any) -> None:
-    """The wrapper of an `out` op is told only what its outputs look like."""
+    """Allocate the outputs of an `out` op, of which its wrapper holds only the layouts."""
     kwargs = dict(node.kwargs)
     kwargs.pop("_all_bases", None)
     with build.before(node):
@@ -45,7 +45,7 @@ def _allocate_and_call(build: Builder, node: Node, op: Any) -> None:
 
 
 def _use_the_copy(build: Builder, call: Wrapped, op: Any) -> None:
-    """The result of an `inplace` op is its first argument."""
+    """Replace the result of an `inplace` op by the updated copy of its first argument."""
     argument, results = call.mutable[mutable_names(op)[0]], call.results()
     copy = next(iter(results.get(argument.path, ())), None)
     for result in results.get((0,), ()):

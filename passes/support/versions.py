@@ -1,4 +1,4 @@
-"""The latest value of memory whose writes are being turned into new tensors."""
+"""Tracks the latest value of each storage while its writes are replaced by new tensors."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from vkpass.passes.support.write_back import inverse_of, parent_of
 
 
 class Versions:
-    """Each version of a storage has the strides of its root, so every view can be taken again."""
+    """Each version of a storage has the strides of its root, so any view of it can be rebuilt."""
 
     def __init__(self, build: Builder, memory: Memory) -> None:
         self._build, self._memory = build, memory

@@ -57,7 +57,7 @@ LAYOUT_READERS = ALLOCATORS | {
     aten.sym_numel.default,
     aten.sym_storage_offset.default,
 }
-"""Ops that look at no element."""
+"""Ops that read only the layout of their operand."""
 
 _UNDECLARED_VIEWS = frozenset(
     {

@@ -1,4 +1,4 @@
-"""One reading of `auto_functionalized`, its second version and the functional Triton node."""
+"""Parses both versions of `auto_functionalized` and the functional Triton node into one form."""
 
 import operator
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class Wrapped:
 
     @staticmethod
     def read(node: Node) -> "Wrapped | None":
-        """None for any other node, and for a form of wrapper that is not known here."""
+        """Parse a wrapper node. None for any other node, or for an unknown form of wrapper."""
         if node.target not in WRAPPERS or not is_understood(node):
             return None
         if node.target is TRITON_FUNCTIONAL:

@@ -20,13 +20,13 @@ Rule = Callable[[Builder, Any, Node, Node], Node]
 
 
 def parent_of(view: Any) -> Node:
-    """The tensor under a view, or under one piece of a split."""
+    """The tensor that a view, or one chunk of a split, was taken from."""
     return viewed(view.args[0] if is_unpacking(view) else view)  # type: ignore[return-value]
 
 
 def inverse_of(view: Any) -> Rule | None:
     if is_unpacking(view):
-        return _PIECE_RULES.get(view.args[0].target)
+        return _CHUNK_RULES.get(view.args[0].target)
     own, parent = value(view), value(parent_of(view))
     if view.target in RESHAPES:
         return _reshape if layouts.surely(own.numel() == parent.numel()) else None
@@ -68,7 +68,7 @@ def _reinterpret(build: Builder, view: Node, tensor: Node, new: Node) -> Node:
     return build.call(aten.view.dtype, new, value(tensor).dtype)
 
 
-def _piece(build: Builder, view: Any, tensor: Node, new: Node) -> Node:
+def _chunk(build: Builder, view: Any, tensor: Node, new: Node) -> Node:
     split, add = view.args[0], partial(build.arithmetic, operator.add)
     index = view.args[1] % len(value(split))
     sizes, dim = _after_self(split)
@@ -94,10 +94,10 @@ _RULES: dict[Any, Rule] = {
     aten.view.dtype: _reinterpret,
 }
 
-_PIECE_RULES: dict[Any, Rule] = {
-    aten.split.Tensor: _piece,
-    aten.split_with_sizes.default: _piece,
-    aten.unsafe_split.Tensor: _piece,
-    aten.unsafe_split_with_sizes.default: _piece,
+_CHUNK_RULES: dict[Any, Rule] = {
+    aten.split.Tensor: _chunk,
+    aten.split_with_sizes.default: _chunk,
+    aten.unsafe_split.Tensor: _chunk,
+    aten.unsafe_split_with_sizes.default: _chunk,
     aten.unbind.int: _row,
 }

@@ -9,7 +9,8 @@ from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import vkpass
-from vkpass.ops import effects, effects_of, written_inputs
+from vkpass.ops import effects
+from vkpass.ops.nodes import effects_of, written_inputs
 from vkpass.passes.cleanup import Cleanup
 from vkpass.prover import prove
 

@@ -12,7 +12,8 @@ from torch.fx import Graph
 
 from vkpass.compat import optional, patched, require
 from vkpass.compat.core import TorchDispatchMode, pytree, schema_of, storage_id
-from vkpass.ops import effects, effects_of, observing, undeclared
+from vkpass.ops import effects, observing, undeclared
+from vkpass.ops.nodes import effects_of
 
 SAMPLES = 3
 CALLS_OF_EACH = 8

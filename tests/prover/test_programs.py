@@ -31,7 +31,7 @@ def test_no_mutant_of_a_model_is_falsely_proved():
     [
         ("vkpass.prover.proof.sizes_that_break", lambda *_: ()),
         ("vkpass.prover.proof.added_code", lambda _: ()),
-        ("vkpass.prover.outcome.written_too_early", lambda *_: None),
+        ("vkpass.prover.observables.written_too_early", lambda *_: None),
         ("vkpass.prover.kernel_strides.KEEP_CHANNELS_LAST", ()),
         ("vkpass.prover.operators.CAST_THEIR_RESULT", ("aten::gelu", "aten::neg")),
         ("vkpass.prover.lowering.signature", lambda call, found: signature(as_lists(call), found)),

@@ -13,7 +13,10 @@ _ABSENT = object()
 
 
 def require(path: str) -> Any:
-    """Resolve "module" or "module:attribute.attribute", or say which name has gone."""
+    """Import "module" or "module:attribute.attribute".
+
+    If the installed version lacks the name, `UnsupportedVersion` says which name it is.
+    """
     module, _, attributes = path.partition(":")
     try:
         value: Any = import_module(module)
@@ -39,7 +42,7 @@ def optional(path: str) -> Any:
 
 @contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute for the length of the block."""
+    """Set an attribute inside the block, and restore it afterwards."""
     previous = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:

@@ -31,7 +31,7 @@ COND = require("torch._higher_order_ops.cond:cond_op")
 WITH_EFFECTS = require("torch._higher_order_ops.effects:with_effects")
 
 CLONED_ARGUMENTS_KEY = "only_clone_these_tensors"
-"""Where reinplacing records its decision for a functionalized op: in `node.meta`."""
+"""The key in `node.meta` under which reinplacing lists the operands that a wrapper must clone."""
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
@@ -39,7 +39,7 @@ def schema_of(op: Any) -> torch.FunctionSchema:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share a storage, on any device, fake and meta tensors too."""
+    """An id that is equal for tensors that share a storage. It works for fake and meta tensors."""
     return tensor.untyped_storage()._cdata
 
 
@@ -49,11 +49,11 @@ def has_internal_overlap(tensor: torch.Tensor) -> bool:
 
 
 def generator_id(generator: torch.Generator) -> int:
-    """Equal for two Python objects that stand for one generator, as the dispatcher makes them."""
+    """An id for a generator. The dispatcher makes several Python objects for the same one."""
     return generator._cdata  # type: ignore[attr-defined]
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """True for a subclass that handles its own ops, and so may have no memory of its own."""
+    """True for a subclass with its own `__torch_dispatch__`, which may have no storage."""
     handler = type(tensor).__torch_dispatch__
     return handler is not torch.Tensor.__torch_dispatch__ and not isinstance(tensor, FakeTensor)

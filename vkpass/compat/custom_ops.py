@@ -1,4 +1,4 @@
-"""The private side of `torch.library.custom_op`."""
+"""Private attributes of the ops that `torch.library.custom_op` defines."""
 
 import inspect
 import sys
@@ -14,7 +14,7 @@ DEFINITIONS = require("torch._library.custom_ops:OPDEFS")
 
 
 def overload_of(op: Any) -> Any:
-    """The operator behind the result of `custom_op` or `triton_op`; anything else as it is."""
+    """The overload behind a `custom_op` or `triton_op`. Any other value is returned unchanged."""
     return op._opoverload if isinstance(op, CustomOpDef) else op
 
 
@@ -24,7 +24,7 @@ def qualified_name(op: Any) -> str | None:
 
 
 def python_kernels(op: Any) -> list[Any]:
-    """The functions behind an op that was made with `custom_op`. Other ops do not show theirs."""
+    """The Python kernels of an op that was defined with `custom_op`. Empty for other ops."""
     definition = DEFINITIONS.get(op.name())
     return [] if definition is None else [definition._init_fn, *_registered_kernels(definition)]
 
@@ -45,7 +45,7 @@ def body_of_custom_op(op: Any) -> Any:
 
 
 def defining_module(op: Any) -> str | None:
-    """The module whose import registers a custom op, as far as torch remembers."""
+    """The name of the module that registers a custom op, or None if torch did not record it."""
     definition = DEFINITIONS.get(schema_of(op).name)
     if definition is not None:
         return definition._init_fn.__module__

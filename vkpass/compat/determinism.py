@@ -1,4 +1,4 @@
-"""The switches of deterministic mode, and activation checkpointing."""
+"""The private settings of deterministic mode, and patches for activation checkpointing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -33,9 +33,10 @@ def in_backward_pass() -> bool:
 
 @contextmanager
 def without_recomputation() -> Iterator[list[bool]]:
-    """Make each checkpoint a plain call. Yields a list that gains whether each was reentrant.
+    """Turn each checkpoint into a plain call.
 
-    `checkpoint` is usually imported by name, so this patches what it looks up on each call.
+    The yielded list records, for each checkpoint, whether it was reentrant. Users import
+    `checkpoint` by name, so this patches the names that it looks up on each call.
     """
     reentrant: list[bool] = []
 
@@ -58,9 +59,9 @@ def without_recomputation() -> Iterator[list[bool]]:
 def inductor_with_extra_outputs(
     prepare: Callable[[GraphModule], Callable[[Any], Any]],
 ) -> Callable[..., Any]:
-    """Inductor, after `prepare` has seen each forward and backward graph of aten ops.
+    """An Inductor backend that first calls `prepare` on each forward and backward ATen graph.
 
-    `prepare` may add outputs. It returns a function that takes those off the results again.
+    `prepare` may add outputs. It returns a function that removes them from the results again.
     """
 
     def compiler(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -68,7 +69,8 @@ def inductor_with_extra_outputs(
         finish = prepare(module)
         compiled = require(f"{COMPILE_FX}:compile_fx_inner")(module, inputs)
         context = TracingContext.try_get()
-        if context and context.output_strides:  # AOT lays out the backward graph's inputs by these
+        # AOTAutograd takes the backward graph's input layouts from these strides.
+        if context and context.output_strides:
             del context.output_strides[len(results) :]
         return lambda *values: finish(compiled(list(values)))
 

@@ -1,4 +1,4 @@
-"""Reaching inside custom ops and higher-order ops from a dispatch mode."""
+"""Lets a dispatch mode see the ops that custom ops and higher-order ops call."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -16,11 +16,11 @@ CLONE_OPTIONS = {
     AUTO_FUNCTIONALIZED: "_only_clone_these_tensors",
     AUTO_FUNCTIONALIZED_V2: "_only_clone_these_bases",
 }
-"""The keyword by which each wrapper's kernel takes the decision of reinplacing."""
+"""For each wrapper, the keyword that tells its kernel which operands to clone."""
 
 
 def dense_kernel(hop: Any) -> Callable[..., Any]:
-    """What a higher-order op does on real tensors."""
+    """The function that runs a higher-order op on real tensors."""
     return hop.py_kernels[DispatchKey.CompositeExplicitAutograd]
 
 
@@ -33,13 +33,13 @@ def _backend_keys(device_type: str) -> Any:
 def call_kernel(
     op: Any, device: torch.device, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """Call an op's own kernel, past the dispatch mode, which still sees what the kernel calls."""
+    """Call an op's kernel directly. The dispatch mode sees only the ops that the kernel calls."""
     return op.redispatch(_backend_keys(device.type), *args, **kwargs)
 
 
 @cache
 def is_composite(op: Any) -> bool:
-    """An op that is defined by the ops that it calls."""
+    """True for a `CompositeImplicitAutograd` op, which is implemented by calling other ops."""
     return op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
 
 
@@ -53,13 +53,13 @@ def is_written_in_python(op: Any) -> bool:
 
 
 def launch_keywords(kernel: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords that a node would have for this launch, as far as analysing the kernel goes."""
+    """The keywords of a Triton node for this launch. They suffice to analyse the kernel."""
     indices = {"kernel_idx": KERNEL_TABLE.add_kernel(kernel), "constant_args_idx": _no_constants()}
     return {**indices, "grid": [], "kwargs": dict(arguments)}
 
 
 def _no_constants() -> int:
-    """Not cached, as `torch.compiler.reset` empties the table."""
+    """The table index of an empty dict. Not cached, as `torch.compiler.reset` clears the table."""
     empty = (index for index, constants in KERNEL_TABLE.constant_args.items() if not constants)
     index = next(empty, None)
     return KERNEL_TABLE.add_constant_args({}) if index is None else index

@@ -6,11 +6,11 @@ import sys
 from vkpass.compat import require
 
 NO_AUTOGRAD_AFTER_FORK = "autograd's threading in combination with fork"
-"""What torch says in a forked process, in some builds, once the parent has used autograd."""
+"""Part of the error that some builds raise in a forked process if its parent has used autograd."""
 
 
 def prepare_worker() -> None:
-    """Call first in a new process. It changes the process for good."""
+    """Make torch safe to use in a new worker. Call this first; the changes are permanent."""
     torch = sys.modules.get("torch")
     if torch is None:
         os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -1,4 +1,4 @@
-"""The global settings of torch, which a pass might leave changed."""
+"""Reading and restoring torch's global settings, which a pass might change."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ class _Setting(NamedTuple):
 
 
 def _flag(name: str) -> _Setting | None:
-    """The accessors in `torch._C`, as the public properties warn or raise about mixed use."""
+    """Use the accessors in `torch._C`: the public ones object to a mix of old and new flags."""
     read, write = (optional(f"torch._C:_{verb}_{name}") for verb in ("get", "set"))
     return _Setting(read, write) if read and write else None
 

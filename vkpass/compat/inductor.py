@@ -1,6 +1,7 @@
-"""Driving Dynamo and Inductor as far as a custom-pass hook, and no further."""
+"""Runs Dynamo and Inductor up to a custom-pass hook, and stops there."""
 
 import copy
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,13 +24,17 @@ reset_code = require("torch._C._dynamo.eval_frame:reset_code")
 autograd_config = require("torch._functorch.config")
 # These are slow to import, and `verify` may not need them.
 COMPILE_FX = "torch._inductor.compile_fx"
+PATTERN_MATCHER = "torch._inductor.pattern_matcher"
 AOT_AUTOGRAD = "torch._functorch.aot_autograd"
 
 Hook = Callable[[GraphModule, bool], None]
-"""Gets each graph as a custom pass would, subgraphs first, and whether it is the outermost."""
+"""Called with each graph, subgraphs first, and with whether it is the outermost graph."""
 
 GraphCompiler = Callable[[Callable[[Hook], None], str], Callable[..., Any]]
-"""Gets a function that runs Inductor up to a hook, and the graph's role. Returns its runner."""
+"""Compiles one graph to a callable.
+
+Its arguments are a function that runs Inductor up to a hook, and "forward" or "backward".
+"""
 
 # A cache hit would skip the passes.
 _INDUCTOR_SETTINGS = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
@@ -47,7 +52,7 @@ EAGER_ARGUMENTS_KEY = "eager_input_vals"
 
 
 class _ReachedHook(BaseException):
-    """Stops Inductor. An `Exception` would come back wrapped."""
+    """Stops Inductor at the hook. Dynamo would catch and wrap an ordinary `Exception`."""
 
 
 @contextmanager
@@ -67,7 +72,7 @@ def _fresh_entry(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Callable[..., Any]]:
-    """`torch.compile(function, **options)` past every cache, leaving nothing behind in Dynamo."""
+    """`torch.compile(function, **options)` that uses no cache and leaves no state in Dynamo."""
     frames = require("torch._dynamo.convert_frame:input_codes")
     pgo = require("torch._dynamo.pgo")
     seen: dict[int, types.CodeType] = {}
@@ -75,7 +80,7 @@ def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Ca
         stack.enter_context(_caches_off())
         stack.enter_context(require("torch._dynamo.config").patch(_DYNAMO_SETTINGS))
         stack.enter_context(patched(frames, "add", lambda code: seen.setdefault(id(code), code)))
-        # Dynamo keeps each backend for good, and with it the model.
+        # Dynamo would keep the backend alive forever, and the model with it.
         stack.enter_context(patched(require("torch._dynamo.eval_frame"), "cached_backends", {}))
         # The sizes seen here must not turn the user's later compiles dynamic.
         blank = copy.copy(require("torch._dynamo.pgo:get_code_state")())
@@ -136,7 +141,7 @@ def post_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
 def advance_to_post_grad(
     module: GraphModule, inputs: Sequence[Any], is_inference: bool, hook: Hook
 ) -> None:
-    """What Inductor does to an AOT graph before the hook, less its logging and caching."""
+    """Run Inductor's steps from AOTAutograd up to the post-grad hook, without logs or caches."""
     with no_dispatch_modes():
         require(f"{COMPILE_FX}:view_to_reshape")(module)
         with torch.no_grad():
@@ -154,14 +159,17 @@ def advance_to_post_grad(
 
 @contextmanager
 def hook_surroundings(fake_mode: Any) -> Iterator[None]:
-    """What a pass finds in an Inductor hook: a fake mode that is set, but not active."""
+    """Set up the context that an Inductor hook has: a fake mode that is set but not active."""
     with _V.set_fake_mode(fake_mode), _tracing(TracingContext(fake_mode)):
         yield
 
 
 @contextmanager
 def meta_tensors_taken_for_real() -> Iterator[None]:
-    """Inductor matches no pattern on meta tensors, and deletes whatever computes a meta output."""
+    """Make Inductor treat meta tensors like real ones.
+
+    Otherwise it matches no pattern on them, and deletes the nodes that compute a meta output.
+    """
     lowering = require("torch._inductor.lowering")
     joint_graph = require("torch._inductor.fx_passes.joint_graph")
     is_unsupported = require("torch._inductor.lowering:unsupported_input_tensor")
@@ -187,7 +195,7 @@ def meta_tensors_taken_for_real() -> Iterator[None]:
 
 
 def sort_topologically(graph: Graph) -> None:
-    require("torch._inductor.pattern_matcher:stable_topological_sort")(graph)
+    require(f"{PATTERN_MATCHER}:stable_topological_sort")(graph)
 
 
 def is_inference_aware(value: Any) -> bool:
@@ -196,7 +204,8 @@ def is_inference_aware(value: Any) -> bool:
 
 
 def is_pattern_pass(value: Any) -> bool:
-    return isinstance(value, require("torch._inductor.pattern_matcher:PatternMatcherPass"))
+    imported = PATTERN_MATCHER in sys.modules  # Importing it just to ask would take a second.
+    return imported and isinstance(value, require(f"{PATTERN_MATCHER}:PatternMatcherPass"))
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -215,7 +224,7 @@ def prefers_v2() -> bool:
 
 
 def generalized_scatters() -> tuple[Any, ...]:
-    """The Python functions that Inductor's reinplacing puts in a graph for a while."""
+    """The two Python functions that Inductor's reinplacing temporarily puts in a graph."""
     names = ("_generalized_scatter", "_inplace_generalized_scatter")
     return tuple(optional(f"torch._inductor.fx_passes.reinplace:{name}") for name in names)
 
@@ -228,7 +237,7 @@ def compile_without_dynamo(
     backend: Callable[..., Any],
     **_: Any,
 ) -> Iterator[Callable[..., Any]]:
-    """Like `private_compile`, for a model whose Dynamo graph would be `module`."""
+    """Like `private_compile`, but skip Dynamo and give `module` to the backend as its graph."""
     compiled: list[Callable[..., Any]] = []
 
     def call(*inputs: torch.Tensor) -> Any:

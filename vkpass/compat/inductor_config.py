@@ -1,4 +1,4 @@
-"""Inductor settings given by name, as a suite file or a flag gives them."""
+"""Reading and applying Inductor's settings by name, as suite files and flags give them."""
 
 import ast
 import warnings
@@ -25,7 +25,7 @@ def set_inductor_settings(settings: Mapping[str, Any]) -> None:
 def current_settings() -> dict[str, Any]:
     config = require(_CONFIG)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # reading a deprecated one is no use of it
+        warnings.simplefilter("ignore", FutureWarning)  # Reading a deprecated setting warns.
         return {name: getattr(config, name) for name in _entries()}
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-# On a CPU, torch raises a plain RuntimeError, so only its text tells.
+# On a CPU, torch raises a plain RuntimeError, so only the message identifies it.
 _CPU_FAILURES = ("can't allocate memory", "not enough memory", "std::bad_alloc")
 
 

@@ -1,4 +1,4 @@
-"""The code that calling a `GraphModule` runs besides its graph, and copies that keep that code."""
+"""Finds and copies the code that a `GraphModule` runs besides its graph, such as hooks."""
 
 import copy
 import inspect
@@ -44,35 +44,35 @@ def _replaced_forward(module: GraphModule) -> Any:
 
 
 def generate_code(module: GraphModule) -> None:
-    """A lazy module's first `forward` calls the module again, which runs its hooks twice."""
+    """Generate a lazy module's code now. Otherwise its first call would run its hooks twice."""
     LazyGraphModule.force_recompile(module)
 
 
 def copy_with_code(
     module: Any, copy_graph: Callable[[Graph], Graph], copy_member: Callable[[Any], Any]
 ) -> Any:
-    """Unlike a deep copy, this keeps a `GraphModule`'s class, attributes and hooks."""
+    """Copy a module with its class, attributes and hooks, which `deepcopy` drops from FX's."""
     kind: Any = type(module)
-    twin = kind.__new__(kind)
+    result = kind.__new__(kind)
 
     def copied(value: Any) -> Any:
         if isinstance(value, Module):
             return copy_with_code(value, copy_graph, copy_member)
         if isinstance(value, MethodType) and value.__self__ is module:
-            return MethodType(value.__func__, twin)
+            return MethodType(value.__func__, result)
         return copy.copy(value) if isinstance(value, dict | list | set) else copy_member(value)
 
-    vars(twin).update({name: copied(value) for name, value in vars(module).items()})
+    vars(result).update({name: copied(value) for name, value in vars(module).items()})
     for table in MODULE_TABLES:
-        vars(twin)[table] = {name: copied(value) for name, value in vars(module)[table].items()}
+        vars(result)[table] = {name: copied(value) for name, value in vars(module)[table].items()}
     if isinstance(module, GraphModule):
         graph = copy_graph(module.graph)
         graph.set_codegen(copy.copy(module.graph._codegen))
-        twin.graph = graph
-        generate_code(twin)
+        result.graph = graph
+        generate_code(result)
         if forward := _replaced_forward(module):
-            type(twin).forward = forward
-    return twin
+            type(result).forward = forward
+    return result
 
 
 def has_hooks(module: Any) -> bool:

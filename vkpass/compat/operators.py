@@ -1,4 +1,4 @@
-"""torch's operators: the private ones, and how to look one up."""
+"""torch's private operators, and private ways to look up an operator."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache

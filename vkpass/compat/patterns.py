@@ -1,4 +1,4 @@
-"""Inductor's pattern matcher: which matchers ran, and which of their patterns fired."""
+"""Inductor's pattern matcher: intercepting it, and reading its patterns."""
 
 import functools
 import inspect
@@ -9,15 +9,16 @@ from typing import Any, Protocol
 from torch.fx import Graph, Node
 
 from vkpass.compat import around, optional, require
+from vkpass.compat.inductor import PATTERN_MATCHER
 
-_INDUCTORS = "torch._inductor.fx_passes."
+_FX_PASSES = "torch._inductor.fx_passes."
 _STAGE_MODULES = ("pre_grad", "joint_graph", "post_grad")
-_SAYS_NOTHING = ("_", "fn", "pattern", "_pattern", "<lambda>", "<locals>", "search_fn", "wrapper")
-_GLOBAL_MATCHERS = (f"{_INDUCTORS}joint_graph:early_patterns",)
+_GENERIC_NAMES = ("_", "fn", "pattern", "_pattern", "<lambda>", "<locals>", "search_fn", "wrapper")
+_GLOBAL_MATCHERS = (f"{_FX_PASSES}joint_graph:early_patterns",)
 
 
 class Listener(Protocol):
-    """Each method makes the call that it is handed, once, and returns its result."""
+    """Each method must run `call` exactly once and return its result."""
 
     def matcher(self, matcher: Any, subject: Any, call: Callable[[], Any]) -> Any:
         """A `PatternMatcherPass` is applied to a graph or a module."""
@@ -28,8 +29,8 @@ class Listener(Protocol):
 
 @functools.cache
 def matching() -> Any:
-    """Slow to import, and only needed once there is a pass."""
-    return require("torch._inductor.pattern_matcher")
+    """Inductor's `pattern_matcher` module. It is slow to import, so it is loaded on first use."""
+    return require(PATTERN_MATCHER)
 
 
 @contextmanager
@@ -55,30 +56,30 @@ def matcher_name(matcher: Any) -> str:
 
 
 def registered_with(entry: Any) -> dict[str, Any]:
-    """The arguments of `register_replacement` that an entry has kept, by name."""
+    """The arguments that `register_replacement` was called with for this entry, by name."""
     check = entry.extra_check
     is_replacement = isinstance(entry, matching().ReplacementPatternEntry)
     return dict(inspect.getclosurevars(check).nonlocals) if is_replacement else {}
 
 
 def pattern_name(entry: Any) -> str | None:
-    """Such as "fuse_attention._sfdp_pattern_11_inference". None if it has no telling name."""
+    """A name such as "fuse_attention._sfdp_pattern_11_inference", or None if there is none."""
     function = getattr(entry, "handler", None) or registered_with(entry).get("search_fn")
     while isinstance(function, functools.partial):
         function = function.func
     *outer, last = getattr(function, "__qualname__", "_").split(".")
     module = getattr(function, "__module__", None) or ""
-    name = getattr(entry, "pattern_name", None) or (None if last in _SAYS_NOTHING else last)
-    if not module.startswith(_INDUCTORS):
-        return name or next((part for part in outer if part not in _SAYS_NOTHING), None)
-    module = module.removeprefix(_INDUCTORS)
+    name = getattr(entry, "pattern_name", None) or (None if last in _GENERIC_NAMES else last)
+    if not module.startswith(_FX_PASSES):
+        return name or next((part for part in outer if part not in _GENERIC_NAMES), None)
+    module = module.removeprefix(_FX_PASSES)
     if module in _STAGE_MODULES:
         return name
     return f"{module}.{name}" if name else module
 
 
 def is_lowering(target: Any) -> bool:
-    """True for a node that a pattern left for code generation to finish. Nothing can run it."""
+    """True for a lowering pattern's target. Only code generation can handle it; it cannot run."""
     return isinstance(target, functools.partial) and hasattr(target, "_inductor_lowering_function")
 
 
@@ -91,7 +92,7 @@ def is_erased(node: Node) -> bool:
 
 
 def call_pattern(target: Any, *args: Any, users: Any, **kwargs: Any) -> Any:
-    """A `CallFunction` that allows keywords besides `kwargs`, which newer matchers do not."""
+    """A `CallFunction` that ignores extra keywords, which newer versions of torch reject."""
     matcher = matching()
 
     class WithAnyKeywords(matcher.CallFunction):  # type: ignore[name-defined]

@@ -1,4 +1,4 @@
-"""Listening to a real Inductor compile: its stages, its passes and the code that it makes."""
+"""Patches that intercept a real Inductor compile: its stages, passes and generated code."""
 
 import functools
 import re
@@ -17,7 +17,7 @@ from vkpass.compat.operators import is_registered  # noqa: F401
 _PASSES = "torch._inductor.fx_passes"
 
 Restart = require("torch._dynamo.exc:RestartAnalysis")
-"""Dynamo gives up a compile with this, and begins it again."""
+"""Dynamo raises this to abandon a compile and start it again."""
 
 _STAGES = {
     "_recursive_pre_grad_passes": "pre_grad",
@@ -25,8 +25,8 @@ _STAGES = {
     "_recursive_post_grad_passes": "post_grad",
 }
 
-# Passes that Inductor calls without its observer, by the module whose global it reads. One that
-# is missing here is still judged, under the name of its stage.
+# The passes that Inductor calls without `GraphTransformObserver`, by the module that calls them. A
+# pass that is missing here is still judged, under the name of its stage.
 _PLAIN_CALLS = {
     COMPILE_FX: ("view_to_reshape",),
     f"{_PASSES}.pre_grad": (
@@ -49,15 +49,18 @@ _PLAIN_CALLS = {
     "torch._inductor.freezing": ("freezing_passes",),
 }
 
-# Outputs that AOTAutograd makes anew as views, whatever the graph returned for them.
+# AOTAutograd rebuilds these kinds of output as views, and ignores what the graph returned.
 _REGENERATED = re.compile("is_input|alias_of_.*")
 
 
 class Listener(Protocol):
-    """Each method makes the call that it is handed, once, and returns its result."""
+    """Each method must run `call` exactly once and return its result."""
 
     def stage(self, stage: str, module: GraphModule, call: Callable[[], Any]) -> Any:
-        """All passes of one stage on one graph. Those of its subgraphs come first, inside."""
+        """All passes of one stage on one graph.
+
+        The calls for subgraphs are nested and come first.
+        """
 
     def graph_pass(self, name: str, subject: Any, hook: Any, call: Callable[[], Any]) -> Any:
         """One pass on a graph or module. `hook` is the user's callable, or None for Inductor's."""
@@ -83,7 +86,7 @@ def compiles_routed(handler: Callable[..., Any]) -> AbstractContextManager[None]
         def compile(inner: Any) -> Any:
             return main(module, inputs, inner, *args, **kwargs)
 
-        # `verify` borrows the pipeline, and judges those passes itself.
+        # `verify` runs this pipeline too, and judges those passes itself.
         if _unwrapped(inner_compile).__module__ == inductor.__name__:
             return compile(inner_compile)
         return handler(compile, module, inputs, inner_compile)
@@ -99,7 +102,7 @@ def _unwrapped(function: Any) -> Any:
 
 @contextmanager
 def passes_routed(listener: Listener) -> Iterator[None]:
-    """Show `listener` every pass. Cache lookups miss, since a hit would skip the passes."""
+    """Send every pass through `listener`. Caches always miss, as a hit would skip the passes."""
     observer = require("torch.fx.passes.graph_transform_observer:GraphTransformObserver")
     cache, driver = require("torch._inductor.codecache:GuardedCache"), require(COMPILE_FX)
 
@@ -115,7 +118,7 @@ def passes_routed(listener: Listener) -> Iterator[None]:
     def on_observed(call: Callable[[], Any], self: Any, pass_fn: Any) -> Any:
         name, function = self.passname, _unwrapped(pass_fn)
         if getattr(function, "__name__", None) == "group_batch_fusion_passes":
-            name = function.__name__  # Inductor files it under the name of a user's hook
+            name = function.__name__  # Inductor reports it under the name of a user's hook.
         return listener.graph_pass(name, self.gm, function if "custom" in name else None, call)
 
     routes: list[tuple[Any, str, Callable[..., Any]]] = [
@@ -141,7 +144,7 @@ def _passing(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def forget_compiled_frames() -> None:
-    """Make Dynamo compile every frame again. What it has learnt about dynamic sizes stays."""
+    """Make Dynamo compile every frame again, but keep its record of which sizes are dynamic."""
     frames = require("torch._dynamo.convert_frame")
     with frames.compile_lock:
         for reference in frames.input_codes.seen:
@@ -169,7 +172,7 @@ def route_calls(
     function = getattr(compiled, "current_callable", None)
     if function is None and not (callable(compiled) and getattr(compiled, "_boxed_call", False)):
         return compiled  # ahead-of-time code, which this process does not run
-    routes = [(route, again)]  # emptied in the end, to free what they hold
+    routes = [(route, again)]  # Cleared after the last routed call, to free its memory.
 
     def routed(inputs: Any) -> Any:
         original = compiled if function is None else function
@@ -196,7 +199,7 @@ def _aot_metadata() -> Any:
 
 
 def callers_outputs(*, joint: bool) -> frozenset[int] | None:
-    """The outputs of the AOT graph in hand that reach the caller as the graph made them."""
+    """The positions of the outputs of the graph being compiled that reach the caller unchanged."""
     if (metadata := _aot_metadata()) is None:
         return None
     first = metadata.num_mutated_inp_runtime_indices + (len(metadata.tokens) if joint else 0)
@@ -206,12 +209,12 @@ def callers_outputs(*, joint: bool) -> frozenset[int] | None:
 
 
 def is_inference_graph() -> bool:
-    """For a post-grad hook, which is not told: true unless autograd split the graph in hand."""
+    """True unless the graph being compiled is a forward or backward graph for training."""
     return not getattr(_aot_metadata(), "traced_tangents", None)
 
 
 def forward_outputs() -> int:
-    """How many outputs of the joint graph in hand are no gradients."""
+    """How many outputs of the joint graph being compiled are not gradients."""
     return _aot_metadata().num_forward_returns
 
 
@@ -230,12 +233,12 @@ def users_name(placeholder: Node) -> str:
 
 
 def compile_fx(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
-    """Unlike `options=`, this takes passes among the settings without copying them."""
+    """Compile with Inductor. Unlike `options=`, `settings` may hold passes, and is not copied."""
     return require(f"{COMPILE_FX}:compile_fx")(module, inputs, config_patches=settings)
 
 
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
-    """What `torch.compile(mode=mode, options=options)` hands its graphs to."""
+    """The backend that `torch.compile(mode=mode, options=options)` uses."""
     return require("torch:_TorchCompileInductorWrapper")(mode, options, None)
 
 
@@ -247,7 +250,7 @@ def settle_order(manager: Any) -> None:
 
 @contextmanager
 def plain_eager() -> Iterator[None]:
-    """Leave the modes that the user's call runs under, which must neither see nor sway a check."""
+    """Turn off the caller's modes, so that they neither record a check nor change its result."""
     with (
         no_dispatch_modes(),
         require("torch._dynamo.variables.torch_function:TorchFunctionModeStackStateManager")(),
@@ -264,7 +267,7 @@ def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def graph_identity(nodes: Sequence[Node]) -> list[Any]:
-    """Objects that FX replaces, and never edits, whenever one of these nodes changes."""
+    """Objects that FX replaces when a node changes. Comparing their identities detects an edit."""
     return [part for node in nodes for part in (node, node.target, node._args, node._kwargs)]
 
 

@@ -1,4 +1,4 @@
-"""Saving and setting the random state as nodes, which is how `checkpoint` replays its draws."""
+"""Traces `get_rng_state` and `set_rng_state` as nodes. `checkpoint` calls them to repeat draws."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,7 @@ from torch.fx import Graph
 from vkpass.compat import patched
 from vkpass.compat.core import no_dispatch_modes
 
-_SEEDED = torch.Tag.nondeterministic_seeded  # keeps these nodes in order with the draws
+_SEEDED = torch.Tag.nondeterministic_seeded  # The tag orders these nodes with the random ops.
 
 
 def _generator(device_index: int) -> torch.Generator:
@@ -62,7 +62,7 @@ def random_state_traced() -> Iterator[None]:
 
 
 def drop_idle_random_state(graph: Graph) -> None:
-    """Remove these nodes from a graph that draws no random numbers."""
+    """Remove the nodes that get and set the random state, if the graph has no random op."""
     seeded = [node for node in graph.nodes if _SEEDED in getattr(node.target, "tags", ())]
     if all(node.target in _OPS for node in seeded):
         for node in reversed(seeded):

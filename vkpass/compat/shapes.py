@@ -1,4 +1,4 @@
-"""Symbolic sizes, and the `ShapeEnv` that knows about them."""
+"""Symbolic sizes, and the private parts of `ShapeEnv`."""
 
 import copy
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ FloorDiv = require("torch.utils._sympy.functions:FloorDiv")
 _ValueRanges = require("torch.utils._sympy.value_ranges:ValueRanges")
 _UNBOUNDED = require("torch.utils._sympy.numbers:int_oo")
 _SymNode = require("torch.fx.experimental.sym_node:SymNode")
-# What a ShapeEnv knows. Its settings, caches and records of where things came from stay behind.
+# The fields of a ShapeEnv that hold facts about symbols. Its settings and caches are not copied.
 _KNOWLEDGE = (
     "backed_var_to_val",
     "var_to_val",
@@ -38,12 +38,12 @@ _KNOWLEDGE = (
 
 
 class PrivateShapes:
-    """A ShapeEnv that starts with what the user's knows, and keeps its new guards to itself."""
+    """A copy of the user's `ShapeEnv`, so that new guards do not reach the original."""
 
     def __init__(self, example: Any, hints: Mapping[Any, Any] | None = None) -> None:
-        """`example` is a symbolic scalar of the user's, or None for a graph of static sizes.
+        """Copy the `ShapeEnv` of the symbolic scalar `example`, or start empty if it is None.
 
-        With `hints`, it knows what it would know had the graph been traced at those sizes.
+        With `hints`, the guards are evaluated again as if the graph had been traced at those sizes.
         """
         self.env: Any = ShapeEnv()
         known = vars(example.node.shape_env) if example is not None else {}
@@ -69,13 +69,13 @@ class PrivateShapes:
         self.pinned = dict(env.replacements)
 
     def guards(self) -> list[Any]:
-        """The guards that still ask something of the sizes that have hints."""
+        """The guards on backed symbols that are not yet trivially true."""
         guards = dict.fromkeys(g.expr.xreplace(self.env.replacements) for g in self.env.guards)
         symbols = {guard: getattr(guard, "free_symbols", None) for guard in guards}
         return [guard for guard, free in symbols.items() if free and free <= self.hints.keys()]
 
     def case(self, symbols: Any) -> list[Any]:
-        """The guards, and an equation for each of `symbols` that they have pinned."""
+        """The guards, and an equation for each of `symbols` that the guards fix to one value."""
         return [*self.guards(), *self.pins(symbols)]
 
     def pins(self, symbols: Any) -> list[Any]:

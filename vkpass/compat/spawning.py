@@ -1,4 +1,4 @@
-"""What torch keeps in a process, and a spawned worker must be given: settings and custom ops."""
+"""Carries torch's per-process state, its settings and custom ops, into a spawned worker."""
 
 from collections.abc import Collection
 from importlib import import_module
@@ -88,4 +88,4 @@ def _new_definition(arguments: tuple[Any, ...], device: str | None, functions: A
 
 
 _KEPT: list[Any] = []
-"""torch holds a definition weakly, and unregisters its op once it is gone."""
+"""Keeps definitions alive. torch unregisters an op when its definition is garbage collected."""

@@ -1,4 +1,4 @@
-"""`make_fx` on fake tensors, module internals, and what a `ShapeEnv` has assumed."""
+"""Tracing with `make_fx`, and the private attributes of graphs, modules and tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,9 +42,10 @@ def fake_inputs(tensors: Sequence[torch.Tensor], dynamic: Sequence[bool]) -> tup
 def trace_fakes(
     function: Callable[..., Any], fakes: Sequence[Any], annotate: Callable[[Node, Any], None]
 ) -> GraphModule:
-    """Trace `function(*fakes)`, showing each new node to `annotate` while its caller is live.
+    """Trace `function(*fakes)`, and call `annotate` on each node as it is created.
 
-    `annotate` also gets the value of a `get_attr` node, and None for any other.
+    The user's frames are still on the stack then. The second argument of `annotate` is the value of
+    a `get_attr` node, and None for any other node.
     """
     tracer = require("torch.fx.experimental.proxy_tensor:PythonKeyTracer")
     create_node = tracer.create_node
@@ -84,15 +85,15 @@ def rename(node: Node, name: str) -> None:
 
 
 def dynamic_marks(tensor: torch.Tensor) -> dict[str, Any]:
-    """What `mark_dynamic` and its kin have recorded on a tensor."""
+    """The attributes that `mark_dynamic` and similar functions have set on a tensor."""
     return {key: value for key, value in vars(tensor).items() if "_dynamo_" in key}
 
 
 @contextmanager
 def tensor_untouched(tensor: torch.Tensor) -> Iterator[None]:
-    """Put back a tensor's layout, gradient and history, but not the contents of its memory.
+    """On exit, restore a tensor's layout, gradient and autograd history, but not its elements.
 
-    The version counter is kept too, so that a backward pass that the user has pending still runs.
+    The version counter is restored too, so that a pending backward pass of the user's still runs.
     """
     if tensor.is_inference():
         yield

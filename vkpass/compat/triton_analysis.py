@@ -1,4 +1,4 @@
-"""Asking torch's analysis of Triton IR about a launch node. Imports without Triton."""
+"""Runs torch's analysis of a kernel's IR on a launch node. Imports without Triton."""
 
 import logging
 import re
@@ -44,13 +44,13 @@ def writes_known_to_torch(node_kwargs: Mapping[str, Any]) -> list[str]:
 
 
 def written_by(node_kwargs: Mapping[str, Any]) -> list[str]:
-    """The same analysis for every autotune config, since any of them may run."""
+    """The arguments that the kernel writes under any autotune config, since any may run."""
     special = _Specialisation(node_kwargs)
     return list(dict.fromkeys([*_inferred_writes(special), *_writes_of_later_configs(special)]))
 
 
 def writes_through_pointers(node_kwargs: Mapping[str, Any]) -> bool:
-    """True if the kernel makes pointers of integers, and so can reach more than its arguments."""
+    """True if the kernel casts integers to pointers, and so can reach more than its arguments."""
     return any("tt.int_to_ptr" in text for text in _intermediate(_Specialisation(node_kwargs)))
 
 
@@ -64,7 +64,7 @@ def rounds_narrowly(node_kwargs: Mapping[str, Any]) -> bool:
 
 
 class _Specialisation:
-    """What Triton's front end needs of a launch. Launches that compile alike compare equal."""
+    """The front end's inputs for one launch. Launches that compile to the same IR are equal."""
 
     def __init__(self, node_kwargs: Mapping[str, Any], *, widened: bool = False) -> None:
         launch = read_launch(node_kwargs)

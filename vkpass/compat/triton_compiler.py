@@ -1,4 +1,4 @@
-"""What Triton's compiler makes of a launch. None of it needs a GPU."""
+"""Runs Triton's compiler on a launch. No GPU is needed."""
 
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -43,7 +43,7 @@ def specialisation(call: KernelCall, target: Any) -> list[tuple[Any, Any]]:
 
 @dataclass(frozen=True)
 class Build:
-    """What the compiler is asked for by one launch. Launches that compile alike compare equal."""
+    """The compiler's inputs for one launch. Launches that compile to the same code are equal."""
 
     kernel: Any
     target: Any
@@ -63,7 +63,7 @@ class Build:
         return cls(call.kernel, target, f"{entries} {call.options}", source, options)
 
     def intermediate(self) -> Any:
-        """Triton's first IR, or None if the front end rejects the kernel."""
+        """The kernel's TTIR, or None if the front end rejects the kernel."""
         ir, backend = require("triton._C.libtriton:ir"), backend_for(self.target)
         context = ir.context()
         ir.load_dialects(context)

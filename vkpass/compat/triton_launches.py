@@ -1,4 +1,4 @@
-"""The patches that route every Triton launch: into a graph, or to a function that runs it."""
+"""Patches that intercept every Triton launch, to trace it as a node or to run it."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -42,9 +42,9 @@ class KernelCall:
     written: set[str] = field(default_factory=set)
     """The arguments that the interpreter saw written."""
     written_elsewhere: set[str] = field(default_factory=set)
-    """The memory that it saw written through pointers made of integers."""
+    """The other tensors that it saw written, through pointers cast from integers."""
     undefined_lanes: Callable[[str], int] | None = None
-    """From the source line of a load without `other`, the byte for its masked-off lanes."""
+    """Given the source line of a load without `other`, returns the byte for its masked lanes."""
 
     @property
     def name(self) -> str:
@@ -131,7 +131,10 @@ def _refuse_stock_interpreter(*args: Any, **kwargs: Any) -> None:
 
 
 def _present_for_dynamo(has_triton: Callable[..., bool], stack: ExitStack) -> Callable[..., bool]:
-    """Only Dynamo may believe in a GPU. Modules imported meanwhile keep this function for good."""
+    """A `has_triton` that is true for Dynamo even without a GPU, and unchanged for other callers.
+
+    Modules that are imported inside the block keep this function, so it turns itself off on exit.
+    """
     active = [True]
     stack.callback(active.clear)
 
@@ -163,7 +166,7 @@ def _writes_or_refuse(
     except Undecidable:
         if not any(tensor.is_cuda for _, tensor in named_tensors(kwargs)):
             raise
-    return original(**launch)  # a real compile must go on, with torch's own warning
+    return original(**launch)  # A real compile must continue, so let torch warn.
 
 
 def _traceable(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -200,7 +203,7 @@ def as_node_kwargs(
                 f"its tensors are inside a {type(value).__name__}"
             )
     keywords = {**kwargs, **omitted_defaults(kernel, given)}
-    if keywords.get("num_ctas") == 1:  # the default, which torch refuses to be told
+    if keywords.get("num_ctas") == 1:  # torch rejects this keyword, even at its default.
         del keywords["num_ctas"]
     found: dict[str, Any] = {}
 

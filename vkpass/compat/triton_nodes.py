@@ -36,12 +36,12 @@ def is_launch(target: Any) -> bool:
 
 
 def viewed_bases(node_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """By argument, the tensor whose storage `TRITON_FUNCTIONAL` copies for a view with gaps."""
+    """For each argument that is a view with gaps, the base that `TRITON_FUNCTIONAL` copies."""
     return dict(node_kwargs.get("tensor_bases") or {})
 
 
 def mutation_keywords(node_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of `TRITON_FUNCTIONAL`, less those that say what to copy."""
+    """The keywords of a `TRITON_FUNCTIONAL` node, without those that say what to copy."""
     return {k: v for k, v in node_kwargs.items() if k not in ("tensors_to_clone", "tensor_bases")}
 
 
@@ -99,7 +99,7 @@ class _Identity:
 
 
 def frozen(value: Any) -> Hashable:
-    """A hashable stand-in that tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    """A hashable key for a value. It distinguishes 1, 1.0 and True, and 0.0 from -0.0."""
     kind = type(value)
     if isinstance(value, Mapping):
         return tuple((name, frozen(value[name])) for name in sorted(value))
@@ -153,7 +153,7 @@ def gpu_target() -> Iterator[None]:
 
 
 def is_rejected_config(error: BaseException) -> bool:
-    """True for a failed `tl.static_assert`, for which an autotuner passes over a config."""
+    """True for a failed `tl.static_assert`, which makes an autotuner skip the config."""
     return isinstance(error, require("triton.compiler.errors:CompileTimeAssertionFailure"))
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for Triton's autotuner, which runs the config that a check chooses."""
+"""A replacement for Triton's autotuner that runs the config that a check chooses."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ class TunedLaunch:
 
     @property
     def kernel(self) -> Any:
-        """Unlike the tuner, which torch may rebuild, this is the same in a graph and outside it."""
+        """The `@triton.jit` function. It identifies the kernel, as torch may rebuild the tuner."""
         return jit_function(self.tuner)
 
     def distinct_configs(self) -> list[Any]:
@@ -66,7 +66,7 @@ def configs_chosen(choose: Chooser) -> AbstractContextManager[None]:
 
 
 def tuning_rehearsed() -> AbstractContextManager[None]:
-    """Give each autotuned launch the trial run and the hooks of a first call on a GPU."""
+    """Add the trial run and the hooks that an autotuned kernel gets on its first GPU call."""
     return patched(_overrides, "rehearse", True)
 
 
@@ -124,7 +124,7 @@ def run_tuned(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any], *, interp
 
 
 def _rejections() -> tuple[type[Exception], ...]:
-    """The errors for which the real autotuner passes over a config."""
+    """The errors that make the real autotuner skip a config."""
     return (
         require("triton.compiler.errors:CompileTimeAssertionFailure"),
         require("triton.runtime.errors:OutOfResources"),

@@ -1,4 +1,4 @@
-"""A node's arguments as one canonical string, with a hole for each operand."""
+"""Prints a node's arguments as one canonical string, with a marker in place of each operand."""
 
 import hashlib
 import re
@@ -21,14 +21,14 @@ from vkpass.ops.wrappers import wrapped_op
 from vkpass.values.snapshot import runs_python
 
 HOLE = "§"
-"""Stands for an operand. Constants are spelt in ASCII, so none can contain it."""
+"""Marks an operand. Constants are printed in ASCII, so none can contain it."""
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _LAUNCH_TABLE_KEYS = ("kernel_idx", "constant_args_idx", "kwargs")
 
 
 def spell_arguments(node: Node) -> tuple[str, list[Node]]:
-    """The text and its operands. Keywords, their order and spelt-out defaults make no change."""
+    """The text and its operands. Keyword order and explicit defaults do not change the text."""
     operands: list[Node] = []
     args, kwargs = node.args, node.kwargs
     if isinstance(node.target, OpOverload):
@@ -77,7 +77,7 @@ def _spell_by_schema(node: Node, operands: list[Node]) -> str:
 
 
 def _spell(value: Any, operands: list[Node], typed: bool = False) -> str:
-    """Without `typed`, a tuple is spelt as a list."""
+    """Print one argument. Unless `typed` is set, a tuple prints like a list."""
     if isinstance(value, Node):
         operands.append(value)
         return HOLE
@@ -115,7 +115,7 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 
 
 def code_digest(node: Node) -> str:
-    """Tells apart two Python functions or two kernels that share a name."""
+    """A digest that distinguishes two Python functions or two kernels with the same name."""
     if is_launch(node.target):
         kernel = read_launch(node.kwargs).kernel
         configs = [str(config) for config in getattr(kernel, "configs", ())]

@@ -1,8 +1,9 @@
-"""Group the unmatched nodes into the smallest regions that can be compared on their own.
+"""Groups the unmatched nodes into the smallest regions that can be compared on their own.
 
-A region is all that leads to a seam, where a surviving node reads different producers. A value
-that one region hands straight to a later one, such as a residual, would chain every layer into
-one region. So such side outputs are paired by type, and become seams too.
+A node survives a pass if it has a match. A seam is an operand of a surviving node whose producer
+differs between the graphs, and a region holds the unmatched nodes that lead to a seam. A value that
+goes straight from one region to a later one, such as a residual, would chain every layer into one
+region. So such side outputs are paired by dtype and shape, and become seams too.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -24,7 +25,7 @@ class Region:
     nodes: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
     """Its nodes before and after, in graph order."""
     outputs: list[Pair] = field(default_factory=list)
-    """Values that stand for each other. One of a pair may be a surviving node."""
+    """The corresponding results before and after. One of a pair may be a surviving node."""
     inputs: list[Pair] = field(default_factory=list)
     """Surviving nodes and other regions' outputs. Either side may leave one unused."""
     readers: list[tuple[Pair, Pair]] = field(default_factory=list)
@@ -53,7 +54,7 @@ def fingerprint(matching: Matching, region: Region) -> tuple[Hashable, ...]:
 
 @dataclass
 class _Cone:
-    """What a walk back from a seam finds on one side."""
+    """The nodes that a backward walk from a seam reaches in one graph."""
 
     nodes: list[int] = field(default_factory=list)
     earlier_values: dict[int, int] = field(default_factory=dict)
@@ -72,7 +73,7 @@ class _Cutter:
         self.seams: tuple[dict[int, Pair], dict[int, Pair]] = {}, {}
         self.regions: list[Region] = []
         self.first_read: list[int] = []
-        """For each region, the depth of the surviving node that it was found from."""
+        """For each region, the depth of the surviving node that reads its seam."""
         self.sets = UnionFind()
         self.earliest: dict[int, int] = {}
 
@@ -105,14 +106,14 @@ class _Cutter:
                 self.regions[region].readers.append((reader, operand))
 
     def _loose_ends(self) -> Iterator[Pair]:
-        """What no surviving node reads: a changed output, last writes and draws, and dead code."""
+        """The nodes that no survivor reads: a changed output, final effects and dead code."""
         before, after = self.sides
         yield from zip(before.find("output"), after.find("output"), strict=False)
         olds, news = _last_effects(before), _last_effects(after)
         for buffer, writer in olds.items():
-            twin = NONE if buffer == NONE else before.partner[buffer]
-            if buffer == NONE or twin != NONE:
-                yield writer, news.get(NONE if twin == NONE else after.buffers[twin], NONE)
+            partner = NONE if buffer == NONE else before.partner[buffer]
+            if buffer == NONE or partner != NONE:
+                yield writer, news.get(NONE if partner == NONE else after.buffers[partner], NONE)
         yield from ((old, NONE) for old in reversed(before.unmatched()))
         yield from ((NONE, new) for new in reversed(after.unmatched()))
 
@@ -129,7 +130,7 @@ class _Cutter:
                 self.seams[which].setdefault(position, pair)
 
     def _claim(self, seeds: list[Pair], depth: int) -> int:
-        """Make a region of all that leads to the seeds and is not in one yet."""
+        """Make a region of the nodes that lead to `seeds` and belong to no region yet."""
         number = len(self.regions)
         self.regions.append(Region())
         self.first_read.append(depth)
@@ -169,7 +170,10 @@ class _Cutter:
         return cone
 
     def _settle(self, number: int, earlier: int, cones: list[_Cone]) -> None:
-        """Decide what to do about the values that a new region takes from an earlier one."""
+        """Handle the values that a new region reads from an earlier one.
+
+        Each becomes a seam or is computed again. If neither works, the two regions are joined.
+        """
         find = self._find
         apart = max(cone.depth for cone in cones) >= self.first_read[earlier]
         if find(number) == find(earlier) or not apart:
@@ -211,7 +215,7 @@ class _Cutter:
         return False
 
     def _chain(self, which: int, start: int, number: int) -> list[int]:
-        """A node, and the one-operand nodes through which alone a region reads it."""
+        """A node, and the chain of one-operand nodes that is a region's only use of it."""
         side, chain = self.sides[which], [start]
         while self._is_changed(which, start) and len(chain) < 4:
             users = [u for u, _ in side.uses[chain[-1]] if self.owners[which][u] == number]

@@ -148,7 +148,7 @@ def _selector(op: Any, nodes: list[Node]) -> Selector:
         return lambda n: _calls_packet(n, op) or aten_packet(op_label(n)) is op
     if isinstance(op, type):
         return lambda n: n.op == "call_module" and type(attribute(n.graph.owning_module, n)) is op
-    # `torch.relu` is `aten.relu` once it is traced, and must not then pass for absent.
+    # Tracing turns `torch.relu` into `aten.relu`, which must still count as a call of it.
     label = target_label(op)
     packet, method = aten_packet(label), label.startswith("Tensor.")
     return lambda n: (

@@ -1,4 +1,4 @@
-"""The difference between two graphs: op counts, and each change once."""
+"""The difference between two graphs: op counts, and one hunk for each distinct change."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -90,14 +90,15 @@ def _regions(matching: Matching) -> list[Region]:
     regions = cut(matching, type_of)
     for region in regions:
         _drop_common_allocations(matching, region)
-        if not all(region.nodes):  # alone, a removal or an insertion would not show its wiring
+        # Show the readers too, or a pure removal or insertion would have no context.
+        if not all(region.nodes):
             for which, nodes in enumerate(region.nodes):
                 nodes[:] = sorted({*nodes, *(reader[which] for reader, _ in region.readers)})
     return regions
 
 
 def _drop_common_allocations(matching: Matching, region: Region) -> None:
-    """Nothing matches a buffer that only changed nodes use, yet it is no part of the change."""
+    """Leave out an allocation that both sides make. It is unmatched only because its users are."""
     sides = list(zip(matching.sides, region.nodes, strict=True))
     found = [[p for p in nodes if side.entries[p].allocates] for side, nodes in sides]
     if all(len(nodes) > len(own) == 1 for own, nodes in zip(found, region.nodes, strict=True)):

@@ -24,7 +24,7 @@ PUBLIC_HOMES = {
     "torch.special": torch.special,
     "Tensor": torch.Tensor,
 }
-"""Where users find a function, whichever private module defines it."""
+"""The public namespaces of functions, which private modules may define."""
 
 _SHORT_DTYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 

@@ -1,4 +1,4 @@
-"""Whether a pass changed anything that a caller could come to see."""
+"""Whether a pass changed only dead code."""
 
 from torch.fx import GraphModule, Node
 

@@ -1,8 +1,8 @@
-"""Pair the nodes of two graphs, without looking at their names or their order.
+"""Pairs the nodes of two graphs, without looking at their names or their order.
 
-Numbering values alone cannot localise a change, since everything after it gets a new number.
-So matches spread from the inputs and the output, and pick up again wherever an op survives
-with one operand that is already matched, such as a matmul with its weight.
+Value numbering alone cannot locate a change, since every later value gets a new number. So matches
+spread from the inputs and the output. After a change they resume at any op that has one matched
+operand, such as a matmul with its weight.
 """
 
 from collections import defaultdict, deque
@@ -70,15 +70,15 @@ class Side:
         return writers
 
     def needs(self, position: int) -> list[int]:
-        """The nodes that must run before this one, for it to see what it sees."""
+        """The nodes that must run before this one: its operands and their last writers."""
         earlier = self.follows.get(position, ())
         return [*self.entries[position].operands, *(e for e in earlier if e != NONE)]
 
     @cached_property
     def follows(self) -> dict[int, list[int]]:
-        """The edges that only order shows, for the nodes that have any.
+        """The dependencies that come from the order of nodes, for each node that has any.
 
-        For each operand, the last node to write it; then the last ordered node, for one that is.
+        Each list holds the last writer of each operand, and then the previous ordered node.
         """
         if not any(entry.writes or entry.ordered for entry in self.entries):
             return {}
@@ -103,17 +103,17 @@ class Side:
         return depths
 
     @cached_property
-    def futures(self) -> list[int]:
-        """A hash of all that is computed from each node. It tells twins apart."""
-        futures = [0] * len(self.entries)
-        for position in reversed(range(len(futures))):
-            uses = sorted((futures[user], slot) for user, slot in self.uses[position])
-            futures[position] = hash((self.keys[position], *uses))
-        return futures
+    def downstream(self) -> list[int]:
+        """For each node, a hash of all that is computed from it. It distinguishes equal calls."""
+        downstream = [0] * len(self.entries)
+        for position in reversed(range(len(downstream))):
+            uses = sorted((downstream[user], slot) for user, slot in self.uses[position])
+            downstream[position] = hash((self.keys[position], *uses))
+        return downstream
 
 
 class Matching:
-    """Matched nodes make the same call. Where their operands are not matched, there is a seam."""
+    """The pairs of nodes that make the same call in both graphs. Their operands may differ."""
 
     def __init__(self, before: Listing, after: Listing) -> None:
         keys: dict[tuple[str, str, str], int] = {}
@@ -140,10 +140,10 @@ class Matching:
         return list(zip(*ends, strict=True))
 
     def edges(self, old: int, new: int) -> Iterator[tuple[Pair, Pair]]:
-        """Each operand of a pair with its last writer, and last the ordered node before it."""
+        """Each pair of operands with its last writers, and finally the previous ordered nodes."""
         operands = self.operands(old, new)
         earlier, later = self.before.follows.get(old), self.after.follows.get(new)
-        # A view may move across a write, and cares for its operand's writer only at a seam.
+        # A view may move across a write, so the writer matters only if the operand changed.
         unmoved = not self.before.entries[old].reads and all(map(self.agree, operands))
         if unmoved or not (earlier or later):
             return zip(operands, repeat(NO_PAIR))
@@ -168,7 +168,7 @@ class Matching:
 
 
 class _Search:
-    """Spreads matches, from the surest evidence to the weakest. Each edge is visited once."""
+    """Spreads matches, using the strongest evidence first. Each edge is visited once."""
 
     def __init__(self, before: Side, after: Side) -> None:
         self.sides = self.before, self.after = before, after
@@ -178,7 +178,7 @@ class _Search:
         self.exact: deque[tuple[int, ...]] = deque()
         self.forward: deque[Pair] = deque()
         self.backward: deque[Pair] = deque()
-        self.twins: deque[tuple[int, ...]] = deque()
+        self.duplicates: deque[tuple[int, ...]] = deque()
         self.bridges: deque[Pair] = deque()
 
     def run(self) -> None:
@@ -190,11 +190,11 @@ class _Search:
         for which, side in enumerate(self.sides):
             for position, entry in enumerate(side.entries):
                 if not entry.operands and entry.op not in ("placeholder", "output"):
-                    self._file(which, position)
+                    self._enqueue(which, position)
         self._spread()
-        while self.twins or self.bridges:
-            if self.twins:
-                self._pair_twins(self.twins.popleft())
+        while self.duplicates or self.bridges:
+            if self.duplicates:
+                self._pair_duplicates(self.duplicates.popleft())
             else:
                 self._bridge(*self.bridges.popleft())
 
@@ -217,9 +217,9 @@ class _Search:
             for user, _ in side.uses[position]:
                 waiting[user] -= 1
                 if not waiting[user] and side.partner[user] == NONE:
-                    self._file(which, user)
+                    self._enqueue(which, user)
 
-    def _file(self, which: int, position: int) -> None:
+    def _enqueue(self, which: int, position: int) -> None:
         side = self.sides[which]
         operands = side.entries[position].operands
         call = (side.keys[position], *([side.partner[o] for o in operands] if which else operands))
@@ -246,7 +246,7 @@ class _Search:
         if len(olds) == len(news) == 1:
             self._offer(olds[0], news[0])
         elif olds and news:
-            self.twins.append(call)
+            self.duplicates.append(call)
 
     def _pair_users(self, old: int, new: int) -> None:
         """Match the users that are the only ones to make their call on this operand."""
@@ -257,14 +257,14 @@ class _Search:
                     self._offer(olds[call], user)
 
     def _bridge(self, old: int, new: int) -> None:
-        """Step over one node that became another, where no operand anchors what follows."""
+        """Skip a node that was replaced by another, and match their users."""
         olds, news = _unmatched_users(self.before, old), _unmatched_users(self.after, new)
         if len(olds) == len(news) == 1:
             self._pair_users(olds.pop(), news.pop())
             self._spread()
 
-    def _pair_twins(self, call: tuple[int, ...]) -> None:
-        """Identical calls that nothing else has told apart: by their futures, then in order."""
+    def _pair_duplicates(self, call: tuple[int, ...]) -> None:
+        """Match identical calls: first by what is computed from them, and then in order."""
         olds, news = self.ready[call]
         self.ready[call] = ([], [])
         olds = [old for old in sorted(olds) if self.before.partner[old] == NONE]
@@ -273,13 +273,13 @@ class _Search:
             return
         alike: dict[int, deque[int]] = defaultdict(deque)
         for new in news:
-            alike[self.after.futures[new]].append(new)
+            alike[self.after.downstream[new]].append(new)
         for old in olds:
-            candidates = alike[self.before.futures[old]]
+            candidates = alike[self.before.downstream[old]]
             while candidates and self.before.partner[old] == NONE:
                 self._offer(old, candidates.popleft())
             self._spread()
-        # Two allocations or two constants have nothing in common but their call.
+        # The order of two allocations or two constants is no evidence that they correspond.
         if len(call) > 1 and not self.before.entries[olds[0]].allocates:
             olds = [old for old in olds if self.before.partner[old] == NONE]
             news = [new for new in news if self.after.partner[new] == NONE]

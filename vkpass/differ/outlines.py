@@ -9,8 +9,8 @@ from torch.fx import Graph, GraphModule, Node
 from vkpass.compat.core import OpOverload, storage_id
 from vkpass.differ.arguments import HOLE, code_digest, digest, spell_arguments, tensor_digest
 from vkpass.differ.labels import op_label, value_label
-from vkpass.ops import effects_of
 from vkpass.ops.effects import ALLOCATORS
+from vkpass.ops.nodes import effects_of
 from vkpass.ops.observing import attribute, traced_value
 from vkpass.ops.origin import module_path, source_line
 from vkpass.results import NodeView, UsageError
@@ -30,7 +30,7 @@ class Entry:
     """Canonical text, with a hole for each operand."""
     operands: list[int]
     identity: str = ""
-    """What else makes it this call, such as the digest of a constant or of a kernel's source."""
+    """What else identifies the call, such as the digest of a constant or of a kernel's source."""
     writes: list[int] = field(default_factory=list)
     aliases: list[int] = field(default_factory=list)
     reads: bool = True
@@ -81,7 +81,7 @@ class Outline:
     graphs: list[Listing]
 
     def check(self) -> None:
-        """Raise UsageError unless this outline, read from a file, hangs together."""
+        """Raise UsageError unless this outline, which was read from a file, is consistent."""
         if not self.graphs:
             raise UsageError("the outline holds no graph")
         for listing in self.graphs:
@@ -107,9 +107,9 @@ def outline(graph: GraphModule | Graph) -> Outline:
 
 
 def live_outline(graph: GraphModule | Graph, fallback_root: Any = None) -> Outline:
-    """An outline that keeps its nodes, and leaves descriptions until they are asked for.
+    """An outline that refers to its nodes, and computes descriptions only when they are needed.
 
-    `fallback_root` holds the constants of a graph that has lost its module, as a deep copy has.
+    `fallback_root` holds the constants of a graph that has no module, such as a deep copy.
     """
     root = graph if isinstance(graph, GraphModule) else graph.owning_module
     top = graph.graph if isinstance(graph, GraphModule) else graph
@@ -176,7 +176,7 @@ def _entry(node: Node, positions: dict[Node, int]) -> Entry:
 
 
 def _attribute_identity(name: str, target: Any) -> str:
-    """A constant is known by its contents, and a parameter or module by its name."""
+    """Identify a constant by its contents, and a parameter or module by its name."""
     if isinstance(target, torch.nn.Module):
         return f"{name} {digest(target.extra_repr().encode())}"
     if not isinstance(target, torch.Tensor):
@@ -194,8 +194,8 @@ def view(node: Node) -> NodeView:
 
 
 def _view(entry: Entry, operands: list[str]) -> NodeView:
-    pieces = entry.arguments.split(HOLE)
-    arguments = "".join(piece + name for piece, name in zip(pieces, [*operands, ""], strict=True))
+    parts = entry.arguments.split(HOLE)
+    arguments = "".join(part + name for part, name in zip(parts, [*operands, ""], strict=True))
     text = (
         f"return {arguments}" if entry.op == "output" else f"{entry.name} = {entry.op}({arguments})"
     )

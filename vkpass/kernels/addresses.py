@@ -17,7 +17,7 @@ _LOWEST_ADDRESS = 1 << 20
 
 @dataclass(frozen=True)
 class Span:
-    """The addresses of a storage, which it keeps alive."""
+    """The address range of a storage. It keeps the storage alive."""
 
     name: str
     start: int
@@ -133,14 +133,14 @@ class Relocation:
         for copy in self._copies:
             moved = self._moved(copy, back=False)
             if moved is not copy:
-                # An expanded tensor takes writes only through one of its repeats.
+                # An expanded tensor cannot be written, so index one element of each repeat.
                 once = tuple(slice(None) if stride else slice(1) for stride in copy.stride())
                 with no_dispatch_modes():
                     copy.data[once] = moved[once]
         return self
 
     def restored(self, value: Any) -> Any:
-        """`value` with addresses in the copies mapped back. `value` itself if it holds none."""
+        """`value` with its addresses mapped back to the originals, or itself if it holds none."""
         return self._moved(value, back=True)
 
     def _moved(self, value: Any, *, back: bool) -> Any:

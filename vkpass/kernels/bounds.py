@@ -1,7 +1,7 @@
-"""Exact bounds for an interpreted launch.
+"""Exact bounds checks for an interpreted launch.
 
-A pointer carries in its top bits the number of the region that it was derived from. An access is
-checked against that region alone, so a jump into another argument or a gap in a view shows too.
+The top bits of a pointer number the tensor that it was derived from. An access is checked against
+that tensor alone, which also catches a jump into another argument or into a gap in a view.
 """
 
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ _ADDRESS_BITS = 52
 _SHIFT = np.uint64(_ADDRESS_BITS)
 _ADDRESS_MASK = np.uint64((1 << _ADDRESS_BITS) - 1)
 _HALF = np.uint64(1 << (_ADDRESS_BITS - 1))
-_MOST_REGIONS = 1 << (64 - _ADDRESS_BITS)
+_MOST_EXTENTS = 1 << (64 - _ADDRESS_BITS)
 
 
 @dataclass
-class _Region:
+class _Extent:
     name: str
     start: int
     size: int
@@ -42,9 +42,9 @@ class _Region:
         return wrong
 
 
-def _region_of(name: str, tensor: torch.Tensor) -> _Region:
+def _extent_of(name: str, tensor: torch.Tensor) -> _Extent:
     if tensor.numel() == 0:
-        return _Region(name, tensor.data_ptr(), 0)
+        return _Extent(name, tensor.data_ptr(), 0)
     width = tensor.element_size()
     layout = zip(tensor.stride(), tensor.shape, strict=True)
     steps, size, nested = [(1, width)], width, True
@@ -56,70 +56,70 @@ def _region_of(name: str, tensor: torch.Tensor) -> _Region:
             steps.append((stride, length))
         size += stride * (length - 1)
     gaps = tuple(reversed(steps)) if nested and len(steps) > 1 else ()
-    return _Region(name, tensor.data_ptr(), size, gaps)
+    return _Extent(name, tensor.data_ptr(), size, gaps)
 
 
 class LaunchMemory:
-    """The memory that one launch may touch. Notes on the call what it writes."""
+    """The memory that one launch may access. It records the launch's writes on the call."""
 
     def __init__(self, call: KernelCall) -> None:
         self._call = call
-        self._regions = [_Region("nothing", 0, 0)]  # number 0 is for pointers of unknown origin
+        self._extents = [_Extent("nothing", 0, 0)]  # number 0 is for pointers of unknown origin
         self._numbers: dict[str | int, int] = {}
         self._spans: list[Span] | None = None
         self._searched = False
 
-    def _number(self, key: str | int, region: _Region) -> int:
+    def _number(self, key: str | int, extent: _Extent) -> int:
         if key not in self._numbers:
-            if len(self._regions) == _MOST_REGIONS:
-                raise Undecidable(f"it reaches more than {_MOST_REGIONS - 1} tensors")
-            self._numbers[key] = len(self._regions)
-            self._regions.append(region)
+            if len(self._extents) == _MOST_EXTENTS:
+                raise Undecidable(f"it reaches more than {_MOST_EXTENTS - 1} tensors")
+            self._numbers[key] = len(self._extents)
+            self._extents.append(extent)
         return self._numbers[key]
 
     def pointer_to(self, argument: str) -> int:
-        region = _region_of(argument, self._call.tensors[argument])
-        return self._number(argument, region) << _ADDRESS_BITS | region.start
+        extent = _extent_of(argument, self._call.tensors[argument])
+        return self._number(argument, extent) << _ADDRESS_BITS | extent.start
 
     def addresses_of(self, pointers: np.ndarray) -> np.ndarray:
         return pointers & _ADDRESS_MASK
 
     def pointers_from(self, addresses: np.ndarray) -> np.ndarray:
-        """Tie each address to the storage that it lies in, if that is a known one."""
+        """Tag each address with the number of the storage that it lies in, if that is known."""
         if self._spans is None:
             arguments = (Span.of(name, tensor) for name, tensor in self._call.tensors.items())
             self._spans = [*reachable_spans(), *arguments]
-        # An address too large to be one becomes null, so that it cannot pose as another region's.
+        # An impossibly large address becomes null, so that its top bits are not read as a tag.
         pointers = np.where(addresses < _HALF, addresses, np.uint64(0))
         for span in self._spans:
             inside = (pointers >= span.start) & (pointers < span.end)
             if inside.any():
                 size = span.end - span.start
-                region = _Region(span.name, span.start, size, (), False, span.writable)
-                pointers[inside] |= np.uint64(self._number(span.start, region)) << _SHIFT
+                extent = _Extent(span.name, span.start, size, (), False, span.writable)
+                pointers[inside] |= np.uint64(self._number(span.start, extent)) << _SHIFT
         return pointers
 
     def check(self, pointers: np.ndarray, width: int, *, writing: bool) -> None:
-        for number, group in _by_region(pointers):
-            if not 0 < number < len(self._regions):
+        for number, group in _by_extent(pointers):
+            if not 0 < number < len(self._extents):
                 self._check_unknown(group, width, writing)
                 continue
-            region = self._regions[number]
-            offsets = (group - np.uint64(number << _ADDRESS_BITS | region.start)).view(np.int64)
-            wrong = region.outside(offsets, width)
+            extent = self._extents[number]
+            offsets = (group - np.uint64(number << _ADDRESS_BITS | extent.start)).view(np.int64)
+            wrong = extent.outside(offsets, width)
             if wrong.any():
-                raise OutOfBounds(_describe(region, int(offsets[wrong][0]), width, writing))
+                raise OutOfBounds(_describe(extent, int(offsets[wrong][0]), width, writing))
             if writing:
                 call = self._call
-                (call.written if region.is_argument else call.written_elsewhere).add(region.name)
-            if writing and not region.writable:
+                (call.written if extent.is_argument else call.written_elsewhere).add(extent.name)
+            if writing and not extent.writable:
                 raise Undecidable(
-                    f"it writes through an address to {region.name}, which is not among the "
+                    f"it writes through an address to {extent.name}, which is not among the "
                     "arguments; pass that tensor too, so that it can be copied and compared"
                 )
 
     def _check_unknown(self, pointers: np.ndarray, width: int, writing: bool) -> None:
-        if not self._searched:  # a table may point to tensors that nobody has told us about
+        if not self._searched:  # A table may point to a tensor that was not declared.
             self._searched = True
             self.pointers_from(pointers)
             assert self._spans is not None
@@ -142,7 +142,7 @@ class LaunchMemory:
         return f"byte offset {address - nearest.start} of {nearest.name}, which has {size} bytes"
 
 
-def _by_region(pointers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def _by_extent(pointers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     if pointers.size == 0:
         return
     numbers = (pointers + _HALF) >> _SHIFT
@@ -156,10 +156,10 @@ def _access(width: int, writing: bool) -> str:
     return f"{'writes' if writing else 'reads'} {width} byte{'s' * (width > 1)}"
 
 
-def _describe(region: _Region, offset: int, width: int, writing: bool) -> str:
-    name = f"argument {region.name}" if region.is_argument else region.name
-    in_gap = 0 <= offset <= region.size - width
+def _describe(extent: _Extent, offset: int, width: int, writing: bool) -> str:
+    name = f"argument {extent.name}" if extent.is_argument else extent.name
+    in_gap = 0 <= offset <= extent.size - width
     why = (
-        "in a gap between the elements of that view" if in_gap else f"which has {region.size} bytes"
+        "in a gap between the elements of that view" if in_gap else f"which has {extent.size} bytes"
     )
     return f"{_access(width, writing)} at byte offset {offset} of {name}, {why}"

@@ -29,7 +29,7 @@ class Round(enum.Enum):
 
 
 class Configs:
-    """Chooses the config of each autotuned launch, and learns from the launches what there is.
+    """Chooses the config of each autotuned launch, and discovers the configs as kernels run.
 
     A kernel has the same config wherever it is launched in one round, so two programs that share a
     kernel are compared under the same config.
@@ -53,7 +53,7 @@ class Configs:
         return max(self._counts.values(), default=1)
 
     def rounds(self, task: str) -> Iterator[Round]:
-        """Run the program once or more in each round. Afterwards the first configs hold again."""
+        """Select each round's configs in turn while the caller runs its program, then the first."""
         yield Round.FIRST
         while self._number + 1 < self.count:
             self._select(self._number + 1, {})

@@ -1,4 +1,4 @@
-"""Tables of addresses that point outside a call's arguments, where no copy can follow them."""
+"""Finds address tables that point outside a call's arguments, and so cannot be relocated."""
 
 import gc
 from collections.abc import Iterable, Mapping
@@ -11,9 +11,9 @@ from vkpass.values.example import describe
 
 
 def escaping_table(tensors: Mapping[str, torch.Tensor]) -> str | None:
-    """Why these tensors cannot be copied as a whole, if one holds the address of another tensor.
+    """An error message if one of `tensors` holds the address of a tensor that is not among them.
 
-    A run on such copies would write to the user's own pool, and nothing would compare that.
+    A run on copies would write to that tensor of the user's, and nothing would compare it.
     """
     for name, table in tensors.items():
         outside = address_candidates([table])

@@ -1,4 +1,4 @@
-"""Where launches run, in which order, and who is told about them."""
+"""Runs Triton launches on a CPU, and lets checks observe them and reorder their programs."""
 
 import itertools
 import random
@@ -14,13 +14,13 @@ from vkpass.kernels.bounds import LaunchMemory
 from vkpass.results import OutOfBounds, Undecidable
 
 T = TypeVar("T")
-Watcher = Callable[[KernelCall], AbstractContextManager[Any]]
+LaunchHook = Callable[[KernelCall], AbstractContextManager[Any]]
 
 # Like the patches, these hold for the whole process: backward passes run on other threads.
 _patches = ExitStack()
 _entry = Lock()
 _users = 0
-_watchers: list[Watcher] = []
+_hooks: list[LaunchHook] = []
 _shufflers: list[random.Random] = []
 
 
@@ -64,9 +64,9 @@ def _pushed(stack: list[T], item: T) -> Iterator[None]:
         stack.remove(item)
 
 
-def around_launches(watcher: Watcher) -> AbstractContextManager[None]:
-    """Run every launch in the block, on any device, inside the context `watcher(call)`."""
-    return _pushed(_watchers, watcher)
+def around_launches(hook: LaunchHook) -> AbstractContextManager[None]:
+    """Run every launch in the block, on any device, inside the context `hook(call)`."""
+    return _pushed(_hooks, hook)
 
 
 @contextmanager
@@ -85,9 +85,9 @@ def recorded_launches() -> Iterator[list[KernelCall]]:
 
 @contextmanager
 def stops_kept() -> Iterator[None]:
-    """Raise what stopped a launch in the block, even if the code there caught it.
+    """On exit, raise any error with which vkpass stopped a launch, even if the block caught it.
 
-    On a GPU that launch would have run, so a fallback behind `except` must not be judged for it.
+    On a GPU that launch would have run, so a fallback in an `except` must not be judged instead.
     """
     stops: list[Exception] = []
 
@@ -116,8 +116,8 @@ def shuffled_programs(seed: int) -> AbstractContextManager[None]:
 
 def _run(call: KernelCall, launch_real_kernel: Callable[[], Any]) -> Any:
     with ExitStack() as stack:
-        for watcher in tuple(_watchers):
-            stack.enter_context(watcher(call))
+        for hook in tuple(_hooks):
+            stack.enter_context(hook(call))
         if not call.interpreted:
             return launch_real_kernel()
         from vkpass.kernels.evaluator import interpret  # slow to import, and needs Triton

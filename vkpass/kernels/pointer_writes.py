@@ -11,7 +11,7 @@ _MADE_OF_INTEGER = -1
 
 
 def writes_unseen(call: KernelCall) -> bool:
-    """True if the kernel stores through a pointer made of an integer, which torch cannot see."""
+    """True if the kernel stores through a pointer cast from an integer, which torch misses."""
     return _writes_unseen(Build.of(call))
 
 

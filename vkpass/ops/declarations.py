@@ -1,4 +1,4 @@
-"""What a user declares about inputs and ops. Every report shows these."""
+"""What a user declares about inputs and ops."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ class Declarations:
     waive: Mapping[str, str] = field(default_factory=dict)
     """Kinds of finding to accept, each with its reason."""
     state: Mapping[str, Tensor] = field(default_factory=dict)
-    """Tensors outside the arguments that ops read or write, and that no run is seen to touch."""
+    """Tensors outside the arguments that ops read or write in a way that vkpass cannot detect."""
 
     @classmethod
     def checked(
@@ -66,7 +66,7 @@ class Declarations:
         return next((fn for name, fn in self.references.items() if names_op(name, op)), None)
 
     def waived(self, finding: Finding) -> Finding:
-        """The finding, made harmless if its kind is waived."""
+        """The finding, without its verdict if its kind is waived."""
         reason = self.waive.get(finding.kind.value)
         return finding if reason is None else replace(finding, verdict=None, waived=reason)
 

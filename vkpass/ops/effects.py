@@ -26,7 +26,7 @@ ALLOCATORS = frozenset(
         torch.ops.prims.empty_permuted.default,
     }
 )
-"""Ops whose result is memory that nobody wrote."""
+"""Ops that return uninitialised memory."""
 
 # A random op of torch's draws nothing when one of these arguments is false or zero.
 _RANDOMNESS_SWITCHES = ("dropout_p", "train", "training")
@@ -39,7 +39,7 @@ def is_operator(target: Any) -> bool:
 
 
 def is_custom(target: Any) -> bool:
-    """An operator from outside PyTorch, whose schema and fake might not tell the truth."""
+    """True for an operator from outside PyTorch, whose schema and fake might be wrong."""
     return is_operator(target) and target.namespace not in BUILT_IN_NAMESPACES
 
 

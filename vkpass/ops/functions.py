@@ -1,4 +1,4 @@
-"""The Python functions in pre-grad graphs that do nothing but arithmetic or calls of operators."""
+"""The Python functions in pre-grad graphs that only do arithmetic or call operators."""
 
 import inspect
 import math
@@ -31,7 +31,7 @@ BEYOND_OPERATORS = frozenset(
     from_file from_numpy frombuffer
     """.split()  # noqa: SIM905
 )
-"""What these functions and methods do or return is not in the operators that they reach."""
+"""The operators that these functions and methods call do not show all that they do."""
 
 
 @cache

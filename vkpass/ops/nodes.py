@@ -1,7 +1,7 @@
-"""What a node writes, aliases and orders, at any stage.
+"""What a node writes and aliases, and whether it must keep its order, at any stage.
 
-An operator is read from its schema and from the table of undeclared effects. A Python call is
-observed on fake tensors. A call about which nothing is known may do everything.
+An operator's effects come from its schema and from the table of undeclared effects. A Python call
+is observed on fake tensors. A call about which nothing is known is assumed to have every effect.
 """
 
 import operator
@@ -87,7 +87,7 @@ def effects_of(node: Node) -> Effects:
 def written_inputs(graph: Graph) -> set[int]:
     """The positions of the inputs that a graph may write, also through a view.
 
-    This protects the user's tensors, so it does not take a custom op or a kernel at its word.
+    This protects the user's tensors, so it assumes that a custom op or kernel writes every operand.
     """
     does = {n: _unknown(n) if _may_be_foreign(n) else effects_of(n) for n in graph.nodes}
     written = _written_roots(does)
@@ -128,8 +128,8 @@ def _roots(does: dict[Node, Effects], nodes: Iterable[Node]) -> set[Node]:
     return {node for node in found if node.op in ("placeholder", "get_attr")}
 
 
-def _holders(node: Node) -> tuple[Node, ...]:
-    """The operands that may hold memory, unlike a size or a subgraph."""
+def _tensor_operands(node: Node) -> tuple[Node, ...]:
+    """The operands that may hold tensors, which excludes sizes and subgraphs."""
     root = node.graph.owning_module
     return tuple(
         operand
@@ -140,7 +140,7 @@ def _holders(node: Node) -> tuple[Node, ...]:
 
 
 def _unknown(node: Node) -> Effects:
-    operands = _holders(node)
+    operands = _tensor_operands(node)
     return Effects(writes=operands, aliases=operands, ordered=True)
 
 
@@ -152,12 +152,14 @@ def _of_operator_node(node: Node) -> Effects:
     if not _may_return_operand(op):
         return does
     seen = None if effects.is_custom(op) else observe(node)
-    return does._replace(aliases=_holders(node) if seen is None else _observed(node, seen).aliases)
+    return does._replace(
+        aliases=_tensor_operands(node) if seen is None else _observed(node, seen).aliases
+    )
 
 
 @cache
 def _may_return_operand(op: Any) -> bool:
-    """A composite op returns what the ops inside it return, whatever its own schema says."""
+    """True for a composite op, which may return an operand even if its schema shows no alias."""
     tensors = any("Tensor" in str(result.type) for result in schema_of(op).returns)
     return tensors and is_registered(op) and is_composite(op) and not effects.returns_alias(op)
 
@@ -185,7 +187,7 @@ def _of_launch(node: Node) -> Effects:
 
 
 def _written_by_kernel(node: Node) -> list[str] | None:
-    """None if the kernel may write anything, as one that makes pointers of integers may."""
+    """The names of the arguments that a kernel writes, or None if it may write anything."""
     if any(traced_value(operand) is None for operand in node.all_input_nodes):
         return None
     try:
@@ -195,10 +197,10 @@ def _written_by_kernel(node: Node) -> list[str] | None:
 
 
 def _cloning(mutable: dict[Any, Any], cloned: Any) -> Effects:
-    """A wrapper clones what its op writes, except for the tensors that reinplacing has spared."""
-    spared = nodes_in([value for key, value in mutable.items() if key not in cloned])
+    """A wrapper clones the operands that its op writes, unless reinplacing removed the clone."""
+    in_place = nodes_in([value for key, value in mutable.items() if key not in cloned])
     clones = nodes_in([value for key, value in mutable.items() if key in cloned])
-    return Effects(writes=spared, aliases=spared, copies=len(clones))
+    return Effects(writes=in_place, aliases=in_place, copies=len(clones))
 
 
 def _calls_ordered(node: Node) -> bool:
@@ -209,7 +211,11 @@ def _calls_ordered(node: Node) -> bool:
 
 
 def _of_nested(node: Node) -> Effects:
-    """Each higher-order op hands on its operands in its own way, so one stands for all of them."""
+    """The effects of a call of subgraphs.
+
+    Higher-order ops map operands to subgraph inputs in different ways, so an effect on one input
+    counts for every operand.
+    """
     modules = subgraphs(node)
     ops = [argument for argument in node.args if effects.is_operator(argument)]
     if not (modules or ops):
@@ -224,7 +230,7 @@ def _of_nested(node: Node) -> Effects:
         aliases |= bool(_roots(does, module.graph.output_node().all_input_nodes))
         ordered |= any(root.op == "get_attr" for root in written)
         ordered |= any(one.ordered for one in does.values())
-    operands = _holders(node)
+    operands = _tensor_operands(node)
     return Effects(operands if writes else (), operands if aliases else (), ordered=ordered)
 
 
@@ -234,7 +240,7 @@ def _of_python_call(node: Node) -> Effects:
     copying, in_place = generalized_scatters()
     if target is copying or target is in_place:
         return Effects(copies=1) if target is copying else Effects(writes=first, aliases=first)
-    if node.op == "call_function" and target in ARITHMETIC and not _holders(node):
+    if node.op == "call_function" and target in ARITHMETIC and not _tensor_operands(node):
         return _PURE
     packet = None if node.op == "call_module" else generated_from(target)
     if (seen := observe(node)) is not None:
@@ -244,12 +250,12 @@ def _of_python_call(node: Node) -> Effects:
     if target in _IN_PLACE_OPERATORS:
         return Effects(writes=first, aliases=first)
     if target in (operator.getitem, operator.pos, getattr, min, max):
-        return Effects(aliases=_holders(node) if target in (min, max) else first)
+        return Effects(aliases=_tensor_operands(node) if target in (min, max) else first)
     return _PURE if target in ARITHMETIC else _unknown(node)
 
 
 def _observed(node: Node, seen: Observation, is_copy: bool = False) -> Effects:
-    """Traced values can be stale after a pass, so a copy that only a layout forced may not be."""
+    """Count an incidental copy as an alias: it depends on a traced layout, which may be stale."""
     operands = node.all_input_nodes
     return Effects(
         writes=tuple(operands[i] for i in sorted(seen.writes)),
@@ -269,7 +275,7 @@ def _may_copy(node: Node) -> bool:
 
 
 def _of_any_overload(node: Node, packet: Any) -> Effects:
-    """With no values to choose an overload by, the call may do what any overload does."""
+    """Without values the overload is unknown, so combine the effects of all overloads."""
     ops = overloads(packet)
     keywords = {"self": node.kwargs.get("input"), **node.kwargs}  # as torch's functions name it
     each = [_of_operator(op, node.args, keywords) for op in ops]
@@ -277,7 +283,7 @@ def _of_any_overload(node: Node, packet: Any) -> Effects:
     writes = [*given, *(operand for one in each for operand in one.writes)]
     aliases = [*given, *(operand for one in each for operand in one.aliases)]
     if any(map(_may_return_operand, ops)):
-        aliases += _holders(node)
+        aliases += _tensor_operands(node)
     return Effects(
         writes=tuple(dict.fromkeys(writes)),
         aliases=tuple(dict.fromkeys(aliases)),

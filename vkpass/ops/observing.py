@@ -23,7 +23,7 @@ from vkpass.ops.functions import ARITHMETIC, is_tensor_function
 from vkpass.ops.ordering import is_ordered
 
 _REMEMBERED = 8192
-_LONGEST_CHAIN = 32  # of nodes that a pass made and gave no value
+_LONGEST_CHAIN = 32  # How many nodes in a row may lack a traced value.
 _UNBACKED_SIZE = 8
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LITERALS = (
@@ -40,7 +40,7 @@ class Observation(NamedTuple):
     writes: frozenset[int]
     aliases: frozenset[int]
     copied: frozenset[int]
-    """The operands that a result is a mere copy of. In another layout it might be an alias."""
+    """The operands that a result aliases or copies. In another layout a copy may be an alias."""
     only_views: bool
     ordered: bool
 
@@ -119,7 +119,7 @@ def _is_torch_layer(module: torch.nn.Module) -> bool:
 
 
 def _layer_state(node: Node) -> dict[str, Tensor]:
-    """Stand-ins for the parameters and buffers of the layer that a node calls, if it calls one."""
+    """Fakes of the parameters and buffers of the layer that a node calls, if it calls one."""
     if node.op != "call_module":
         return {}
     module = attribute(node.graph.owning_module, node)
@@ -155,7 +155,7 @@ def _describe(value: Any) -> Any:
 
 
 def _check_literal(value: Any) -> Any:
-    """Any other object might be changed by the call, or be a function that the call runs."""
+    """Accept only literals: the call might modify any other object, or run it."""
     if not isinstance(value, _LITERALS):
         raise _Unobservable
     return value

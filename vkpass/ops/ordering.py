@@ -1,8 +1,8 @@
 """Whether a call must keep its place in the order of calls, and whether it reaches other ranks.
 
 A custom op can call a collective without any sign of it in its schema, and running the op to find
-out would block the other ranks. So in a process that has peers, every custom op counts as
-communicating unless its source shows that it cannot.
+out would block the other ranks. So in a distributed job, every custom op counts as communicating
+unless its source shows that it cannot.
 """
 
 import builtins
@@ -29,7 +29,9 @@ from vkpass.ops.effects import (
 _LOCAL_PACKAGES = frozenset(
     {"builtins", "math", "operator", "_operator", "numpy", "torch", "triton"}
 )
-_WAYS_OUT = frozenset({"distributed", "ops", "_C", "getattr", "globals", "eval", "__import__"})
+_INDIRECT_ACCESS = frozenset(
+    {"distributed", "ops", "_C", "getattr", "globals", "eval", "__import__"}
+)
 """Attributes and builtins through which code can reach a function that it does not name."""
 _CONSTANTS = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.Tensor)
 
@@ -100,7 +102,7 @@ def _is_local_function(function: FunctionType, seen: set[int]) -> bool:
         name = instruction.argval
         if instruction.opname == "IMPORT_NAME":
             return False
-        if instruction.opcode in dis.hasname and name in _WAYS_OUT:
+        if instruction.opcode in dis.hasname and name in _INDIRECT_ACCESS:
             return False
         if instruction.opname == "LOAD_GLOBAL":
             used.append(function.__globals__.get(name, getattr(builtins, name, None)))

@@ -13,7 +13,7 @@ class Undeclared(NamedTuple):
     aliases: tuple[str, ...] = ()
     """The arguments whose memory a result may share."""
     when: Condition = lambda arguments: True
-    """Whether a call has these effects. An argument that is not a constant must count as yes."""
+    """Whether a call has these effects. It must return True if an argument is not a constant."""
     random: bool = False
 
 

@@ -46,7 +46,7 @@ def callee(node: Node) -> Any:
 
 
 def mutable_operands(node: Node) -> dict[Any, Any]:
-    """What a functionalized op writes: by name in the first version, by base in the second."""
+    """The operands that the wrapped op writes: keyed by name in v1, and by base index in v2."""
     if node.target is AUTO_FUNCTIONALIZED_V2:
         return dict(enumerate(node.kwargs.get("_all_bases") or ()))  # type: ignore[arg-type]
     op = wrapped_op(node)
@@ -54,7 +54,7 @@ def mutable_operands(node: Node) -> dict[Any, Any]:
 
 
 def cloned_operands(node: Node) -> Collection[Any]:
-    """The keys of the `mutable_operands` that are copied first. Reinplacing spares the others."""
+    """The keys of the `mutable_operands` that are cloned. The others are written in place."""
     chosen = node.meta.get(CLONED_ARGUMENTS_KEY, node.kwargs.get(CLONE_OPTIONS[node.target]))
     return mutable_operands(node).keys() if chosen is None else chosen
 

@@ -1,4 +1,4 @@
-"""What a graph starts from: its inputs, with the memory that they share, and its constants."""
+"""The initial state of a graph: its inputs, the memory that they share, and its constants."""
 
 import hashlib
 from collections.abc import Hashable, Sequence
@@ -9,6 +9,7 @@ from networkx.utils import UnionFind
 from torch.fx import Node
 
 from vkpass.compat.core import FakeTensor, no_dispatch_modes, storage_id
+from vkpass.ops.observing import traced_value
 from vkpass.prover.machine import Session
 from vkpass.prover.sizes import SYMBOLIC, Size
 from vkpass.prover.values import Layout, Refusal, Storage, Tensor, byte_offset
@@ -22,7 +23,7 @@ def traced_inputs(placeholders: Sequence[Node], examples: Sequence[Any] | None) 
         raise Refusal(f"it takes {len(placeholders)} inputs, and {len(examples)} were given")
     traced = []
     for position, node in enumerate(placeholders):
-        value = node.meta.get("val", node.meta.get("example_value"))
+        value = traced_value(node)
         if value is None and examples is None and node.users:
             raise Refusal(f"nothing is known about its input {node.name}")
         traced.append(examples[position] if value is None and examples is not None else value)
@@ -39,7 +40,7 @@ def symbolic_scalars(traced: Sequence[Any]) -> list[Any]:
 
 
 class Inputs:
-    """Inputs share a storage if they did when traced, or do in the example."""
+    """The symbolic inputs. Two share a storage if their traced values or their examples do."""
 
     def __init__(self, session: Session, traced: Sequence[Any], examples: Sequence[Any] | None):
         self._memory = memory = session.memory
@@ -76,7 +77,7 @@ class Inputs:
         return sizes.settled(traced) if as_traced else real
 
     def _size(self, group: list[int]) -> tuple[Size, Size]:
-        """How many bytes surely exist, and a length that holds every member."""
+        """For a shared storage, the size that it surely has and a size that fits all its inputs."""
         ends = [self._memory.place(*self.views[i]).end for i in group]
         sizes = self._memory.sizes
         last = max(ends, key=sizes.hint)
@@ -95,10 +96,10 @@ class Inputs:
 
 
 class Constants:
-    """The tensor constants of one graph. They are known by content.
+    """The tensor constants of one graph, identified by their contents.
 
-    A constant that a graph writes holds something else in the next call. So a proof that meets one
-    starts again `by_name`, where two constants are the same only if their names are too.
+    If a graph writes a constant, its contents differ in the next call. The proof then starts again
+    with `by_name`, where two constants are the same only if their names are equal too.
     """
 
     def __init__(self, session: Session, inputs: Inputs, by_name: bool) -> None:

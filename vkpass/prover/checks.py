@@ -1,19 +1,19 @@
-"""What a caller finds after a run-time check has failed: the writes that came before it."""
+"""Run-time checks: a pass must not move a write ahead of a check that used to prevent it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from vkpass.prover.terms import Term
 
 Event = tuple[str, Term] | None
-"""The name and the new value of something that the caller can reach, or None for a check."""
+"""A write that the caller can see, as a name and a new value, or None for a run-time check."""
 
 
 def written_too_early(
     before: Sequence[Event], after: Sequence[Event], images: Mapping[Term, Term]
 ) -> str | None:
-    """The name of something that a check finds in a state that it had not reached before the pass.
+    """The name of a value that is now written before a check that used to come first, if any.
 
-    A write may move behind a check, as functionalization moves it, since that only saves damage.
+    A write may move after a check, as in functionalization: a failed check then changes less.
     """
     reached: set[tuple[str, Term]] = set()
     for old, new in zip(_between_checks(before), _between_checks(after), strict=False):

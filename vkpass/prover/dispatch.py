@@ -1,4 +1,4 @@
-"""Which rule a node's target gets."""
+"""Chooses the rule that evaluates a node, from its target."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence

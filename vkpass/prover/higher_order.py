@@ -7,13 +7,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vkpass.compat import core, triton_analysis, triton_nodes
+from vkpass.compat.dispatch import CLONE_OPTIONS
 from vkpass.ops import effects, wrappers
-from vkpass.prover.machine import Call, Machine, Stream
+from vkpass.prover.machine import Machine, OpaqueCall, Stream
 from vkpass.prover.values import Refusal, Tensor, as_lists, members, signature, substitute
 
 aten = torch.ops.aten
 
-HONEST_KERNELS = (
+TRUSTED_KERNELS = (
     "these Triton kernels touch only their arguments' elements, and write only what torch infers"
 )
 
@@ -34,7 +35,7 @@ def _with_outputs(returned: Any, *more: Any) -> tuple[Any, ...]:
 
 
 def _auto_functionalized(machine: Machine, op: Any, /, **kwargs: Any) -> tuple[Any, ...]:
-    kwargs.pop("_only_clone_these_tensors", None)
+    kwargs.pop(CLONE_OPTIONS[core.AUTO_FUNCTIONALIZED], None)
     cloned = wrappers.cloned_operands(_node(machine))
     written = effects.declared_writes(_mutable_op(op))
     for name in written:
@@ -44,7 +45,7 @@ def _auto_functionalized(machine: Machine, op: Any, /, **kwargs: Any) -> tuple[A
 
 
 def _auto_functionalized_v2(machine: Machine, op: Any, /, **kwargs: Any) -> Any:
-    kwargs.pop("_only_clone_these_bases", None)
+    kwargs.pop(CLONE_OPTIONS[core.AUTO_FUNCTIONALIZED_V2], None)
     cloned = wrappers.cloned_operands(_node(machine))
     written = effects.declared_writes(_mutable_op(op))
     bases = [
@@ -92,7 +93,7 @@ def _auto_functionalized_v2(machine: Machine, op: Any, /, **kwargs: Any) -> Any:
 
 
 def _with_effects(machine: Machine, token: Tensor, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The token holds nothing. The op is ordered by its place in the graph."""
+    """Call the op. Its place in the graph orders it, so the token carries no information."""
     streams = dict(machine.streams)
     returned = machine.call(op, *args, **kwargs)
     if streams == machine.streams:
@@ -112,7 +113,7 @@ def _launch(machine: Machine, **kwargs: Any) -> None:
     machine.perform(memo[key], operands)
 
 
-def _describe_launch(machine: Machine, kwargs: dict[str, Any]) -> Call:
+def _describe_launch(machine: Machine, kwargs: dict[str, Any]) -> OpaqueCall:
     session, launch = machine.session, triton_nodes.read_launch(kwargs)
     with session.inference.faking():
         faked = substitute(kwargs, Tensor, session.inference.fake)
@@ -121,8 +122,8 @@ def _describe_launch(machine: Machine, kwargs: dict[str, Any]) -> Call:
     written = triton_analysis.written_by(faked)
     names = [name for name, value in launch.arguments.items() for _ in members(value, Tensor)]
     seen = substitute(launch.arguments, Tensor, lambda t: [session.number(t.layout.physical())])
-    session.rely_on(HONEST_KERNELS, launch.name)
-    return Call(
+    session.rely_on(TRUSTED_KERNELS, launch.name)
+    return OpaqueCall(
         name=launch.name,
         head=session.number((launch.key, signature((as_lists(launch.grid), seen), []))),
         reads=range(len(names)),
@@ -161,14 +162,14 @@ def _copy_for_launch(machine: Machine, tensor: Tensor, base: Tensor) -> Tensor:
 def _cond(
     machine: Machine, predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Any
 ) -> Any:
-    """Run both branches, and choose between their terms."""
+    """Run both branches, and make terms that select between their results."""
     if isinstance(predicate, bool | int):
         return machine.run(if_true if predicate else if_false, operands)
     memory, terms = machine.memory, machine.terms
     tested: list[Tensor] = []
     key = signature(substitute(predicate, Tensor, lambda t: str(t.layout.logical())), [])
     signature(predicate, tested)
-    test = machine.perform(Call("cond", ("test", key), range(len(tested))), tested)
+    test = machine.perform(OpaqueCall("cond", ("test", key), range(len(tested))), tested)
     outside, streams = memory.branch, machine.streams
     outcomes = []
     for taken, branch in ((True, if_true), (False, if_false)):
@@ -193,7 +194,7 @@ def _cond(
 
 
 def _branch_result(machine: Machine, results: list[Tensor]) -> Callable[[Tensor], Any]:
-    """Describes each result of a branch, and lists a copy of it that has a storage of its own."""
+    """A function that describes a result of a branch, and adds a fresh copy of it to `results`."""
     memory, seen = machine.memory, set()
 
     def describe(tensor: Tensor) -> list[int]:

@@ -50,7 +50,7 @@ class Inferred:
 
 _REMEMBERED = 8192
 _static_answers: dict[Hashable, Inferred] = {}
-"""Shared by all proofs. Only torch's own ops are here, as a custom op can get another fake."""
+"""A cache for all proofs. It excludes custom ops, whose fakes can be registered again."""
 
 
 class Inference:
@@ -72,7 +72,7 @@ class Inference:
             raise Invalid(f"it does not run on fake tensors: {brief(error)}") from error
 
     def fake(self, tensor: Tensor) -> torch.Tensor:
-        """A stand-in with a storage of its own. Call it inside `faking`."""
+        """A fake tensor with this layout and a new storage. Call it inside `faking`."""
         layout, scalar = tensor.layout, self.sizes.scalar
         shape, strides = list(map(scalar, layout.shape)), list(map(scalar, layout.strides))
         return torch.empty_strided(shape, strides, dtype=layout.dtype, device=layout.device)

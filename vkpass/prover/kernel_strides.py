@@ -32,7 +32,7 @@ KEEP_CHANNELS_LAST = _CONVOLUTIONS | _aten(
 """Their kernels return channels-last if an operand is, and contiguous tensors otherwise."""
 
 ALWAYS_CONTIGUOUS = frozenset({"aten._log_softmax_backward_data.default", "aten.pow.Scalar"})
-"""By the name of the overload."""
+"""The overloads whose kernels always return contiguous tensors."""
 
 
 def as_the_kernel_returns(

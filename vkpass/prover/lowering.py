@@ -1,6 +1,6 @@
-"""Torch functions and tensor methods, as pre-grad graphs have them, lowered to operators.
+"""Lowers the torch functions and tensor methods of pre-grad graphs to operators.
 
-A call is run once on fake tensors for each set of layouts. The operators that it reaches are
+A call is run once on fake tensors for each set of layouts. The operators that it calls are
 recorded, and then replayed on symbolic tensors.
 """
 
@@ -76,7 +76,8 @@ class _Recorder(TorchDispatchMode):
             if op is torch.ops.aten.lift_fresh.default:
                 op = torch.ops.aten.lift_fresh_copy.default  # the literal is made anew each call
             if op is torch.ops.aten.detach.default and self._just_made(args[0]):
-                op = torch.ops.aten.alias.default  # every factory ends so under a dispatch mode
+                # Under a dispatch mode, every factory ends with a `detach` that has no effect.
+                op = torch.ops.aten.alias.default
             args, kwargs = substitute((args, kwargs or {}), torch.Tensor, self.slot)
             slots = [self.add(tensor) for tensor in members(returned, torch.Tensor)]
             self.steps.append(_Step(op, args, kwargs, slots))

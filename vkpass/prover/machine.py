@@ -23,7 +23,7 @@ _LOADED = (Node, torch.Tensor, *SYMBOLIC)
 
 
 class Stream(Enum):
-    """State outside tensors. Each is a term: the last call that changed it."""
+    """A kind of state outside tensors. Its value is the term of the last call that changed it."""
 
     RANDOM = "the random stream"
     ORDERED = "the sequence of stateful ops and collectives"
@@ -31,8 +31,8 @@ class Stream(Enum):
     CHECKS = "the sequence of run-time checks"
 
 
-class Call(NamedTuple):
-    """What a call's term holds besides its operands, and what the call does to them."""
+class OpaqueCall(NamedTuple):
+    """A call that the prover treats as an unknown function, with its reads and writes."""
 
     name: str
     head: Hashable
@@ -58,18 +58,18 @@ class Session:
     """The targets whose keyword arguments are descriptions, not values."""
     kernel_strides: bool = False
     """Where a kernel and its fake disagree on the strides of a result, follow the kernel."""
-    doubts_strides: bool = False
+    strides_disagree: bool = False
     """True once there was such a disagreement."""
     split_symbols: set[Any] = field(default_factory=set)
-    """The symbols in the sizes that an op such as `split` cuts into pieces."""
+    """The symbols in the sizes that an op such as `split` cuts into chunks."""
     memo: dict[Hashable, Any] = field(default_factory=dict)
-    """What rules have worked out from layouts alone. Each rule starts its keys differently."""
+    """A cache of results that depend only on layouts. Each rule has its own key prefix."""
     relied_on: dict[str, set[str]] = field(default_factory=dict)
     """Assumptions, each with the names that it is about."""
     _numbers: dict[Hashable, int] = field(default_factory=dict)
 
     def number(self, description: Hashable) -> int:
-        """A small stand-in for a large key, which is cheaper to hash."""
+        """A small integer that stands for a large key, and is cheaper to hash."""
         return self._numbers.setdefault(description, len(self._numbers))
 
     def rely_on(self, assumption: str, *names: str) -> None:
@@ -88,7 +88,7 @@ class Machine:
         self.calls: dict[tuple[Hashable, Term], Node | None] = {}
         """Every computation, used or not, with the `cond` branch that it is in."""
         self.history: list[tuple[str | None, Term]] = []
-        """The calls that have state, and by name those that might have, in order."""
+        """The stateful and the custom calls, in order. Only a custom call has a name here."""
         self.detaches = False
         self._paths: dict[int, str] = {}
 
@@ -136,7 +136,7 @@ class Machine:
                     raise Refusal("calls of submodules are not modelled")
             except Exception as error:
                 refusal = error if isinstance(error, Refusal) else Refusal(brief(error))
-                refusal.node = node.name  # in the end, the node of the outermost graph
+                refusal.node = node.name  # Outer graphs overwrite this with their own node.
                 raise refusal from None
         raise Refusal("it has no output")
 
@@ -150,12 +150,12 @@ class Machine:
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.session.dispatch(self, target, args, kwargs)
 
-    def perform(self, call: Call, operands: Sequence[Tensor]) -> Term:
+    def perform(self, call: OpaqueCall, operands: Sequence[Tensor]) -> Term:
         """Make an uninterpreted call: read its operands, write those it writes, return its term."""
         memory, terms, head = self.memory, self.terms, call.head
         children = [memory.read(operands[i]) for i in call.reads]
         for slot, child in enumerate(children):
-            # Only a buffer that is being filled may start as anything after the pass.
+            # Uninitialised memory is free to change only in a buffer that this call writes.
             if child.kind is UNDEFINED and call.reads[slot] not in call.writes:
                 children[slot] = terms.apply("garbage", (), child.length)
         if call.sees_offsets:

@@ -1,7 +1,7 @@
 """Index maps: which bytes of a sequence a strided view reaches, and in what order.
 
-Maps count bytes, so that a view with another dtype needs no rule of its own. A question about
-symbolic sizes that cannot be settled gets the answer that claims less: None or False.
+Maps count bytes, so that a view with another dtype needs no rule of its own. If a question about
+symbolic sizes cannot be settled, the answer is the safe one: None or False.
 """
 
 from collections.abc import Iterable, Sequence
@@ -48,7 +48,7 @@ class Ascending(NamedTuple):
 
 
 class Maps:
-    """The maps of one proof, with every answer about them remembered."""
+    """The maps of one proof, with cached operations on them."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -113,15 +113,15 @@ class Maps:
     def _translate(
         self, start: Size, dims: Dims, frame: IndexMap, old: list[Size], new: list[Size], base: Size
     ) -> IndexMap | None:
-        """Write a map in digits of the weights `old`, and weigh those digits by `new`.
+        """Express a map as digits with the place values `old`, then give them the values `new`.
 
-        That is a strided map again if no digit can reach its size in `frame`, and so carry.
+        The result is a strided map if no digit can reach its size in `frame`, which would carry.
         """
         first = self._digits(start, old)
         if first is None:
             return None
         highest, translated = first, []
-        for size, stride in (piece for dim in dims for piece in self._split(dim, old)):
+        for size, stride in (part for dim in dims for part in self._split(dim, old)):
             digits = self._digits(stride, old)
             if digits is None:
                 return None
@@ -142,18 +142,18 @@ class Maps:
         return digits if number == 0 else None
 
     def _split(self, dim: tuple[Size, Size], weights: list[Size]) -> Dims:
-        """Cut a dimension in pieces wherever it runs across one of `weights`."""
+        """Split a dimension wherever it crosses one of `weights`."""
         size, stride = dim
-        pieces = []
+        parts = []
         for weight in reversed(weights) if stride != 0 else ():
             inner, rest = divide(weight, stride)
             if rest != 0 or inner in (0, 1):
                 continue
             outer, rest = divide(size, inner)
             if rest == 0 and outer != 1:
-                pieces.append((inner, stride))
+                parts.append((inner, stride))
                 size, stride = outer, weight
-        return [(size, stride), *reversed(pieces)]
+        return [(size, stride), *reversed(parts)]
 
     def disjoint(self, left: IndexMap, right: IndexMap) -> bool:
         """True if no byte is in both."""

@@ -10,7 +10,7 @@ from vkpass.prover.values import Invalid, Layout, Refusal, Storage, Tensor
 
 
 class Memory:
-    """Shared by the two graphs of a proof, so that their terms can be compared."""
+    """The symbolic memory. Both graphs of a proof share it, so that their terms compare."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -20,7 +20,7 @@ class Memory:
         """The `cond` branches that are being executed, outermost first."""
         self.written: set[Storage] = set()
         self.log: list[tuple[Hashable, Term] | None] = []
-        """Each storage or stream as a write leaves it, in order, and None for a run-time check."""
+        """In order, each write as (storage or stream, new value), and None for each check."""
         self._places: dict[tuple[Layout, Size], IndexMap] = {}
 
     def place(self, layout: Layout, offset: Size = 0) -> IndexMap:
@@ -121,7 +121,7 @@ class Memory:
 
 
 def _unclamped(stride: Size, shape: tuple[Size, ...]) -> Size:
-    """torch writes Max(1, n) in a stride where size n may be 0. Then there is no element."""
+    """Replace Max(1, n) by n in a stride. They differ only if the tensor has no elements."""
     if type(stride) is int:
         return stride
     clamps = (clamp for clamp in stride.atoms(Max) if len(clamp.args) == 2 and clamp.args[0] == 1)

@@ -1,4 +1,4 @@
-"""Operators that the prover does not interpret: what such a call sees, and what orders it."""
+"""Operators that the prover treats as unknown functions: their inputs and their ordering."""
 
 from collections.abc import Hashable, Sequence
 from itertools import count
@@ -12,17 +12,17 @@ from vkpass.ops import effects
 from vkpass.ops.ordering import may_communicate
 from vkpass.prover import traits
 from vkpass.prover.inference import Inferred, Result
-from vkpass.prover.machine import Call, Machine, Stream
-from vkpass.prover.sites import Plan, Site, view_of
+from vkpass.prover.machine import Machine, OpaqueCall, Stream
+from vkpass.prover.sites import CallSite, Plan, view_of
 from vkpass.prover.sizes import SYMBOLIC
 from vkpass.prover.terms import Term
 from vkpass.prover.values import PLAIN, Invalid, Refusal, Tensor, members, signature, substitute
 
-HONEST_OPS = "these ops touch only their arguments' elements, as their schemas and fakes say"
+TRUSTED_OPS = "these ops touch only their arguments' elements, as their schemas and fakes say"
 COLLECTIVES = "every rank runs the same graph, and these collectives finish in program order"
 
 
-def opaque_plan(machine: Machine, site: Site, inferred: Inferred) -> Plan:
+def opaque_plan(machine: Machine, site: CallSite, inferred: Inferred) -> Plan:
     call = _describe(machine, site, inferred)
     inferred = _with_undeclared_alias(site, inferred)
     for result in members(inferred.results, Result):
@@ -51,7 +51,7 @@ def opaque_plan(machine: Machine, site: Site, inferred: Inferred) -> Plan:
     return plan
 
 
-def _with_undeclared_alias(site: Site, inferred: Inferred) -> Inferred:
+def _with_undeclared_alias(site: CallSite, inferred: Inferred) -> Inferred:
     """An op such as `wait_tensor` returns the operand that it writes, whatever its fake returns."""
     names = effects.undeclared_aliases(site.op, site.bound)
     aliased = [i for name in names for i in site.positions[name]]
@@ -63,7 +63,7 @@ def _with_undeclared_alias(site: Site, inferred: Inferred) -> Inferred:
     return Inferred(Result(layout, 0, aliased[0], is_operand=True), {}, False)
 
 
-def _check(machine: Machine, site: Site, call: Call) -> Plan:
+def _check(machine: Machine, site: CallSite, call: OpaqueCall) -> Plan:
     """A run-time check stays in the graph, and what it checks is known from there on."""
     condition = site.bound["self"] if site.name == "aten::_assert_scalar" else None
     if condition is True:
@@ -94,7 +94,7 @@ def materialise(machine: Machine, results: Any, term: Term, operands: Sequence[T
     return substitute(results, Result, tensor)
 
 
-def _describe(machine: Machine, site: Site, inferred: Inferred) -> Call:
+def _describe(machine: Machine, site: CallSite, inferred: Inferred) -> OpaqueCall:
     session, op, writes = machine.session, site.op, site.written()
     custom, random = effects.is_custom(op), site.draws_random()
     reads = range(site.name in traits.IGNORE_FIRST_VALUES, len(site.operands))
@@ -109,8 +109,8 @@ def _describe(machine: Machine, site: Site, inferred: Inferred) -> Call:
     filled = [r.layout.physical() for r in members(inferred.results, Result) if random]
     foreign = custom and not effects.is_torch_collective(op)
     if custom:
-        session.rely_on(HONEST_OPS if foreign else COLLECTIVES, str(op))
-    return Call(
+        session.rely_on(TRUSTED_OPS if foreign else COLLECTIVES, str(op))
+    return OpaqueCall(
         name=str(op),
         head=session.number((op, constants, *filled)),
         reads=reads,
@@ -121,7 +121,7 @@ def _describe(machine: Machine, site: Site, inferred: Inferred) -> Call:
     )
 
 
-def _ordering(machine: Machine, site: Site, inferred: Inferred) -> tuple[Stream, ...]:
+def _ordering(machine: Machine, site: CallSite, inferred: Inferred) -> tuple[Stream, ...]:
     op = site.op
     if site.name in traits.CHECKS:
         return (Stream.CHECKS,)
@@ -129,7 +129,7 @@ def _ordering(machine: Machine, site: Site, inferred: Inferred) -> tuple[Stream,
         return (Stream.ORDERED,)
     outputs = [site.operands[i].layout for i in site.written()]
     outputs += [result.layout for result in members(inferred.results, Result)]
-    # An op with no output but empty tensors is there for an effect, which any custom op may see.
+    # An op whose outputs are all empty is called for a side effect, which custom ops may observe.
     silent = all(0 in layout.shape for layout in outputs) and not inferred.data_dependent
     holds_state = any(_is_handle(value) for value in site.bound.values())
     if holds_state or has_registered_effect(op):

@@ -1,6 +1,6 @@
 """The general rule for an operator: a view, a copy, an allocation or an uninterpreted call.
 
-Everything that follows from the op and the layouts of its operands is worked out once, as a plan.
+All that follows from the op and its operands' layouts is computed once, and cached as a `Plan`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from vkpass.prover import traits, views
 from vkpass.prover.inference import Inferred, Result
 from vkpass.prover.machine import Machine
 from vkpass.prover.opaque import opaque_plan
-from vkpass.prover.sites import Plan, Site, view_of
+from vkpass.prover.sites import CallSite, Plan, view_of
 from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
 
 aten = torch.ops.aten
@@ -25,7 +25,10 @@ CAST_THEIR_RESULT = frozenset(
     f"aten::{name}"
     for name in "add sub mul div eq ne lt le gt ge logical_and logical_or logical_xor".split()  # noqa: SIM905
 )
-"""Their kernels cast into a destination of another dtype. Many others raise, unlike their fakes."""
+"""Ops that can cast into an `out` of another dtype.
+
+Many other kernels raise, but not their fakes.
+"""
 
 
 def call_operator(machine: Machine, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -38,7 +41,7 @@ def call_operator(machine: Machine, op: Any, args: Sequence[Any], kwargs: Mappin
     key = (op, *[signature(value, operands) for value in bound.values()])
     plan = machine.session.memo.get(key)
     if plan is None:
-        plan = machine.session.memo[key] = _plan(machine, Site(op, bound))
+        plan = machine.session.memo[key] = _plan(machine, CallSite(op, bound))
     return plan(machine, operands)
 
 
@@ -59,7 +62,7 @@ def _checked_rule(op: Any, given: int, keywords: tuple[str, ...]) -> Callable[..
     return rule
 
 
-def _plan(machine: Machine, site: Site) -> Plan:
+def _plan(machine: Machine, site: CallSite) -> Plan:
     if view := traits.viewed_by(site.op):
         return _view_copy(site, view)
     inferred = site.infer(machine)
@@ -78,24 +81,24 @@ def _plan(machine: Machine, site: Site) -> Plan:
             if inferred.data_dependent:
                 raise Refusal("the layout of this view depends on data")
             if isinstance(inferred.results, list | tuple):
-                machine.session.split_symbols.update(_symbols_of_the_cut(site))
+                machine.session.split_symbols.update(_split_symbols(site))
             return _view(site, inferred.results)
         if _is_copy(site, results[0]):
             return _copy(results[0])
     opaque = opaque_plan(machine, site, inferred)
-    twin = traits.functional_twin(site.op)
-    if twin is None or stateful:
+    variant = traits.functional_variant(site.op)
+    if variant is None or stateful:
         return opaque
-    return _through_twin(machine, site, twin, inferred, opaque)
+    return _through_variant(machine, site, variant, inferred, opaque)
 
 
-def _symbols_of_the_cut(site: Site) -> set[Any]:
+def _split_symbols(site: CallSite) -> set[Any]:
     shape = site.operands[0].layout.shape
     sizes = [shape[site.bound["dim"]]] if "dim" in site.bound else shape
     return {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
 
 
-def _view(site: Site, results: Any) -> Plan:
+def _view(site: CallSite, results: Any) -> Plan:
     detaches = site.name == "aten::detach"
 
     def plan(machine: Machine, operands: list[Tensor]) -> Any:
@@ -119,7 +122,7 @@ def _relayout(inferred: Inferred) -> Plan:
     return plan
 
 
-def _view_copy(site: Site, view: Any) -> Plan:
+def _view_copy(site: CallSite, view: Any) -> Plan:
     def plan(machine: Machine, operands: list[Tensor]) -> Any:
         def packed(tensor: Tensor) -> Tensor:
             return machine.call(aten.clone.default, tensor, memory_format=packing)
@@ -130,7 +133,7 @@ def _view_copy(site: Site, view: Any) -> Plan:
     return plan
 
 
-def _is_copy(site: Site, result: Result) -> bool:
+def _is_copy(site: CallSite, result: Result) -> bool:
     if site.name in traits.COPIES:
         lags = views.may_lag(site.operands[0].layout, result.layout, site.bound.get("non_blocking"))
         return not (lags or site.bound.get("pin_memory"))
@@ -153,20 +156,22 @@ def _copy(result: Result) -> Plan:
     return plan
 
 
-def _through_twin(
-    machine: Machine, site: Site, twin: Any, inferred: Inferred, opaque: Plan
+def _through_variant(
+    machine: Machine, site: CallSite, variant: Any, inferred: Inferred, opaque: Plan
 ) -> Plan:
-    """An in-place or `out=` op is its functional twin, and then a copy into the written operand."""
-    twin_site = Site(twin, {a.name: site.bound[a.name] for a in schema_of(twin).arguments})
+    """Model an in-place or `out=` op as its functional variant, followed by a copy."""
+    variant_site = CallSite(
+        variant, {a.name: site.bound[a.name] for a in schema_of(variant).arguments}
+    )
     try:
-        made = twin_site.infer(machine)
-        twin_plan = _plan(machine, twin_site)
+        made = variant_site.infer(machine)
+        variant_plan = _plan(machine, variant_site)
     except Refusal:
         return opaque
     writes, results = site.written(), members(made.results, Result)
-    passed = [i for name in twin_site.bound for i in site.positions[name]]
-    pointwise = traits.is_pointwise(twin)
-    casts = twin_site.name in CAST_THEIR_RESULT
+    passed = [i for name in variant_site.bound for i in site.positions[name]]
+    pointwise = traits.is_pointwise(variant)
+    casts = variant_site.name in CAST_THEIR_RESULT
     # Outside pointwise ops, many kernels refuse or misuse an `out=` with strides of its own.
     takes_out = not pointwise and any(argument.is_out for argument in schema_of(site.op).arguments)
     same_strides = machine.session.exact or site.draws_random() or takes_out
@@ -187,7 +192,7 @@ def _through_twin(
         for i, j in memory.overlaps(operands, writes):
             if not (pointwise and memory.same_view(operands[i], operands[j])):
                 return opaque(machine, operands)
-        values = members(twin_plan(machine, [operands[i] for i in passed]), Tensor)
+        values = members(variant_plan(machine, [operands[i] for i in passed]), Tensor)
         for i, value in zip(writes, values, strict=True):
             memory.write(operands[i], memory.converted(value, operands[i].layout))
         return substitute(inferred.results, Result, lambda result: operands[result.operand])

@@ -20,7 +20,7 @@ from vkpass.prover.guards import Hints, changed_bounds, holds, sizes_that_break
 from vkpass.prover.inference import Inference
 from vkpass.prover.machine import Machine, Session
 from vkpass.prover.memory import Memory
-from vkpass.prover.outcome import Outcome, compare, observe
+from vkpass.prover.observables import Observables, compare, observe
 from vkpass.prover.regions import opaque_region
 from vkpass.prover.sizes import SYMBOLIC, Sizes
 from vkpass.prover.values import Invalid, Refusal
@@ -28,13 +28,13 @@ from vkpass.results import brief
 
 _NO_DECLARATIONS = Declarations()
 _MOST_LISTED = 12
-_MOST_OTHER_SIZES = 3  # a `split` into pieces of one size has a case for each number of pieces
+_MOST_OTHER_SIZES = 3  # A `split` has one case for each number of chunks.
 _MOST_CASES = 64
 
 
 @dataclass(frozen=True)
 class Proof:
-    """Not proved never means wrong: only a run can show that."""
+    """The result of `prove`. A missing proof does not show that the pass is wrong."""
 
     proved: bool
     assumptions: list[str] = field(default_factory=list)
@@ -43,7 +43,7 @@ class Proof:
     node: str | None = None
     """Where the proof fails: a node of the graph that `reason` names, or else of `after`."""
     holds_as_traced: bool = False
-    """True if there is a proof for the traced sizes and strides, and none for others that count."""
+    """True if the proof holds for the traced sizes and strides, but fails for other ones."""
 
 
 def prove(
@@ -65,11 +65,11 @@ def prove(
     """
     assumptions = None
     try:
-        _refuse_what_the_nodes_do_not_say(before, after)
+        _refuse_behaviour_outside_nodes(before, after)
         begin = functools.partial(_Attempt, before, inputs, donated, declarations, exact)
         attempt = begin()
         assumptions = attempt.assumptions_for(after)
-        if attempt.session.doubts_strides:
+        if attempt.session.strides_disagree:
             begin(kernel_strides=True).confirm(after, "with the strides that the kernels give")
         if attempt.symbols and not guards_are_checked:
             _confirm_beyond_guards(attempt, begin, after)
@@ -85,7 +85,7 @@ def _graph_of(program: GraphModule | Graph) -> Graph:
     return program if isinstance(program, Graph) else program.graph
 
 
-def _refuse_what_the_nodes_do_not_say(*programs: GraphModule | Graph) -> None:
+def _refuse_behaviour_outside_nodes(*programs: GraphModule | Graph) -> None:
     autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
     for program in programs:
         code = added_code(program) if isinstance(program, GraphModule) else ()
@@ -103,7 +103,10 @@ def _refuse_what_the_nodes_do_not_say(*programs: GraphModule | Graph) -> None:
 def _confirm_beyond_guards(
     first: "_Attempt", begin: Callable[..., "_Attempt"], after: GraphModule | Graph
 ) -> None:
-    """Each attempt covers all sizes that satisfy its guards, and may come upon further guards."""
+    """Repeat the proof at sizes that break a guard.
+
+    Each attempt covers all sizes that satisfy its own guards, and may find further guards.
+    """
     symbols = {s for scalar in first.symbols for s in expression_of(scalar).free_symbols}
     symbols = {s for s in symbols if s.is_integer and s in first.sizes.shapes.hints}
     split = first.session.split_symbols
@@ -112,8 +115,8 @@ def _confirm_beyond_guards(
         for hints in sizes_that_break(shapes.case(symbols), shapes.hints, symbols, split):
             if any(all(holds(guard, hints) for guard in guards) for guards in covered):
                 continue
-            counts_pieces = any(hints[s] != shapes.hints[s] for s in symbols.intersection(split))
-            if counts_pieces and shapes is not pending[0] and len(covered) > _MOST_OTHER_SIZES:
+            counts_chunks = any(hints[s] != shapes.hints[s] for s in symbols.intersection(split))
+            if counts_chunks and shapes is not pending[0] and len(covered) > _MOST_OTHER_SIZES:
                 if changed := changed_bounds(_graph_of(first.before), _graph_of(after)):
                     raise Refusal(f"a bound at {max(changed)} has changed, in a graph that splits")
                 continue
@@ -125,7 +128,7 @@ def _confirm_beyond_guards(
             try:
                 runs = attempt.confirm(after, case)
             except Refusal:
-                # A size that an op pins half-way leaves the earlier layouts out of date.
+                # If an op fixed a symbol during the run, earlier layouts are stale, so start again.
                 if not (pins := attempt.sizes.shapes.pins(symbols)):
                     raise
                 attempt = begin(hints=hints, pins=pins)
@@ -163,7 +166,7 @@ class _Attempt:
         self._original_runs = False
 
     def confirm(self, after: GraphModule | Graph, case: str) -> bool:
-        """Refuses if there is no proof in this case. False if the original raises in it."""
+        """Raise `Refusal` if this case has no proof. Return False if the original raises in it."""
         try:
             self.assumptions_for(after)
         except Refusal as refusal:
@@ -174,7 +177,7 @@ class _Attempt:
         return True
 
     def assumptions_for(self, after: GraphModule | Graph) -> list[str]:
-        """Refuses if there is no proof."""
+        """Prove equivalence and return the assumptions, or raise `Refusal`."""
         for constants_by_name in (False, True):
             old = self._run(self.before, "before", constants_by_name)
             conditions, self._original_runs = self.sizes.conditions(), True
@@ -188,7 +191,7 @@ class _Attempt:
         refined = compare(old, new)
         return self._assumptions(conditions, refined, old.machine, new.machine)
 
-    def _run(self, program: GraphModule | Graph, when: str, constants_by_name: bool) -> Outcome:
+    def _run(self, program: GraphModule | Graph, when: str, constants_by_name: bool) -> Observables:
         constants = Constants(self.session, self.inputs, constants_by_name)
         machine, values = Machine(self.session, constants.load), self.inputs.make()
         self.session.memory.log.clear()
@@ -203,7 +206,7 @@ class _Attempt:
             raise
 
     def _check_gradients(self, *machines: Machine) -> None:
-        """Autograd has yet to see a pre-grad graph. Equal terms say nothing of what it refuses."""
+        """Refuse a pre-grad graph that autograd may treat differently although its values agree."""
         if any("val" in node.meta for node in self.placeholders):
             return
         if not any(getattr(value, "requires_grad", False) for value in self.traced):

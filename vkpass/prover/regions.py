@@ -7,7 +7,7 @@ import torch
 
 from vkpass.compat import core
 from vkpass.prover.inference import Result
-from vkpass.prover.machine import Call, Machine, Stream
+from vkpass.prover.machine import Machine, OpaqueCall, Stream
 from vkpass.prover.sites import view_of
 from vkpass.prover.sizes import tidy
 from vkpass.prover.values import (
@@ -67,7 +67,7 @@ def call_region(
     number = machine.session.number
     seen = substitute(operands, Tensor, lambda tensor: [number(tensor.layout.physical())])
     made = [(storage, layout.physical(), offset) for storage, layout, offset in fresh]
-    call = Call(
+    call = OpaqueCall(
         name=str(key),
         head=number(("region", key, signature(seen, []), tuple(writes), *made)),
         reads=range(len(members(operands, Tensor))),

@@ -1,4 +1,4 @@
-"""A call of an operator, as the rules see it while they make a plan."""
+"""A call of an operator, reduced to its layouts and constants."""
 
 from collections.abc import Callable
 from copy import copy
@@ -16,12 +16,11 @@ from vkpass.prover.sizes import divide, tidy
 from vkpass.prover.values import Refusal, Tensor, as_lists, members, substitute
 
 Plan = Callable[[Machine, list[Tensor]], Any]
-
-"""Carries out any call with the same layouts and constants, given its tensor operands."""
+"""Evaluates any call with the same layouts and constants, given its tensor operands."""
 
 
 @dataclass
-class Site:
+class CallSite:
     """One call of an op, standing for all calls with the same layouts and constants."""
 
     op: Any
@@ -41,12 +40,12 @@ class Site:
     def infer(self, machine: Machine) -> Inferred:
         if not schema_of(self.op).returns and effects.is_custom(self.op):
             return Inferred(None, {}, False)  # it needs no fake
-        # With a twin this only checks that the call is legal: the twin's call adds the guards.
-        guarded = traits.functional_twin(self.op) is None
+        # An in-place op is only checked here. The call of its functional variant adds the guards.
+        guarded = traits.functional_variant(self.op) is None
         session, layouts = machine.session, [operand.layout for operand in self.operands]
         faked = session.inference.infer_operator(self.op, self.bound, guarded)
         real = as_the_kernel_returns(self.op, self.name, layouts, faked, machine.sizes)
-        session.doubts_strides |= real is not faked and real != faked
+        session.strides_disagree |= real is not faked and real != faked
         return real if session.kernel_strides else faked
 
     def written(self) -> list[int]:

@@ -111,7 +111,7 @@ class Sizes:
         return self._hints[size]
 
     def traced_hint(self, size: Size) -> int:
-        """Like `hint`, whatever other hints were given."""
+        """The value that a size was traced with, even if this proof was given other hints."""
         return (self if self._given_hints is None else self._as_traced).hint(size)
 
     @cached_property
@@ -119,17 +119,17 @@ class Sizes:
         return Sizes(self._example)
 
     def scalar(self, size: Size) -> int | torch.SymInt:
-        """A size as torch takes it."""
+        """Convert a size to an int or a `SymInt`."""
         return size if type(size) is int else self.shapes.scalar(size)
 
     def settled(self, size: Size) -> Size:
-        """A traced size, without the symbols that the guards pin at the given hints."""
+        """A traced size, after substituting the symbols that the guards fix at the given hints."""
         if type(size) is int or self._given_hints is None:
             return size
         return tidy(size.xreplace(self.shapes.pinned))
 
     def adopt(self, scalar: Any) -> Any:
-        """A symbolic scalar of the user's as one of this proof's, which can be guarded on."""
+        """Move a symbolic scalar into this proof's `ShapeEnv`, where it is safe to guard on."""
         if isinstance(scalar, torch.SymInt):
             return self.scalar(self.settled(tidy(scalar)))
         kind = float if isinstance(scalar, torch.SymFloat) else bool

@@ -1,7 +1,7 @@
 """Higher-order ops with no rule of their own, such as loops and flex attention.
 
-Nothing is assumed of one but that it is a function of its subgraphs and operands. It may write
-every operand, and it keeps its place among all other effects.
+The prover assumes only that such an op is a function of its subgraphs and operands. It may write
+every operand, and it must keep its order among all other effects.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.prover.inference import Result
-from vkpass.prover.machine import Call, Machine, Stream
+from vkpass.prover.machine import Machine, OpaqueCall, Stream
 from vkpass.prover.opaque import materialise
 from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
 
@@ -45,7 +45,9 @@ def call_with_subgraphs(
     if aliases or inferred.relaid or inferred.data_dependent:
         raise Refusal(f"{op} returns a view, or a size that depends on data")
     everything = range(len(operands))
-    call = Call(str(op), head, everything, everything, sees_offsets=True, advances=tuple(Stream))
+    call = OpaqueCall(
+        str(op), head, everything, everything, sees_offsets=True, advances=tuple(Stream)
+    )
     return materialise(machine, inferred.results, machine.perform(call, operands), operands)
 
 

@@ -1,7 +1,7 @@
-"""Terms: names for sequences of bytes. Equal terms are one object, and mean equal bytes.
+"""Terms, which are symbolic sequences of bytes. Equal terms are one object and hold equal bytes.
 
 A term has no shape and no dtype. Those belong to the op that reads it, so a copy or a reshape
-leaves the term as it is. `get` and `put` stand for every view and every write.
+leaves the term as it is. `get` models every view, and `put` every write.
 """
 
 from collections.abc import Hashable
@@ -12,21 +12,21 @@ from typing import Any
 from vkpass.prover.maps import IndexMap, Maps
 from vkpass.prover.sizes import Size
 
-WINDOW = 24
+RECENT_WRITES = 24
 """How many of a buffer's latest writes the rules look at. It keeps the cost per write constant."""
 
-_SORTED = 8  # how many writes a new one may pass, each of which is then built anew
-_DEEPEST = 24  # nested rewrites; beyond it a term is left as it is, which only loses proofs
+_SORTED = 8  # How many earlier writes a new one may be sorted past. Each is rebuilt.
+_DEEPEST = 24  # The depth of nested rewrites. Stopping there can only lose proofs.
 
 
-class Kind(Enum):
+class TermKind(Enum):
     UNDEFINED = auto()
     APPLY = auto()
     GET = auto()
     PUT = auto()
 
 
-UNDEFINED, APPLY, GET, PUT = Kind
+UNDEFINED, APPLY, GET, PUT = TermKind
 
 _partly_undefined = attrgetter("partly_undefined")
 
@@ -34,7 +34,9 @@ _partly_undefined = attrgetter("partly_undefined")
 class Term:
     __slots__ = ("children", "head", "kind", "length", "partly_undefined")
 
-    def __init__(self, kind: Kind, head: Any, children: tuple["Term", ...], length: Size) -> None:
+    def __init__(
+        self, kind: TermKind, head: Any, children: tuple["Term", ...], length: Size
+    ) -> None:
         self.kind = kind
         self.head = head
         """The function of an APPLY, or the map of a GET or a PUT."""
@@ -53,7 +55,7 @@ class Terms:
         self._depth = 0
         self.nothing = self.apply("nothing")
 
-    def _make(self, kind: Kind, head: Any, children: tuple[Term, ...], length: Size) -> Term:
+    def _make(self, kind: TermKind, head: Any, children: tuple[Term, ...], length: Size) -> Term:
         key = (head, children, length, kind is GET, kind is PUT)
         term = self._interned.get(key)
         if term is None:
@@ -85,7 +87,7 @@ class Terms:
     def _read(self, source: Term, where: IndexMap) -> Term:
         maps, rest = self.maps, source
         inside: list[tuple[IndexMap, Term]] = []
-        for _ in range(WINDOW):
+        for _ in range(RECENT_WRITES):
             if rest.kind is not PUT:
                 found = self._read_unwritten(rest, where)
                 break
@@ -141,7 +143,7 @@ class Terms:
         nested: list[tuple[IndexMap, Term]] = []
         while core.kind is PUT:
             place = self.maps.compose(where, core.head)
-            if place is None or not self.maps.ascending(place) or len(nested) == WINDOW:
+            if place is None or not self.maps.ascending(place) or len(nested) == RECENT_WRITES:
                 return value, []
             nested.append((place, core.children[1]))
             core = core.children[0]
@@ -152,7 +154,7 @@ class Terms:
         maps, hint = self.maps, self.maps.sizes.hint
         kept: list[Term] = []  # the latest write first
         rest, erased, commutes, passed = base, False, True, 0
-        while rest.kind is PUT and len(kept) < WINDOW:
+        while rest.kind is PUT and len(kept) < RECENT_WRITES:
             if maps.disjoint(rest.head, where):
                 kept.append(rest)
                 if (
@@ -185,10 +187,10 @@ class Refinement:
 
     def __init__(self) -> None:
         self.images: dict[Term, Term] = {}
-        """What each term became. One term stays one, so that `t - t` keeps its meaning."""
+        """The one term that each old term became. Both sides of `t - t` must become the same."""
 
     def mismatch(self, before: Term, after: Term) -> list[tuple[Term, Term]]:
-        """Nothing if `after` refines `before`, or else the pairs from the top down to the fault."""
+        """Empty if `after` refines `before`, or else the path of pairs down to a difference."""
         Trail = tuple[Term, Term, Any]
         pending: list[Trail] = [(before, after, None)]
         while pending:

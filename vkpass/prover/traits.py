@@ -64,7 +64,7 @@ UNMODELLED = (
     | _named("inductor", "resize_storage_bytes_ _reinterpret_tensor _alloc_from_pool")
     | _named("inductor", "accumulate_grad_")
 )
-"""These swap or resize a storage, or reach into it in a way of their own."""
+"""These replace or resize a storage, or access it in an unusual way."""
 
 CHECKS = _named(
     "aten",
@@ -108,7 +108,7 @@ IDENTITIES: dict[str, Callable[[Mapping[str, Any]], bool]] = {
     "aten::trunc": _is_integral,
     "aten::round": lambda bound: _is_integral(bound) and "decimals" not in bound,
 }
-"""When these hold for a call with one tensor operand, and the dtype stays, the call is a copy."""
+"""Conditions under which a call with one tensor operand and an unchanged dtype is a copy."""
 
 
 def is_pointwise(op: Any) -> bool:
@@ -139,7 +139,7 @@ def viewed_by(op: Any) -> Any:
     return _overload(name_of(op).removesuffix("_copy"), _parameters(op))
 
 
-_TWIN_NAMES = {
+_VARIANT_NAMES = {
     "aten::normal_": "aten::normal_functional",
     "prims::_unsafe_index_put_": "aten::_unsafe_index_put",
     "aten::__iand__": "aten::__and__",
@@ -151,7 +151,7 @@ _TWIN_NAMES = {
 
 
 @cache
-def functional_twin(op: Any) -> Any:
+def functional_variant(op: Any) -> Any:
     """The op that returns what the in-place or `out=` op `op` writes, if there is one.
 
     A custom op has none: that `foo_` and `foo` agree would be a guess.
@@ -163,7 +163,7 @@ def functional_twin(op: Any) -> Any:
     if written == tuple(argument.name for argument in arguments if argument.is_out):
         return _overload(name, _parameters(op, without=written))
     if written == (arguments[0].name,) and name.endswith("_"):
-        return _overload(_TWIN_NAMES.get(name, name[:-1]), _parameters(op))
+        return _overload(_VARIANT_NAMES.get(name, name[:-1]), _parameters(op))
     return None
 
 

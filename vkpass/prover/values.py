@@ -82,7 +82,7 @@ _SEQUENCES, _NUMBERS = (list, tuple), (bool, float, complex)
 
 
 class _Identity:
-    """The key of an object that is known only as itself. It keeps the object alive."""
+    """A key that compares an object by identity. It keeps the object alive."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -95,7 +95,7 @@ class _Identity:
 
 
 def signature(value: Any, tensors: list[Tensor]) -> Hashable:
-    """A key for `value` with each tensor's layout in its place. The tensors go to `tensors`."""
+    """A hashable key for `value`, with layouts for tensors. Appends the tensors to `tensors`."""
     kind: Any = type(value)
     if kind is Tensor:
         tensors.append(value)

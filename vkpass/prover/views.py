@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _NO_END = 2**63 - 1
 
 RULES: dict[str, Callable[..., Any]] = {}
-"""By the name of the overload."""
+"""The rule for each overload, by name."""
 
 
 def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -50,7 +50,7 @@ def _along(tensor: Tensor, dim: int, start: Size, kept: list[tuple[Size, Size]])
     return Tensor(tensor.storage, layout, offset)
 
 
-def _from_the_front(machine: Machine, index: Size, size: Size) -> Size:
+def _non_negative(machine: Machine, index: Size, size: Size) -> Size:
     if machine.sizes.at_most(0, index):
         return index
     if machine.sizes.at_most(index, -1):
@@ -75,8 +75,8 @@ def _slice(machine: Machine, tensor: Tensor, dim: int, start: Any, end: Any, ste
         raise Refusal("the step of a slice must be positive")
     start, end = tidy(0 if start is None else start), tidy(_NO_END if end is None else end)
     end = size if end == _NO_END else end
-    start = _clamp(machine, _from_the_front(machine, start, size), 0, size)
-    end = _clamp(machine, _from_the_front(machine, end, size), start, size)
+    start = _clamp(machine, _non_negative(machine, start, size), 0, size)
+    end = _clamp(machine, _non_negative(machine, end, size), start, size)
     length = tidy(end - start)
     if step != 1:
         scalar = machine.sizes.scalar
@@ -88,7 +88,7 @@ def _slice(machine: Machine, tensor: Tensor, dim: int, start: Any, end: Any, ste
 def _select(machine: Machine, tensor: Tensor, dim: int, index: Any) -> Tensor:
     dim = _dimension(tensor, dim)
     size = tensor.layout.shape[dim]
-    index = _from_the_front(machine, tidy(index), size)
+    index = _non_negative(machine, tidy(index), size)
     if not (machine.sizes.at_most(0, index) and machine.sizes.at_most(index + 1, size)):
         raise Invalid(f"index {index} may be out of range for size {size}")
     return _along(tensor, dim, index, [])
@@ -191,4 +191,4 @@ def _in_elements(machine: Machine, tensor: Tensor, size: Size) -> Any:
 
 @_rule("prims._sink_tokens.default")
 def _sink_tokens(machine: Machine, tokens: Any) -> None:
-    """Tokens hold nothing: the order of effects is that of the graph."""
+    """Do nothing: the prover takes the order of effects from the graph, not from tokens."""

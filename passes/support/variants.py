@@ -1,4 +1,4 @@
-"""The functional twin of an in-place or `out=` operator, found by its signature."""
+"""The functional variant of an in-place or `out=` operator, found by its signature."""
 
 from functools import cache
 from typing import Any
@@ -15,8 +15,8 @@ def out_names(op: Any) -> list[str]:
 
 
 @cache
-def functional_twin(op: Any) -> Any:
-    """For `add_` and `add.out`, `add`. None unless the op writes one argument and no more."""
+def functional_variant(op: Any) -> Any:
+    """For example `add` for `add_` and `add.out`. None unless the op writes just one argument."""
     if op.namespace != "aten" or len(mutable_names(op)) != 1:
         return None
     if not returns_alias(op) and schema_of(op).returns:
@@ -24,10 +24,10 @@ def functional_twin(op: Any) -> Any:
     name = schema_of(op).name.partition("::")[2]
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     for packet in (getattr(torch.ops.aten, n, None) for n in (f"{stem}_functional", stem)):
-        for twin in (getattr(packet, o) for o in packet.overloads()) if packet else ():
-            is_functional = not mutable_names(twin) and not returns_alias(twin)
-            if is_functional and _signature(twin) == _signature(op):
-                return twin
+        for variant in (getattr(packet, o) for o in packet.overloads()) if packet else ():
+            is_functional = not mutable_names(variant) and not returns_alias(variant)
+            if is_functional and _signature(variant) == _signature(op):
+                return variant
     return None
 
 

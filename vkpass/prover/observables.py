@@ -13,10 +13,10 @@ from vkpass.prover.values import Refusal, Storage, Tensor, as_lists, members, si
 
 
 @dataclass
-class Outcome:
+class Observables:
     machine: Machine
     facts: dict[str, tuple[Hashable, str]]
-    """What must be equal, by what it describes, each with its wording."""
+    """Facts that must not change, by description. Each comes with its text for a message."""
     terms: dict[str, Term]
     """What must be equal wherever it was defined before the pass."""
     writes_constants: bool
@@ -31,13 +31,13 @@ def observe(
     names: list[str],
     donated: Collection[int],
     constants: Constants,
-) -> Outcome:
-    """`values` are the inputs as the graph left them."""
+) -> Observables:
+    """Collect what a caller can observe. `values` are the inputs after the graph has run."""
     memory = machine.memory
     if constants.relaid() or any(values[i].layout != view[0] for i, view in inputs.views.items()):
         raise Refusal("it changes the shape or strides of an input or a constant")
     terms = {stream.value: term for stream, term in machine.streams.items()}
-    # For a storage that the caller can reach: what it is, and where offsets are counted from.
+    # For each storage that the caller can reach: its identity, its name and its base offset.
     homes: dict[Storage, tuple[Hashable, str, Size]] = {}
     for group in inputs.groups:
         if not all(i in donated for i in group):
@@ -71,11 +71,11 @@ def observe(
         else:
             homes[storage] = name, name, output.offset
             facts[f"the memory of {name}"] = None, "its own"
-    return Outcome(machine, facts, terms, bool(written), events)
+    return Observables(machine, facts, terms, bool(written), events)
 
 
-def compare(before: Outcome, after: Outcome) -> bool:
-    """Refuses unless `after` refines `before`. True if it defines what was undefined."""
+def compare(before: Observables, after: Observables) -> bool:
+    """Raise `Refusal` unless `after` refines `before`. True if it defines undefined memory."""
     for what, (fact, wording) in before.facts.items():
         new_fact, new_wording = after.facts[what]
         if fact != new_fact:
@@ -100,7 +100,7 @@ def compare(before: Outcome, after: Outcome) -> bool:
 
 
 def _refusal(reason: str, machine: Machine, trail: list[Term]) -> Refusal:
-    """Blames the innermost call on the way down to a difference."""
+    """A refusal that names the innermost call on the path to the difference."""
     nodes = {term: node for (_, term), node in machine.calls.items()}
     last = trail[-1].children[:1] if trail[-1] not in nodes else ()
     blamed = next((nodes[term] for term in (*last, *reversed(trail)) if term in nodes), None)
@@ -113,7 +113,7 @@ PURE_OPS = "these ops keep no state outside their arguments (the pass drops, mer
 
 
 def _note_purity(before: Machine, after: Machine, images: dict[Term, Term]) -> None:
-    """Names the custom ops in the stretch where the two sequences of calls differ."""
+    """Assume that the custom calls which the pass dropped, merged or moved are pure."""
     old = [(name, images.get(term, term)) for name, term in before.history]
     new = list(after.history)
     for _ in range(2):  # the common end, and then the common start
