@@ -29,7 +29,7 @@ def add_rms_norm_kernel(X, Residual, Weight, columns, eps, BLOCK: tl.constexpr):
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Like many a production kernel, this takes on trust that `residual` is shaped like `x`."""
+    """Like many production kernels, this assumes that `residual` has the shape of `x`."""
     rows, columns = x.shape
     block = triton.next_power_of_2(columns)
     add_rms_norm_kernel[(rows,)](x, residual, weight, columns, 1e-6, BLOCK=block)

@@ -51,7 +51,7 @@ class Parts:
         return nn.Parameter(self.normal(*shape, **distribution), requires_grad=False)
 
     def matrix(self, inputs: int, outputs: int) -> nn.Parameter:
-        """For `x @ matrix`, which then has about the spread of `x`."""
+        """A weight that gives `x @ matrix` about the standard deviation of `x`."""
         return self.weight(inputs, outputs, std=inputs**-0.5)
 
     def gain(self, width: int) -> nn.Parameter:

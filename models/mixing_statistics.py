@@ -1,4 +1,4 @@
-"""Per-row mixing statistics: a one-walk fused kernel against a split-K kernel and a reduction.
+"""Per-row mixing statistics: a one-pass fused kernel against a split-K kernel and a reduction.
 
 Each bf16 row is projected onto 24 fp32 weight rows and RMS-scaled. With three scales and a bias,
 the 24 values become 4 pre gates, 4 post gates and a 4x4 matrix that Sinkhorn iterations normalise.
@@ -134,7 +134,7 @@ def reduce_kernel(
 
 
 def slice_width(width: int) -> int:
-    """At least two tiles: after one, the compiler would fold the total into the dot itself."""
+    """At least two tiles wide. With one, the compiler would fold the total into the dot."""
     size = 1280 if width % 1280 == 0 else 2 * K_TILE
     if width <= 0 or width % size:
         raise vkpass.UsageError(f"the width should be a multiple of {size}, not {width}")

@@ -92,7 +92,7 @@ def reference(
 
 
 def inputs(requests: int, bias: int, *, device: str = "cpu") -> tuple[Any, ...]:
-    """Shuffled blocks, one of them spare. Of each four requests, the last two must not move."""
+    """Inputs with shuffled blocks, one of them unused. In every four requests, two do not move."""
     blocks = requests * COLUMNS + 1
     noise = partial(torch.randn, blocks, device=device)
     conv = [noise(WINDOW, CHANNELS, dtype=torch.bfloat16) for _ in range(LAYERS)]

@@ -1,7 +1,7 @@
-"""What each op means, in PyTorch.
+"""The reference implementation of each op, in PyTorch.
 
-Arithmetic is in float32, or float64 for float64 tensors, and results take the dtype of the
-tensor that receives them. A fused op rounds where the unfused pair does, so it gives the same bits.
+Arithmetic is in float32, or float64 for float64 tensors, and results take the dtype of the tensor
+that receives them. A fused op rounds where the unfused pair does, so it gives the same bits.
 """
 
 import torch
@@ -87,7 +87,7 @@ def rotary_embedding(
 def store_kv(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
-    """Write each token's row to its slot. The last of a shared slot wins, on a GPU too."""
+    """Write each token's row to its slot. If tokens share a slot the last wins, also on a GPU."""
     tokens = torch.arange(len(slots), device=slots.device)
     last = tokens.new_zeros(len(key_cache)).scatter_reduce(0, slots.long(), tokens, "amax")[slots]
     key_cache[slots] = key[last].to(key_cache.dtype)

@@ -30,7 +30,7 @@ def _tile(tokens, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _load(pointers, mask):
-    """In float32, or float64 from a float64 tensor."""
+    """Load as float32, or as float64 from a float64 tensor."""
     x = tl.load(pointers, mask=mask, other=0.0)
     if pointers.dtype.element_ty != tl.float64:
         x = x.to(tl.float32)
@@ -216,7 +216,7 @@ def _scalar(scale: Tensor | None) -> Tensor | None:
 def _tiling(tokens: int, width: int) -> tuple[Sequence[int], dict[str, int]]:
     """The grid and the tile's size."""
     block = 16
-    while block < width:  # a symbolic width is thus bounded, and not pinned
+    while block < width:  # This guards on a range of a symbolic width, not on its value.
         block *= 2
     rows = max(1, min(_MAX_TILE_ROWS, _TILE_ELEMENTS // block))
     return ((tokens + rows - 1) // rows,), {"ROWS": rows, "BLOCK": block}

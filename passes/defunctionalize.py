@@ -98,7 +98,7 @@ class _Rewriter:
     def _try_in_place(
         self, call: Wrapped, paths: list[Path], results: dict[Path, list[Node]]
     ) -> list[Node] | None:
-        """The scatters and copies that an in-place write makes redundant, or None if it is unsafe."""
+        """The scatters and copies that writing in place makes redundant, or None if unsafe."""
         operands = [call.operands[path] for path in paths]
         if not all(
             self._is_self_contained(call, path) for path in paths

@@ -1,20 +1,69 @@
 """Inductor's pattern matcher: intercepting it, and reading its patterns."""
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch.fx import Graph, Node
 
 from vkpass.compat import around, optional, require
+from vkpass.compat.core import OpOverload
 from vkpass.compat.inductor import PATTERN_MATCHER
 
 _FX_PASSES = "torch._inductor.fx_passes."
 _STAGE_MODULES = ("pre_grad", "joint_graph", "post_grad")
 _GENERIC_NAMES = ("_", "fn", "pattern", "_pattern", "<lambda>", "<locals>", "search_fn", "wrapper")
 _GLOBAL_MATCHERS = (f"{_FX_PASSES}joint_graph:early_patterns",)
+
+
+# The matcher says why it failed only in a message. These are the known ones, by their first words.
+_EXPLANATIONS = {
+    "function_mismatch": "it has another number of arguments than the pattern",
+    "args_structure": "its arguments are laid out differently from the pattern's",
+    "canonical_dims": "it works along other dimensions than the pattern",
+    "undeclared_kwarg": "it has a keyword argument that the pattern does not name",
+    "expected_meta": "its result has another shape, dtype or device than the pattern's",
+    "kwarg mismatch": "the pattern uses one input twice, and the graph has two values there",
+    "repeated pattern differs": "the pattern uses one value twice, and the graph has two there",
+    "exclusive arg appears twice": "the pattern needs two different inputs, and the graph has one",
+}
+
+
+@dataclass(frozen=True)
+class PatternCall:
+    """One call in a pattern."""
+
+    targets: tuple[Any, ...]
+    wrapped: Any
+    """Its first argument if that is an operator, as it is for `auto_functionalized`."""
+    users: int | None
+    """How many users it must have, or None for any number."""
+
+
+class Mismatch(enum.Enum):
+    OP = enum.auto()
+    USERS = enum.auto()
+    CONSTANT = enum.auto()
+    OTHER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The place where a pattern does not match a graph."""
+
+    expected: PatternCall | None = None
+    found: Any = None
+    """The node or the constant that the graph has there."""
+    kind: Mismatch | None = None
+    """None if the matcher only passes on the failure of an item of a list."""
+    constants: tuple[Any, Any] | None = None
+    """For a `CONSTANT`, the one in the graph and the one in the pattern."""
+    explanation: str = ""
+    """For any `OTHER` mismatch, a sentence for the user."""
 
 
 class Listener(Protocol):
@@ -104,3 +153,55 @@ def call_pattern(target: Any, *args: Any, users: Any, **kwargs: Any) -> Any:
             return exact._match(node, context)
 
     return WithAnyKeywords(target, *args, _users=users, **kwargs)
+
+
+def entries(matcher: Any) -> list[Any]:
+    return list({id(e): e for group in matcher.patterns.values() for e in group}.values())
+
+
+def roots(entry: Any) -> list[Any]:
+    """The targets at which the matcher tries this entry."""
+    return list(entry.pattern.fns)
+
+
+def as_call(pattern: Any) -> PatternCall | None:
+    """None for a part of a pattern that is not a call, such as `Arg()`."""
+    if not isinstance(pattern, matching()._TargetExpr):
+        return None
+    first = next(iter(getattr(pattern, "args", ())), None)
+    users = pattern.users if isinstance(pattern.users, int) else None
+    return PatternCall(tuple(pattern.fns), first if isinstance(first, OpOverload) else None, users)
+
+
+def subpatterns(pattern: Any) -> list[Any]:
+    parts = [*getattr(pattern, "flat_args_kwargs", [()])[0], *getattr(pattern, "outputs", ())]
+    parts += [getattr(pattern, name, None) for name in ("pattern", "inner_pattern")]
+    return [part for part in parts if isinstance(part, matching().PatternExpr)]
+
+
+def finds_its_op(pattern: Any, node: Any) -> bool:
+    return isinstance(pattern, matching()._TargetExpr) and pattern._match_fns(node)
+
+
+def comparisons_routed(route: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send each comparison of a subpattern to `route(call, context, pattern, node)`."""
+    return around(matching().MatchContext, "match", route)
+
+
+def read_failure(pattern: Any, node: Any, context: Any, failed: Any) -> Failure | None:
+    """Interpret a `FailedMatch`. None for one that says nothing about this node."""
+    message, expected = failed.format_string, as_call(pattern)
+    if "no anchor" in message:
+        return None
+    if expected and not pattern._match_fns(node):
+        return Failure(expected, node, Mismatch.OP)
+    if expected and not pattern._match_users(node, context):
+        return Failure(expected, node, Mismatch.USERS)
+    if message.startswith("constant_args"):
+        constants = failed.args[1], failed.kwargs.get("pattern")
+        return Failure(expected, node, Mismatch.CONSTANT, constants)
+    if message.startswith("list["):
+        return Failure(expected, node)
+    words = message.split("{")[0].split(":")[0].strip()
+    kind = Mismatch.OTHER if words else None
+    return Failure(expected, node, kind, explanation=_EXPLANATIONS.get(words, words))

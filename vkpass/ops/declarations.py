@@ -75,19 +75,20 @@ class Declarations:
             *(f"input {name!r} is donated" for name in self.donated),
             *(f"input {name!r} lies in [{lo}, {hi}]" for name, (lo, hi) in self.domains.items()),
             *(f"{name} is state outside the arguments" for name in self.state),
-            *(f"{_spelling(op)} is stateful" for op in self.stateful),
-            *(f"{_spelling(op)} has a reference implementation" for op in self.references),
+            *(f"{op_name(op)} is stateful" for op in self.stateful),
+            *(f"{op_name(op)} has a reference implementation" for op in self.references),
             *(f"findings of kind {kind} are waived: {why}" for kind, why in self.waive.items()),
         ]
 
 
 def names_op(declared: Any, op: Any) -> bool:
     """True if `declared` is the overload `op`, its packet, its `custom_op` or its name."""
-    name = _spelling(declared)
+    name = op_name(declared)
     return declared is op or name in (str(op), str(getattr(op, "overloadpacket", op)))
 
 
-def _spelling(declared: Any) -> str:
+def op_name(declared: Any) -> str:
+    """The name of an overload, a packet or a `custom_op`, such as "my.op.default" or "my.op"."""
     return str(qualified_name(declared) or declared).removeprefix("torch.ops.").replace("::", ".")
 
 
