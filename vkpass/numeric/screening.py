@@ -1,7 +1,7 @@
-"""A comparison of one native run of each side, for results that are too large for float64.
+"""Screening: compare one run of each side, when the results are too large for float64 runs.
 
-It covers every element, and judges each row against the rounding of the reference. It refutes
-nothing: a row that differs only says that a full comparison is worth its memory.
+Each result is reduced to a sketch of weighted sums, to which every element contributes. Screening
+refutes nothing: a difference only tells the caller that a full comparison is worth its memory.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -68,13 +68,13 @@ def screen(
     conditions: Conditions,
     unkept: Collection[Node] = (),
 ) -> Screen | None:
-    """None if a side raises. The results of `unkept` nodes are sketched and freed at once."""
+    """Return None if a side raises. Results of `unkept` nodes are sketched and freed at once."""
     seen = None
     with random_state_kept(), kernels.cpu_triton(), kernels.each_config() as configs:
         for _ in configs.rounds("autotune configs"):
             known = len(_written_state(reference, candidate))
             seen = _screen_once(reference, candidate, example, settings, conditions, unkept)
-            if len(_written_state(reference, candidate)) > known:  # only a run finds it
+            if len(_written_state(reference, candidate)) > known:  # The run found new state.
                 seen = _screen_once(reference, candidate, example, settings, conditions, unkept)
             if not (seen and seen.values_agree):
                 break
@@ -147,12 +147,14 @@ def _screen_once(
 
 
 class _Sketching:
+    """An observer that replaces the values of some nodes by their sketches."""
+
     def __init__(
         self, unkept: Collection[Node], state: list[Tensor], noise: Observer | None
     ) -> None:
         self._unkept, self._state, self._noise = unkept, state, noise
         self.final_state: Results = {}
-        """Taken at the output node, since the end of a run puts the user's values back."""
+        """It is read at the output node, because the end of a run restores the user's values."""
 
     def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
         value = self._noise(node, evaluate, values) if self._noise else evaluate()
@@ -188,7 +190,7 @@ class _Rounding:
         return pytree.tree_map_only(Tensor, move, value)
 
     def _moved(self, tensor: Tensor) -> Tensor:
-        moved = tensor.clone()  # a custom op may hand out a table that it keeps
+        moved = tensor.clone()  # A custom op may return a table that it keeps.
         if moved.stride() != tensor.stride():
             return tensor
         amount = _LEAST_NOISE.get(tensor.dtype, torch.finfo(tensor.dtype).eps / 4)
@@ -202,7 +204,7 @@ class _Rounding:
 
 
 def _sketch(value: Any) -> Any:
-    """Integers, and whatever is no tensor, stay as they are."""
+    """Sketch a float or a float tensor. Any other value stays as it is."""
     if isinstance(value, float):
         value = torch.tensor(value, dtype=torch.float64)
     if not is_strided(value) or is_packed(value.dtype):
@@ -220,7 +222,7 @@ def _sketch(value: Any) -> Any:
 
 
 def _rows(tensor: Tensor) -> Iterator[Tensor]:
-    """Chunks of rows in float64. Short rows are joined, and long ones cut, lest they dilute."""
+    """Chunks of rows in float64. Short rows are joined. Long ones are cut, or they hide errors."""
     last = max(tensor.shape[-1], 1) if tensor.dim() else 1
     width = last * -(-POOLED_WIDTH // last) if last < 2 * _LONGEST_ROW else _LONGEST_ROW
     for chunk in tensor.reshape(-1).split(_CHUNK // width * width) if tensor.numel() else ():

@@ -1,7 +1,7 @@
-"""Make inputs of the tensors that two programs touch outside their arguments.
+"""Treat state as further inputs: the tensors that two programs touch outside their arguments.
 
-Such a tensor cannot be replaced by a copy, because nothing says where the program keeps it. So
-each run writes the trial's values into it, and its footprint puts the user's values back.
+Such a tensor cannot be replaced by a copy, because vkpass does not know where the program keeps
+it. So each run writes the trial's values into it, and restores the user's values afterwards.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,18 +25,18 @@ if TYPE_CHECKING:
 
 TWO_CALLS = "two calls in a row"
 _REFERENCE, _CANDIDATE = 0, 1
-_MOST_ATTEMPTS = 3  # other values of the state can lead a program to more state
+_MOST_ATTEMPTS = 3  # With other values in its state, a program may touch yet more state.
 
 Examine = Callable[[Example, "Settings"], "Evidence"]
 
 
 @dataclass
-class _Outside:
-    """One storage from outside, or a pair of them that the two sides use in the same role."""
+class _State:
+    """One storage of state, or two that play the same role on the two sides."""
 
     name: str
     tensors: dict[int, Tensor]
-    """By the side that touches it."""
+    """The tensor that each side touches."""
     written: bool = False
     declared: bool = False
     ops: set[Any] = field(default_factory=set)
@@ -48,18 +48,18 @@ class _Outside:
 def with_state(
     examine: Examine, sides: tuple[Subject, Subject], example: Example, settings: "Settings"
 ) -> "Evidence":
-    """Call `examine`, and call it again with more inputs if the runs touched state from outside."""
-    found = _outside(sides, settings)
+    """Call `examine`, and call it again with more inputs if the runs found new state."""
+    found = _find_state(sides, settings)
     for _ in range(_MOST_ATTEMPTS):
         extended, setups = _as_inputs(found, example, settings)
         with patched(sides[0], "setup", setups[0]), patched(sides[1], "setup", setups[1]):
             evidence = examine(extended, settings)
             if not any(finding.verdict for finding in evidence.findings):
                 _call_twice(examine, sides, extended, settings, evidence)
-            for side in sides:  # only a second run tells a lasting tensor from a temporary one
+            for side in sides:  # It takes a second run to tell state from a temporary tensor.
                 if any(touched.runs == 1 for touched in side.footprint.storages.values()):
                     side.run(extended.values, Conditions(settings.seed))
-        known, found = found, _outside(sides, settings)
+        known, found = found, _find_state(sides, settings)
         if _storages(found) <= _storages(known):
             break
     # The runs have shown which ops use the state that was compared.
@@ -69,18 +69,18 @@ def with_state(
     if kept := [extended.names[i] for i in sorted(extended.pinned - example.pinned)]:
         evidence.notes.append(f"this state kept its values in every trial: {', '.join(kept[:6])}")
     for finding in (*evidence.findings, *evidence.inherited):
-        if finding.counterexample:  # its inputs are for calling a graph with
+        if finding.counterexample:  # Leave out the state, so that the inputs fit the graph.
             finding.counterexample.inputs = finding.counterexample.inputs[: len(example.values)]
     return evidence
 
 
-def _storages(found: list[_Outside]) -> set[int]:
+def _storages(found: list[_State]) -> set[int]:
     return {storage_id(tensor) for each in found for tensor in each.tensors.values()}
 
 
-def _outside(sides: tuple[Subject, Subject], settings: "Settings") -> list[_Outside]:
+def _find_state(sides: tuple[Subject, Subject], settings: "Settings") -> list[_State]:
     found = {
-        storage_id(tensor): _Outside(name, {0: tensor, 1: tensor}, declared=True)
+        storage_id(tensor): _State(name, {0: tensor, 1: tensor}, declared=True)
         for name, tensor in settings.declarations.state.items()
         if is_strided(tensor) and not tensor.is_meta
     }
@@ -89,32 +89,32 @@ def _outside(sides: tuple[Subject, Subject], settings: "Settings") -> list[_Outs
             tensor = touched.tensor(storage)
             lasting = touched.runs > 1 and tensor.numel() and not tensor.is_meta
             if lasting or storage_id(tensor) in found:
-                each = found.setdefault(storage_id(tensor), _Outside(touched.name, {}))
+                each = found.setdefault(storage_id(tensor), _State(touched.name, {}))
                 each.tensors.setdefault(side, tensor)
                 each.written |= touched.written
                 each.ops |= touched.ops
     return _with_namesakes_joined(list(found.values()))
 
 
-def _with_namesakes_joined(found: list[_Outside]) -> list[_Outside]:
-    """A patched copy of a file has globals of its own, which stand for those of the original."""
+def _with_namesakes_joined(found: list[_State]) -> list[_State]:
+    """Pair equal tensors of the same name. A patched copy of a file has its own globals."""
     only = {each.name: each for each in found if list(each.tensors) == [_REFERENCE]}
     kept = []
     for each in found:
-        twin = only.get(each.name) if list(each.tensors) == [_CANDIDATE] else None
-        if twin and same_tensor_contents(twin.of(_REFERENCE), each.of(_CANDIDATE)):
+        namesake = only.get(each.name) if list(each.tensors) == [_CANDIDATE] else None
+        if namesake and same_tensor_contents(namesake.of(_REFERENCE), each.of(_CANDIDATE)):
             only.pop(each.name).tensors |= each.tensors
-            twin.written |= each.written
-            twin.ops |= each.ops
+            namesake.written |= each.written
+            namesake.ops |= each.ops
         else:
             kept.append(each)
     return kept
 
 
 def _as_inputs(
-    found: list[_Outside], example: Example, settings: "Settings"
+    found: list[_State], example: Example, settings: "Settings"
 ) -> tuple[Example, list[Setup]]:
-    """The example with the state after its own values, and where each side keeps that state."""
+    """Append the state to the example's inputs, and say where each side keeps it."""
     originals = dict(enumerate(example.values)) | dict(example.origins)
     inputs = {storage_id(value): i for i, value in originals.items() if is_strided(value)}
     # A table that only the candidate reads may have been computed from the rest of the state.
@@ -141,18 +141,19 @@ def _as_inputs(
     return extended if added else example, [Setup(len(example.values), home) for home in homes]
 
 
-def _may_vary(outside: _Outside, has_table: bool) -> bool:
-    tensor = outside.of(_REFERENCE)
+def _may_vary(state: _State, has_table: bool) -> bool:
+    tensor = state.of(_REFERENCE)
     if not tensor.is_floating_point() and not (tensor.is_cpu and is_uniform(tensor)):
-        return False  # it may hold lengths or offsets, which something trusts
-    if outside.declared or (outside.written and _REFERENCE in outside.tensors):
+        return False  # It may hold lengths or offsets, which a kernel uses unchecked.
+    if state.declared or (state.written and _REFERENCE in state.tensors):
         return True
     if tensor.is_cpu and (tensor.is_shared() or not tensor.untyped_storage().resizable()):
-        return False  # another process may see this memory, or it may be a read-only file
-    if _REFERENCE not in outside.tensors or has_table:
+        return False  # Another process may see this memory, or it may be a read-only file.
+    if _REFERENCE not in state.tensors or has_table:
         return False
-    # The candidate may compute what the reference looks up. But all zeros or ones hide its loss.
-    return _CANDIDATE in outside.tensors or is_uniform(tensor)
+    # The candidate may compute what the reference looks up in a table, so a table stays fixed.
+    # A uniform tensor is varied, because zeros or ones would hide that the candidate ignores it.
+    return _CANDIDATE in state.tensors or is_uniform(tensor)
 
 
 def _call_twice(
@@ -162,7 +163,7 @@ def _call_twice(
     settings: "Settings",
     evidence: "Evidence",
 ) -> None:
-    """Hold the results of one call across a second one, which gets other values."""
+    """Call each side twice, with other values, and check that the first results survive."""
     candidate = sides[_CANDIDATE]
     has_state = candidate.footprint.stores_tensors or any(side.setup.homes for side in sides)
     may_repeat = candidate.can_repeat and TrialKind.REDRAWN in settings.trials
@@ -174,7 +175,7 @@ def _call_twice(
         for position, value in enumerate(values)
         if position not in example.weights and is_float(value) and not has_internal_overlap(value)
     }
-    ignored = [*settings.ignore, Kind.STRIDES, Kind.ALIASING]  # single calls have shown those
+    ignored = [*settings.ignore, Kind.STRIDES, Kind.ALIASING]  # Single calls have checked these.
     with (
         patched(sides[0], "setup", replace(sides[0].setup, second_call=second)),
         patched(sides[1], "setup", replace(sides[1].setup, second_call=second)),
@@ -187,8 +188,8 @@ def _call_twice(
             evidence.findings.append(finding)
 
 
-def _uncompared_state(sides: tuple[Subject, Subject], found: list[_Outside]) -> Iterator[Finding]:
-    """The calls of two different stateful ops cannot be compared, so their state has to be."""
+def _uncompared_state(sides: tuple[Subject, Subject], found: list[_State]) -> Iterator[Finding]:
+    """Report a new stateful op whose state was not found, as nothing then checks its effect."""
     reference, candidate = sides
     seen = {op for each in found for op in each.ops}
     if any(each.declared for each in found) or reference.footprint.stores_tensors:

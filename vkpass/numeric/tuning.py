@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vkpass import kernels
 from vkpass.kernels import Round
 from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.results import of_new_kinds
 
 if TYPE_CHECKING:
     from vkpass.numeric.harness import Evidence
@@ -57,8 +58,7 @@ def _add(total: "Evidence", later: "Evidence", suffix: str) -> None:
     total.runs += [run + suffix for run in later.runs]
     total.notes += [note for note in later.notes if note not in total.notes]
     for known, found in ((total.findings, later.findings), (total.inherited, later.inherited)):
-        kinds = {(finding.kind, finding.verdict) for finding in known}
-        for finding in (f for f in found if (f.kind, f.verdict) not in kinds):
+        for finding in of_new_kinds(found, known):
             finding.message += f" ({suffix.removeprefix(', ')})" if suffix else ""
             if finding.counterexample:
                 finding.counterexample.trial += suffix

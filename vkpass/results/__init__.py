@@ -10,7 +10,8 @@ from vkpass.results.errors import (
     VkpassError,
     brief,
 )
-from vkpass.results.finding import Counterexample, Finding, Kind, new_findings
+from vkpass.results.finding import Counterexample, Finding, new_findings, of_new_kinds
+from vkpass.results.kinds import Kind
 from vkpass.results.labels import Label, Place, Results, Role
 from vkpass.results.report import Expectation, Report, Step
 from vkpass.results.verdict import Verdict, worst
@@ -38,5 +39,6 @@ __all__ = [
     "VkpassError",
     "brief",
     "new_findings",
+    "of_new_kinds",
     "worst",
 ]

@@ -30,7 +30,7 @@ class Hunk:
 
 @dataclass
 class Diff:
-    """Node counts by op, and the structural difference. False when there is none."""
+    """Node counts by op, and the structural difference. It is falsy if there are no hunks."""
 
     before: dict[str, int]
     after: dict[str, int]
@@ -43,7 +43,7 @@ class Diff:
 
     @property
     def delta(self) -> dict[str, int]:
-        """The change in each count that changed."""
+        """For each op whose count changed, the count after minus the count before."""
         ops = sorted(self.before.keys() | self.after.keys())
         changes = {op: self.after.get(op, 0) - self.before.get(op, 0) for op in ops}
         return {op: change for op, change in changes.items() if change}

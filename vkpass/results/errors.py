@@ -12,7 +12,7 @@ class UsageError(VkpassError, ValueError):
 
 
 class UnsupportedVersion(VkpassError, ImportError):
-    """A private torch or Triton name that vkpass needs has gone."""
+    """A private torch or Triton name that vkpass needs is missing."""
 
 
 class VerificationError(VkpassError, AssertionError):
@@ -24,11 +24,11 @@ class VerificationError(VkpassError, AssertionError):
 
 
 class Undecidable(VkpassError):
-    """Something cannot be run faithfully here. A check turns this into `unknown`."""
+    """Something cannot be run or checked on this machine. The verdict becomes `unknown`."""
 
 
 class OutOfBounds(VkpassError):
-    """A kernel was stopped before an access outside its tensors. A check refutes it."""
+    """A kernel was stopped before an access outside its tensors. The verdict is `refuted`."""
 
     def __init__(self, message: str, source: str | None = None) -> None:
         super().__init__(message)

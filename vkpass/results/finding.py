@@ -1,51 +1,13 @@
-"""What broke, where, and on which input."""
+"""A finding says what went wrong, at which node, and on which input."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from vkpass.results.kinds import Kind
 from vkpass.results.labels import Label, Place
 from vkpass.results.serial import LIVE
-from vkpass.results.verdict import Verdict, Word
-
-
-class Kind(Word):
-    """Stable names for findings. docs/reference/findings.md explains each."""
-
-    VALUE = "value"
-    PRECISION = "precision"
-    BITS = "bits"
-    SHAPE = "shape"
-    DTYPE = "dtype"
-    STRIDES = "strides"
-    STRUCTURE = "structure"
-    MUTATION = "mutation"
-    ALIASING = "aliasing"
-    NEW_NAN = "new-nan"
-    LOST_NAN = "lost-nan"
-    RANDOM_STREAM = "random-stream"
-    GRADIENT = "gradient"
-    EXCEPTION = "exception"
-    UNINITIALISED = "uninitialised"
-    OUT_OF_BOUNDS = "out-of-bounds"
-    SCHEMA = "schema"
-    FAKE = "fake"
-    PINNED_SIZE = "pinned-size"
-    NEW_GUARD = "new-guard"
-    STALE_METADATA = "stale-metadata"
-    NEAR_OVERFLOW = "near-overflow"
-    PASS_RAISED = "pass-raised"
-    INVALID_GRAPH = "invalid-graph"
-    HANG = "hang"
-    PROCESS_DIED = "process-died"
-    BASELINE_MISMATCH = "untouched-graph-differs"
-    NONDETERMINISM = "nondeterminism"
-    LAUNCH_PATH = "launch-path"
-    HIDDEN_WRITE = "hidden-write"
-    KERNEL_COMPILE = "kernel-compile"
-    NOT_CHECKED = "not-checked"
-    REGRESSION = "regression"
-    INTERNAL = "internal-error"
+from vkpass.results.verdict import Verdict
 
 
 @dataclass
@@ -63,11 +25,11 @@ class Counterexample:
     expected: str | None = None
     actual: str | None = None
     error_map: list[list[float]] | None = None
-    """That tensor as at most 32 x 64 cells: the error of each, from 0 (none) to 1 (the worst)."""
+    """The error of that tensor, pooled to at most 32 x 64 cells. 0 is none, and 1 the worst."""
     program: str | None = None
-    """Python source of the program, where it is not the one that the user gave."""
+    """The source of the failing program, if it is a variant of the user's."""
     reproducer: str | None = None
-    """The path of a pytest file that shows the finding."""
+    """The path of a pytest file that reproduces the finding."""
     inputs: tuple[Any, ...] = field(default=(), repr=False, compare=False, metadata=LIVE)
     """The values themselves, in the order of the graph's placeholders or the call's tensors."""
     names: tuple[str, ...] = field(default=(), repr=False, compare=False, metadata=LIVE)
@@ -86,7 +48,7 @@ class Finding:
     kind: Kind
     message: str
     verdict: Verdict | None = Verdict.REFUTED
-    """What this makes of its step or report. None for a warning or a waived finding."""
+    """The verdict that it gives its step or report. None for a warning or a waived finding."""
     node: str | None = None
     source: str | None = None
     """The user's line, as "file.py:12: code"."""
@@ -97,12 +59,10 @@ class Finding:
     waived: str | None = None
     """The reason that the user gave for waiving it."""
     place: Place | None = field(default=None, repr=False, compare=False, metadata=LIVE)
-    """`node` as a value, where it names a module too."""
+    """`node` as a value, if `point_at` set it."""
     identity: Hashable = field(default=None, repr=False, compare=False, metadata=LIVE)
-    """Equal for two reports of one fault. By default, it is the kind and the first statement of it.
-
-    It stays the same when a caller adds context to the message, or changes the kind.
-    """
+    """Equal for findings of the same fault. The default is the kind and message at creation, so
+    it stays the same when a caller adds context."""
 
     def __post_init__(self) -> None:
         if self.identity is None:
@@ -134,3 +94,9 @@ def new_findings(findings: Iterable[Finding], known: Iterable[Finding]) -> list[
         if finding.identity not in seen:
             new.setdefault(finding.identity, finding)
     return list(new.values())
+
+
+def of_new_kinds(findings: Iterable[Finding], known: Iterable[Finding]) -> list[Finding]:
+    """The findings whose kind and verdict no known finding has. One example of each is enough."""
+    seen = {(finding.kind, finding.verdict) for finding in known}
+    return [finding for finding in findings if (finding.kind, finding.verdict) not in seen]

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 Listener = Callable[[str, int, int | None], None]
 
 INTERRUPTION = {"stopped": "interrupted"}
-"""Among the options of a report that Ctrl-C cut short."""
+"""Added to the options of a report when Ctrl-C cuts its check short."""
 
 _listener: ContextVar[Listener | None] = ContextVar("vkpass_progress", default=None)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from vkpass.results.diff import Diff
 from vkpass.results.errors import UsageError, VerificationError
-from vkpass.results.finding import Finding, Kind
+from vkpass.results.finding import Finding
+from vkpass.results.kinds import Kind
 from vkpass.results.serial import LIVE, check_format, from_plain, to_plain
 from vkpass.results.verdict import Verdict, worst
 
@@ -40,10 +41,10 @@ class Step:
     runs: list[str] = field(default_factory=list)
     """The concrete runs behind `tested`."""
     assumptions: list[str] = field(default_factory=list)
-    """What `proved` rests on."""
+    """What the proof assumes."""
     notes: list[str] = field(default_factory=list)
     device: str | None = None
-    """What the runs ran on."""
+    """The device of the runs."""
     before: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
     after: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
 
@@ -70,7 +71,7 @@ class Report:
     """The model, function or case."""
     steps: list[Step] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    """Findings that no one step is charged with."""
+    """The findings that belong to no single step."""
     expectations: list[Expectation] = field(default_factory=list)
     must_fire: list[str] = field(default_factory=list)
     """The passes that have to change some graph for the report to be ok."""
@@ -94,7 +95,7 @@ class Report:
 
     @property
     def all_findings(self) -> list[Finding]:
-        """Those of the steps, and then the report's own."""
+        """The findings of the steps, and then the report's own."""
         return [*(finding for step in self.steps for finding in step.findings), *self.findings]
 
     @property
@@ -133,7 +134,7 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: Any) -> "Report":
-        """The report that `to_dict` wrote, less its graphs and tensors."""
+        """Read what `to_dict` wrote. Graphs and tensors are not stored."""
         check_format(data, REPORT_FORMAT, REPORT_VERSION)
         return from_plain(cls, data, "report")
 

@@ -11,7 +11,7 @@ from vkpass.results.errors import UsageError
 T = TypeVar("T")
 
 LIVE = {"live": True}
-"""Field metadata for a value that exists only in the process that made it."""
+"""Marks a field that is not written to JSON."""
 
 
 @cache

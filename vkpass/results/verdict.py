@@ -5,7 +5,7 @@ from enum import Enum
 
 
 class Word(str, Enum):
-    """An enumeration whose members print as, and equal, their strings."""
+    """An enumeration whose members behave as plain strings."""
 
     def __str__(self) -> str:
         return str(self.value)

@@ -1,4 +1,4 @@
-"""Giving a finding its node and the user's source line."""
+"""Find the node and the user's source line that a finding should point to."""
 
 from dataclasses import replace
 
@@ -37,7 +37,7 @@ def _faulty_node(
     label = finding.label
     returned = blame.output_node(after, label) or after.module.graph.output_node()
     if finding.kind in _OF_LAYOUT:
-        # If the pass removed the node that made the output, that one tells the user more.
+        # If the pass removed the node that made the output, that node tells the user more.
         gone = returned.op == "placeholder" and blame.output_node(before, label)
         return gone or returned
     if run.expected.drew_random or run.actual.drew_random:

@@ -1,4 +1,4 @@
-"""The first node at which a failing run of a rewritten graph leaves the original's values.
+"""Find the first node of a rewritten graph that computes a value which the original does not.
 
 Nodes are compared by value, so this needs no correspondence between the two graphs.
 """
@@ -25,7 +25,7 @@ from vkpass.values.tensors import is_strided, tensors_in
 
 @dataclass(frozen=True)
 class _Fingerprint:
-    """A few numbers that stand for a tensor's values, in row-major order."""
+    """A few numbers that summarise a tensor's values, taken in row-major order."""
 
     count: int
     finite: int
@@ -51,14 +51,14 @@ class _Fingerprint:
 
 
 class _Recording:
-    """What each node of the outermost graph produced or wrote."""
+    """An observer that records what each node of the outermost graph returns or writes."""
 
     def __init__(self, module: GraphModule) -> None:
         self._graph = module.graph
         self.made: dict[Node, list[_Fingerprint]] = {}
         self.last_writers: dict[int, Node] = {}
         self.overwritten: dict[Node, tuple[Node, Node]] = {}
-        """For a node, an operand that it read after a write, and the writer."""
+        """For a node that read an overwritten operand: that operand, and the node that wrote it."""
 
     def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
         if node.graph is not self._graph:
@@ -87,7 +87,10 @@ def diverging_node(
     written_input: int | None,
     exact: bool,
 ) -> tuple[Node | None, str]:
-    """The node, and a clause for the finding's message. With `natives`, look in float64."""
+    """Return the node, and a clause to append to the finding's message.
+
+    If the two `natives` runs are given, the graphs are compared in float64.
+    """
     old, new = _Recording(before.module), _Recording(after.module)
     actual = after.run(values, replace(conditions, widened_from=natives and natives[1]), new)
     expected = before.run(values, replace(conditions, widened_from=natives and natives[0]), old)
@@ -98,14 +101,14 @@ def diverging_node(
     survivors = {(node.name, node.target): made for node, made in old.made.items()}
 
     def is_new(node: Node, slack: float) -> bool:
-        twins = survivors.get((node.name, node.target), [])
+        namesakes = survivors.get((node.name, node.target), [])
         return not all(
-            any(value.near(known, slack) for known in (*twins, *by_count.get(value.count, ())))
+            any(value.near(known, slack) for known in (*namesakes, *by_count.get(value.count, ())))
             for value in new.made[node]
         )
 
     def matters(node: Node) -> bool:
-        """A new node may compute something new on the way to an old value."""
+        """False for a new node that only feeds other new nodes, as its value may be a mere step."""
         readers = (node, *node.users)
         visible = any(n.op == "output" or (n.name, n.target) in survivors for n in readers)
         return visible or node in new.last_writers.values()
@@ -118,11 +121,10 @@ def diverging_node(
                 clause = f"; {node.name} reads {operand} after {writer} wrote to it"
                 return node, clause if writer else ""
         if written_input is not None:
-            for recording, outcome, verb in ((new, actual, "writes"), (old, expected, "wrote")):
+            sides = (new, actual, "writes it"), (old, expected, "wrote it before the pass")
+            for recording, outcome, verb in sides:
                 if writer := recording.last_writers.get(storage_id(outcome.inputs[written_input])):
-                    return writer, f"; {writer.name} {verb} it" + " before the pass" * (
-                        recording is old
-                    )
+                    return writer, f"; {writer.name} {verb}"
     return None, ""
 
 
@@ -142,15 +144,13 @@ def output_node(subject: GraphSubject, label: Label | None) -> Node | None:
 
 
 def moved_draw(before: GraphModule, after: GraphModule) -> Node | None:
-    """The first random op that is out of its place in the stream."""
+    """The first random op that the pass moved, added or removed."""
     old, new = (
         [node for node in module.graph.nodes if draws_random(node.target, node.args, node.kwargs)]
         for module in (before, after)
     )
-    if sorted(node.name for node in old) == sorted(node.name for node in new) or len(old) != len(
-        new
-    ):
-        names = [node.name for node in old]
-        moved = (node for i, node in enumerate(new) if names[i : i + 1] != [node.name])
-        return next(moved, old[len(new)] if len(old) > len(new) else None)
-    return None
+    names = [node.name for node in old]
+    if len(old) == len(new) and sorted(names) != sorted(node.name for node in new):
+        return None
+    moved = (node for i, node in enumerate(new) if names[i : i + 1] != [node.name])
+    return next(moved, old[len(new)] if len(old) > len(new) else None)

@@ -1,4 +1,4 @@
-"""One tensor from several runs, read a block of rows at a time so that little memory is needed."""
+"""Row-by-row distances between the runs of one result, computed in blocks to save memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from vkpass.numeric.elements import (
 )
 
 POOLED_WIDTH = 64
-# Sound library kernels for these differ by several ulps, and real losses are far beyond that.
+# In these dtypes, correct library kernels differ by several ulps. A real fault is far larger.
 _LEAST_ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-12}
 
 Norm = Callable[[Tensor], Tensor]
@@ -33,7 +33,10 @@ def flat(tensor: Tensor) -> Tensor:
 
 
 class Runs:
-    """Rows are those of the last dimension, joined until each is wide enough for statistics."""
+    """One result from up to four runs: each side in its own dtypes and in float64.
+
+    Rows run along the last dimension. Short ones are joined until they suffice for statistics.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Runs:
     ) -> None:
         """`oracle` and `wide` are the float64 runs of the reference and of the candidate.
 
-        Give the `dtype` in which the reference was computed, if it has been converted since.
+        The oracle is taken as the true result. Give `dtype` if the reference has been converted.
         """
         self.dtype, self.shape = dtype or reference.dtype, as_pairs(reference).shape
         self.reference, self.candidate, self.oracle = map(flat, (reference, candidate, oracle))
@@ -75,7 +78,8 @@ class Runs:
 
     def norms(self, norm: Norm) -> "Norms":
         def measure(b: Block) -> Tensor:
-            parts = (b.size, b.half_ulp, b.own, b.error, b.theirs, b.native_gap, b.wide_gap)
+            rounding = b.half_ulp, b.reference_rounding, b.candidate_rounding
+            parts = (b.size, *rounding, b.error, b.native_gap, b.wide_gap)
             return torch.stack([norm(part) for part in parts], dim=1)
 
         return Norms(*self.each_row(measure).unbind(1))
@@ -87,9 +91,9 @@ class Norms:
 
     size: Tensor
     half_ulp: Tensor
-    own: Tensor
+    reference_rounding: Tensor
+    candidate_rounding: Tensor
     error: Tensor
-    theirs: Tensor
     native_gap: Tensor
     wide_gap: Tensor
 
@@ -135,13 +139,11 @@ class Block:
         return self.size.clamp(min=info.smallest_normal) * rounding
 
     @cached_property
-    def own(self) -> Tensor:
-        """The reference's rounding error."""
+    def reference_rounding(self) -> Tensor:
         return self.gap(self.reference, self.oracle)
 
     @cached_property
-    def theirs(self) -> Tensor:
-        """The candidate's rounding error."""
+    def candidate_rounding(self) -> Tensor:
         return self.gap(self.candidate, self.wide)
 
     @cached_property

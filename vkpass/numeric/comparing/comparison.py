@@ -1,4 +1,4 @@
-"""The float64 method, on one tensor. docs/verdicts.md explains it and its constants."""
+"""The measurements of the float64 method on one result. See docs/design/testing.md."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ HALF_ROUNDING = 2.0**-8
 """The relative error of one rounding to bfloat16, the coarser of the 16-bit formats."""
 
 _ELEMENT_TOLERANCE = 1e-3
-_PROBE_FACTOR = 10
+_STABILITY_FACTOR = 10
 _GROSS = 0.1
-_LEAST_GROSS = 1e-4  # on tiny inputs, a smaller error is the rounding of a value near 1
+_LEAST_GROSS = 1e-4  # On tiny inputs, a smaller error may be the rounding of a value near 1.
 _CANCELLED, _CANCELLED_SLACK = 16, 4
 _FAR_BEYOND = 16
 _MOST_EXPLAINED = 0.25
@@ -31,17 +31,17 @@ _MOST_EXPLAINED = 0.25
 
 @dataclass(frozen=True)
 class FurtherRuns:
-    """Further runs of one tensor, which are made only when a check asks for them."""
+    """More runs that compute the same result. Each is made only when a check asks for it."""
 
     oracle: Callable[[float | None], Iterable[Tensor]] = lambda amount: ()
-    """The oracle on inputs moved by this relative amount, or else by one rounding."""
+    """The oracle on inputs moved by this relative amount. None moves them by one rounding."""
     candidate: Callable[[float], Iterable[Tensor]] = lambda amount: ()
     """The candidate in its own dtypes, on inputs moved by this relative amount."""
     tipped: Callable[[], Iterable[tuple[Tensor, Tensor]]] = lambda: ()
     """Both float64 runs, with each inexact intermediate value moved very slightly."""
     rescaled: Callable[[], Sequence[Sequence[Tensor]]] = lambda: ()
-    """Float64 runs on activations scaled by several factors near 1: those of the reference on
-    larger and on smaller ones, then those of the candidate."""
+    """Float64 runs on activations scaled by factors near 1, in four groups: the reference scaled
+    up, the reference scaled down, and the same two for the candidate."""
 
 
 @dataclass
@@ -50,11 +50,11 @@ class Comparison:
     trial: Trial
     further: FurtherRuns
     precision: int = NATIVE
-    """Of the least precise op that the float64 runs do not share."""
+    """The lowest precision among the ops that only one of the float64 runs calls."""
     pure: bool = False
-    """No op of the float64 runs rounds."""
+    """Every op of the float64 runs really ran in float64."""
     given: bool = False
-    """The inputs are the user's, so a tie in them is no accident of drawing."""
+    """The inputs are the user's, so a tie in them is not an accident of random inputs."""
     half_roundings: int = 0
     """How many ops of the reference work on 16-bit floats."""
 
@@ -75,7 +75,7 @@ class Comparison:
         return self.runs.wide is not None and self.precision in WIDE_TOLERANCE
 
     def _moved(self, norm: Norm, amount: float | None) -> Tensor:
-        """For each row, the furthest that moving the inputs moves the oracle."""
+        """For each row, the largest change in the oracle when the inputs move by `amount`."""
         furthest = torch.zeros_like(self._l2.size)
         for moved in self.further.oracle(amount):
             furthest = torch.maximum(furthest, self.runs.distance(norm, moved, self.runs.oracle))
@@ -86,16 +86,16 @@ class Comparison:
         fault = (None if finite_only else self._special()) or self.in_float64()
         if not self.trial.large:
             return fault or self._natively() or self._lost_rounding()
-        # Here a row may cancel to nothing but the rounding of other rows.
+        # On large values, a row may cancel until only the rounding of other rows is left.
         fault = fault or self._out_of_range()
         return fault if fault or self._has_float64_check else self._natively()
 
     def in_float64(self) -> Fault | None:
-        """The two programs compute different functions."""
+        """Find a difference between the float64 runs, which rounding cannot explain."""
         return self._in_rows() or self._in_single_elements()
 
     def _special(self) -> Fault | None:
-        """New NaN or infinity, and lost ones, unless the reference's own rounding made them."""
+        """Find a new or a lost NaN or infinity, unless the reference's rounding caused it."""
         runs, finite_inputs = self.runs, self.trial.finite
         if not self._floats or runs.each_row(lambda b: torch.tensor([b.all_finite])).all():
             return None
@@ -136,24 +136,28 @@ class Comparison:
         if not self._has_float64_check:
             return None
         rows, tolerance = self._l2, WIDE_TOLERANCE[self.precision]
-        error, size, own, theirs = rows.wide_gap, rows.size, rows.own, rows.theirs
-        # A row that is all cancellation is noise in float64 too, only much smaller.
-        allowed = torch.maximum(size * tolerance * self._floats, own * 1e-5)
+        error, size = rows.wide_gap, rows.size
+        old_rounding, new_rounding = rows.reference_rounding, rows.candidate_rounding
+        # A row that cancels completely is noise in float64 too, though much smaller noise.
+        allowed = torch.maximum(size * tolerance * self._floats, old_rounding * 1e-5)
         if self.trial.large:
-            allowed = torch.maximum(allowed, theirs * 1e-5).clamp(min=1e-9 * float(size.max()))
-        # A true difference also shows natively, or lies within the native rounding.
-        suspect = (error > allowed) & (error <= 16 * (rows.native_gap + own + rows.half_ulp))
+            floor = 1e-9 * float(size.max())
+            allowed = torch.maximum(allowed, new_rounding * 1e-5).clamp(min=floor)
+        # A real difference also shows in the native dtypes, unless their rounding hides it.
+        visible = error <= 16 * (rows.native_gap + old_rounding + rows.half_ulp)
+        suspect = (error > allowed) & visible
         if not suspect.any():
             return None
-        stable = error > _PROBE_FACTOR * self._moved(l2, tolerance / _PROBE_FACTOR)
-        # At a discontinuity any probe moves the oracle. The difference is real all the same if
-        # neither side's rounding plays a part in it.
+        stable = error > _STABILITY_FACTOR * self._moved(l2, tolerance / _STABILITY_FACTOR)
+        # At a discontinuity, any move of the inputs moves the oracle. The difference still counts
+        # if neither side's rounding contributes to it.
         deliberate = self.given or self.trial.planted
-        settled = suspect & (own + theirs <= (_GROSS if deliberate else 0) * error)
+        settled = suspect & (old_rounding + new_rounding <= (_GROSS if deliberate else 0) * error)
         if (settled & ~stable).any():
-            settled &= error > _PROBE_FACTOR * self._tipped()
+            settled &= error > _STABILITY_FACTOR * self._tipped()
         if not self.pure and (ties := settled & ~stable).any():
-            # A kernel cannot be tipped. A single row may look exact by chance, so most decide.
+            # Values inside a kernel cannot be moved. One row may look like an exact tie by chance,
+            # so the majority of the rows decides.
             exact = ties & self._has_exact_tie()
             settled &= bool(2 * exact.sum() > ties.sum())
         suspect &= settled | stable
@@ -170,7 +174,7 @@ class Comparison:
         )
 
     def _tipped(self) -> Tensor:
-        """For each row, how far it moves if ties that were reached by rounding tip over."""
+        """For each row, how far it moves if each tie that rounding produced goes the other way."""
         runs, furthest = self.runs, torch.zeros_like(self._l2.size)
         assert runs.wide is not None
         for oracle, wide in self.further.tipped():
@@ -179,7 +183,7 @@ class Comparison:
         return furthest
 
     def _has_exact_tie(self) -> Tensor:
-        """The rows in which a rule decides a tie, and not the rounding inside a kernel.
+        """The rows in which a rule breaks a tie, rather than the rounding inside a kernel.
 
         As the inputs are scaled, an exact tie falls one way on all larger ones and the other way
         on all smaller ones, or else the two sides go on differing. A tie under a dynamic scale
@@ -190,7 +194,7 @@ class Comparison:
             return error > 0
 
         def differ(left: Tensor, right: Tensor) -> Tensor:
-            return error <= _PROBE_FACTOR * self.runs.distance(l2, left, right)
+            return error <= _STABILITY_FACTOR * self.runs.distance(l2, left, right)
 
         larger, smaller, candidate, _ = (group[0] for group in groups)
         exact = differ(larger, smaller) | differ(larger, candidate)
@@ -219,7 +223,7 @@ class Comparison:
         wrong = runs.each_element(is_off)
         if not wrong.any():
             return None
-        for moved in self.further.oracle(WIDE_TOLERANCE[FLOAT64] / _PROBE_FACTOR):
+        for moved in self.further.oracle(WIDE_TOLERANCE[FLOAT64] / _STABILITY_FACTOR):
             wrong &= is_stable(flat(moved))
         if not wrong.any():
             return None
@@ -228,17 +232,17 @@ class Comparison:
         return Fault(Kind.VALUE, message, gap, False, Cause.FUNCTION, in_float64=True)
 
     def _natively(self) -> Fault | None:
-        """The candidate is much further from the truth than the reference is."""
+        """Find rows in which the candidate is much further from the oracle than the reference."""
         checks = ((l2, self._l2, ROW_FACTOR, "row"), (peak, self._peak, PEAK_FACTOR, "largest"))
         for norm, rows, factor, word in checks:
-            error, own, floor = rows.error, rows.own, rows.half_ulp
+            error, old_rounding, floor = rows.error, rows.reference_rounding, rows.half_ulp
             if self.trial.large:
                 floor = floor.clamp(min=float(floor.max()))
-            usual = torch.maximum(own, floor)
+            usual = torch.maximum(old_rounding, floor)
             if not self.trial.audit and self._floats:
                 # These inputs may have been chosen to cancel, and then sound kernels differ more.
                 rounding = rows.size * torch.finfo(self.runs.dtype).eps / 2
-                cancels = own > torch.maximum(_CANCELLED * rounding, floor)
+                cancels = old_rounding > torch.maximum(_CANCELLED * rounding, floor)
                 usual = torch.where(cancels, _CANCELLED_SLACK * usual, usual)
             if not (error > factor * usual).any():
                 continue
@@ -247,7 +251,7 @@ class Comparison:
             usual = torch.maximum(usual, floor)
             worse = error > factor * usual
             # Where rounding flips a decision, the reference loses about as many rows as it wins.
-            better = own > factor * torch.maximum(error, floor)
+            better = old_rounding > factor * torch.maximum(error, floor)
             if worse.sum() > 3 * better.sum():
                 gross = bool((self._l2.error > _GROSS * self._l2.size)[worse].any())
                 ratio = float((error / usual)[worse].max())
@@ -259,15 +263,15 @@ class Comparison:
         return None
 
     def _out_of_range(self) -> Fault | None:
-        """A row is grossly wrong, and stays so on nearby inputs, as after a hidden overflow.
+        """Find a row that is grossly wrong on nearby inputs too, as after a hidden overflow.
 
         A decision that rounding has flipped gives a gross error too, but flips back nearby.
         """
         runs, rows = self.runs, self._peak
-        noise = rows.own.clamp(min=float(rows.half_ulp.max()))
+        noise = rows.reference_rounding.clamp(min=float(rows.half_ulp.max()))
         least = torch.maximum(_GROSS * rows.size, PEAK_FACTOR * noise).clamp(min=_LEAST_GROSS)
         if not self._floats:
-            least = least.clamp(min=1)  # one step may be a tie
+            least = least.clamp(min=1)  # A tie can explain an error of 1.
         if not (wrong := rows.error > least).any():
             return None
         nearby = 2 * HALF_ROUNDING
@@ -282,7 +286,7 @@ class Comparison:
         return Fault(Kind.VALUE, message, gap, False, Cause.RANGE, gross=True)
 
     def _lost_rounding(self) -> Fault | None:
-        """A result may become more exact, but only by as much as 16-bit rounding explains."""
+        """Find a result that became more exact by more than 16-bit rounding explains."""
         if not self.trial.audit:
             return None
         rows = self._l2

@@ -1,4 +1,4 @@
-"""A failing run as plain data."""
+"""Describe a failing run as a `Counterexample`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,9 +36,9 @@ def _summary(value: Any) -> str:
 def locate(
     example: Counterexample, label: Label, expected: Any, actual: Any, error: Tensor
 ) -> None:
-    """Add the worst element of one tensor, and a picture of where its error lies."""
+    """Add the worst element of one tensor, and a map of its error."""
     expected, actual = (comparable(torch.as_tensor(value)) for value in (expected, actual))
-    # The error may be that of the float64 runs, so prefer an element where it shows natively.
+    # The error may be that of the float64 runs, so prefer an element that differs natively too.
     shown = torch.where(expected != actual, error, 0)
     worst = (shown if shown.any() else error).argmax()
     index = tuple(int(i) for i in torch.unravel_index(worst, error.shape))

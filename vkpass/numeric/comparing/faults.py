@@ -1,4 +1,7 @@
-"""What is wrong with each value that differs between two runs."""
+"""Apply a criterion to a paired run, leaving out what the reference itself leaves unspecified.
+
+That is memory which nobody wrote, and the order of ties in ops such as `topk`.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -54,10 +57,10 @@ class JudgedRun(PairedRun):
         super().__init__(pair, values, conditions)
         self.criterion = criterion or (BITS if pair.exact else FLOAT64_METHOD)  # TRANSITION
         self.mostly_tied: set[Label] = set()
-        """The values that differ, and of which ties leave less than half to compare."""
+        """The results that differ, and in which the order of ties decides most elements."""
 
     def fault(self, label: Label, trial: Trial, *, finite_only: bool = False) -> Fault | None:
-        """What is wrong with one value, leaving out elements that the reference never defined."""
+        """Judge one result. None means that it passes."""
         find = partial(self._fault, label, self.seen[1], trial, finite_only=finite_only)
         fault, defined = find(None), None
         nans = (comparable(as_tensor(side[label])).isnan() for side in self.seen)
@@ -83,7 +86,7 @@ class JudgedRun(PairedRun):
         return list(other_answers(partial(self.under, side, label), *ops))
 
     def unpromised_orders(self) -> Iterator[tuple[Label, Fault]]:
-        """The results of a stable sort that the candidate gets right only on this device."""
+        """Find results where a stable sort became an op whose order of ties is unspecified."""
         if torch.ops.aten.sort.stable not in self.expected.dtypes or self.expected.drew_random:
             return
         for label in self.expected.outputs:
@@ -101,7 +104,7 @@ class JudgedRun(PairedRun):
                 yield label, Fault(Kind.VALUE, message, tied.float(), True)
 
     def reference_is_erratic(self, label: Label, trial: Trial) -> bool:
-        """True if the reference, run again, would fail in the candidate's place."""
+        """True if a second run of the reference fails the comparison with its first."""
         again = self.reference_again[0].seen
         if label not in again:
             return True
@@ -128,7 +131,7 @@ class JudgedRun(PairedRun):
         )
 
     def defined(self, label: Label) -> Tensor | None:
-        """The elements that do not depend on poison in the reference. None if that is all."""
+        """The elements that do not depend on unwritten memory in the reference. None means all."""
         poisoned = _poisoned(self.seen[0], self.reference_again, label)
         return None if poisoned is None or not poisoned.any() else ~poisoned
 
@@ -137,17 +140,15 @@ class JudgedRun(PairedRun):
         return "reference_again" in vars(self) and self.defined(label) is not None
 
     def _reads_poison(self, label: Label) -> bool:
-        poisoned, defined = (
-            _poisoned(self.seen[1], self.candidate_again, label),
-            self.defined(label),
-        )
+        poisoned = _poisoned(self.seen[1], self.candidate_again, label)
+        defined = self.defined(label)
         if poisoned is None:
             return False
         return bool((poisoned if defined is None else poisoned & defined).any())
 
 
 def _poisoned(first: Results, again: list[Rerun], label: Label) -> Tensor | None:
-    """The elements that change with the poison, and not from one run to the next."""
+    """The elements that change when unwritten memory holds other bytes, and only then."""
     runs = [tensor_or_none(side.get(label)) for side in (first, *(run.seen for run in again))]
     original, same, other = runs
     if original is None or same is None or other is None:
@@ -155,14 +156,16 @@ def _poisoned(first: Results, again: list[Rerun], label: Label) -> Tensor | None
     if len({(run.shape, run.dtype) for run in (original, same, other)}) > 1:
         return None
     moved = unequal_bits(same, other) & ~unequal_bits(original, same)
-    if unequal_bits(original, same).any():  # noisy anyway, so only a gross change counts
+    if unequal_bits(
+        original, same
+    ).any():  # The result varies anyway, so only a large change counts.
         a, b = as_pairs(same).double(), as_pairs(other).double()
         moved &= ~torch.isclose(a, b, rtol=0.5, atol=1.0)
     return moved
 
 
 def _tie_masks(tied: Tensor | None, trial: Trial) -> Iterator[Tensor]:
-    """The elements that the reference leaves to the order of ties, and then their whole rows."""
+    """Masks to leave out: first the elements that depend on ties, and then their whole rows."""
     if tied is not None:
         yield tied
         # A few other orders do not show every answer to a tie among many values.

@@ -1,6 +1,6 @@
 """The default criterion: run both programs in float64 too, to tell rounding from a real change.
 
-This file chooses the runs, and `comparison.py` measures them. See docs/reference/verdicts.md.
+This file chooses the runs, and `comparison.py` measures them. See docs/design/testing.md.
 """
 
 from collections.abc import Callable, Iterable, Sequence

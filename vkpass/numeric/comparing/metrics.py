@@ -18,7 +18,7 @@ class Cause(Enum):
 
     BITS = auto()
     SPECIAL = auto()
-    """NaN or infinity came or went."""
+    """A NaN or an infinity appeared or disappeared."""
     FUNCTION = auto()
     """The float64 runs differ."""
     ERROR = auto()
@@ -31,19 +31,21 @@ class Cause(Enum):
 
 @dataclass
 class Fault:
+    """What is wrong with one result. `message` continues a sentence that starts with its label."""
+
     kind: Kind
     message: str
     error: Tensor
     """For each element, how wrong it is."""
     certain: bool
-    """False if rounding could have caused it by chance, so that it must repeat on fresh draws."""
+    """False if rounding could have caused it by chance, so it must repeat on fresh inputs."""
     cause: Cause = Cause.BITS
     verdict: Verdict | None = Verdict.REFUTED
     """None for a warning."""
     in_float64: bool = False
     """It was measured between the two float64 runs."""
     gross: bool = False
-    """It is a large part of the result."""
+    """The error is large compared with the result."""
     more_finite: bool = False
     """The candidate has a number where the reference has NaN or infinity."""
 

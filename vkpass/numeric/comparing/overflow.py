@@ -1,4 +1,4 @@
-"""How near a run of the original comes to overflow, and inputs that leave it room."""
+"""Detect when the original nearly overflows, and scale the inputs down until it does not."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -33,7 +33,7 @@ class _NearOverflow(OpObserver):
 
 
 def _is_near_overflow(tensor: Tensor) -> bool:
-    # The largest fp8 values are ordinary: quantisation aims for them.
+    # The largest fp8 values are ordinary, because quantisation scales up to them.
     if not (is_strided(tensor) and tensor.is_floating_point() and tensor.element_size() > 1):
         return False
     limit = torch.finfo(tensor.dtype).max / HEADROOM
@@ -52,7 +52,7 @@ class Headroom:
 
     @cached_property
     def _usual(self) -> int:
-        """Mask values are near overflow whatever the inputs are."""
+        """The count on the given inputs. Mask values are near overflow on any input."""
         return self._count(self._pair.example.values)
 
     def is_lacking(self, values: Sequence[Any]) -> bool:

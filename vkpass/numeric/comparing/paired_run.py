@@ -1,4 +1,7 @@
-"""Two programs on one set of inputs. Runs beyond the first two are made only when asked for."""
+"""Run a reference and a candidate on the same inputs, and make further runs on demand.
+
+A native run keeps the program's own dtypes, and a wide run uses float64 in their place.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,7 +33,7 @@ from vkpass.values.tensors import same_bits, tensors_in
 _UNFAITHFUL = 0.75
 _LARGE = 1 << 22  # elements
 _MOVES = ((0, 1), (0, -1), (1, 1))
-"""A seed and a sign: one move and its opposite, so that a tie tips in one; then another move."""
+"""The seed and sign of each small move of the inputs. One of two opposite moves flips a tie."""
 _UNTYING_MOVE = 1e-3
 _RESCALINGS = (3.1e-6, 4.7e-6, 5.9e-6)
 
@@ -52,7 +55,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Rerun:
-    """What is kept of a further run."""
+    """The part of a further run that is kept."""
 
     seen: Results
     error: str | None
@@ -67,7 +70,7 @@ class PairedRun:
         self._cache: dict[Any, list[Rerun]] = {}
         self.widened = False
         # The candidate goes first: a run of the reference could leave behind the very state
-        # that the candidate fails to write. The poisons differ, so any use of them shows.
+        # that the candidate fails to write. Unwritten memory holds other bytes in each run.
         self.actual = pair.candidate.run(values, conditions)
         self.expected = pair.reference.run(values, replace(conditions, poison=self._other_poison))
 
@@ -98,7 +101,7 @@ class PairedRun:
         labels: Sequence[Label] | None = None,
         **changes: Any,
     ) -> Rerun:
-        """Run one side again, and keep only the values that are in question."""
+        """Run one side again, and keep only `labels`, or else the results that differ."""
         subject = (self.pair.reference, self.pair.candidate)[side]
         native = (self.expected, self.actual)[side] if wide else None
         conditions = replace(self._plain, **{"widened_from": native, **changes})
@@ -118,6 +121,7 @@ class PairedRun:
         return tensor if fits else None
 
     def under(self, side: int, label: Label, observer: Any) -> Tensor | None:
+        """One result of a native run inside the dispatch mode `observer`."""
         poison = self._other_poison if side == REFERENCE else self.conditions.poison
         return self.value(self.rerun(side, within=observer, labels=[label], poison=poison), label)
 
@@ -136,7 +140,7 @@ class PairedRun:
 
     @property
     def precision(self) -> int:
-        """Ops that both sides call alike round alike, so only the others cost precision."""
+        """The precision of the float64 comparison. Ops that both sides call do not lower it."""
         return precision_of(self.wide_expected, self.wide_actual)
 
     @property
@@ -149,7 +153,7 @@ class PairedRun:
         return _has_fp8(self.expected) or _has_fp8(self.actual)
 
     def limits(self) -> Iterator[str]:
-        """What kept the float64 runs from being a full check."""
+        """Notes for the report on why the float64 runs were not a full check."""
         if "wide_expected" in vars(self) and (error := self.wide_expected.error):
             yield f"no float64 run ({error}); tolerances come from perturbed inputs"
         elif "wide_actual" in vars(self) and self.pair.candidate.can_widen:
@@ -161,12 +165,13 @@ class PairedRun:
                 yield f"the float64 runs were not compared with each other, as these round: {ops}"
 
     def oracle(self, label: Label) -> Tensor | None:
+        """The reference's result in float64, unless that cannot be trusted."""
         expected, oracle = as_tensor(self.seen[0][label]), self.value(self.wide_expected, label)
         if oracle is not None and self.conditions.audit and expected.is_floating_point():
-            # On ordinary inputs the two runs should be near. If not, widening changed the meaning,
-            # and the reference's "error" would excuse anything.
+            # On ordinary inputs the two runs should be close. Otherwise float64 changed what the
+            # program computes, and the reference's apparent rounding error would excuse anything.
             is_far = relative_gap(expected, oracle) > _UNFAITHFUL
-            if is_far and relative_gap(oracle, expected) <= 1e3:  # or else the true value is zero
+            if is_far and relative_gap(oracle, expected) <= 1e3:  # Beyond that, it is just zero.
                 return None
         return oracle
 

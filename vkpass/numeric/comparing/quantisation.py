@@ -1,4 +1,4 @@
-"""Whether two programs quantise to fp8 alike.
+"""Check that two programs quantise to fp8 in the same way.
 
 The float64 method removes every rounding, so it cannot see that one to fp8 was dropped, moved or
 changed. This check runs both programs in float64 with only the fp8 roundings left in.
@@ -41,8 +41,8 @@ def changed_quantisation(
     def median(other: Tensor) -> float:
         return float(runs.distance(_median, other, expected).median())
 
-    # Noise tips a few values over to the next code, which is a large step. So the total counts
-    # only against that of a nearby, and the median shows a change to most values.
+    # Noise moves a few values to the next fp8 code, which is a large step. So the total error is
+    # compared with that on nearby inputs, and the median detects a change to most values.
     totals, medians = [0.0], [noise * float(runs.each_row(lambda b: _median(b.size)).median())]
     for moved in nearby(noise):
         totals.append(float(runs.distance(l2, moved, expected).norm()))

@@ -1,4 +1,4 @@
-"""Whether a fault in one value refutes, earns a warning, or was an accident of the inputs."""
+"""Decide whether a fault in one result refutes, only warns, or was an accident of the inputs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ class Severity:
         self._redraws: dict[int, JudgedRun] = {}
 
     def grade(self, label: Label, fault: Fault) -> Iterator[Graded]:
-        """Nothing if the fault is not worth a word."""
+        """Yield the fault with its verdict, or nothing if it was an accident."""
         graded = self._grade(label, fault)
         yield from [graded] if graded else []
         # An excused NaN or infinity must not hide a fault in the finite elements.
@@ -43,15 +43,11 @@ class Severity:
 
     def _grade(self, label: Label, fault: Fault) -> Graded | None:
         trial, run = self._trial, self._run
-        if self._holds_positions(label) and not trial.finite:
+        if self._holds_indices(label) and not trial.finite:
             return _warning(fault, "where indices are chosen among NaN or infinity"), run
-        if (
-            self._holds_positions(label)
-            and trial.extreme
-            and trial.kind != TrialKind.LARGE_INTEGERS
-        ):
-            return None  # an argmax over values that all underflowed is arbitrary
-        if fault.kind == Kind.LOST_NAN and not self._nan_is_owed(label):
+        if self._holds_indices(label) and trial.extreme and trial.kind != TrialKind.LARGE_INTEGERS:
+            return None  # An argmax over values that all underflowed is arbitrary.
+        if fault.kind == Kind.LOST_NAN and not self._must_keep_nan(label):
             return _warning(fault, "which the original makes of an infinity or an empty mask"), run
         if fault.more_finite and trial.large and self._near_overflow:
             fault = replace(fault, kind=Kind.NEAR_OVERFLOW)
@@ -72,7 +68,7 @@ class Severity:
             counts = fault.cause is Cause.FUNCTION or not self._trial.extreme
             counts = counts and not self._near_overflow and self._repeats(label)
             return (fault, self._run) if counts else None
-        if self._has_subnormals or (fault.cause is Cause.RANGE and self._holds_positions(label)):
+        if self._has_subnormals or (fault.cause is Cause.RANGE and self._holds_indices(label)):
             return None
         shown = filter(None, (self._with_headroom(label, n) for n in range(_CONFIRMING_DRAWS + 1)))
         first = next(shown, None)
@@ -93,7 +89,7 @@ class Severity:
         return (fault, run) if fault and counts else None
 
     def _unrepeated(self, fault: Fault) -> Fault:
-        """A fault on the given inputs that nearby ones do not show."""
+        """Grade a fault that shows on the given inputs but not on nearby ones."""
         if fault.kind == Kind.NEW_NAN:
             return fault
         # Rounding can flip a decision. That is the only explanation left if float64 agrees.
@@ -117,7 +113,7 @@ class Severity:
 
     def _redraw(self, draw: int) -> JudgedRun:
         run = self._redraws.get(draw) or self._on(self._trial.draw(draw), draw)
-        if not is_large(run.values):  # the other results may need it too
+        if not is_large(run.values):  # Other results may need the same run.
             self._redraws[draw] = run
         return run
 
@@ -131,14 +127,14 @@ class Severity:
             return run.expected.error is None
         return self._fault_in(run, label) is not None
 
-    def _holds_positions(self, label: Label) -> bool:
+    def _holds_indices(self, label: Label) -> bool:
         expected = self._run.expected
         selects = expected.opaque or not SELECTIONS.isdisjoint(map(packet_of, expected.dtypes))
         dtype = getattr(self._run.seen[0][label], "dtype", None)
         return bool(selects) and dtype in (torch.int32, torch.int64)
 
-    def _nan_is_owed(self, label: Label) -> bool:
-        """A safe softmax gives zeros for a row of -inf, which nobody calls a miscompile."""
+    def _must_keep_nan(self, label: Label) -> bool:
+        """False if the NaN came from a generated infinity or mask, as a safe softmax loses that."""
         if self._trial.finite:
             return not self._trial.new_masks
         return self._shows(self._with_nan_for_infinity, label)

@@ -1,4 +1,4 @@
-"""The differences between two runs that need no tolerance."""
+"""Compare two runs in all but tensor values: shapes, dtypes, strides, aliasing and effects."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ def observed(outcome: Outcome, example: Example) -> Results:
         name = example.names[position]
         if isinstance(value, Tensor):
             seen.setdefault(Label(Role.UPDATED, name), value.detach())
-        # A stray write can land in the part of a storage that no input shows.
+        # A stray write can land in a part of the storage that no input covers.
         if (
             is_strided(value)
             and storage_id(value) not in donated
@@ -107,7 +107,7 @@ def _layout_difference(expected: Any, actual: Any) -> Kind | None:
 def aliasing_mismatches(
     reference: Outcome, candidate: Outcome, example: Example, internal: Collection[Label]
 ) -> Iterator[Mismatch]:
-    """`internal` outputs go to a backward graph, and never to the caller."""
+    """Outputs in `internal` do not count, because only a backward graph reads them."""
     expected, actual = (_sharing(outcome, example, internal) for outcome in (reference, candidate))
     for first, second in _in_order(actual - expected):
         yield Mismatch(Kind.ALIASING, f"{first} now shares memory with {second}", first)
@@ -152,7 +152,7 @@ def effect_mismatches(reference: Outcome, candidate: Outcome) -> Iterator[Mismat
 
 
 def same_stateful_ops(reference: Outcome, candidate: Outcome) -> bool:
-    """A fusion may replace a stateful op by another, and then only their state can be compared."""
+    """False if the candidate calls a new stateful op. Then only the state can be compared."""
     return {op for op, _ in candidate.stateful_calls} <= {op for op, _ in reference.stateful_calls}
 
 
