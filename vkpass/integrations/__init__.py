@@ -1,1 +1,1 @@
-"""Front ends: the pytest plugin, the command line, CI suites, and Inductor and vLLM hooks."""
+"""Front ends: the command line, the pytest plugin, CI suites, and the Dynamo and vLLM backends."""

@@ -20,7 +20,7 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Each graph's verdicts go to stderr at its first call. A refuted or unknown step warns."""
+    """Print each graph's verdicts to stderr at its first call. Warn of refuted or unknown steps."""
     inductor = pipeline.inductor_backend(mode, options)
     with Watcher(Settings(), on_steps=_announce).borrowed():
         return inductor(module, inputs)

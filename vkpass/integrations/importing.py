@@ -1,8 +1,8 @@
-"""Import a user's file as `python file.py` would find it, yet beside files of other folders.
+"""Import users' files by path, even if files in different folders have the same name.
 
 Python has one table of modules, so `a/ops.py` and `b/ops.py` cannot both be `ops`. The name
-goes to the folder entered last. The other module is put aside, not dropped: running it a second
-time would register its ops again.
+goes to the folder that was used last. The other module is kept for later, because running it a
+second time would register its ops again.
 """
 
 import gc
@@ -18,18 +18,18 @@ from pathlib import Path
 from types import ModuleType
 
 _put_aside: dict[Path, dict[str, ModuleType]] = {}
-"""For each folder ever entered, its modules whose names another folder holds now."""
+"""For each folder used so far, the modules that have lost their name to another folder."""
 
 _contested: set[str] = set()
 
 
 def import_file(path: Path, project: Path) -> ModuleType:
-    """The module of `path`. It can import its siblings, and what lies in `project`."""
+    """Import `path`. It can in turn import the files beside it and the modules in `project`."""
     path = path.resolve()
     root = path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent
-    if str(path.parent) not in sys.path:  # a file in a package may still import a sibling bare
+    if str(path.parent) not in sys.path:  # A package's file may still use `import sibling`.
         sys.path.append(str(path.parent))
     with _entered(project.resolve()), _entered(root):
         if module := _already_imported(path):
@@ -60,6 +60,7 @@ def collection_paused() -> Iterator[None]:
 
 @contextmanager
 def _entered(root: Path) -> Iterator[None]:
+    """Put `root` first on `sys.path`, and give its modules their names back."""
     if sys.path[:1] != [str(root)]:
         sys.path[:] = [str(root), *(entry for entry in sys.path if entry != str(root))]
         importlib.invalidate_caches()
@@ -98,6 +99,7 @@ def _is_free(name: str, root: Path) -> bool:
 
 
 def _family(names: set[str]) -> dict[str, ModuleType]:
+    """The imported modules with these top-level names, and their submodules."""
     modules = list(sys.modules.items()) if names else []
     return {name: module for name, module in modules if name.partition(".")[0] in names}
 

@@ -1,4 +1,4 @@
-"""Find what a spec names: a shipped name, `file.py:name` or `package.module:name`."""
+"""Load objects by spec. A spec is a shipped name, `file.py:name` or `package.module:name`."""
 
 import traceback
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,7 @@ def suggestion(word: str, choices: Iterable[str], label: str) -> str:
 
 
 def check_spec(spec: str, role: str, folder: Path) -> None:
-    """Raise for what can be seen to be wrong without importing anything."""
+    """Raise `UsageError` for the mistakes in `spec` that show without importing anything."""
     place, colon, name = spec.rpartition(":")
     if spec.endswith(".py") or (colon and not (place and name)):
         _check_file(spec.removesuffix(":"), folder)
@@ -81,7 +81,7 @@ def _callables_of(owner: Any) -> list[str]:
 
 
 def load_passes(specs: Iterable[str], folder: Path) -> list[Any]:
-    """Members for `verify`'s `passes`. A shipped name stays a name, to be shown as written."""
+    """Load the passes for `verify`. A shipped name stays a string, so that reports show it."""
     return [load(spec, "pass", folder) if ":" in spec else spec for spec in specs]
 
 

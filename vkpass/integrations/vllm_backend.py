@@ -19,7 +19,7 @@ _HOOK = "post_grad_custom_post_pass"
 
 
 class _Passes:
-    """The hook. Each member becomes a step of its own, as those of any manager do."""
+    """The pass manager in Inductor's hook. Each of its passes becomes a step in the report."""
 
     def __init__(self, backend: "TestBackend", members: Sequence[Any]) -> None:
         self._backend, self.passes = backend, list(members)
@@ -123,7 +123,7 @@ class TestBackend:
             print(f"# {title} the passes{graph.python_code('self').src}")
 
     def _fail(self, message: str) -> None:
-        """The report says why a pattern did not fire."""
+        """Fail with the report attached, because it says why a pattern did not fire."""
         __tracebackhide__ = True
         raise AssertionError(f"{message}\n{self.report}")
 

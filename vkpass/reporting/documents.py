@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from vkpass.reporting.files import MIB, StrPath, blaming, read_json
-from vkpass.reporting.summary import Outcome, overall
+from vkpass.reporting.files import MIB, StrPath, errors_located_at, read_json
+from vkpass.reporting.summary import Status, overall
 from vkpass.results import Report, UsageError, worst
 from vkpass.results.serial import check_format
 
@@ -19,7 +19,7 @@ def suite_document(reports: Sequence[Report]) -> dict[str, Any]:
         "format": SUITE_FORMAT,
         "version": SUITE_VERSION,
         "verdict": worst(report.verdict for report in reports).value,
-        "ok": overall(reports) == Outcome.OK,
+        "ok": overall(reports) == Status.OK,
         "reports": [report.to_dict() for report in reports],
     }
 
@@ -40,7 +40,7 @@ def reports_in(document: Any) -> list[Report]:
         raise UsageError(f"reports should be a list, not {type(members).__name__}")
     reports = []
     for index, member in enumerate(members):
-        with blaming(f"reports[{index}]"):
+        with errors_located_at(f"reports[{index}]"):
             reports.append(_report(member))
     return reports
 
@@ -55,5 +55,5 @@ def _report(document: Any) -> Report:
 def read_reports(path: StrPath) -> list[Report]:
     """The reports in a file that `write(..., "json", path)` or `Report.to_json` made."""
     document = read_json(path, SIZE_LIMIT)
-    with blaming(path):
+    with errors_located_at(path):
         return reports_in(document)

@@ -1,4 +1,4 @@
-"""Writing files whole, and reading them with a clear message for each way they can be bad."""
+"""Write files atomically, and read them with a clear error for each kind of damage."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _CONFLICT_MARKER = re.compile(r"^(?:<{7}|>{7}|\|{7})(?: |$)|^={7}$", re.MULTILIN
 
 
 def write_atomically(path: StrPath, text: str) -> None:
-    """Replace `path` in one step, making its folder if need be. A failure leaves it as it was."""
+    """Replace `path` in one step, creating its folder. A failed write leaves the old file."""
     data = text.encode("utf-8", "backslashreplace")
     try:
         if os.path.exists(path) and not os.path.isfile(path):
@@ -75,13 +75,13 @@ def read_text(path: StrPath, limit: int) -> str:
 def read_json(path: StrPath, limit: int) -> Any:
     """The value in a JSON file. A repeated key and a bare NaN are errors."""
     text = read_text(path, limit).rstrip()
-    with blaming(path):
+    with errors_located_at(path):
         if not text:
             raise UsageError("the file is empty")
         try:
             return json.loads(text, object_pairs_hook=_unique, parse_constant=_refuse_constant)
         except json.JSONDecodeError as error:
-            # A cut falls in the last line, perhaps in the middle of a word, number or escape.
+            # A truncated file fails at its end, perhaps inside a word, number or escape.
             cut = error.msg.startswith("Unterminated") or re.fullmatch(
                 r"[\w.+\\-]*", text[error.pos :]
             )
@@ -92,8 +92,8 @@ def read_json(path: StrPath, limit: int) -> Any:
 
 
 @contextmanager
-def blaming(path: StrPath) -> Iterator[None]:
-    """Put the file's name on each complaint about its content."""
+def errors_located_at(path: StrPath) -> Iterator[None]:
+    """Prefix each `UsageError` that the block raises with `path`."""
     try:
         yield
     except UsageError as error:

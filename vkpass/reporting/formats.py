@@ -30,7 +30,7 @@ def render(reports: Report | Sequence[Report], format: str) -> str:
 
 
 def write(reports: Report | Sequence[Report], format: str, path: StrPath) -> None:
-    """Render to `path`, or to stdout for "-". Markdown also joins GitHub's step summary."""
+    """Render to `path`, or to stdout for "-". Markdown also goes to GitHub's step summary."""
     text = render(reports, format) + "\n"
     step_summary = os.environ.get("GITHUB_STEP_SUMMARY") if format == "markdown" else None
     if os.fspath(path) == "-":

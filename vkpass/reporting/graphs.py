@@ -1,6 +1,6 @@
-"""One graph as Python code, a table, DOT or JSON, and that JSON read back.
+"""Render a graph as Python code, a table, DOT or JSON, and read that JSON back.
 
-A saved graph is the differ's outline: names, text and positions. Nothing in it is ever
+A saved graph is an `Outline`, which has only names, text and positions. Nothing in it is
 imported or run, so the reader needs none of the graph's ops or kernels.
 """
 
@@ -12,7 +12,7 @@ from tabulate import tabulate
 from torch.fx import GraphModule
 
 from vkpass.differ import Listing, Outline, outline
-from vkpass.reporting.files import MIB, StrPath, blaming, read_json
+from vkpass.reporting.files import MIB, StrPath, errors_located_at, read_json
 from vkpass.reporting.summary import one_line, printable, shorten
 from vkpass.results import NodeView, UsageError
 from vkpass.results.serial import check_format, from_plain, to_plain
@@ -42,7 +42,7 @@ def render_graph(gm: GraphModule, format: str) -> str:
 def load_graph(path: StrPath) -> Outline:
     """A graph that was saved as "json". `vkpass.diff` takes it in place of a live one."""
     document = read_json(path, SIZE_LIMIT)
-    with blaming(path):
+    with errors_located_at(path):
         check_format(document, GRAPH_FORMAT, GRAPH_VERSION)
         graph = from_plain(Outline, document, "graph")
         graph.check()

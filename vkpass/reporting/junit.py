@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from vkpass.reporting.summary import Outcome, as_list, outcome, printable, reason, title
+from vkpass.reporting.summary import Status, as_list, printable, reason, status, title
 from vkpass.results import Report
 from vkpass.results.text import report_lines
 
@@ -12,16 +12,16 @@ JUNIT_VERSION = 1
 
 # `unknown` and a pass that never fired are errors: most viewers show a skip as a success.
 _ELEMENTS = {
-    Outcome.FAILED: "failure",
-    Outcome.NOT_VERIFIED: "error",
-    Outcome.SKIPPED: "skipped",
-    Outcome.KNOWN_FAILURE: "skipped",  # as pytest reports an expected failure
+    Status.FAILED: "failure",
+    Status.NOT_VERIFIED: "error",
+    Status.SKIPPED: "skipped",
+    Status.KNOWN_FAILURE: "skipped",  # as pytest reports an expected failure
 }
 
 
 def render_junit(reports: Report | Sequence[Report]) -> str:
     reports = as_list(reports)
-    counts = Counter(_ELEMENTS.get(outcome(report)) for report in reports)
+    counts = Counter(_ELEMENTS.get(status(report)) for report in reports)
     totals = {
         "name": "vkpass",
         "tests": str(len(reports)),
@@ -41,7 +41,7 @@ def _test_case(report: Report) -> Element:
     case = Element(
         "testcase", classname=printable(f"vkpass.{report.check}"), name=printable(title(report))
     )
-    if tag := _ELEMENTS.get(outcome(report)):
+    if tag := _ELEMENTS.get(status(report)):
         body = SubElement(case, tag, type=report.verdict.value, message=reason(report))
     else:
         body = SubElement(case, "system-out")

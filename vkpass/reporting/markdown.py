@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from vkpass.reporting import summary
-from vkpass.reporting.summary import Outcome, outcome, shorten
+from vkpass.reporting.summary import Status, shorten, status
 from vkpass.results import Finding, Kind, Report, Step
 from vkpass.results.text import SHOWN_INPUTS, hunk_lines
 
@@ -14,11 +14,11 @@ SHOWN_DETAIL = 4000
 SHOWN_REASON = 200
 
 _MARKS = {
-    Outcome.FAILED: "❌",
-    Outcome.NOT_VERIFIED: "⚠️",
-    Outcome.SKIPPED: "⏭️",
-    Outcome.KNOWN_FAILURE: "📌",
-    Outcome.OK: "✅",
+    Status.FAILED: "❌",
+    Status.NOT_VERIFIED: "⚠️",
+    Status.SKIPPED: "⏭️",
+    Status.KNOWN_FAILURE: "📌",
+    Status.OK: "✅",
 }
 _CUT_SHORT = "\n\n*Cut short to fit. The HTML and JSON reports hold the rest.*"
 # An underscore inside a word is no emphasis. A colon could start a link or an emoji.
@@ -28,17 +28,17 @@ _MARKUP = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)
 def render_markdown(reports: Report | Sequence[Report], limit: int | None = None) -> str:
     """With a `limit` in bytes, the text ends early, between two blocks or table rows."""
     blocks = _report(reports, "##") if isinstance(reports, Report) else _suite(reports)
-    pieces = [f"<!-- vkpass-markdown {MARKDOWN_VERSION} -->", *blocks]
-    text = "".join(pieces)
+    parts = [f"<!-- vkpass-markdown {MARKDOWN_VERSION} -->", *blocks]
+    text = "".join(parts)
     if limit is None or len(text.encode()) <= limit:
         return text
     room = limit - len(_CUT_SHORT)
     kept = []
-    for piece in pieces:
-        room -= len(piece.encode())
+    for part in parts:
+        room -= len(part.encode())
         if room < 0:
             break
-        kept.append(piece)
+        kept.append(part)
     return "".join(kept) + _CUT_SHORT if kept else ""
 
 
@@ -47,7 +47,7 @@ def _suite(reports: Sequence[Report]) -> Iterator[str]:
     reports = summary.worst_first(reports)
     rows = [
         (
-            f"{_MARKS[outcome(report)]} {outcome(report)}",
+            f"{_MARKS[status(report)]} {status(report)}",
             _text(summary.title(report)),
             report.verdict.value,
             _text(shorten(summary.reason(report), SHOWN_REASON))
@@ -63,12 +63,12 @@ def _suite(reports: Sequence[Report]) -> Iterator[str]:
 
 def _has_more_than_a_row(report: Report) -> bool:
     remarks = report.findings or report.notes or report.declarations
-    failing = outcome(report) in (Outcome.FAILED, Outcome.NOT_VERIFIED)
+    failing = status(report) in (Status.FAILED, Status.NOT_VERIFIED)
     return failing or bool(remarks) or any(step.findings for step in report.steps)
 
 
 def _report(report: Report, heading: str) -> Iterator[str]:
-    result = outcome(report)
+    result = status(report)
     name = _text(f"{report.check} {report.name}".strip())
     yield _block(f"{heading} {_MARKS[result]} {name}: {result} ({report.verdict})")
     yield _block(f"Run with {_text(', '.join(summary.settings(report)))}.")
@@ -138,7 +138,7 @@ def _finding(finding: Finding, where: str) -> Iterator[str]:
 
 
 def _text(text: str) -> str:
-    """Users' text, such that it reads as itself anywhere after the start of a line."""
+    """Escape a user's text for Markdown. The result is safe anywhere but at the start of a line."""
     return html.escape(_MARKUP.sub(r"\\\g<0>", summary.one_line(text)), quote=False)
 
 

@@ -1,4 +1,4 @@
-"""What every format says about a report or a suite, so that they all say the same."""
+"""The statuses, totals and one-line summaries that all the report formats share."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ _UNPRINTABLE = re.compile(
 )
 
 
-class Outcome(Word):
+class Status(Word):
     """What a report means for CI, worst first. A clean verdict alone does not make it ok."""
 
     FAILED = "failed"
@@ -25,42 +25,42 @@ class Outcome(Word):
 
     @property
     def rank(self) -> int:
-        return list(Outcome).index(self)
+        return list(Status).index(self)
 
 
 def as_list(reports: Report | Sequence[Report]) -> list[Report]:
     return [reports] if isinstance(reports, Report) else list(reports)
 
 
-def outcome(report: Report) -> Outcome:
+def status(report: Report) -> Status:
     code = report.exit_code
     if code == 0:
-        return Outcome.KNOWN_FAILURE if report.known_failure else Outcome.OK
+        return Status.KNOWN_FAILURE if report.known_failure else Status.OK
     if code == 1:
-        return Outcome.FAILED
-    return Outcome.SKIPPED if report.skipped else Outcome.NOT_VERIFIED
+        return Status.FAILED
+    return Status.SKIPPED if report.skipped else Status.NOT_VERIFIED
 
 
-def overall(reports: Iterable[Report]) -> Outcome:
+def overall(reports: Iterable[Report]) -> Status:
     """Failed, not verified or ok. A suite that skipped a case, or has none, is not verified."""
-    lowest = min(map(outcome, reports), key=lambda each: each.rank, default=Outcome.SKIPPED)
-    counts_as = {Outcome.SKIPPED: Outcome.NOT_VERIFIED, Outcome.KNOWN_FAILURE: Outcome.OK}
+    lowest = min(map(status, reports), key=lambda each: each.rank, default=Status.SKIPPED)
+    counts_as = {Status.SKIPPED: Status.NOT_VERIFIED, Status.KNOWN_FAILURE: Status.OK}
     return counts_as.get(lowest, lowest)
 
 
 def worst_first(reports: Iterable[Report]) -> list[Report]:
-    return sorted(reports, key=lambda report: outcome(report).rank)
+    return sorted(reports, key=lambda report: status(report).rank)
 
 
 def tally(reports: Sequence[Report]) -> str:
-    """Such as "12 cases: 1 failed, 11 ok"."""
-    counts = Counter(map(outcome, reports))
-    parts = ", ".join(f"{counts[each]} {each}" for each in Outcome if counts[each])
+    """Count the reports by status, as in "12 cases: 1 failed, 11 ok"."""
+    counts = Counter(map(status, reports))
+    parts = ", ".join(f"{counts[each]} {each}" for each in Status if counts[each])
     return f"{plural(len(reports), 'case')}: {parts or 'nothing was checked'}"
 
 
 def step_tally(steps: Iterable[Step]) -> str:
-    """Such as "1 tested, 2 proved"."""
+    """Count the steps by verdict, as in "1 tested, 2 proved"."""
     counts = Counter(step.verdict for step in steps)
     return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
 
@@ -74,7 +74,7 @@ def settings(report: Report) -> list[str]:
 
 
 def reason(report: Report) -> str:
-    """The main cause of a report's outcome, in one line. Empty when there is nothing wrong."""
+    """The main cause of a report's status, in one line. Empty when there is nothing wrong."""
     if report.ok:
         return one_line(report.known_failure or "")
     # A regression comes first, since it fails even a report whose verdict was accepted.
@@ -125,12 +125,12 @@ def evidence(finding: Finding) -> list[tuple[str, str]]:
 
 
 def is_idle(step: Step) -> bool:
-    """True for a pass that did nothing and left nothing to read."""
+    """True for a pass that changed nothing and has no finding or note."""
     return step.verdict == Verdict.UNCHANGED and not step.findings and not step.notes
 
 
 def op_totals(step: Step) -> str:
-    """Such as "12 → 9"; empty for a step that has no graphs."""
+    """The op counts before and after, as in "12 → 9". Empty for a step that has no graphs."""
     if step.diff is None:
         return ""
     return f"{sum(step.diff.before.values()):,} → {sum(step.diff.after.values()):,}"

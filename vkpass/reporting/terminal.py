@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.text import Text
 
 from vkpass.reporting import summary
-from vkpass.reporting.summary import Outcome, one_line, outcome, printable
+from vkpass.reporting.summary import Status, one_line, printable, status
 from vkpass.results import Diff, Report, Verdict
 from vkpass.results.progress import listening
 from vkpass.results.text import diff_lines, report_lines
@@ -28,11 +28,11 @@ _COLOURS: dict[str, str] = {
     Verdict.TESTED: "cyan",
     Verdict.PROVED: "green",
     Verdict.UNCHANGED: "dim",
-    Outcome.FAILED: "bold red",
-    Outcome.NOT_VERIFIED: "bold yellow",
-    Outcome.SKIPPED: "yellow",
-    Outcome.KNOWN_FAILURE: "yellow",
-    Outcome.OK: "bold green",
+    Status.FAILED: "bold red",
+    Status.NOT_VERIFIED: "bold yellow",
+    Status.SKIPPED: "yellow",
+    Status.KNOWN_FAILURE: "yellow",
+    Status.OK: "bold green",
 }
 # The first pattern that matches a line of results.text colours what it matched.
 _LINE_STYLES = [
@@ -63,10 +63,10 @@ def show(reports: Report | Sequence[Report], verbose: bool = False) -> None:
 
 
 def show_totals(reports: Sequence[Report]) -> None:
-    """Close a suite: one line for each case that is not ok, then the tally."""
+    """Print the end of a suite: one line for each case that is not ok, then the totals."""
     lines = [
         Text.assemble(
-            (f"{outcome(report):13}", _COLOURS[outcome(report)]),
+            (f"{status(report):13}", _COLOURS[status(report)]),
             f"{one_line(summary.title(report))}: {summary.reason(report)}",
         )
         for report in summary.worst_first(reports)
@@ -81,7 +81,7 @@ def show_diff(diff: Diff) -> None:
 
 def _coloured_report(report: Report, verbose: bool) -> Iterator[Text]:
     first, *rest = report_lines(report, verbose=verbose)
-    yield Text(one_line(first), _COLOURS[outcome(report)])
+    yield Text(one_line(first), _COLOURS[status(report)])
     yield from map(_coloured, rest)
 
 

@@ -24,10 +24,10 @@ _SHORT_ERRORS = {
 
 
 class _Program(click.Group):
-    """Exits with what the command returns, or with the code for what it raises."""
+    """Turns the value that a command returns, or the error that it raises, into an exit code."""
 
     def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
-        """With `args`, a program is calling, and its process is not the command's to fork."""
+        """Run in a child process, unless another program is calling and has passed `args`."""
         command = partial(super().main, args, *more, **options)
         return supervised(command) if args is None else command()
 
@@ -42,7 +42,7 @@ class _Program(click.Group):
         except KeyboardInterrupt:
             click.echo("vkpass: interrupted", err=True)
             code = INTERRUPTED
-        except SystemExit as error:  # from the user's code; exit(0) must not read as ok
+        except SystemExit as error:  # The user's code called exit(), which is never a success.
             click.echo(f"Error: the model or a pass called exit({error})", err=True)
             code = 1
         except Exception as error:
@@ -56,7 +56,7 @@ def _explain(error: Exception) -> int:
             click.echo(f"Error: {error}", err=True)
             return code
     traceback.print_exception(error)
-    click.echo("Error: this is a fault in vkpass, and no verdict on your pass.", err=True)
+    click.echo("Error: this is a fault in vkpass. It says nothing about your pass.", err=True)
     return FAULT
 
 

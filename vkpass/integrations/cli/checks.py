@@ -14,38 +14,25 @@ def check() -> None:
     """Check one function or kernel. MODEL returns (function, args)."""
 
 
-@check.command()
-@click.argument("model")
-@click.option(
+def _add_check(name: str, help: str, *own_flags: flags.Flag) -> None:
+    @check.command(name, help=help)
+    @click.argument("model")
+    @flags.flags(*own_flags, flags.backward, flags.model)
+    @reported
+    def command(model: str, output: Output, **values: Any) -> int:
+        return run_one(flags.case_from(name, model, values), output)
+
+
+_out_arguments = click.option(
     "--out-argument",
     "out_arguments",
     metavar="INPUT",
     multiple=True,
-    help="This name or position must be written whole. May be repeated.",
+    help="An input, by name or position, whose every element must be written. May be repeated.",
 )
-@flags.flags(flags.backward, flags.model)
-@reported
-def memory(model: str, output: Output, **values: Any) -> int:
-    """Find accesses out of bounds, and unwritten outputs."""
-    return run_one(flags.case_from("memory", model, values), output)
-
-
-@check.command()
-@click.argument("model")
-@flags.flags(flags.backward, flags.model)
-@reported
-def triton(model: str, output: Output, **values: Any) -> int:
-    """Check that a kernel does the same launched, wrapped and traced."""
-    return run_one(flags.case_from("triton", model, values), output)
-
-
-@check.command()
-@click.argument("model")
-@flags.flags(flags.backward, flags.model)
-@reported
-def determinism(model: str, output: Output, **values: Any) -> int:
-    """Check that results repeat bit for bit."""
-    return run_one(flags.case_from("determinism", model, values), output)
+_add_check("memory", "Find accesses out of bounds, and unwritten outputs.", _out_arguments)
+_add_check("triton", "Check that a kernel behaves the same when launched, wrapped and traced.")
+_add_check("determinism", "Check that results repeat bit for bit.")
 
 
 @check.command()
@@ -60,6 +47,6 @@ def compare(comparison: str, output: Output, **values: Any) -> int:
     """Compare a candidate with a reference.
 
     COMPARISON is a shipped name, file.py:name or package.module:name. It returns the arguments of
-    vkpass.compare as a dict: reference, candidate, args and, if it likes, any of its options.
+    vkpass.compare as a dict: reference, candidate, args and any of its options.
     """
     return run_one(flags.case_from("compare", comparison, values), output)

@@ -1,4 +1,4 @@
-"""`vkpass ci`: a suite, held to its baseline."""
+"""`vkpass ci`: run a suite and compare it with its baseline."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from vkpass.reporting.summary import plural
 from vkpass.results import Report, UsageError
 
 
-@click.command(short_help="Run a suite, and hold it to its baseline.")
+@click.command(short_help="Run a suite, and compare it with its baseline.")
 @click.argument("files", metavar="[SUITE] [REPORT]...", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--update", is_flag=True, help="Write the baseline, unless a case fails.")
 @click.option(
@@ -23,7 +23,7 @@ from vkpass.results import Report, UsageError
     "baseline_path",
     metavar="PATH",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="In place of the suite's own.",
+    help="Use this baseline file in place of the one that the suite names.",
 )
 @flags.flags(flags.only, flags.jobs)
 @click.option("--shard", metavar="I/N", help="Run part I of N, counting from 1.")
@@ -64,11 +64,11 @@ def ci(
     place, report_paths = _split(files, merge)
     suite = read_suite(find_suite(place))
     path = baseline_path or suite.baseline
-    output.spare([suite.path, path, *report_paths])
+    output.refuse_to_overwrite([suite.path, path, *report_paths])
     baseline = Baseline.read(path)
     if update:
         check_writable(path)
-    elif baseline_path and baseline is None:  # or a typing slip would switch the check off
+    elif baseline_path and baseline is None:  # A mistyped path must not switch the check off.
         raise UsageError(f"no such baseline: {path}; --update writes it")
 
     def annotate(report: Report) -> None:
@@ -84,7 +84,7 @@ def ci(
         output.withdraw_old_reports("verify")
         reports = shards.merge(cases, report_paths)
         for report in reports:
-            if baseline and baseline_path:  # the shards may have been held to another
+            if baseline and baseline_path:  # The shards may have used another baseline.
                 baseline.judge_again(report)
             if update:
                 forgive_regressions(report)
@@ -97,11 +97,8 @@ def ci(
         limit = int(memory * 2**30) if memory else None
         reports = run_suite(cases, output, jobs=jobs, memory=limit, annotate=annotate)
 
-    vanished = set(baseline.cases) - {case.name for case in suite.cases} if baseline else set()
-    notes = [
-        f"vanished case: {name} is in the baseline but not in the suite"
-        for name in sorted(vanished)
-    ]
+    vanished = baseline.vanished(suite.cases) if baseline else []
+    notes = [f"vanished case: {name} is in the baseline but not in the suite" for name in vanished]
     if update:
         notes.append(_update(path, reports, vanished))
     elif baseline is None:
@@ -122,8 +119,8 @@ def _split(files: tuple[Path, ...], merge: bool) -> tuple[Path | None, list[Path
     return suites[0] if suites else None, reports
 
 
-def _update(path: Path, reports: list[Report], vanished: set[str]) -> str:
-    """Write the baseline whole, or not at all. Returns which it was."""
+def _update(path: Path, reports: list[Report], vanished: list[str]) -> str:
+    """Write the baseline if no case failed. Returns a note that says what happened."""
     if was_interrupted(reports):
         return f"{path} was not updated: the run was interrupted"
     if failed := [report.name for report in reports if blocks_update(report)]:
@@ -131,7 +128,7 @@ def _update(path: Path, reports: list[Report], vanished: set[str]) -> str:
             f"{path} was not updated: {plural(len(failed), 'case')} failed or did not run. "
             'To accept a failure, give its case known_failure = "the reason".'
         )
-    update = Update(dropped=vanished)
+    update = Update(dropped=set(vanished))
     for report in reports:
         update.add(report.name, report)
     update.apply(path)

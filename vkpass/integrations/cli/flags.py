@@ -17,14 +17,14 @@ Flag = Callable[[Any], Any]
 
 
 def positive(text: str) -> float:
-    """A flag's type. `click.FloatRange` would let NaN and infinity through."""
+    """Parse a positive, finite number. `click.FloatRange` would accept NaN and infinity."""
     if not 0 < float(text) < math.inf:
         raise ValueError(f"{text} is not a positive number")
     return float(text)
 
 
 def flags(*members: Flag) -> Callable[[Command], Command]:
-    """Several flags as one decorator, in the order of the help text."""
+    """Combine several flags into one decorator. The help text lists them in this order."""
 
     def decorate(command: Command) -> Command:
         for member in reversed(members):
@@ -35,7 +35,7 @@ def flags(*members: Flag) -> Callable[[Command], Command]:
 
 
 def literal(text: str) -> Any:
-    """A Python literal, true or false; anything else is a string."""
+    """Parse a Python literal, `true` or `false`. Anything else stays a string."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text.strip(), text))
     except (ValueError, SyntaxError, TypeError):
@@ -43,13 +43,13 @@ def literal(text: str) -> Any:
 
 
 def literals(text: str) -> list[Any]:
-    """Values between commas."""
+    """Parse a comma-separated list of literals."""
     whole = literal(f"[{text}]")
     return whole if isinstance(whole, list) else [literal(p.strip()) for p in text.split(",")]
 
 
 def table(*names: str, metavar: str, parse: Callable[[str], Any], help: str) -> Flag:
-    """A flag that repeats, each time with KEY=VALUE."""
+    """A flag that can be repeated, and whose KEY=VALUE pairs are collected in a dict."""
 
     def collect(ctx: click.Context, _: Any, given: Sequence[str]) -> dict[str, Any]:
         entries = {}
@@ -96,7 +96,7 @@ state = _repeated(
 jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Worker processes. Default: 1."
 )
-only = _repeated("-k", "only", metavar="TEXT", help="Only the cases whose name holds TEXT.")
+only = _repeated("-k", "only", metavar="TEXT", help="Run only cases with TEXT in their name.")
 
 model = flags(
     table(
@@ -111,7 +111,14 @@ model = flags(
     seed,
 )
 tracing = flags(
-    click.option("-p", "--pass", "passes", metavar="PASS", multiple=True, help="Repeat, in order."),
+    click.option(
+        "-p",
+        "--pass",
+        "passes",
+        metavar="PASS",
+        multiple=True,
+        help="A pass to run. Repeat the flag for more, in the order in which they run.",
+    ),
     click.option(
         "--stage", type=click.Choice(list(STAGES)), help="The graph to start from. Default: aten."
     ),
@@ -131,7 +138,11 @@ expectations = flags(
     ),
 )
 declarations = flags(
-    _repeated("--donated", metavar="INPUT", help="A pass may overwrite this name or position."),
+    _repeated(
+        "--donated",
+        metavar="INPUT",
+        help="An input, by name or position, that a pass may overwrite.",
+    ),
     table(
         "--domain",
         "domains",
@@ -168,14 +179,14 @@ judging = flags(
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were used. A switch is False if it was not, except for --no-backward."""
+    """The flags that the user gave. False means "not given", except after --no-backward."""
     return {
         k: v for k, v in values.items() if v or (v == 0 and (v is not False or k == "backward"))
     }
 
 
 def case_from(check: str, model: str, values: dict[str, Any]) -> Case:
-    """The case that a command line describes. `values` holds its flags, less those for output."""
+    """The case that a command line describes. `values` excludes the output flags."""
     options = given(values)
     if optional := options.pop("optional", None):
         options.setdefault("allow_unchanged", list(optional))

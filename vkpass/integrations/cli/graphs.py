@@ -1,4 +1,4 @@
-"""`vkpass dump` and `vkpass diff`. They show graphs, and judge nothing."""
+"""`vkpass dump` and `vkpass diff`. They show graphs and give no verdict."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from vkpass.integrations.cli import flags
 from vkpass.integrations.cli.output import (
     Output,
     check_writable,
-    folder_kept,
     prints_to_stderr,
     remove_old_output,
     say,
+    working_directory_restored,
 )
 from vkpass.integrations.suite.case import Case
 from vkpass.integrations.suite.running import load_torch
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from vkpass.capture.editing import History
 
 _COMMENTS = {"code": "#", "table": "#", "dot": "//", "json": None}
-"""How each format marks a heading."""
+"""The comment prefix that starts a heading in each format."""
 
 
 @click.command(short_help="Print or save the graph before and after each pass.")
@@ -46,7 +46,7 @@ _COMMENTS = {"code": "#", "table": "#", "dot": "//", "json": None}
     "-o",
     "--output",
     metavar="PATH",
-    help="A folder, for one file a graph. Or a .json file, for the last graph alone.",
+    help="A folder, to save each graph in a file, or a .json file, to save only the last graph.",
 )
 def dump(model: str, format: str | None, output: str | None, **values: Any) -> int:
     """Show the graph of MODEL before the passes, and after each.
@@ -74,15 +74,15 @@ def dump(model: str, format: str | None, output: str | None, **values: Any) -> i
 
 
 def _capture(case: Case) -> tuple[list[History], list[Expectation]]:
-    """The history of each top-level graph, and what became of the case's expectations."""
-    with folder_kept(), prints_to_stderr(), progress_bar():
+    """The history of each top-level graph, and the results of the case's expectations."""
+    with working_directory_restored(), prints_to_stderr(), progress_bar():
         load_torch()
         from vkpass.integrations.suite.execution import prepared
         from vkpass.judging.trace import captured
 
         with prepared(case) as call:
             expect = call.options.pop("expect", ())
-            call.options.pop("seed", None)  # it has made the inputs, and nothing else is drawn
+            call.options.pop("seed", None)  # The seed was needed only to build the inputs.
             with captured(*call.args, **call.options) as capture:
                 tops = [graph.history for graph in capture.graphs]
     if not tops:
@@ -92,14 +92,14 @@ def _capture(case: Case) -> tuple[list[History], list[Expectation]]:
 
 
 def _walk(histories: list[History]) -> Iterator[History]:
-    """In the order in which the passes met them: subgraphs first."""
+    """Yield the histories in the order in which the passes ran, which is subgraphs first."""
     for history in histories:
         yield from _walk(list(history.children.values()))
         yield history
 
 
 def _versions(tops: list[History]) -> Iterator[tuple[str, int, str | None, GraphModule]]:
-    """Each graph's name, how many passes have run, the last of those, and the graph then."""
+    """Yield (graph name, number of passes run, last pass, graph) for each version of a graph."""
     for history in _walk(tops):
         yield history.name, 0, None, history.untouched
         for number, edit in enumerate(history.edits, 1):
@@ -166,11 +166,11 @@ def diff(subjects: tuple[str, ...], json_path: str | None, **values: Any) -> int
     tops: list[History] = []
     expectations: list[Expectation] = []
     if len(subjects) == 2 and not flags.given(values):
-        output.spare(map(Path, subjects))
+        output.refuse_to_overwrite(map(Path, subjects))
         diffs = [(f"{subjects[0]} -> {subjects[1]}", _diff_saved(*subjects))]
     elif len(subjects) == 1 and values["passes"]:
         case = flags.case_from("verify", subjects[0], values)
-        output.spare(case.files)
+        output.refuse_to_overwrite(case.files)
         remove_old_output(json_path or "-")
         tops, expectations = _capture(case)
         diffs = [
@@ -180,7 +180,7 @@ def diff(subjects: tuple[str, ...], json_path: str | None, **values: Any) -> int
             if edit.after is not None
         ]
     else:
-        raise UsageError("diff takes a MODEL with --pass, or two saved graphs and no model's flags")
+        raise UsageError("diff takes a MODEL with --pass, or two saved graphs and no other flags")
     unmet = [expectation for expectation in expectations if not expectation.met]
     with output.text():
         for title, difference in diffs:
@@ -196,7 +196,7 @@ def diff(subjects: tuple[str, ...], json_path: str | None, **values: Any) -> int
 
 def _diff_saved(before: str, after: str) -> Diff:
     for path in (before, after):
-        if not Path(path).exists():  # before the wait for torch
+        if not Path(path).exists():  # Check this before the slow import of torch.
             raise UsageError(f"no such file: {path}")
     from vkpass.reporting.graphs import load_graph
 

@@ -1,4 +1,4 @@
-"""Where results go: text to the terminal, reports to files, and nothing else to stdout."""
+"""Send results to the terminal and to report files, and keep everything else off stdout."""
 
 import atexit
 import ctypes
@@ -38,7 +38,7 @@ _HELP = {
 @dataclass
 class Output:
     paths: dict[str, str]
-    """By format."""
+    """The file to write for each format."""
     verbose: bool
     quiet_if_ok: bool = False
 
@@ -55,7 +55,7 @@ class Output:
     def takes_stdout(self) -> bool:
         return "-" in self.paths.values()
 
-    def spare(self, inputs: Iterable[Path]) -> None:
+    def refuse_to_overwrite(self, inputs: Iterable[Path]) -> None:
         """Refuse to write a report over a file that the run reads."""
         protected = {os.path.realpath(path) for path in inputs}
         for format, path in self.paths.items():
@@ -63,7 +63,7 @@ class Output:
                 raise UsageError(f"--{format} would overwrite {path}, which this run reads")
 
     def withdraw_old_reports(self, check: str) -> None:
-        """If this run dies, the report of an earlier one must not pass for its result."""
+        """Overwrite earlier reports now, so that they cannot be taken for this run's if it dies."""
         finding = Finding(Kind.NOT_CHECKED, "this run has not finished", Verdict.UNKNOWN)
         unfinished = Report(check, findings=[finding])
         for format, path in self.paths.items():
@@ -71,7 +71,7 @@ class Output:
                 write_atomically(path, reporting.render(unfinished, format) + "\n")
 
     def text(self) -> AbstractContextManager[object]:
-        """Print text for people inside this. It moves to stderr when a report has stdout."""
+        """A context for printing text. The text goes to stderr if a report is sent to stdout."""
         return redirect_stdout(sys.stderr) if self.takes_stdout else nullcontext()
 
     def show(self, report: Report) -> None:
@@ -82,12 +82,12 @@ class Output:
     def write(self, reports: Report | Sequence[Report]) -> None:
         for format, path in self.paths.items():
             reporting.write(reports, format, path)
-        if self.takes_stdout:  # the user's exit handlers may print too, and they run after this
+        if self.takes_stdout:  # The user's exit handlers run later, and may print.
             atexit.register(os.dup2, 2, 1)
 
 
 def remove_old_output(path: str | Path) -> None:
-    """For a file that has no way to say that the run has not finished."""
+    """Delete an earlier run's output, if its format cannot say that a run is unfinished."""
     if _is_old_output(str(path)):
         Path(path).resolve().unlink()
 
@@ -100,13 +100,13 @@ def _is_old_output(path: str) -> bool:
 
 
 def say(text: str) -> None:
-    """Print to stdout, whatever its encoding and whatever a user put in a name."""
+    """Print to stdout, escaping control characters and any that its encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def check_writable(path: str | Path) -> None:
-    """Say so now, not after a long run."""
+    """Raise `UsageError` for a path that cannot be written, before a long run is wasted."""
     target = Path(path).absolute()
     if target.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder")
@@ -133,8 +133,8 @@ def reported(command: Callable[..., int]) -> Callable[..., int]:
 
 
 @contextmanager
-def folder_kept() -> Iterator[None]:
-    """The paths on the command line are relative to it, and the user's code may leave it."""
+def working_directory_restored() -> Iterator[None]:
+    """Restore the working directory afterwards, because report paths are relative to it."""
     folder = os.getcwd()
     try:
         yield
@@ -144,7 +144,7 @@ def folder_kept() -> Iterator[None]:
 
 @contextmanager
 def prints_to_stderr() -> Iterator[None]:
-    """Keep what the user's code prints out of the results: from Python, C or a child process."""
+    """Send what the user's code prints to stderr, also from C code and child processes."""
     _flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -159,5 +159,5 @@ def prints_to_stderr() -> Iterator[None]:
 
 def _flush() -> None:
     sys.stdout.flush()
-    with suppress(OSError, TypeError):  # no C library by that route
+    with suppress(OSError, TypeError):  # Some platforms cannot load the C library this way.
         ctypes.CDLL(None).fflush(None)

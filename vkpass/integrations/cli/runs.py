@@ -1,9 +1,15 @@
-"""Run one case or a suite for a command, and give out the results."""
+"""Run one case or a suite for a command, and print and write the results."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from vkpass.integrations.cli.output import INTERRUPTED, Output, folder_kept, prints_to_stderr, say
+from vkpass.integrations.cli.output import (
+    INTERRUPTED,
+    Output,
+    prints_to_stderr,
+    say,
+    working_directory_restored,
+)
 from vkpass.integrations.suite.case import Case
 from vkpass.integrations.suite.running import case_pool, exit_code, load_torch, not_run, run_cases
 from vkpass.reporting import progress_bar
@@ -13,10 +19,10 @@ from vkpass.results.progress import INTERRUPTION, announce
 
 
 def run_one(case: Case, output: Output) -> int:
-    """In this process, so that a breakpoint in the pass works."""
-    output.spare(case.files)
+    """Run the case in this process, so that a breakpoint in the pass works."""
+    output.refuse_to_overwrite(case.files)
     output.withdraw_old_reports(case.check)
-    with folder_kept(), prints_to_stderr(), progress_bar():
+    with working_directory_restored(), prints_to_stderr(), progress_bar():
         load_torch()
         from vkpass.integrations.suite.execution import run_case
 
@@ -38,12 +44,12 @@ def run_suite(
     memory: int | None = None,
     annotate: Callable[[Report], None] = lambda report: None,
 ) -> list[Report]:
-    """A report for every case, even after Ctrl-C. Each is shown once those before it are."""
+    """Return a report for every case, even after Ctrl-C. Reports print in the suite's order."""
     done: dict[str, Report] = {}
     shown = 0
     if not cases:
         return []
-    output.spare({file for case in cases for file in case.files})
+    output.refuse_to_overwrite({file for case in cases for file in case.files})
     output.withdraw_old_reports(cases[0].check)
     with (
         suppress(KeyboardInterrupt),
@@ -61,10 +67,10 @@ def run_suite(
     for case in cases[shown:]:
         if case.name in done:
             output.show(done[case.name])
-    return [done.get(case.name) or _cut_off(case) for case in cases]
+    return [done.get(case.name) or _interrupted(case) for case in cases]
 
 
-def _cut_off(case: Case) -> Report:
+def _interrupted(case: Case) -> Report:
     report = not_run(case, "the run was interrupted before this case finished")
     report.options.update(INTERRUPTION)
     return report
@@ -75,7 +81,7 @@ def was_interrupted(reports: Sequence[Report]) -> bool:
 
 
 def finish_suite(reports: list[Report], output: Output, notes: Sequence[str] = ()) -> int:
-    """`notes` are about the whole suite. In a file they go with its first report."""
+    """Print the totals and write the files. `notes` on the suite are stored in its first report."""
     with output.text():
         show_totals(reports)
         for note in notes:

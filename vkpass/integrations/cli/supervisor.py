@@ -1,6 +1,6 @@
 """Run the command in a child process, so that only vkpass decides the exit code.
 
-A pass, or a library under it, can end its process with any code: `os._exit(0)` would read as ok.
+A pass, or a library under it, can end its process with any code, even with `os._exit(0)`.
 The child keeps the terminal, so `breakpoint()` works in it.
 """
 
@@ -25,7 +25,7 @@ def supervised(command: Callable[[], Any]) -> Any:
     """`command` ends by raising `SystemExit`. Any other end of its process counts as a crash."""
     if not hasattr(os, "fork"):
         return command()
-    ending = mmap(-1, 2)  # shared with the child: whether it finished, and with which code
+    ending = mmap(-1, 2)  # The child records here that it finished, and its exit code.
     forwarded = [signal.Signals[name] for name in _FORWARDED]
     sys.stdout.flush()
     signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)  # until each side has its handlers

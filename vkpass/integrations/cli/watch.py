@@ -22,7 +22,7 @@ _ALSO_AFTER_THE_SCRIPT = ("--json", "--junit", "--markdown", "--html", "--pass",
 
 
 class _ScriptCommand(click.Command):
-    """What follows the script is the script's, but for a few flags that are unlikely to be."""
+    """Passes the arguments after the script to it, except for `_ALSO_AFTER_THE_SCRIPT`."""
 
     allow_interspersed_args = False
 
@@ -33,7 +33,9 @@ class _ScriptCommand(click.Command):
             if word.partition("=")[0] in _ALSO_AFTER_THE_SCRIPT:
                 value = [] if "=" in word else list(islice(words, 1))
                 if "=" not in word and not value:
-                    raise click.UsageError(f"{word} needs a value; the script's own follow --", ctx)
+                    raise click.UsageError(
+                        f"{word} needs a value; put the script's flags after --", ctx
+                    )
                 ours += [word, *value]
             else:
                 others.append(word)
@@ -49,17 +51,17 @@ class _ScriptCommand(click.Command):
 def watch(script: Path, args: tuple[str, ...], output: Output, **values: Any) -> int:
     """Run SCRIPT, and judge every graph pass of each torch.compile in it.
 
-    What follows SCRIPT goes to the script, but for the report flags, --pass and --waive. All that
-    follows -- goes to the script.
+    Arguments after SCRIPT go to the script, except for the report flags, --pass and --waive.
+    Everything after -- goes to the script.
 
     \b
       vkpass watch train.py --steps 1 --html report.html
     """
     if not script.is_file():
         raise UsageError(f"no such file: {script}")
-    output.spare([script])
+    output.refuse_to_overwrite([script])
     output.withdraw_old_reports("watch")
-    # No progress bar: the script has the terminal.
+    # There is no progress bar, because the script may be using the terminal.
     with (
         prints_to_stderr() if output.takes_stdout else nullcontext(),
         vkpass.watch(**_live(flags.given(values))) as watcher,

@@ -26,10 +26,10 @@ def read_once(config: pytest.Config, path: Path) -> Baseline | None:
     return baselines[path]
 
 
-def hold_to_baseline(
+def compare_with_baseline(
     item: pytest.Item, path: Path, name: str, report: Report, vanished: list[str]
 ) -> None:
-    """Compare with the record `name`. Under --vkpass-update, offer a new record instead."""
+    """Compare with the record `name`. Under --vkpass-update, also send `Writer` a new one."""
     if baseline := read_once(item.config, path):
         baseline.judge(report, name)
     if item.config.getoption("vkpass_update"):
@@ -41,7 +41,7 @@ def hold_to_baseline(
 
 
 class Snapshots:
-    """The records of one test: one for each call of `verify_pass`."""
+    """The baseline records of one test. Each call of `verify_pass` has one."""
 
     def __init__(self, item: pytest.Item) -> None:
         self.item = item
@@ -56,12 +56,12 @@ class Snapshots:
         test = normal_name("::".join(node.name for node in chain[start + 1 :]))
         name = test if self.calls == 1 else f"{test} #{self.calls}"
         try:
-            hold_to_baseline(self.item, self.path, name, report, self._vanished())
+            compare_with_baseline(self.item, self.path, name, report, self._vanished())
         except UsageError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def _vanished(self) -> list[str]:
-        """The records of functions that the file no longer defines."""
+        """The names of the records whose test function has been removed from the file."""
         baseline = read_once(self.item.config, self.path)
         module = getattr(self.item, "module", None)
 
@@ -82,17 +82,17 @@ class Writer:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.offered: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        self.spoilt: set[str] = set()
+        self.failed: set[str] = set()
         self.lines: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.offered[report.nodeid] += getattr(report, "vkpass", {}).get("edits", [])
         if not report.passed:
-            self.spoilt.add(report.nodeid)
+            self.failed.add(report.nodeid)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         updates: dict[Path, Update] = defaultdict(Update)
-        for test in self.offered.keys() - self.spoilt:
+        for test in self.offered.keys() - self.failed:
             for edit in self.offered[test]:
                 update = updates[Path(edit["path"])]
                 update.records[edit["name"]] = from_plain(Record, edit["record"], "record")

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from vkpass.integrations.pytest.snapshots import hold_to_baseline, read_once
+from vkpass.integrations.pytest.snapshots import compare_with_baseline, read_once
 from vkpass.integrations.pytest.stash import SEED
 from vkpass.integrations.suite.case import Case
 from vkpass.integrations.suite.config import Suite, read_suite
@@ -27,13 +27,14 @@ class SuiteFile(pytest.File):
             baseline = read_once(self.config, self.suite.baseline)
         except UsageError as error:
             raise self.CollectError(str(error)) from None
-        names = {case.name for case in self.suite.cases}
-        self.vanished = sorted(baseline.cases.keys() - names) if baseline else []
+        self.vanished = baseline.vanished(self.suite.cases) if baseline else []
         notes: list[str | None] = [
             f"no baseline at {self.suite.baseline}, so no regression can show"
         ]
         if baseline:
-            notes = [f"new case: {name}" for name in sorted(names - baseline.cases.keys())]
+            notes = [
+                f"new case: {c.name}" for c in self.suite.cases if c.name not in baseline.cases
+            ]
             notes += [*(f"vanished case: {name}" for name in self.vanished), baseline.version_note]
         if not self.config.getoption("vkpass_update"):
             for note in filter(None, notes):
@@ -44,7 +45,7 @@ class SuiteFile(pytest.File):
             yield CaseItem.from_parent(self, name=case.name, case=case, file=self)
 
     def setup(self) -> None:
-        """Cases run in a worker, or a segfault in one would end the whole session."""
+        """Start a worker for the cases, so that a segfault in one does not end the session."""
         with ExitStack() as stack:
             self.pool = stack.enter_context(case_pool(self.suite.cases))
             self.addfinalizer(stack.pop_all().close)
@@ -58,7 +59,7 @@ class CaseItem(pytest.Item):
     def runtest(self) -> None:
         case = self.case.overridden(seed=self.config.stash[SEED])
         [report] = run_cases(self.file.pool, [case])
-        hold_to_baseline(self, self.file.suite.baseline, case.name, report, self.file.vanished)
+        compare_with_baseline(self, self.file.suite.baseline, case.name, report, self.file.vanished)
         report.assert_ok()
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:

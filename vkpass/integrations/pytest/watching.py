@@ -1,4 +1,4 @@
-"""`pytest --vkpass-watch`: judge the compiles of tests that know nothing of vkpass."""
+"""`pytest --vkpass-watch`: judge the passes of each `torch.compile` in unmodified tests."""
 
 from collections import Counter
 from collections.abc import Generator
@@ -66,9 +66,9 @@ class Watch:
 
 
 def _unknown(report: Report) -> list[str]:
-    """What was compiled and not checked.
+    """The steps that could not be checked, and any internal errors.
 
-    It is no failure that a test compiled nothing, or not the chosen pass.
+    A test does not fail merely because it compiled nothing, or never ran the chosen pass.
     """
     faults = [finding.message for finding in report.findings if finding.kind == Kind.INTERNAL]
     return [step.name for step in report.steps if step.verdict == Verdict.UNKNOWN] + faults

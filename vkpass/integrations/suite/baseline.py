@@ -1,4 +1,4 @@
-"""The baseline file: a record of each case, to commit and to hold later runs to."""
+"""The baseline file: a committed record of each case, which later runs are compared with."""
 
 import json
 from collections.abc import Iterable
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from vkpass.integrations.specs import suggestion
-from vkpass.integrations.suite.case import normal_name
+from vkpass.integrations.suite.case import Case, normal_name
 from vkpass.integrations.suite.records import PassRecord, Record, changes, record_of
-from vkpass.reporting.files import MIB, blaming, read_json, write_atomically
+from vkpass.reporting.files import MIB, errors_located_at, read_json, write_atomically
 from vkpass.results import Finding, Kind, Report, UsageError
 from vkpass.results.serial import check_format, from_plain, stored_fields, to_plain
 
@@ -20,7 +20,7 @@ SIZE_LIMIT = 64 * MIB
 
 
 def torch_version() -> str:
-    """Without a suffix such as "+cpu", which differs from machine to machine."""
+    """The version of torch without a suffix such as "+cpu", which differs between machines."""
     return metadata.version("torch").partition("+")[0]
 
 
@@ -35,7 +35,7 @@ class Baseline:
         if not path.exists():
             return None
         document = read_json(path, SIZE_LIMIT)
-        with blaming(path):
+        with errors_located_at(path):
             check_format(document, FORMAT, VERSION)
             _refuse_unknown_keys(document)
             stored = from_plain(cls, document, "baseline")
@@ -54,6 +54,10 @@ class Baseline:
             return None
         return f"the baseline was written with torch {self.torch}; this is torch {torch_version()}"
 
+    def vanished(self, cases: Iterable[Case]) -> list[str]:
+        """The names that have a record here, but are not among `cases`."""
+        return sorted(self.cases.keys() - {case.name for case in cases})
+
     def judge(self, report: Report, name: str) -> None:
         """Add to `report` how it differs from the case `name`. A regression fails it."""
         if name not in self.cases:
@@ -70,7 +74,7 @@ class Baseline:
             report.notes.append(self.version_note)
 
     def judge_again(self, report: Report) -> None:
-        """For a report that has been held to this baseline, to another, or to none."""
+        """Like `judge`, but first remove what an earlier comparison with a baseline found."""
         report.findings = [f for f in report.findings if f.kind != Kind.REGRESSION]
         self.judge(report, report.name)
         report.notes = list(dict.fromkeys(report.notes))
@@ -94,7 +98,7 @@ class Update:
 
 
 def forgive_regressions(report: Report) -> None:
-    """An update accepts them, and says so."""
+    """Turn regressions into notes, because an update of the baseline accepts them."""
     regressions = [finding for finding in report.findings if finding.kind == Kind.REGRESSION]
     report.findings = [finding for finding in report.findings if finding not in regressions]
     report.notes += [f"worse than the baseline: {finding.message}" for finding in regressions]

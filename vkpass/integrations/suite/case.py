@@ -19,18 +19,18 @@ _PASS_OPTIONS = (
 
 
 def normal_name(name: str) -> str:
-    """One spelling for each accent, or an editor could part a case from its baseline."""
+    """Normalise accents, so that a name matches its baseline however an editor encodes it."""
     return unicodedata.normalize("NFC", name)
 
 
 @dataclass(frozen=True)
 class Check:
     function: str
-    """Its name in the public interface."""
+    """The name of the function in `vkpass` that runs the check."""
     options: tuple[str, ...]
     takes_passes: bool = False
     role: str = "model"
-    """What a case's `model` names."""
+    """What a case's `model` key names: a model or a comparison."""
 
 
 CHECKS = {
@@ -48,11 +48,11 @@ class Case:
     name: str
     model: str
     folder: Path
-    """What the specs are relative to."""
+    """The folder that the paths in its specs are relative to."""
     check: str = "verify"
     passes: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
-    """For the check. Only those that were given, so that the defaults stay in one place."""
+    """The options that were given for the check. The check itself holds the defaults."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """Keywords for the model function."""
     inductor: dict[str, Any] = field(default_factory=dict)
@@ -73,12 +73,12 @@ class Case:
 
     @property
     def files(self) -> list[Path]:
-        """The user's files that it names."""
+        """The user's files that the case names."""
         places = (spec.rpartition(":")[0] for spec in (self.model, *self.passes))
         return [self.folder / place for place in places if place.endswith(".py")]
 
     def overridden(self, device: str | None = None, **options: Any) -> "Case":
-        """This case on `device`, with those of `options` that are given and that it takes."""
+        """A copy that runs on `device`, with each of `options` that is set and applies to it."""
         taken = CHECKS[self.check].options
         given = {key: value for key, value in options.items() if key in taken and value is not None}
         arguments = {**self.arguments, "device": device} if device else self.arguments

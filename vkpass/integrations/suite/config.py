@@ -13,7 +13,7 @@ from typing import Any
 from vkpass.capture.stage import STAGES
 from vkpass.integrations.specs import suggestion
 from vkpass.integrations.suite.case import CHECKS, DEFAULT_TIMEOUT, Case, normal_name
-from vkpass.reporting.files import MIB, blaming, read_text
+from vkpass.reporting.files import MIB, errors_located_at, read_text
 from vkpass.results import UsageError
 
 if sys.version_info >= (3, 11):
@@ -36,7 +36,7 @@ class Suite:
 
 
 Rule = tuple[Callable[[Any], object], str]
-"""Whether a value will do, and what it should be."""
+"""A test of a key's value, and a description of a valid value for the error message."""
 
 
 def _is_text(value: Any) -> bool:
@@ -124,7 +124,7 @@ _FUZZ_KEYS: dict[str, Rule] = {
 
 
 def find_suite(place: Path | None) -> Path:
-    """The suite file that `place` is or holds. With no place, the nearest one from here up."""
+    """The suite file at or in `place`. By default, search the working directory and its parents."""
     if place is not None and not place.is_dir():
         return place
     here = place or Path.cwd()
@@ -138,10 +138,12 @@ def find_suite(place: Path | None) -> Path:
 
 def read_suite(path: Path) -> Suite:
     text = read_text(path, SIZE_LIMIT).replace("\r", "\n")
-    with blaming(path):
+    with errors_located_at(path):
         table = _suite_table(text, path)
         version = table.get("version")
-        if _is_whole(version) and table["version"] > VERSION:  # before its keys can mislead
+        if (
+            _is_whole(version) and table["version"] > VERSION
+        ):  # A newer version may have other keys.
             raise UsageError(f"format version {version} is newer than {VERSION}; upgrade vkpass")
         _check_keys(table, _SUITE_KEYS)
         folder = path.absolute().parent
@@ -151,7 +153,7 @@ def read_suite(path: Path) -> Suite:
 
 
 def select(cases: list[Case], patterns: tuple[str, ...]) -> list[Case]:
-    """The cases whose name holds one of `patterns`, or matches it as a glob. All, for none."""
+    """The cases whose name contains a pattern or matches it as a glob. No patterns select all."""
 
     def matches(case: Case, pattern: str) -> bool:
         pattern = normal_name(pattern)
@@ -187,8 +189,8 @@ def _check_keys(table: Mapping[str, Any], rules: Mapping[str, Rule], *required: 
     for key, value in table.items():
         if key not in rules:
             raise UsageError(f"unknown key {key!r}{suggestion(key, rules, 'the keys are')}")
-        will_do, wanted = rules[key]
-        if not will_do(value):
+        is_valid, wanted = rules[key]
+        if not is_valid(value):
             raise UsageError(f"{key} should be {wanted}, not {value!r:.80}")
     for key in required:
         if key not in table:
@@ -202,7 +204,7 @@ def _cases(suite: dict[str, Any], folder: Path) -> list[Case]:
     cases: dict[str, Case] = {}
     names = set()
     for number, table in enumerate(tables, 1):
-        with blaming(f"case {table.get('name') or number!r}"):
+        with errors_located_at(f"case {table.get('name') or number!r}"):
             case = _case(table, folder, suite.get("timeout", DEFAULT_TIMEOUT))
             matrix = table.get("matrix", {})
             size = math.prod(map(len, matrix.values())) * (2 if table.get("fuzz") else 1)
@@ -216,7 +218,7 @@ def _cases(suite: dict[str, Any], folder: Path) -> list[Case]:
             cases[member.name] = member
         names.add(case.name)
     for case in cases.values():
-        with blaming(f"case {case.name!r}"):
+        with errors_located_at(f"case {case.name!r}"):
             case.check_specs()
     return list(cases.values())
 
@@ -234,7 +236,7 @@ def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
     if twice := table.get("arguments", {}).keys() & table.get("matrix", {}).keys():
         raise UsageError(f"{min(twice)} is in both arguments and matrix")
     for expectation in table.get("count", ()):
-        with blaming("count"):
+        with errors_located_at("count"):
             _check_keys(expectation, _COUNT_KEYS, "op")
     options = {key: value for key, value in table.items() if key in _OPTION_KEYS}
     options.update({key: _flat(table[key]) for key in ("domains", "references") if key in table})
@@ -257,7 +259,7 @@ def _fuzz_budget(table: dict[str, Any]) -> dict[str, Any] | None:
     if "fuzz" not in table or table["fuzz"] == 0:
         return None
     budget = table["fuzz"] if isinstance(table["fuzz"], dict) else {"programs": table["fuzz"]}
-    with blaming("fuzz"):
+    with errors_located_at("fuzz"):
         _check_keys(budget, _FUZZ_KEYS)
     return budget
 
@@ -265,7 +267,7 @@ def _fuzz_budget(table: dict[str, Any]) -> dict[str, Any] | None:
 def _expand(
     case: Case, matrix: dict[str, list[Any]], budget: dict[str, Any] | None
 ) -> Iterator[Case]:
-    """A case for each point of the matrix, and one more for each search."""
+    """Yield a case for each point of the matrix. With a `budget`, add a fuzzing case for each."""
     axes = sorted(matrix)  # so that reordering the table renames nothing
     for values in itertools.product(*(matrix[axis] for axis in axes)):
         point = dict(zip(axes, values, strict=True))

@@ -24,7 +24,7 @@ _COMPARISON_KEYS = ("reference", "candidate", "args")
 
 
 @dataclass
-class Call:
+class CheckArguments:
     """The arguments for a case's check."""
 
     args: tuple[Any, ...]
@@ -38,7 +38,7 @@ def run_case(case: Case) -> Report:
             report = getattr(vkpass, CHECKS[case.check].function)(*call.args, **call.options)
     except SkipTest as skip:
         report = Report(case.check, skipped=str(skip) or "the model function asked to be skipped")
-    except (SystemExit, MemoryError) as error:  # `sys.exit(0)` in a pass must not read as ok
+    except (SystemExit, MemoryError) as error:  # `sys.exit(0)` in a pass is not a success.
         cause = "ran out of memory" if isinstance(error, MemoryError) else f"called exit({error})"
         died = Finding(Kind.PROCESS_DIED, cause, Verdict.CRASHED, detail=traceback.format_exc(-5))
         report = Report(case.check, findings=[died])
@@ -47,8 +47,8 @@ def run_case(case: Case) -> Report:
 
 
 @contextmanager
-def prepared(case: Case) -> Iterator[Call]:
-    """Build the model and the passes, and hold the case's settings for the length of the block."""
+def prepared(case: Case) -> Iterator[CheckArguments]:
+    """Build the model and the passes, and apply the case's settings inside the block."""
     check = CHECKS[case.check]
     with vkpass.cpu_triton():
         with collection_paused():
@@ -58,7 +58,7 @@ def prepared(case: Case) -> Iterator[Call]:
         with inductor_settings(case.inductor):
             passes = load_passes(case.passes, case.folder)
             options = _live_options(case, passes)
-            function = load(case.model, check.role, case.folder)  # its folder gets the names back
+            function = load(case.model, check.role, case.folder)  # Make its folder current again.
             with _seeded_and_restored(case.options.get("seed", 0)):
                 built = _build(function, case)
                 call = _comparison(built, case) if case.check == "compare" else _model(built, case)
@@ -66,31 +66,26 @@ def prepared(case: Case) -> Iterator[Call]:
                 if given := options.get("kwargs"):
                     live = {key: _live_value(value) for key, value in given.items()}
                     options["kwargs"] = {**(call.options.get("kwargs") or {}), **live}
-                if specs := options.get("state"):  # only now, as the model function may make it
+                if specs := options.get("state"):  # The model function may have created it.
                     options["state"] = dict(_state(specs, case))
-                yield Call(args, {**call.options, **options})
-
-
-def expectations(options: Mapping[str, Any]) -> list[Any]:
-    """The members of `expect=` that the keys `present`, `absent` and `count` stand for."""
-    return [
-        *map(vkpass.present, options.get("present", ())),
-        *map(vkpass.absent, options.get("absent", ())),
-        *(vkpass.count(**table) for table in options.get("count", ())),
-    ]
+                yield CheckArguments(args, {**call.options, **options})
 
 
 def _live_options(case: Case, passes: list[Any]) -> dict[str, Any]:
     handled_apart = ("present", "absent", "count", "sweep")
     options = {key: value for key, value in case.options.items() if key not in handled_apart}
-    if "reproducers" in options and os.getcwd() != str(case.folder):  # an import has moved it
+    if "reproducers" in options and os.getcwd() != str(case.folder):  # An import ran `chdir`.
         options["reproducers"] = case.folder / options["reproducers"]
-    if expect := expectations(case.options):
+    if expect := [
+        *map(vkpass.present, case.options.get("present", ())),
+        *map(vkpass.absent, case.options.get("absent", ())),
+        *(vkpass.count(**table) for table in case.options.get("count", ())),
+    ]:
         options["expect"] = expect
     if isinstance(allowed := options.get("allow_unchanged"), list):  # by name, or by spec
         by_spec = dict(zip(case.passes, passes, strict=True))
         options["allow_unchanged"] = [by_spec.get(name, name) for name in allowed]
-    if domains := options.get("domains"):  # a key of a table is text, even a position
+    if domains := options.get("domains"):  # TOML keys are strings, even positions.
         options["domains"] = {int(k) if k.isdecimal() else k: v for k, v in domains.items()}
     if specs := options.get("references"):
         options["references"] = {op: load(s, "reference", case.folder) for op, s in specs.items()}
@@ -110,7 +105,7 @@ def _state(specs: Iterable[str], case: Case) -> Iterator[tuple[str, Any]]:
 
 @contextmanager
 def _seeded_and_restored(seed: int) -> Iterator[None]:
-    """A case gets the same inputs whatever ran before it, and leaves torch's defaults alone."""
+    """Seed every generator, so that earlier cases cannot change the inputs. Restore all after."""
     dtype, device = torch.get_default_dtype(), torch.get_default_device()
     states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
     random.seed(seed)
@@ -182,7 +177,7 @@ def _wanted(case: Case) -> str:
     return "(model, args) or (model, args, kwargs)"
 
 
-def _misshapen(built: Any, case: Case) -> UsageError:
+def _bad_return_value(built: Any, case: Case) -> UsageError:
     found = type(built).__name__
     if isinstance(built, tuple | list):
         found = f"({', '.join(type(member).__name__ for member in built[:5])})"
@@ -191,15 +186,15 @@ def _misshapen(built: Any, case: Case) -> UsageError:
     return UsageError(f"{case.model} should return {_wanted(case)}, not {found}")
 
 
-def _model(built: Any, case: Case) -> Call:
+def _model(built: Any, case: Case) -> CheckArguments:
     if not (isinstance(built, tuple | list) and len(built) in (2, 3) and callable(built[0])):
-        raise _misshapen(built, case)
-    return Call(tuple(built[:2]), {"kwargs": built[2]} if len(built) == 3 else {})
+        raise _bad_return_value(built, case)
+    return CheckArguments(tuple(built[:2]), {"kwargs": built[2]} if len(built) == 3 else {})
 
 
-def _comparison(built: Any, case: Case) -> Call:
+def _comparison(built: Any, case: Case) -> CheckArguments:
     if not isinstance(built, Mapping) or not built.keys() >= set(_COMPARISON_KEYS):
-        raise _misshapen(built, case)
+        raise _bad_return_value(built, case)
     options = {key: value for key, value in built.items() if key not in _COMPARISON_KEYS}
     taken = inspect.signature(vkpass.compare).parameters
     for key in options.keys() - taken.keys():
@@ -209,4 +204,4 @@ def _comparison(built: Any, case: Case) -> Call:
         axes = {axis: list(map(_live_value, values)) for axis, values in sweep.items()}
         own = options.get("sweep")
         options["sweep"] = {**own, **axes} if isinstance(own, Mapping) else axes
-    return Call(tuple(built[key] for key in _COMPARISON_KEYS), options)
+    return CheckArguments(tuple(built[key] for key in _COMPARISON_KEYS), options)

@@ -13,18 +13,18 @@ SHOWN_OPS = 12
 
 @dataclass
 class PassRecord:
-    """One pass on one graph. It holds no node name, path or time, so that it is stable."""
+    """One pass on one graph. It has no node name, path or time, so it is the same in each run."""
 
     name: str
     graph: str | None
     verdict: Verdict
     rewritten: int
-    """How much the pass fired: the nodes that it removed or replaced."""
+    """The number of nodes that the pass removed or replaced."""
     rewrites: dict[str, int]
     """How often it made each change, written as "old ops => new ops"."""
     delta: dict[str, int]
     ops: dict[str, int]
-    """The counts after the pass."""
+    """The number of calls of each op after the pass."""
     copies: int
 
 
@@ -93,7 +93,7 @@ def changes(old: Record, report: Report) -> list[Change]:
 
 
 def _keyed(passes: list[PassRecord]) -> dict[tuple[str, str | None, int], PassRecord]:
-    """By name, graph and, as a pass may be listed twice, occurrence."""
+    """Index the records by name, graph and occurrence, since a pass may be listed twice."""
     seen: Counter[tuple[str, str | None]] = Counter()
     keyed = {}
     for record in passes:

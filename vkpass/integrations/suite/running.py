@@ -1,4 +1,4 @@
-"""Run cases in warm workers, so that each fails alone."""
+"""Run cases in worker processes, so that a crash or a hang fails only one case."""
 
 import gc
 import sys
@@ -18,7 +18,7 @@ CasePool = Pool[Case, dict[str, Any]]
 USAGE, FAULT, NOT_VERIFIED = 2, 3, 5
 _WORST_FIRST = (1, FAULT, USAGE, NOT_VERIFIED, 0)
 _BAD_CASE = {"error": "usage"}
-"""The options of the report of a case that cannot be carried out as written."""
+"""Marks, in `Report.options`, a case that cannot be run as it is written."""
 
 
 def load_torch() -> None:
@@ -50,8 +50,8 @@ def case_pool(
 
 def run_cases(pool: CasePool, cases: Sequence[Case]) -> Iterator[Report]:
     """The report of each case, as it finishes."""
-    for outcome in pool.run(cases, timeout_of=lambda case: case.timeout):
-        case, result = outcome.task, outcome.result
+    for completion in pool.run(cases, timeout_of=lambda case: case.timeout):
+        case, result = completion.task, completion.result
         if isinstance(result, Failure):
             seed = case.options.get("seed", 0)
             report = Report(case.check, case.name, findings=[result.finding()], seed=seed)
@@ -71,9 +71,7 @@ def exit_code(reports: Iterable[Report]) -> int:
 
 
 def _exit_code(report: Report) -> int:
-    if report.exit_code == 1:
-        return 1
-    return _error_code(report) or report.exit_code
+    return 1 if report.exit_code == 1 else _error_code(report) or report.exit_code
 
 
 def _error_code(report: Report) -> int | None:
@@ -103,7 +101,7 @@ def _work(case: Case) -> dict[str, Any]:
 
 
 def _warm_up(stages: set[str]) -> None:
-    """Pay for torch's lazy imports here, where no case's timeout is running."""
+    """Trigger torch's lazy imports now, so that they do not count against a case's timeout."""
     load_torch()
     import torch
 

@@ -28,21 +28,21 @@ class Shard:
         return f"{self.number}/{self.total}"
 
     def cases(self, cases: Sequence[Case]) -> list[Case]:
-        shards = _deal(cases, self.total)
+        shards = _assign(cases, self.total)
         return [case for case in cases if shards[case.name] == self]
 
     def mark(self, report: Report) -> None:
         report.options["shard"] = str(self)
 
 
-def _deal(cases: Sequence[Case], total: int) -> dict[str, Shard]:
-    """Shuffled by name first, or one shard would get every slow value of a matrix."""
+def _assign(cases: Sequence[Case], total: int) -> dict[str, Shard]:
+    """Assign cases to shards in hash order, so that the slow values of a matrix spread out."""
     names = sorted((c.name for c in cases), key=lambda n: hashlib.sha256(n.encode()).digest())
     return {name: Shard(position % total + 1, total) for position, name in enumerate(names)}
 
 
 def merge(cases: Sequence[Case], paths: Sequence[Path]) -> list[Report]:
-    """One report for each case, in the suite's order. A case that no file has is not verified."""
+    """One report for each case, in the suite's order. A missing case is not verified."""
     names = {case.name for case in cases}
     found: dict[str, tuple[Path, Report]] = {}
     totals = set()
@@ -57,7 +57,7 @@ def merge(cases: Sequence[Case], paths: Sequence[Path]) -> list[Report]:
             found[report.name] = path, report
             if "shard" in report.options:
                 totals.add(Shard.parse(report.options.pop("shard")).total)
-    shards = _deal(cases, totals.pop()) if len(totals) == 1 else {}
+    shards = _assign(cases, totals.pop()) if len(totals) == 1 else {}
 
     def missing(case: Case) -> Report:
         shard = f"shard {shards[case.name]}" if shards else "its shard"

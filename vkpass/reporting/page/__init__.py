@@ -19,7 +19,7 @@ HTML_VERSION = 1
 MEANINGS = {
     Verdict.REFUTED: "A concrete run shows a difference.",
     Verdict.CRASHED: "The pass raised, or left an invalid graph.",
-    Verdict.UNKNOWN: "Could not be decided. This is not a pass.",
+    Verdict.UNKNOWN: "vkpass could not decide. This does not count as a success.",
     Verdict.TESTED: "No difference in the listed runs.",
     Verdict.PROVED: "Equal for all values, under the listed assumptions.",
     Verdict.UNCHANGED: "The pass did not fire.",

@@ -10,11 +10,11 @@ from vkpass.reporting.summary import one_line, shorten
 from vkpass.results import Hunk, NodeView, Step
 
 DRAWN_NODES = 40
-"""On one side of a hunk."""
+"""The most nodes that are drawn on one side of a hunk."""
 LEADING_NODES = 4
-"""Drawn ahead of the node that a finding names, which is then in view without scrolling."""
+"""The nodes drawn above the one that a finding names. Few, so that it needs no scrolling."""
 DRAWN_HUNKS = 12
-"""In one step."""
+"""The most hunks that are drawn for one step."""
 LISTED_HUNKS = 200
 PAGE_NODES = 10_000
 PAGE_LINES = 100_000
@@ -23,7 +23,7 @@ LINE_LENGTH = 600
 _TOKEN = re.compile(r"\d[\d.]*(?:e[+-]?\d+)?|\w+|.")
 
 Line = list[tuple[str, bool]]
-"""Pieces of a line of code, and whether each differs from the other side."""
+"""The parts of a line of code, and whether each differs from the other side."""
 
 
 @dataclass
@@ -50,14 +50,14 @@ class Change:
 
 @dataclass
 class _Room:
-    """What the page can still take."""
+    """How many more nodes and lines the page may show."""
 
     nodes: int = PAGE_NODES
     lines: int = PAGE_LINES
 
 
 def present(steps: Iterable[Step]) -> Callable[[Step], list[Change]]:
-    """A look-up of the changes to show for each step. The worst steps get the room first."""
+    """Return a function from a step to its changes. If space is short, the worst steps get it."""
     room = _Room()
     shown = {id(step): _changes(step, room) for step in sorted(steps, key=lambda s: s.verdict.rank)}
     return lambda step: shown[id(step)]
@@ -90,15 +90,15 @@ def _changes(step: Step, room: _Room) -> list[Change]:
 def _side(nodes: list[NodeView], centre: float, blamed: set[str], drawn: bool, room: _Room) -> Side:
     """A long side shows the nodes around `centre`, which is a fraction of its length."""
     start = max(min(round(centre * len(nodes)) - LEADING_NODES, len(nodes) - DRAWN_NODES), 0)
-    window = nodes[start : start + DRAWN_NODES]
-    whole = len(window) < len(nodes) <= room.lines
-    room.lines -= len(nodes) if whole else len(window)
-    room.nodes -= len(window) if drawn else 0
+    visible = nodes[start : start + DRAWN_NODES]
+    whole = len(visible) < len(nodes) <= room.lines
+    room.lines -= len(nodes) if whole else len(visible)
+    room.nodes -= len(visible) if drawn else 0
     return Side(
         total=len(nodes),
-        shown=range(start, start + len(window)),
-        lines=[[(_code(node), False)] for node in window],
-        drawing=draw(window, blamed) if drawn and window else None,
+        shown=range(start, start + len(visible)),
+        lines=[[(_code(node), False)] for node in visible],
+        drawing=draw(visible, blamed) if drawn and visible else None,
         code="\n".join(map(_code, nodes)) if whole else None,
     )
 
@@ -113,10 +113,10 @@ def _mark_edits(change: Change) -> None:
     old = [change.hunk.before[at] for at in before.shown]
     new = [change.hunk.after[at] for at in after.shown]
     for i, node in enumerate(old):
-        twins = [j for j, other in enumerate(new) if other.op == node.op]
-        if len(twins) > 1 or sum(other.op == node.op for other in old) > 1:
-            twins = [j for j in twins if new[j].name == node.name]
-        for j in twins:
+        same_op = [j for j, other in enumerate(new) if other.op == node.op]
+        if len(same_op) > 1 or sum(other.op == node.op for other in old) > 1:
+            same_op = [j for j in same_op if new[j].name == node.name]
+        for j in same_op:
             before.lines[i], after.lines[j] = _word_diff(_code(node), _code(new[j]))
 
 

@@ -27,7 +27,7 @@ class Box:
     tooltip: str = ""
     rank: int = 0
     x: float = 0
-    """Of the centre."""
+    """The position of the box's centre."""
     above: list["Box"] = field(default_factory=list, repr=False)
     below: list["Box"] = field(default_factory=list, repr=False)
     width: int = 0
@@ -76,7 +76,7 @@ def draw(nodes: Sequence[NodeView], blamed: Collection[str] = ()) -> Drawing:
 
 
 def _boxes(nodes: Sequence[NodeView], blamed: Collection[str]) -> list[Box]:
-    """Ranked boxes, each after those in its `above`."""
+    """A ranked box for each node and outside input, in topological order."""
     named: dict[str, Box] = {}
     boxes: list[Box] = []
     used = {name for node in nodes for name in node.inputs}
@@ -146,7 +146,7 @@ def _settle(row: list[Box], neighbours: list[list[Box]]) -> None:
     }
     row.sort(key=wanted.__getitem__)
     offsets = list(accumulate(((a.width + b.width) / 2 + GAP for a, b in pairwise(row)), initial=0))
-    # Boxes that would overlap move as one block, to the mean of what they want.
+    # Boxes that would overlap move as one block, to the mean of their wanted positions.
     blocks: list[list[float]] = []
     for box, offset in zip(row, offsets, strict=True):
         blocks.append([wanted[box] - offset])
@@ -176,7 +176,7 @@ def _wires(boxes: list[Box]) -> tuple[str, str]:
 
 
 def _labels(node: NodeView) -> tuple[str, str]:
-    """A wrapped op is headed by the op inside; the node's name already tells of the wrapper."""
+    """A box's label and caption. A wrapper, such as auto_functionalized, shows its inner op."""
     _, bracket, inner = node.op.partition("(")
     caption = f"{node.name}: {node.value}" if node.value else node.name
     label = f"({inner}" if bracket else node.op
@@ -184,6 +184,6 @@ def _labels(node: NodeView) -> tuple[str, str]:
 
 
 def _clipped(text: str, length: int) -> str:
-    """Long names differ at their ends."""
+    """Drop the start of a long name, because such names differ at their ends."""
     text = one_line(text)
     return text if len(text) <= length else f"…{text[1 - length :]}"
