@@ -1,5 +1,10 @@
 """What an op or a node does, and what users declare about it."""
 
-from vkpass.ops.nodes import Effects, effects_of, written_inputs
+from importlib import import_module
+from typing import Any
 
-__all__ = ["Effects", "effects_of", "written_inputs"]
+
+def __getattr__(name: str) -> Any:
+    if name != "written_inputs":
+        raise AttributeError(name)
+    return import_module("vkpass.ops.nodes").written_inputs
