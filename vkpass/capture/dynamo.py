@@ -1,10 +1,9 @@
 """The stages that run Dynamo and Inductor as far as a custom-pass hook."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.fx import GraphModule
@@ -19,10 +18,8 @@ from vkpass.values.snapshot import CALLERS_OUTPUTS, snapshot, subgraphs
 
 class InductorHook(Stage):
     uses_dynamo = True
-
-    @abstractmethod
-    def backend(self, compiler: inductor.GraphCompiler) -> Callable[..., Any]:
-        """A Dynamo backend that stops at this stage's hook."""
+    backend: ClassVar[Any]
+    """Makes a Dynamo backend that stops at this stage's hook."""
 
     def compiling(self, capture: Capture, backend: Any) -> AbstractContextManager[Any]:
         """A context that gives the compiled model."""
@@ -47,9 +44,7 @@ class PreGrad(InductorHook):
 
     name = "pre_grad"
     before_autograd = True
-
-    def backend(self, compiler: inductor.GraphCompiler) -> Callable[..., Any]:
-        return inductor.pre_grad_backend(compiler)
+    backend = staticmethod(inductor.pre_grad_backend)
 
 
 class PostGrad(InductorHook):
@@ -57,9 +52,7 @@ class PostGrad(InductorHook):
 
     name = "post_grad"
     restores_strides = True
-
-    def backend(self, compiler: inductor.GraphCompiler) -> Callable[..., Any]:
-        return inductor.post_grad_backend(compiler)
+    backend = staticmethod(inductor.post_grad_backend)
 
 
 @dataclass(frozen=True)

@@ -19,17 +19,11 @@ from torch import Tensor
 from vkpass.compat.core import generator_id, no_dispatch_modes, storage_id
 from vkpass.ops.origin import is_users_module
 from vkpass.results import Undecidable
+from vkpass.values import saving
 from vkpass.values.holders import Variables
 from vkpass.values.reachable import Reach, Scope
-from vkpass.values.saving import (
-    SavedContents,
-    SavedMemory,
-    SavedValues,
-    forget_fake_results,
-    same_bytes,
-)
+from vkpass.values.saving import SavedContents, SavedMemory, SavedValues, saved, undo_later
 from vkpass.values.tensors import is_real, is_strided, tensors_in, view_like, whole_storage
-from vkpass.values.undo import saved, undo_later, undoing
 
 LIFTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
 """`torch.tensor` makes its result without an op, and then passes it to one of these."""
@@ -123,7 +117,7 @@ class Footprint:
     @contextmanager
     def kept(self) -> Iterator[None]:
         """One run. Whatever it touches and does not `own` is restored afterwards."""
-        with undoing() as cleanup:
+        with saving.undoing() as cleanup:
             contents = SavedContents(h for reach in self._surroundings for h in reach.holders)
             cleanup.callback(setattr, self, "_run", self._run)
             run = self._run = _Run(sys._getframe(2), cleanup, contents=[contents])
@@ -147,7 +141,7 @@ class Footprint:
             for each in run.restored:
                 each.restore_scalars(_FLAGS if run.removed_tensors else _COUNTERS)
         for function in {f for reach in self._surroundings for f in reach.memoised}:
-            forget_fake_results(function)
+            saving.forget_fake_results(function)
 
     def note_traced_state(self) -> None:
         """Restore counters as after a write. A trace advances them, yet writes no real memory."""
@@ -249,7 +243,7 @@ class Footprint:
         if len(target) != len(source):
             raise Undecidable(f"{self.name(original)} is state, which cannot take another size")
         # Memory that is mapped from a file may be read-only.
-        if not same_bytes(whole_storage(target), whole_storage(source.to(target.dtype))):
+        if not saving.same_bytes(whole_storage(target), whole_storage(source.to(target.dtype))):
             target.copy_(source)
 
     def _entry(self, tensor: Tensor, name: str | None = None) -> Touched:

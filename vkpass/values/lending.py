@@ -8,8 +8,7 @@ from torch import Tensor
 
 from vkpass.values.holders import Holder
 from vkpass.values.reachable import Reach
-from vkpass.values.saving import SavedContents
-from vkpass.values.undo import MUTABLE, saved, undoing
+from vkpass.values.saving import MUTABLE, SavedContents, saved, undoing
 
 
 @contextmanager
