@@ -11,32 +11,24 @@ import torch
 from torch.fx import GraphModule, Node
 
 from vkpass.capture.edit import Edit
-from vkpass.compat import near_misses, patterns
-from vkpass.compat.core import AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2, OpOverloadPacket
-from vkpass.compat.near_misses import Attempt, Expected
+from vkpass.compat import patterns
+from vkpass.compat.core import OpOverloadPacket
+from vkpass.compat.patterns import Mismatch, PatternCall
 from vkpass.differ import op_label
+from vkpass.judging import near_misses
+from vkpass.judging.near_misses import Attempt
 from vkpass.ops.effects import is_operator
+from vkpass.ops.observing import traced_value
 from vkpass.ops.origin import source_line
+from vkpass.ops.wrappers import callee, functionalized_version, is_functionalized
 from vkpass.results import brief
 from vkpass.values.example import describe, meta_twin
-from vkpass.values.snapshot import traced_value
 
 aten = torch.ops.aten
 
 _MOST_ATTEMPTS = 20_000
-_WRAPPERS = {AUTO_FUNCTIONALIZED: "v1", AUTO_FUNCTIONALIZED_V2: "v2"}
 _CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default, aten.to.dtype)
 _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-_MATCHERS_WORDS = {
-    "function_mismatch": "it has another number of arguments than the pattern",
-    "args_structure": "its arguments are laid out differently from the pattern's",
-    "canonical_dims": "it works along other dimensions than the pattern",
-    "undeclared_kwarg": "it has a keyword argument that the pattern does not name",
-    "expected_meta": "its result has another shape, dtype or device than the pattern's",
-    "kwarg mismatch": "the pattern uses one input twice, and the graph has two values there",
-    "repeated pattern differs": "the pattern uses one value twice, and the graph has two there",
-    "exclusive arg appears twice": "the pattern needs two different inputs, and the graph has one",
-}
 
 
 @dataclass
@@ -47,7 +39,7 @@ class _Miss:
     attempt: Attempt | None = None
 
     @property
-    def calls(self) -> list[Expected]:
+    def calls(self) -> list[PatternCall]:
         return near_misses.calls(self.entry)
 
     @property
@@ -55,7 +47,7 @@ class _Miss:
         return patterns.pattern_name(self.entry) or f"the pattern for {_label(self.calls[0])}"
 
     def closeness(self, present: set[Any]) -> tuple[bool, int, float]:
-        """Whole matches first. `getitem` is everywhere, so finding only that counts for nothing."""
+        """A sort key, highest for a whole match. Matching only a `getitem` does not count."""
         attempt = self.attempt or Attempt()
         matched = attempt.matched - (self.root is not None and self.root.target is operator.getitem)
         known = sum(call.wrapped in present for call in self.calls if is_operator(call.wrapped))
@@ -66,19 +58,20 @@ def why_not(edit: Edit) -> list[str]:
     """Notes for the step of a pass that applied Inductor's pattern matcher and did not fire."""
     if not edit.matchers:
         return []
-    entries = [entry for matcher in edit.matchers for entry in near_misses.entries(matcher)]
+    entries = [entry for matcher in edit.matchers for entry in patterns.entries(matcher)]
     if not entries:
         return ["did not fire: its pattern matcher holds no pattern"]
     try:
         misses = [_closest(entry, edit.before, _MOST_ATTEMPTS // len(entries)) for entry in entries]
-        present = {_inner_op(node) for node in edit.before.graph.nodes}
+        present = {callee(node) for node in edit.before.graph.nodes}
         return list(_explain(max(misses, key=lambda miss: miss.closeness(present))))
-    except Exception as error:  # conditions are the user's code, and the verdict stands anyway
+    # The user's `extra_check` may raise. The verdict does not depend on this.
+    except Exception as error:
         return [f"did not fire, and looking for the cause raised {brief(error)}"]
 
 
 def _closest(entry: Any, module: GraphModule, most: int) -> _Miss:
-    targets = near_misses.roots(entry)
+    targets = patterns.roots(entry)
     best = _Miss(entry, module)
     for node in [node for node in module.graph.nodes if node.target in targets][: most + 1]:
         attempt = near_misses.attempt(functools.partial(entry.pattern.match, node))
@@ -97,7 +90,7 @@ def _explain(miss: _Miss) -> Iterator[str]:
         yield f"did not fire: the closest match is {miss.name} at {_place(miss.root)}, with {found}"
         if attempt.match:
             match, attempt = attempt.match, near_misses.attempt_check(miss.entry, attempt.match)
-            if attempt.match or not attempt.reason:
+            if attempt.match or not attempt.kind:
                 yield _refusal(miss.entry, match, accepted=bool(attempt.match))
                 return
         yield f"it fails at {_place(attempt.found)}: {_condition(attempt)}"
@@ -107,19 +100,19 @@ def _explain(miss: _Miss) -> Iterator[str]:
 
 def _condition(attempt: Attempt) -> str:
     found, expected = attempt.found, attempt.expected
-    if attempt.reason == "op" and expected:
+    if attempt.kind is Mismatch.OP and expected:
         actual = op_label(found) if isinstance(found, Node) else repr(found)
         return f"the pattern has {_label(expected)} there, and the graph has {actual}"
-    if attempt.reason == "users" and expected:
+    if attempt.kind is Mismatch.USERS and expected:
         users = ", ".join("the output" if u.op == "output" else u.name for u in found.users)
         return f"the pattern allows it {_count(expected.users or 0)}, and it is read by {users}"
     if attempt.constants:
         return "an argument is {!r}, and the pattern has {!r}".format(*attempt.constants)
-    return _MATCHERS_WORDS.get(attempt.reason, attempt.reason)
+    return attempt.explanation or "a constant differs"
 
 
 def _refusal(entry: Any, match: Any, *, accepted: bool) -> str:
-    """For a pattern whose every node was found."""
+    """Why a pattern did not fire although all its nodes matched."""
     if near_misses.spans_a_mutation(match.nodes):
         return "likely cause: an in-place op lies between its nodes, and no match may span one"
     if accepted:
@@ -138,20 +131,18 @@ def _mentions_dtype(check: Any) -> bool:
 
 def _functionalization(miss: _Miss, attempt: Attempt) -> str | None:
     for call in miss.calls:
-        wanted = next((_WRAPPERS[t] for t in call.targets if t in _WRAPPERS), None)
+        wanted = next(filter(None, map(functionalized_version, call.targets)), None)
         ops = [call.wrapped] if wanted else call.targets
-        nodes = [
-            n for n in miss.module.graph.nodes if is_operator(op := _inner_op(n)) and op in ops
-        ]
-        forms = {_WRAPPERS.get(node.target) for node in nodes}
+        nodes = [n for n in miss.module.graph.nodes if is_operator(op := callee(n)) and op in ops]
+        forms = {functionalized_version(node.target) for node in nodes}
         if not nodes or wanted in forms:
             continue
-        op, form = _inner_op(nodes[0]), forms.pop()
+        op, form = callee(nodes[0]), forms.pop()
         if wanted and form:
             return (
-                f"{wanted} against {form} functionalization: the pattern has {op} in "
+                f"v{wanted} against v{form} functionalization: the pattern has {op} in "
                 f"{_label(call).partition('(')[0]}, and the graph in {nodes[0].target}; set "
-                f"Inductor's enable_auto_functionalized_v2 to {wanted == 'v2'}"
+                f"Inductor's enable_auto_functionalized_v2 to {wanted == 2}"
             )
         if wanted:
             return f"the wrong stage: {op} is not functionalized here, as it is at post_grad"
@@ -163,7 +154,7 @@ def _stage(miss: _Miss, attempt: Attempt) -> str | None:
     graph = miss.module.graph
     wants_aten = any(map(_is_aten_level, (t for call in miss.calls for t in call.targets)))
     if any("example_value" in node.meta and "val" not in node.meta for node in graph.nodes):
-        missing = attempt.reason in ("op", "")
+        missing = attempt.kind in (Mismatch.OP, None)
         if wants_aten and missing:
             return "the wrong stage: the pattern has aten ops, and pre_grad has torch functions"
         return None
@@ -173,7 +164,7 @@ def _stage(miss: _Miss, attempt: Attempt) -> str | None:
 
 
 def _extra_user(miss: _Miss, attempt: Attempt) -> str | None:
-    if attempt.reason != "users" or not attempt.expected:
+    if attempt.kind is not Mismatch.USERS or not attempt.expected:
         return None
     if len(attempt.found.users) < (attempt.expected.users or 0):
         return None
@@ -182,7 +173,7 @@ def _extra_user(miss: _Miss, attempt: Attempt) -> str | None:
 
 def _view(miss: _Miss, attempt: Attempt) -> str | None:
     node, expected = attempt.found, attempt.expected
-    if attempt.reason != "op" or not isinstance(node, Node) or not expected:
+    if attempt.kind is not Mismatch.OP or not isinstance(node, Node) or not expected:
         return None
     if node.target in _RESHAPES and any(target in _RESHAPES for target in expected.targets):
         return "the wrong stage: Inductor turns each view into a reshape before post_grad"
@@ -200,7 +191,7 @@ def _dtype(miss: _Miss, attempt: Attempt) -> str | None:
         return "a dtype: the pattern was made for {1}, and the graph has {0}".format(
             *attempt.constants
         )
-    if attempt.reason != "op" or not isinstance(node, Node) or not expected:
+    if attempt.kind is not Mismatch.OP or not isinstance(node, Node) or not expected:
         return None
     dtype = getattr(traced_value(node), "dtype", None)
     if node.target in _CASTS:
@@ -218,14 +209,14 @@ def _missing_cast(miss: _Miss, attempt: Attempt) -> str | None:
 
 
 def _decomposition(miss: _Miss, attempt: Attempt) -> str | None:
-    if attempt.reason not in ("op", ""):
+    if attempt.kind not in (Mismatch.OP, None):
         return None
     nodes = miss.module.graph.nodes
     present = {node.target for node in nodes}
     for target in (attempt.expected or miss.calls[0]).targets:
         if target not in present and near_misses.is_decomposed(target):
             return f"the wrong stage: Inductor decomposes {target} before post_grad"
-    suspects = [attempt.found] if attempt.reason else nodes
+    suspects = [attempt.found] if attempt.kind else nodes
     for target in (getattr(node, "target", None) for node in suspects):
         if is_operator(target) and near_misses.is_decomposed(target):
             return f"the wrong stage: the graph has {target} whole, and post_grad decomposes it"
@@ -244,7 +235,7 @@ _CAUSES: tuple[Callable[[_Miss, Attempt], str | None], ...] = (
 
 
 def _is_aten_level(target: Any) -> bool:
-    return is_operator(target) or isinstance(target, OpOverloadPacket) or target in _WRAPPERS
+    return is_operator(target) or isinstance(target, OpOverloadPacket) or is_functionalized(target)
 
 
 def _is_view(node: Node) -> bool:
@@ -252,14 +243,10 @@ def _is_view(node: Node) -> bool:
     return target in _RESHAPES or (is_operator(target) and target.is_view)
 
 
-def _inner_op(node: Node) -> Any:
-    return node.args[0] if node.target in _WRAPPERS else node.target
-
-
-def _label(call: Expected) -> str:
+def _label(call: PatternCall) -> str:
     target = call.targets[0]
     name = str(target) if _is_aten_level(target) else getattr(target, "__name__", str(target))
-    return f"{name}({call.wrapped})" if target in _WRAPPERS else name
+    return f"{name}({call.wrapped})" if is_functionalized(target) else name
 
 
 def _place(node: Any) -> str:
