@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from vkpass.compat import optional, patched, require
 from vkpass.compat.core import TracingContext, no_dispatch_modes
-from vkpass.compat.fakes import FAKE_TENSOR_LOG, detect_fake_mode  # noqa: F401
+from vkpass.compat.fakes import detect_fake_mode
 from vkpass.results import UsageError
 
 config = require("torch._inductor.config")

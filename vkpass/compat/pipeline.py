@@ -13,6 +13,7 @@ from vkpass.compat import around, inductor, optional, patched, require
 from vkpass.compat.core import KERNEL_TABLE, TracingContext, no_dispatch_modes
 from vkpass.compat.inductor import COMPILE_FX
 from vkpass.compat.operators import is_registered  # noqa: F401
+from vkpass.compat.tracing import graph_identity, write_count  # noqa: F401
 
 _PASSES = "torch._inductor.fx_passes"
 
@@ -242,12 +243,6 @@ def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callab
     return require("torch:_TorchCompileInductorWrapper")(mode, options, None)
 
 
-def settle_order(manager: Any) -> None:
-    """Let one of FX's two pass managers sort or check its members now, as its next call would."""
-    if not manager._validated:
-        (getattr(manager, "solve_constraints", None) or manager.validate)()
-
-
 @contextmanager
 def plain_eager() -> Iterator[None]:
     """Turn off the caller's modes, so that they neither record a check nor change its result."""
@@ -264,12 +259,3 @@ def plain_eager() -> Iterator[None]:
 
 def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function)
-
-
-def graph_identity(nodes: Sequence[Node]) -> list[Any]:
-    """Objects that FX replaces when a node changes. Comparing their identities detects an edit."""
-    return [part for node in nodes for part in (node, node.target, node._args, node._kwargs)]
-
-
-def write_count(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -123,9 +123,6 @@ def expression_of(scalar: Any) -> Any:
     return sympy.Integer(scalar) if isinstance(scalar, int) else scalar.node.expr
 
 
-expression = expression_of
-
-
 def size_hint(size: int | torch.SymInt) -> int | None:
     """The value that a size was traced with, if it has one. Adds no guard."""
     return size if isinstance(size, int) else size.node.hint

@@ -120,3 +120,12 @@ def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 def trace_real(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> GraphModule:
     """Trace on real tensors. What `item` returns becomes a constant of the graph."""
     return make_fx(function, _error_on_data_dependent_ops=False)(*tensors)
+
+
+def graph_identity(nodes: Sequence[Node]) -> list[Any]:
+    """Objects that FX replaces when a node changes. Comparing their identities detects an edit."""
+    return [part for node in nodes for part in (node, node.target, node._args, node._kwargs)]
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
