@@ -17,6 +17,7 @@ from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.inductor import is_pattern_pass
 from vkpass.compat.module_code import added_code
+from vkpass.compat.tracing import graph_identity, write_count
 from vkpass.results import Finding, Kind, Undecidable, Verdict
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import attribute, attribute_paths, snapshot
@@ -158,11 +159,11 @@ class Recorder:
         if self.idle or not self.follows(node.graph):
             return call()
         around = [*match.nodes, *node.users]
-        before = len(node.graph.nodes), pipeline.graph_identity(around)
+        before = len(node.graph.nodes), graph_identity(around)
         result = call()
         # A pattern's handler may decide not to rewrite its match.
         changed = before[0] != len(node.graph.nodes) or patterns.is_erased(node)
-        if changed or not _same_objects(before[1], pipeline.graph_identity(around)):
+        if changed or not _same_objects(before[1], graph_identity(around)):
             try:
                 name = patterns.pattern_name(entry)
             except Exception:  # the edit is then named after its pass alone
@@ -237,7 +238,7 @@ def _identity(module: GraphModule) -> list[Any]:
     This is far cheaper than comparing graphs, and most of Inductor's passes change nothing.
     """
     nodes = list(module.graph.nodes)
-    parts = pipeline.graph_identity(nodes)
+    parts = graph_identity(nodes)
     choices = (node.meta.get(CLONED_ARGUMENTS_KEY) for node in nodes)
     parts += [sys.intern(repr(choice)) for choice in choices if choice is not None]
     for path in attribute_paths(module.graph):
@@ -248,7 +249,7 @@ def _identity(module: GraphModule) -> list[Any]:
         if isinstance(value, GraphModule):
             parts += _identity(value)
         elif isinstance(value, Tensor):
-            parts += [value, pipeline.write_count(value)]
+            parts += [value, write_count(value)]
         else:
             parts.append(object() if callable(value) else value)  # a module has no cheap identity
     return parts
