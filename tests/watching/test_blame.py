@@ -53,8 +53,8 @@ def test_a_miscompile_of_inductors_is_blamed_on_its_pass(name):
         assert "_sfdp_pattern_" in guilty.name
     if name == "cloned_slice_loses_offset":
         assert any(note.startswith("remove_noop_ops may have set") for note in guilty.notes)
-        trap = next(step for step in watcher.report.steps if step.name == "remove_noop_ops")
-        assert trap.verdict.clean and guilty.name in trap.notes[-1]
+        cause = next(step for step in watcher.report.steps if step.name == "remove_noop_ops")
+        assert cause.verdict.clean and guilty.name in cause.notes[-1]
 
 
 @pytest.mark.parametrize("hook", ["joint_custom_pre_pass", "post_grad_custom_pre_pass", POST])

@@ -23,7 +23,7 @@ from tests.watching.compiling import (
     waves,
 )
 from vkpass.capture import recording
-from vkpass.watching import compilation, judging
+from vkpass.watching import compilation, steps
 
 
 def test_results_and_the_random_stream_are_those_of_an_unwatched_compile(device):
@@ -76,7 +76,7 @@ def test_an_op_that_is_declared_stateful_never_runs_for_a_check():
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(recording, "snapshot"), (recording, "finish_edit"), (judging, "Judge")],
+    [(recording, "snapshot"), (recording, "finish_edit"), (steps, "Judge")],
     ids=["snapshot", "finish_edit", "Judge"],
 )
 def test_a_fault_inside_vkpass_is_unknown_and_the_compile_goes_on(monkeypatch, owner, name):

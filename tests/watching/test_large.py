@@ -29,7 +29,7 @@ def test_large_inputs_are_neither_copied_nor_left_unchecked(linear, monkeypatch)
     x = torch.randn(2, WIDTH)
     report = watched(lambda x: linear(x).sin() * x, [x], {POST: sin_to_cos})
     assert named(report, "refuted") == [f"{POST}: sin_to_cos"]
-    monkeypatch.setattr("vkpass.judging.judge.examine", None)
+    monkeypatch.setattr("vkpass.judging.methods.examine", None)
     assert watched(lambda x: linear(x).sin() * x, [x], {POST: commute}).ok
 
 

@@ -1,4 +1,4 @@
-"""Run-time checks that a pass dropped, or moved behind a write. No run that passes shows it."""
+"""Run-time checks that a pass dropped, or moved after a write. Only a failing check shows that."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from vkpass.compat.operators import assert_async
 from vkpass.ops.effects import is_operator
 from vkpass.ops.nodes import effects_of
 from vkpass.ops.origin import source_line
@@ -14,12 +15,12 @@ from vkpass.prover.traits import CHECKS, name_of
 from vkpass.results import Finding, Kind, Verdict
 
 _PYTHON_CHECKS = ("_assert_async", "_assert_scalar", "_assert", "_check")
-_ASSERTIONS = (torch.ops.aten._assert_async, torch._assert_async)
+_ASSERTIONS = (torch.ops.aten._assert_async, assert_async)
 
 
 class _Write(NamedTuple):
-    home: int | str
-    """The position of an input, or the path of a constant."""
+    owner: int | str
+    """What is written: the position of an input, or the path of a constant."""
     target: Any
     is_copy: bool
 
@@ -40,28 +41,27 @@ def unguarded_write(
         early, now_early = old_checks[old], new_checks[new]
         late, now_late = old_total - early, new_total - now_early
         for write in now_early - early:
-            if write.home not in donated and _was_guarded(write, early, late, now_late):
-                inputs, home = after.graph.find_nodes(op="placeholder"), write.home
+            if write.owner not in donated and _was_guarded(write, early, late, now_late):
+                inputs, owner = after.graph.find_nodes(op="placeholder"), write.owner
+                name = inputs[owner] if isinstance(owner, int) else owner
                 message = (
-                    f"{inputs[home] if isinstance(home, int) else home} is now written before the "
+                    f"{name} is now written before the "
                     f"check {new}, so a call that fails the check would leave it changed"
                 )
-                place = {"node": new.name, "source": source_line(new)}
-                return Finding(Kind.MUTATION, message, Verdict.UNKNOWN, **place)  # type: ignore[arg-type]
+                return Finding(Kind.MUTATION, message, Verdict.UNKNOWN, new.name, source_line(new))
     return None
 
 
 def dropped_check(before: GraphModule, after: GraphModule) -> Finding | None:
     """An `unknown` finding, as no trial failed the check, and yet some input may."""
     kept = _assertions(after)
-    for says, node in _assertions(before).items():
-        if says not in kept:
+    for text, node in _assertions(before).items():
+        if text not in kept:
             message = (
                 f"the check {node} on the inputs is gone, and no trial could make it fail; keep "
                 "it, or waive `exception` if it always holds"
             )
-            place = {"node": node.name, "source": source_line(node)}
-            return Finding(Kind.EXCEPTION, message, Verdict.UNKNOWN, **place)  # type: ignore[arg-type]
+            return Finding(Kind.EXCEPTION, message, Verdict.UNKNOWN, node.name, source_line(node))
     return None
 
 
@@ -82,25 +82,27 @@ def _was_guarded(
     if now_late[write] < late[write]:
         return True
     # A functional graph copies into its inputs at the end, wherever the model wrote to them.
-    replaced = any(other.home == write.home and not other.is_copy for other in late - now_late)
-    return replaced and all(other.home != write.home for other in early)
+    replaced = any(other.owner == write.owner and not other.is_copy for other in late - now_late)
+    return replaced and all(other.owner != write.owner for other in early)
 
 
 def _writes(module: GraphModule) -> tuple[dict[Node, Counter[_Write]], Counter[_Write]]:
     """The writes to the caller's tensors that come before each check, and all of them."""
     inputs = module.graph.find_nodes(op="placeholder")
-    homes: dict[Node, set[int | str]] = {node: {i} for i, node in enumerate(inputs)}
+    owners: dict[Node, set[int | str]] = {node: {i} for i, node in enumerate(inputs)}
     checks, writes = {}, Counter[_Write]()
     for node in module.graph.nodes:
         if _is_check(node):
             checks[node] = writes.copy()
         elif node.op == "get_attr":
-            homes[node] = {str(node.target)}
+            owners[node] = {str(node.target)}
         elif node.op != "placeholder":
-            does = effects_of(node)
-            homes[node] = {home for operand in does.aliases for home in homes.get(operand, ())}
-            written = {home for operand in does.writes for home in homes.get(operand, ())}
-            writes.update(_Write(home, node.target, bool(does.copies)) for home in written)
+            effects = effects_of(node)
+            owners[node] = {
+                owner for operand in effects.aliases for owner in owners.get(operand, ())
+            }
+            written = {owner for operand in effects.writes for owner in owners.get(operand, ())}
+            writes.update(_Write(owner, node.target, bool(effects.copies)) for owner in written)
     return checks, writes
 
 

@@ -1,129 +1,94 @@
-"""`verify`: trace a model, run each pass, and judge each."""
+"""Trace a model, run the passes on its graphs, and judge each step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from vkpass.capture.calling import NamedPass, name_of, resolve_passes
+from vkpass.capture.capturing import Capture
 from vkpass.capture.editing import Edit, History
 from vkpass.capture.invocation import differentiable
-from vkpass.capture.stages import Capture
 from vkpass.differ import Count
 from vkpass.judging.judge import Judge
 from vkpass.judging.trace import captured
+from vkpass.judging.used_declarations import used_declarations
 from vkpass.judging.whole_model import compare_with_model
-from vkpass.numeric.harness import Settings
+from vkpass.judging.why_not import why_not
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.observers import SubgraphInputs
 from vkpass.numeric.running.subjects import GraphSubject
-from vkpass.ops.declarations import Declarations, Domain, InputName, State
-from vkpass.results import (
-    Kind,
-    Report,
-    UsageError,
-    Verdict,
-    new_findings,
-)
+from vkpass.numeric.settings import Settings
+from vkpass.ops.declarations import Declarations
+from vkpass.options import Options
+from vkpass.results import Report, UsageError, Verdict, new_findings
 from vkpass.results.progress import announce
 from vkpass.values.example import Example
-from vkpass.values.reachable import Reach
-from vkpass.values.seeds import check_seed
 
 
-def verify(
+def judge_passes(
     model: Any,
     args: Sequence[Any],
     passes: Any,
+    options: Options,
     *,
     kwargs: Mapping[str, Any] | None = None,
-    stage: str = "aten",
-    dynamic: bool = False,
-    backward: bool | None = None,
-    exact: bool = False,
     expect: Iterable[Count] = (),
     allow_unchanged: bool | Iterable[str] = False,
-    seed: int = 0,
-    donated: Iterable[InputName] = (),
-    domains: Mapping[InputName, Domain] | None = None,
-    stateful: Iterable[Any] = (),
-    state: State = (),
-    references: Mapping[Any, Callable[..., Any]] | None = None,
-    waive: Mapping[str, str] | Iterable[str] | None = None,
 ) -> Report:
-    """Give a verdict on each pass, for each graph that `model(*args, **kwargs)` makes at `stage`.
-
-    The model, its tensors and the random state are left as they were. docs/first-test.md
-    describes the options, and docs/verdicts.md the declarations from `donated` on.
-    """
+    """The report of `verify`, before any counterexample is shrunk."""
     members = resolve_passes(passes)
     if not members:
         raise UsageError("passes is empty, so there is nothing to verify")
-    check_seed(seed)
-    expectations = _checked_expectations(expect)
-    declarations = Declarations.checked(
-        donated=donated,
-        domains=domains,
-        stateful=stateful,
-        state=state,
-        references=references,
-        waive=waive,
-    )
-    backward = wants_backward(backward, stage, args, kwargs)
-    flags = {"dynamic": dynamic, "backward": backward, "exact": exact}
+    expectations, must_fire = _checked_expectations(expect), _must_fire(members, allow_unchanged)
     report = Report(
-        "verify",
-        name_of(model),
-        must_fire=_must_fire(members, allow_unchanged),
-        declarations=declarations.lines(),
-        options={"stage": stage, **{name: "True" for name, on in flags.items() if on}},
-        seed=seed,
+        "verify", name_of(model), must_fire=must_fire, options=options.shown(), seed=options.seed
     )
-    options: dict[str, Any] = {"stage": stage, "dynamic": dynamic, "backward": backward}
-    with captured(
-        model, args, members, kwargs=kwargs, declarations=declarations, **options
-    ) as result:
-        judge_capture(report, result, Settings(exact, seed, declarations), stage)
+    with captured(model, args, members, options, kwargs=kwargs) as result:
+        judge_capture(report, result, Settings(options))
     before = [graph.history.untouched for graph in result.graphs]
     after = [graph.history.final for graph in result.graphs]
     report.expectations = [expectation.check(before, after) for expectation in expectations]
+    report.declarations = used_declarations(options.declarations, report).lines()
     _say_how_to_reproduce(report)
     return report
 
 
+# BEGIN TRANSITION
+def verify(model, args, passes, *, kwargs=None, expect=(), allow_unchanged=False, **flat):  # type: ignore
+    rest = {"kwargs": kwargs, "expect": expect, "allow_unchanged": allow_unchanged}
+    return judge_passes(model, args, passes, Options.checked(args, kwargs, **flat), **rest)
+
+
 def wants_backward(option: bool | None, stage: str, args: Any, kwargs: Any) -> bool:
-    """Before autograd, a pass can change gradients, so those of the arguments count by default."""
-    if option is not None:
-        return option
-    arguments = Reach.of({"": (args, kwargs)}).tensors.values()
-    return stage == "pre_grad" and torch.is_grad_enabled() and bool(differentiable(arguments))
+    return Options.checked(args, kwargs, stage=stage, backward=option).backward
 
 
+# END TRANSITION
 def judge_capture(
-    report: Report,
-    capture: Capture,
-    settings: Settings,
-    stage: str,
-    *,
-    proofs: bool = True,
-    final: bool = True,
+    report: Report, capture: Capture, settings: Settings, *_: Any, final: bool = True, **flat: Any
 ) -> None:
     """Add a step for each edit, and the comparison with the uncompiled model.
 
     Without `final`, that comparison leaves out the graphs that the last pass made.
     """
-    differentiate = capture.backward and stage == "pre_grad"
-    judge = Judge(settings, differentiate=differentiate, proofs=proofs)
+    settings = replace(settings, **flat)  # TRANSITION
+    gradients = capture.backward and capture.stage.before_autograd
+    judge = Judge(settings.with_contract(gradients=gradients))
     work = [
         pair
         for graph in capture.graphs
         for pair in _edits(graph.history, graph.example, settings.declarations)
     ]
+    steps = []
     for done, (edit, example) in enumerate(work):
         announce(f"judging {edit.name} on {edit.graph}", done, len(work))
-        report.steps.append(judge(edit, example))
-    if not capture.backward and _asks_for_gradients(capture, stage):
+        steps.append(judge(edit, example))
+    report.steps += steps
+    never_fired = report.never_fired
+    for step, (edit, _example) in zip(steps, work, strict=True):
+        if step.name in never_fired:
+            step.notes += why_not(edit)
+    if not capture.backward and _asks_for_gradients(capture):
         report.notes.append("gradients were not compared; backward=True does that")
     if not capture.graphs:
         report.notes.append("Dynamo found no tensor operation to compile, so no pass ran")
@@ -133,17 +98,15 @@ def judge_capture(
         announce("comparing with the uncompiled model", len(work), len(work))
         # After a refuted step, the final graph would only show the same fault again.
         final &= report.verdict != Verdict.REFUTED and any(edit.fired for edit, _ in work)
-        report.findings += compare_with_model(capture, settings, stage=stage, final=final)
-    # A graph may hand unwritten memory to the next one, so only the whole model's counts.
-    inherited = [finding for finding in judge.inherited if finding.kind != Kind.UNINITIALISED]
-    report.findings += new_findings(inherited, report.all_findings)
+        report.findings += compare_with_model(capture, settings.options, final=final)
+    report.findings += new_findings(judge.inherited, report.all_findings)
 
 
-def _asks_for_gradients(capture: Capture, stage: str) -> bool:
+def _asks_for_gradients(capture: Capture) -> bool:
     """Parameters require gradients in inference too, so after autograd only arguments count."""
     example = capture.example
     arguments = [value for i, value in enumerate(example.values) if i not in example.weights]
-    return bool(differentiable(example.values if stage == "pre_grad" else arguments))
+    return bool(differentiable(example.values if capture.stage.before_autograd else arguments))
 
 
 def _edits(
@@ -186,6 +149,6 @@ def _must_fire(members: Sequence[NamedPass], allow_unchanged: Any) -> list[str]:
 def _say_how_to_reproduce(report: Report) -> None:
     options = [f"{k}={v!r}" if k == "stage" else f"{k}={v}" for k, v in report.options.items()]
     call = f"verify(..., {', '.join(options)}, seed={report.seed})"
-    for finding in (*report.findings, *(f for step in report.steps for f in step.findings)):
+    for finding in report.all_findings:
         if finding.verdict in (Verdict.REFUTED, Verdict.CRASHED) and not finding.reproduce:
             finding.reproduce = call

@@ -8,11 +8,12 @@ from torch.fx import GraphModule
 
 from vkpass import kernels
 from vkpass.capture.calling import resolve_passes
+from vkpass.capture.capturing import Capture, capture
 from vkpass.capture.invocation import Invocation
 from vkpass.capture.signature import with_models_signature
-from vkpass.capture.stages import Capture, capture
 from vkpass.numeric.running.subjects import PlainRuntime
 from vkpass.ops.declarations import Declarations
+from vkpass.options import Options
 from vkpass.results import UsageError
 from vkpass.values.seeds import random_state_kept
 
@@ -22,23 +23,24 @@ def captured(
     model: Any,
     args: Sequence[Any],
     passes: Any = (),
+    options: Options | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
-    stage: str = "aten",
-    dynamic: bool = False,
-    backward: bool = False,
-    declarations: Declarations | None = None,
-    **options: Any,
+    one_graph: bool = False,
+    **flat: Any,  # TRANSITION
 ) -> Iterator[Capture]:
-    """The model's graphs around each pass, not yet judged. Further options go to `capture`."""
-    declarations = declarations or Declarations()
+    """The model's graphs before and after each pass, not yet judged."""
+    more = {"frontend": flat.pop("frontend")} if "frontend" in flat else {}  # TRANSITION
+    flat |= vars(flat.pop("declarations", None) or Declarations())  # TRANSITION
+    options = options or Options.checked(**{"backward": False} | flat)  # TRANSITION
     invocation, members = Invocation(model, args, kwargs), resolve_passes(passes)
-    example, runtime = invocation.example(declarations), PlainRuntime(declarations)
-    options.update(dynamic=dynamic, backward=backward)
+    example, runtime = invocation.example(options.declarations), PlainRuntime(options.declarations)
+    flags = {"dynamic": options.dynamic, "backward": options.backward, "one_graph": one_graph}
+    flags |= more  # TRANSITION
     with (
         random_state_kept(),
         kernels.cpu_triton(),
-        capture(invocation, example, members, runtime, stage=stage, **options) as result,
+        capture(invocation, example, members, runtime, stage=options.stage, **flags) as result,
     ):
         yield result
 
@@ -56,11 +58,11 @@ def trace(
     At `aten` and `functional` it is called as the model is. At Inductor's stages it takes the
     flat inputs that Dynamo chose: sizes, parameters and arguments, in the order of first use.
     """
-    options: dict[str, Any] = {"kwargs": kwargs, "stage": stage, "dynamic": dynamic}
-    with captured(model, args, one_graph=True, **options) as result:
+    options = Options.checked(stage=stage, dynamic=dynamic)
+    with captured(model, args, (), options, kwargs=kwargs, one_graph=True) as result:
         if len(result.graphs) != 1:
             raise UsageError(f"the model makes {len(result.graphs)} graphs at {stage}, not one")
         module = result.graphs[0].history.untouched
-    if stage in ("aten", "functional"):
+    if not options.stage.uses_dynamo:
         return with_models_signature(module, result.invocation, result.example.values)
     return GraphModule(module, module.graph)

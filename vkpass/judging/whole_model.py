@@ -1,4 +1,4 @@
-"""The captured model against the uncompiled one, before any pass and after the last."""
+"""Compare the captured graphs with the uncompiled model, before any pass and after the last."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,24 +6,26 @@ from dataclasses import replace
 import torch
 from torch.fx import GraphModule
 
-from vkpass.capture.stages import Capture
-from vkpass.numeric.harness import Evidence, Settings, examine
-from vkpass.numeric.inputs.recipes import GIVEN
+from vkpass.capture.capturing import Capture
+from vkpass.numeric.evidence import Evidence
+from vkpass.numeric.harness import examine
+from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.subjects import CallSubject, CapturedSubject
+from vkpass.numeric.settings import Budget, Contract, Settings
+from vkpass.options import Options
 from vkpass.results import Finding, Kind, Verdict, new_findings
 
 
-def compare_with_model(
-    capture: Capture, settings: Settings, *, stage: str, final: bool
-) -> Iterator[Finding]:
+def compare_with_model(capture: Capture, options: Options, *, final: bool) -> Iterator[Finding]:
     """With `final`, also run the graphs as the last pass left them."""
     ignore = set()
-    if stage == "post_grad":
-        ignore.add(Kind.STRIDES)  # Inductor restores those of the outputs when it generates code
+    if capture.stage.restores_strides:
+        ignore.add(Kind.STRIDES)
     if any(_uses_inductor_random(graph.history.untouched) for graph in capture.graphs):
         ignore.add(Kind.RANDOM_STREAM)
+    contract = Contract(ignore=ignore, may_be_empty=True)
     # Decompositions round differently, so `exact` cannot hold against the model.
-    settings = replace(settings, exact=False, ignore=ignore, trials=[GIVEN], may_be_empty=True)
+    settings = Settings(replace(options, exact=False), contract, Budget(trials=[TrialKind.GIVEN]))
     model = CallSubject(capture.call_model, settings.declarations)
     model.footprint = capture.footprint
 

@@ -1,8 +1,7 @@
 """Run a reference and a candidate on each trial, and turn differences into findings."""
 
 import gc
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,19 +12,21 @@ from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.attribution import attribute
 from vkpass.numeric.comparing.counterexample import counterexample, locate
 from vkpass.numeric.comparing.faults import JudgedRun
-from vkpass.numeric.comparing.metrics import Fault, comparable
+from vkpass.numeric.comparing.metrics import Fault
 from vkpass.numeric.comparing.paired_run import Pair, is_large
-from vkpass.numeric.comparing.severity import Weigher
+from vkpass.numeric.comparing.severity import Severity
+from vkpass.numeric.elements import comparable
+from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.inputs.drawing import is_float
-from vkpass.numeric.inputs.recipes import ALL_TRIALS, GIVEN, LARGE_INTEGERS, REDRAWN, SIZES
+from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.inputs.trials import Trial, trials
 from vkpass.numeric.running.conditions import POISONS, Conditions, Outcome
 from vkpass.numeric.running.indices import IntegerRoles
 from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.running.thresholds import Landmarks
+from vkpass.numeric.settings import Settings
 from vkpass.numeric.state import with_state
 from vkpass.numeric.tuning import under_each_config
-from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_check
 from vkpass.ops.origin import nearest_source_line
 from vkpass.results import (
@@ -50,54 +51,16 @@ ONLY_EMPTY_RESULTS = (
 )
 
 
-@dataclass(frozen=True)
-class Settings:
-    exact: bool = False
-    seed: int = 0
-    declarations: Declarations = field(default_factory=Declarations)
-    trials: Collection[str] = ALL_TRIALS
-    """Names from `recipes`."""
-    ignore: Collection[Kind] = ()
-    """Differences that are known to be harmless here. Ignoring `RANDOM_STREAM` leaves the values
-    of a program that draws random numbers unchecked, and a warning says so."""
-    internal_outputs: Collection[Label] = ()
-    """Outputs that only a backward graph reads, so that their aliasing does not count."""
-    new_guards: Sequence[Any] = ()
-    """Guards that the candidate added. Sizes that break them are tried first."""
-    may_be_empty: bool = False
-    """Empty results are accepted, because the caller compares values elsewhere."""
-    in_reference: str = "even before any pass"
-    """How a message says that the reference has a fault too."""
-
-
-@dataclass
-class Evidence:
-    findings: list[Finding] = field(default_factory=list)
-    """Charged to the candidate. One with the verdict `unknown` says why nothing was decided."""
-    runs: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    inherited: list[Finding] = field(default_factory=list)
-    """Faults of the reference itself."""
-    device: str = "cpu"
-    stateful: set[Any] = field(default_factory=set)
-    """The custom ops that were seen to touch state which some run wrote."""
-    empty: bool = False
-    """Every result was an empty tensor."""
-
-    @property
-    def refuted(self) -> bool:
-        return any(finding.verdict == Verdict.REFUTED for finding in self.findings)
-
-
 def examine(
     reference: Subject, candidate: Subject, example: Example, settings: Settings
 ) -> Evidence:
     """Stop at the first trial that refutes. `example` must hold real tensors."""
 
     def once(example: Example, settings: Settings) -> Evidence:
-        pair = Pair(reference, candidate, example, settings.exact)
+        pair = Pair(reference, candidate, example)
         return under_each_config(
-            lambda names: _Examination(pair, replace(settings, trials=names)).run(), settings.trials
+            lambda names: _Examination(pair, settings.with_trials(names)).run(),
+            settings.budget.trials,
         )
 
     with random_state_kept(), kernels.cpu_triton():
@@ -109,10 +72,10 @@ class _Examination:
         self.pair, self.settings, self.evidence = pair, settings, Evidence()
         self._roles = IntegerRoles(fixed=set(range(len(pair.example.values))))
         self._landmarks = Landmarks()
-        self._informative = self._nonempty = self._resized = self._unsettled = False
+        self._informative = self._nonempty = self._resized = self._ran_in_float64 = False
         self._opaque: set[str] = set()
         self._always_tied: set[Label] | None = None
-        self._known_lies: set[tuple[str, str]] = set()
+        self._known_violations: set[tuple[str, str]] = set()
 
     def run(self) -> Evidence:
         example, evidence = self.pair.example, self.evidence
@@ -133,158 +96,150 @@ class _Examination:
 
     def _run_trials(self) -> None:
         pair, settings = self.pair, self.settings
-        known = self._roles, self._landmarks, settings.new_guards
+        known = self._roles, self._landmarks, settings.contract.new_guards
         sides = pair.reference, pair.candidate
-        wanted = trials(pair.example, settings.trials, settings.seed, *known, sides)
+        wanted = trials(pair.example, settings.budget.trials, settings.seed, *known, sides)
         for number, trial in enumerate(wanted):
             if not self._run_trial(trial, POISONS[number % 2]) or self.evidence.refuted:
                 break
-            if is_large(
-                pair.example.values
-            ):  # an exception or a closure can keep a finished run's tensors in a cycle
+            # An exception or a closure can keep a finished run's tensors in a cycle.
+            if is_large(pair.example.values):
                 gc.collect()
         else:
             self._check_coverage()
-        if self._unsettled and self._opaque:
+        if self._ran_in_float64 and self._opaque:
             # An op may keep state, which a float64 run must not be the last to touch.
             pair.reference.run(pair.example.values, Conditions(settings.seed))
 
     def _run_trial(self, trial: Trial, poison: int) -> bool:
-        duel = JudgedRun(
-            self.pair, trial.draw(0), Conditions(self.settings.seed, poison, trial.audit)
-        )
+        conditions = Conditions(self.settings.seed, poison, trial.audit)
+        run = JudgedRun(self.pair, trial.draw(0), conditions, self.settings.criterion)
         # Large integers may be sizes, and then the inputs are simply not valid for the original.
-        error = duel.expected.error or duel.actual.error
-        invalid = duel.expected.error is not None and trial.name == LARGE_INTEGERS
+        error = run.expected.error or run.actual.error
+        invalid = run.expected.error is not None and trial.kind == TrialKind.LARGE_INTEGERS
         if error is not None and is_out_of_memory(error) and not invalid:
             raise error
-        going_on = self._settle(trial, duel)
-        self._unsettled |= duel.widened
-        self._note(*duel.limits())
+        going_on = self._record(trial, run)
+        self._ran_in_float64 |= run.widened
+        self._note(*run.limits())
         return going_on
 
-    def _settle(self, trial: Trial, duel: JudgedRun) -> bool:
+    def _record(self, trial: Trial, run: JudgedRun) -> bool:
         """Record what one trial shows. False if further trials would be of no use."""
-        expected, actual = duel.expected, duel.actual
+        expected, actual = run.expected, run.actual
         self._opaque |= expected.opaque | actual.opaque
         if expected.error is not None:
-            if trial.name == GIVEN:
-                self._reference_failed(trial, duel)
+            if trial.kind == TrialKind.GIVEN:
+                self._reference_failed(trial, run)
             elif actual.error is None and expected.node and is_check(expected.node.target):
                 message = f"it no longer raises where the original does: {brief(expected.error)}"
                 node, source = expected.node.name, nearest_source_line(expected.node)
-                self._charge(
-                    Finding(Kind.EXCEPTION, message, node=node, source=source), trial, duel
-                )
-            return trial.name != GIVEN  # otherwise the drawn inputs were not valid
-        if trial.name in (GIVEN, REDRAWN.name):
-            # An op of the original may well hand out a table that it keeps.
-            lies = [f for f in expected.audit.values() if f.kind != Kind.ALIASING]
-            self._inherit(trial, duel, *lies)
-            self._known_lies.update(expected.audit)
-        elif expected.audit.keys() - self._known_lies:
-            return True  # as above: the original breaks only on these sizes
-        if trial.name == GIVEN:
+                self._report(Finding(Kind.EXCEPTION, message, node=node, source=source), trial, run)
+            return trial.kind != TrialKind.GIVEN  # otherwise the drawn inputs were not valid
+        if trial.kind in (TrialKind.GIVEN, TrialKind.REDRAWN):
+            # Aliasing is left out: an op of the original may return a table that it keeps.
+            violations = [f for f in expected.audit.values() if f.kind != Kind.ALIASING]
+            self._inherit(trial, run, *violations)
+            self._known_violations.update(expected.audit)
+        elif expected.audit.keys() - self._known_violations:
+            return True  # the original breaks a schema on these inputs, so they are not valid
+        if trial.kind == TrialKind.GIVEN:
             self._roles.learn(expected.integers, actual.integers)
             self._landmarks.learn(expected.landmarks, actual.landmarks, self._roles.bounded)
         if isinstance(actual.error, Undecidable):
             self._undecided(Kind.NOT_CHECKED, str(actual.error), actual)
             return False
-        for finding in self._differences(trial, duel):
-            self._charge(finding, trial, duel)
+        for finding in self._differences(trial, run):
+            self._report(finding, trial, run)
             if self.evidence.refuted:
                 break
         if actual.error is None:
             self.evidence.runs.append(trial.name)
             self._resized |= trial.resized
-            self._informative = self._informative or _says_something(duel)
-            self._nonempty = self._nonempty or not _has_only_empty_results(duel)
+            self._informative = self._informative or _has_finite_result(run)
+            self._nonempty = self._nonempty or not _has_only_empty_results(run)
         for op in sorted(expected.referenced | actual.referenced):
             self._note(f"{op} was tested through its reference implementation, not its kernel")
         return True
 
-    def _differences(self, trial: Trial, duel: JudgedRun) -> Iterator[Finding]:
-        expected, actual, example = duel.expected, duel.actual, self.pair.example
+    def _differences(self, trial: Trial, run: JudgedRun) -> Iterator[Finding]:
+        expected, actual, example = run.expected, run.actual, self.pair.example
         if actual.error is not None:
             yield _failure(actual.error)
             return
         mismatches = [
-            *structure.layout_mismatches(*duel.seen),
+            *structure.layout_mismatches(*run.seen),
             *structure.aliasing_mismatches(
-                expected, actual, example, self.settings.internal_outputs
+                expected, actual, example, self.settings.contract.internal_outputs
             ),
         ]
-        # A shape or an op that lies explains a wrong value, and strides rarely do.
+        # A wrong shape or a broken schema explains a wrong value, so it is reported first.
         late = [m for m in mismatches if m.kind in (Kind.STRIDES, Kind.ALIASING)]
-        yield from (self._from_mismatch(m, trial, duel) for m in mismatches if m not in late)
+        yield from (self._from_mismatch(m, trial, run) for m in mismatches if m not in late)
         yield from (finding for key, finding in actual.audit.items() if key not in expected.audit)
         effects = structure.effect_mismatches(expected, actual)
-        yield from (self._from_mismatch(mismatch, trial, duel) for mismatch in effects)
-        if Kind.RANDOM_STREAM in self.settings.ignore and (
+        yield from (self._from_mismatch(mismatch, trial, run) for mismatch in effects)
+        if Kind.RANDOM_STREAM in self.settings.contract.ignore and (
             expected.drew_random or actual.drew_random
         ):
             message = "the two sides draw different random numbers, so values were not compared"
             yield Finding(Kind.NOT_CHECKED, message, verdict=None)
         else:
-            yield from self._value_differences(trial, duel)
-        yield from (self._from_mismatch(mismatch, trial, duel) for mismatch in late)
+            yield from self._value_differences(trial, run)
+        yield from (self._from_mismatch(mismatch, trial, run) for mismatch in late)
         for name, how in actual.stale.items():
-            if trial.name == GIVEN and name not in expected.stale:
+            if trial.kind == TrialKind.GIVEN and name not in expected.stale:
                 yield Finding(Kind.STALE_METADATA, f'meta["val"] {how}', verdict=None, node=name)
 
-    def _value_differences(self, trial: Trial, duel: JudgedRun) -> Iterator[Finding]:
-        weigher = Weigher(duel, trial)
-        for label, unpromised in duel.unpromised_orders() if trial.finite else ():
-            yield self._from_fault(label, unpromised, trial, duel)
-        for label in duel.unequal:
-            fault = duel.fault(label, trial)
-            if duel.leaves_undefined(label) and label not in self.settings.internal_outputs:
-                message = (
-                    f"{label} depends on memory that nobody wrote, {self.settings.in_reference}"
-                )
+    def _value_differences(self, trial: Trial, run: JudgedRun) -> Iterator[Finding]:
+        severity = Severity(run, trial)
+        for label, unpromised in run.unpromised_orders() if trial.finite else ():
+            yield self._from_fault(label, unpromised, trial, run)
+        for label in run.unequal:
+            fault = run.fault(label, trial)
+            if run.leaves_undefined(label) and label not in self.settings.contract.internal_outputs:
+                message = f"{label} depends on memory that nobody wrote, even in the original"
                 identity = Kind.UNINITIALISED, label
                 finding = Finding(Kind.UNINITIALISED, message, Verdict.UNKNOWN, identity=identity)
-                self._inherit(trial, duel, finding)
-            may_keep_state = trial.name == GIVEN and duel.expected.opaque
-            if (fault or may_keep_state) and duel.reference_is_erratic(label, trial):
-                if trial.name in (GIVEN, REDRAWN.name):
+                self._inherit(trial, run, finding)
+            may_keep_state = trial.kind == TrialKind.GIVEN and run.expected.opaque
+            if (fault or may_keep_state) and run.reference_is_erratic(label, trial):
+                if trial.kind in (TrialKind.GIVEN, TrialKind.REDRAWN):
                     message = f"{label} changes from one run of the original to the next"
                     yield Finding(Kind.NONDETERMINISM, message, Verdict.UNKNOWN)
             elif fault:
-                for weighed, shown_by in weigher.weigh(label, fault):
-                    yield self._from_fault(label, weighed, trial, shown_by)
-        if trial.finite and (trial.name == LARGE_INTEGERS or not trial.extreme):
-            tied = duel.mostly_tied
+                for graded, shown_by in severity.grade(label, fault):
+                    yield self._from_fault(label, graded, trial, shown_by)
+        if trial.finite and (trial.kind == TrialKind.LARGE_INTEGERS or not trial.extreme):
+            tied = run.mostly_tied
             self._always_tied = tied if self._always_tied is None else self._always_tied & tied
 
-    def _counterexample(self, trial: Trial, duel: JudgedRun) -> Any:
-        return counterexample(trial.name, self.settings.seed, self.pair.example.names, duel.values)
+    def _counterexample(self, trial: Trial, run: JudgedRun) -> Any:
+        return counterexample(trial.name, self.settings.seed, self.pair.example.names, run.values)
 
-    def _from_mismatch(
-        self, mismatch: structure.Mismatch, trial: Trial, duel: JudgedRun
-    ) -> Finding:
-        example = self._counterexample(trial, duel)
+    def _from_mismatch(self, mismatch: structure.Mismatch, trial: Trial, run: JudgedRun) -> Finding:
+        example = self._counterexample(trial, run)
         example.point_at(mismatch.label)
         return Finding(mismatch.kind, mismatch.message, counterexample=example)
 
-    def _from_fault(self, label: Label, fault: Fault, trial: Trial, duel: JudgedRun) -> Finding:
+    def _from_fault(self, label: Label, fault: Fault, trial: Trial, run: JudgedRun) -> Finding:
         kind = fault.kind
         if kind in _NUMERIC and label.role is Role.GRADIENT:
             kind = Kind.GRADIENT
         elif kind in _NUMERIC and label.is_side_effect:
             kind = Kind.MUTATION
-        example = self._counterexample(trial, duel)
-        locate(example, label, duel.seen[0][label], duel.seen[1][label], fault.error)
+        example = self._counterexample(trial, run)
+        locate(example, label, run.seen[0][label], run.seen[1][label], fault.error)
         example.in_float64 = fault.in_float64
         return Finding(kind, f"{label} {fault.message}", fault.verdict, counterexample=example)
 
-    def _charge(self, finding: Finding, trial: Trial, duel: JudgedRun) -> None:
+    def _report(self, finding: Finding, trial: Trial, run: JudgedRun) -> None:
         findings = self.evidence.findings
-        if finding.kind in self.settings.ignore or _is_known(finding, findings):
+        if finding.kind in self.settings.contract.ignore or _is_known(finding, findings):
             return
         if finding.verdict == Verdict.REFUTED:
-            finding.counterexample = finding.counterexample or self._counterexample(trial, duel)
-            attribute(finding, duel)
+            finding.counterexample = finding.counterexample or self._counterexample(trial, run)
+            attribute(finding, run)
             if trial.broken_guard is not None:
                 finding.kind = Kind.PINNED_SIZE
                 finding.message += f"; the pass assumed {trial.broken_guard}"
@@ -292,18 +247,18 @@ class _Examination:
         if not _is_known(finding, findings):
             findings.append(finding)
 
-    def _inherit(self, trial: Trial, duel: JudgedRun, *findings: Finding) -> None:
+    def _inherit(self, trial: Trial, run: JudgedRun, *findings: Finding) -> None:
         for finding in new_findings(findings, self.evidence.inherited):
-            finding.counterexample = self._counterexample(trial, duel)
+            finding.counterexample = self._counterexample(trial, run)
             self.evidence.inherited.append(self.settings.declarations.waived(finding))
 
-    def _reference_failed(self, trial: Trial, duel: JudgedRun) -> None:
-        error = duel.expected.error
+    def _reference_failed(self, trial: Trial, run: JudgedRun) -> None:
+        error = run.expected.error
         assert error is not None
         if isinstance(error, OutOfBounds):
-            self._inherit(trial, duel, _failure(error))
+            self._inherit(trial, run, _failure(error))
         reason = str(error) if isinstance(error, Undecidable) else brief(error)
-        self._undecided(Kind.NOT_CHECKED, f"the original cannot run here: {reason}", duel.expected)
+        self._undecided(Kind.NOT_CHECKED, f"the original cannot run here: {reason}", run.expected)
 
     def _undecided(self, kind: Kind, message: str, outcome: Outcome | None = None) -> None:
         node = outcome.node.name if outcome and outcome.node else None
@@ -323,10 +278,15 @@ class _Examination:
             self._undecided(Kind.NOT_CHECKED, f"nothing was compared: {reason}")
         elif not self._nonempty:
             self.evidence.empty = True
-            if not self.settings.may_be_empty:
+            if not self.settings.contract.may_be_empty:
                 self._undecided(Kind.NOT_CHECKED, ONLY_EMPTY_RESULTS)
         sizes = self.pair.example.sizes
-        if sizes and sizes.symbols and SIZES in self.settings.trials and not self._resized:
+        if (
+            sizes
+            and sizes.symbols
+            and TrialKind.SIZES in self.settings.budget.trials
+            and not self._resized
+        ):
             message = "only the traced sizes were run: no other value that was tried is valid"
             self.evidence.findings.append(Finding(Kind.NOT_CHECKED, message, verdict=None))
 
@@ -344,9 +304,9 @@ def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
     return any((known.kind, known.verdict) == (finding.kind, finding.verdict) for known in findings)
 
 
-def _has_only_empty_results(duel: JudgedRun) -> bool:
+def _has_only_empty_results(run: JudgedRun) -> bool:
     """An input that the run left as it was is no result."""
-    expected, given = duel.expected, list(tensors_in(duel.values))
+    expected, given = run.expected, list(tensors_in(run.values))
     if given and not any(t.numel() for t in given):
         return True  # a sum over no elements is the same whatever is summed
     results = list(tensors_in([expected.outputs, structure.stateful_arguments(expected)]))
@@ -357,10 +317,10 @@ def _has_only_empty_results(duel: JudgedRun) -> bool:
     return all(same_bits(before, after) for before, after in inputs)
 
 
-def _says_something(duel: JudgedRun) -> bool:
+def _has_finite_result(run: JudgedRun) -> bool:
     """False if every result is NaN or infinite, which any two programs could agree on."""
-    if not any(map(is_float, duel.values)):
+    if not any(map(is_float, run.values)):
         return True  # an infinity is then the program's own constant
-    results = [value for label, value in duel.seen[0].items() if label in duel.expected.outputs]
+    results = [value for label, value in run.seen[0].items() if label in run.expected.outputs]
     floats = [v for v in results if isinstance(v, Tensor) and v.is_floating_point() and v.numel()]
     return not floats or any(bool(comparable(tensor).isfinite().any()) for tensor in floats)

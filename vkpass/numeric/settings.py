@@ -1,14 +1,16 @@
 """How two programs are compared: what counts as a difference, and how much work is spent."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
-from vkpass.numeric.inputs.recipes import ALL_TRIALS
+from vkpass.numeric.comparing.criteria import BITS, Criterion
+from vkpass.numeric.comparing.float64 import FLOAT64_METHOD
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, TrialKind
 from vkpass.ops.declarations import Declarations
 from vkpass.options import Options
-from vkpass.results import Kind
+from vkpass.results import Kind, Label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +20,7 @@ class Contract:
     ignore: Collection[Kind] = ()
     """Harmless kinds of difference. With `RANDOM_STREAM`, a program that draws random numbers
     does not have its values compared, and a warning says so."""
-    internal_outputs: Collection[Any] = ()
+    internal_outputs: Collection[Label] = ()
     """Outputs that only a backward graph reads. Their aliasing does not count."""
     gradients: bool = False
     """Gradients count too, because autograd has not been through the graph yet."""
@@ -26,9 +28,9 @@ class Contract:
     """Dynamo checks a guard that a pass adds, so sizes that break the guard do not count."""
     new_guards: Sequence[Any] = ()
     """Guards that the candidate added and that nothing checks. Sizes that break them run first."""
-    inductor_may_redraw: bool = False
-    """Inductor's own passes may change which random numbers the program draws."""
-    is_restored: Callable[[Kind, Any], bool] | None = None
+    inconclusive: Mapping[Kind, str] = field(default_factory=dict)
+    """Kinds of difference that make a step `unknown` and do not refute it, each with the reason."""
+    is_restored: Callable[[Kind, Label | None], bool] | None = None
     """Whether the rest of the compile undoes a change to the strides or aliasing of an output."""
     may_be_empty: bool = False
     """Empty results are accepted, because the caller compares values elsewhere."""
@@ -38,7 +40,7 @@ class Contract:
 class Budget:
     """How much work a comparison may take. The default sets no limit."""
 
-    trials: Collection[Any] = ALL_TRIALS
+    trials: Collection[TrialKind] = ALL_TRIALS
     proofs: bool = True
     """Without proofs, every change runs every trial."""
     whole_nodes: float = inf
@@ -51,8 +53,6 @@ class Budget:
     """If screening finds a difference, inputs up to this size get a full comparison."""
     screen_inductor_first: bool = False
     """If screening finds no difference, one of Inductor's own steps needs no further check."""
-    repeats_effects: bool = True
-    """Ops with effects outside the graph, such as collectives, may be run again."""
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,17 @@ class Settings:
     def declarations(self) -> Declarations:
         return self.options.declarations
 
+    @property
+    def criterion(self) -> Criterion:
+        return BITS if self.options.exact else FLOAT64_METHOD
+
     def with_options(self, **changes: Any) -> "Settings":
         return replace(self, options=replace(self.options, **changes))
 
     def with_contract(self, **changes: Any) -> "Settings":
         return replace(self, contract=replace(self.contract, **changes))
 
-    def with_trials(self, trials: Collection[Any]) -> "Settings":
+    def with_trials(self, trials: Collection[TrialKind]) -> "Settings":
         return replace(self, budget=replace(self.budget, trials=trials))
 
     def ignoring(self, *kinds: Kind) -> "Settings":
@@ -98,7 +102,7 @@ class Settings:
         for name, part in (parts | {"budget": budget or Budget()}).items():
             own = {key: flat.pop(key) for key in list(flat) if hasattr(part, key)}
             object.__setattr__(self, name, replace(part, **own))
-        assert not flat, flat
+        assert flat.keys() <= {"in_reference"}, flat
 
     trials = property(lambda self: self.budget.trials)
     ignore = property(lambda self: self.contract.ignore)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.capture import vllm
@@ -18,8 +19,8 @@ from vkpass.results import Finding, Kind, Verdict
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import placeholders
 from vkpass.watching import lowerings
-from vkpass.watching.graphs import WatchedGraph
-from vkpass.watching.inputs import Call, InputNames, sizes_of_call
+from vkpass.watching.graphs import Phase, WatchedGraph
+from vkpass.watching.inputs import CallInputs, InputNames, sizes_of_call
 from vkpass.watching.partitions import Half, chained, output_names, rejoined
 
 _LATE_BACKWARD = (
@@ -29,28 +30,28 @@ _LATE_BACKWARD = (
 
 
 class Subscriber(Protocol):
-    """One who wants the verdicts."""
+    """Receives the graphs of a compile, and the inputs that they are called with."""
 
     listening: bool
 
-    def recorded(self, compilation: "Compilation", tracks: Sequence[WatchedGraph]) -> None:
+    def recorded(self, compilation: "Compilation", graphs: Sequence[WatchedGraph]) -> None:
         """These graphs have been through their passes, and may or may not be called."""
 
-    def called(self, tracks: Sequence[WatchedGraph]) -> None:
+    def called(self, graphs: Sequence[WatchedGraph]) -> None:
         """Their code has run for the first time."""
 
-    def follows(self, tracks: Sequence[WatchedGraph]) -> bool:
+    def follows(self, graphs: Sequence[WatchedGraph]) -> bool:
         """Whether a call of these graphs at other sizes could change a verdict."""
 
-    def called_again(self, calls: Mapping[WatchedGraph, Call]) -> None:
+    def called_again(self, calls: Mapping[WatchedGraph, CallInputs]) -> None:
         """Their code has run at sizes that it had not run at before."""
 
     def failed(self, finding: Finding) -> None:
         """Part of the compile could not be watched."""
 
 
-def _harmless(listen: Callable[..., Any]) -> Callable[..., Any]:
-    """Whatever goes wrong in a listener, the call that it is handed last is made exactly once."""
+def _hook(listen: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook's last argument does Inductor's own work. Call it once, even if the hook fails."""
 
     @functools.wraps(listen)
     def method(self: "Compilation", *args: Any) -> Any:
@@ -81,16 +82,16 @@ def _harmless(listen: Callable[..., Any]) -> Callable[..., Any]:
 class Compilation:
     """Listens to one Dynamo graph's compile, and to that of its backward graph."""
 
-    def __init__(self, audience: Sequence[Subscriber]) -> None:
-        self._audience = audience
+    def __init__(self, subscribers: Sequence[Subscriber]) -> None:
+        self._subscribers = subscribers
         self.names = InputNames()
         self.stand_ins: dict[Any, Graph | None] = {}
         self.awaits_backward = False
         self.thread = threading.get_ident()
         self._fresh: list[WatchedGraph] = []
-        """Not yet handed to the audience."""
+        """The graphs that the subscribers have not been given yet."""
         self._open: list[WatchedGraph] = []
-        self._unsettled: set[WatchedGraph] = set()
+        self._with_changed_subgraphs: set[WatchedGraph] = set()
         self._joint: WatchedGraph | None = None
         self._pre_grad: WatchedGraph | None = None
         self._inner: WatchedGraph | None = None
@@ -116,8 +117,8 @@ class Compilation:
         self._pre_grad = None
         return compiled
 
-    def _listeners(self) -> list[Subscriber]:
-        return [listener for listener in self._audience if listener.listening]
+    def _active(self) -> list[Subscriber]:
+        return [subscriber for subscriber in self._subscribers if subscriber.listening]
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
@@ -129,8 +130,8 @@ class Compilation:
             yield
 
     def report_fault(self, error: Exception) -> None:
-        for listener in self._listeners():
-            listener.failed(internal_fault(error))
+        for subscriber in self._active():
+            subscriber.failed(internal_fault(error))
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
@@ -140,83 +141,85 @@ class Compilation:
             self.report_fault(error)
 
     def _hand_over(self) -> list[WatchedGraph]:
-        tracks, self._fresh = self._fresh, []
-        for listener in self._listeners():
-            listener.recorded(self, tracks)
-        return tracks
+        graphs, self._fresh = self._fresh, []
+        for subscriber in self._active():
+            subscriber.recorded(self, graphs)
+        return graphs
 
     def _compile(self, inner: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
         """Post-grad passes and code generation. For a backward graph that may be much later."""
         backward = options.get("is_backward", False)
-        for absent in (listener for listener in self._audience if not listener.listening):
+        for absent in (subscriber for subscriber in self._subscribers if not subscriber.listening):
             absent.failed(Finding(Kind.NOT_CHECKED, _LATE_BACKWARD, Verdict.UNKNOWN))
-        if not self._listeners():
+        if not self._active():
             return inner(module, inputs, **options)
         self.awaits_backward = not (backward or options.get("is_inference"))
         names = [node.name for node in placeholders(module)]
         returned, sizes = output_names(module), None
         with self._contained():
             sizes = DynamicSizes.of(module)
-        track = self._inner = self._begin_inner(module, backward)
+        graph = self._inner = self._begin_inner(module, backward)
         lazily = self._given is None
         try:
-            with self._listening() if lazily else nullcontext(), self._following(track):
+            with self._listening() if lazily else nullcontext(), self._following(graph):
                 compiled = inner(module, inputs, **options)
         finally:
             self._inner = None
-            tracks = self._hand_over()
+            graphs = self._hand_over()
         with self._contained():
-            self._lend_code(track, names, returned)
-        return self._with_calls_watched(compiled, track, tracks, names, sizes)
+            self._give_joint_its_code(graph, names, returned)
+        return self._with_calls_watched(compiled, graph, graphs, names, sizes)
 
     def _with_calls_watched(
         self,
         compiled: Any,
-        track: WatchedGraph,
-        tracks: Sequence[WatchedGraph],
+        graph: WatchedGraph,
+        graphs: Sequence[WatchedGraph],
         names: list[str],
         sizes: DynamicSizes | None,
     ) -> Any:
-        """The audience hears of the first call, and of the first one at each other size."""
+        """Tell the subscribers of the first call, and of the first call at each other size."""
         met: set[Hashable] = set()
 
         def is_followed() -> bool:
-            return sizes is not None and any(each.follows(tracks) for each in self._listeners())
+            return sizes is not None and any(each.follows(graphs) for each in self._active())
 
         def route(function: Callable[[Any], Any], values: Any) -> Any:
             shapes = tuple(v if type(v) is int else getattr(v, "shape", None) for v in values)
-            if not self._listeners() or shapes in met:
+            if not self._active() or shapes in met:
                 return function(values)
             is_first = not met
             met.add(shapes)
-            later: dict[WatchedGraph, Call] = {}
+            later: dict[WatchedGraph, CallInputs] = {}
             with self._contained():
                 given = dict(zip(names, values, strict=True))
-                call = Call.before(track.recorder, given, self.names)
-                for each in tracks:
+                call = CallInputs.before(graph.recorder, given, self.names)
+                for each in graphs:
                     if is_first:
                         each.call = each.call or call
-                    elif sizes and each.call and each.recorder.first and track.call:
+                    elif sizes and each.call and each.recorder.first and graph.call:
                         at = sizes_of_call(sizes, list(values))
-                        later[each] = each.call.again(each.recorder.first, track.call, call, at)
+                        later[each] = each.call.again(each.recorder.first, graph.call, call, at)
             outputs = function(values)
-            for listener in self._listeners():
+            for subscriber in self._active():
                 if is_first:
-                    listener.called(tracks)
+                    subscriber.called(graphs)
                 else:
-                    listener.called_again(later)
+                    subscriber.called_again(later)
             return outputs
 
-        return pipeline.route_calls(compiled, pipeline.unseen_by_dynamo(route), is_followed)
+        return pipeline.route_calls(compiled, torch.compiler.disable(route), is_followed)
 
-    def _lend_code(self, track: WatchedGraph, takes: list[str], returns: list[str]) -> None:
-        """The joint graph's code is the forward graph's, and in time the backward graph's too."""
+    def _give_joint_its_code(
+        self, graph: WatchedGraph, takes: list[str], returns: list[str]
+    ) -> None:
+        """That is the forward graph's code, followed by the backward graph's once it exists."""
         joint = self._joint
         if not self.awaits_backward:
             self._joint = None
-        if joint and joint.recorder.first and track.code:
-            self._halves.append((track.code, takes, returns))
-            if track.role == "forward" and self.awaits_backward:
+        if joint and joint.recorder.first and graph.code:
+            self._halves.append((graph.code, takes, returns))
+            if graph.phase is Phase.FORWARD and self.awaits_backward:
                 self._forward_outputs = pipeline.forward_outputs()
             if code := chained(joint.recorder.first, self._halves, self._forward_outputs):
                 joint.code = code
@@ -227,21 +230,23 @@ class Compilation:
         joint = self._joint if self._joint and self._joint.recorder.follows(module) else None
         if joint:
             joint.recorder.catch_up("before the post-grad passes")
-        role = "backward" if backward else "forward"
-        track = WatchedGraph(role, Recorder(module, role, joint.recorder.latest if joint else None))
+        phase = Phase.BACKWARD if backward else Phase.FORWARD
+        graph = WatchedGraph(
+            phase, Recorder(module, phase.value, joint.recorder.latest if joint else None)
+        )
         with self._contained():
             # Autograd copies a gradient that is not its own, and fixes its layout.
-            track.visible = frozenset() if backward else pipeline.callers_outputs(joint=False)
+            graph.visible = frozenset() if backward else pipeline.callers_outputs(joint=False)
             if self._joint and self.awaits_backward:  # not yet known when it was partitioned
                 self._joint.visible = pipeline.callers_outputs(joint=True)
         if joint:
-            joint.visible = track.visible
-        self._fresh.append(track)
-        return track
+            joint.visible = graph.visible
+        self._fresh.append(graph)
+        return graph
 
     @contextmanager
-    def _following(self, track: WatchedGraph) -> Iterator[None]:
-        self._open.append(track)
+    def _following(self, graph: WatchedGraph) -> Iterator[None]:
+        self._open.append(graph)
         try:
             yield
         finally:
@@ -250,53 +255,55 @@ class Compilation:
     def _current(self) -> Recorder | None:
         if not self._open:
             return None
-        track = self._open[-1]
-        if track in self._unsettled:  # its subgraphs have changed, and have their own steps
-            self._unsettled.remove(track)
-            track.recorder.start_afresh()
-        return track.recorder
+        graph = self._open[-1]
+        if graph in self._with_changed_subgraphs:  # those changes have steps of their own
+            self._with_changed_subgraphs.remove(graph)
+            graph.recorder.start_afresh()
+        return graph.recorder
 
-    @_harmless
+    @_hook
     def stage(self, stage: str, module: GraphModule, call: Callable[[], Any]) -> Any:
-        track = self._track_for(stage, module)
-        track.recorder.outside = f"{stage}_passes"
-        with self._following(track):
+        graph = self._graph_for(stage, module)
+        graph.recorder.outside = f"{stage}_passes"
+        with self._following(graph):
             result = call()
-            recorder = self._current() or track.recorder
+            recorder = self._current() or graph.recorder
             recorder.module = result if isinstance(result, GraphModule) else module
             recorder.catch_up("at the end")
-        if track.parent:
-            self._unsettled.add(track.parent)
-        elif track.role != "backward":
-            track.donated = vllm.donated_positions()
-        if track is self._pre_grad:
+        if graph.parent:
+            self._with_changed_subgraphs.add(graph.parent)
+        elif graph.phase is not Phase.BACKWARD:
+            graph.donated = vllm.donated_positions()
+        if graph is self._pre_grad:
             with self._contained():
-                track.call = Call.at_compile_time(track.recorder, self._given or (), self.names)
+                graph.call = CallInputs.at_compile_time(
+                    graph.recorder, self._given or (), self.names
+                )
         return result
 
-    def _track_for(self, stage: str, module: GraphModule) -> WatchedGraph:
+    def _graph_for(self, stage: str, module: GraphModule) -> WatchedGraph:
         parent = self._open[-1] if self._open else None
         if parent and parent.recorder.follows(module):
             return parent
         if parent:
-            if parent not in self._unsettled:
+            if parent not in self._with_changed_subgraphs:
                 parent.recorder.catch_up("before its subgraphs")
             children = parent.recorder.module.named_children()
             path = next((name for name, child in children if child is module), "subgraph")
             recorder = Recorder(module, f"{parent.recorder.graph}/{path}")
-            track = WatchedGraph(parent.role, recorder, parent)
+            graph = WatchedGraph(parent.phase, recorder, parent)
         else:
-            track = WatchedGraph(stage, Recorder(module, stage))
-            if stage == "pre_grad":
-                self._pre_grad = track
+            graph = WatchedGraph(Phase(stage), Recorder(module, stage))
+            if graph.phase is Phase.PRE_GRAD:
+                self._pre_grad = graph
             else:
-                self._joint = track
+                self._joint = graph
                 with self._contained():
-                    track.visible = pipeline.callers_outputs(joint=True)
-        self._fresh.append(track)
-        return track
+                    graph.visible = pipeline.callers_outputs(joint=True)
+        self._fresh.append(graph)
+        return graph
 
-    @_harmless
+    @_hook
     def graph_pass(self, name: str, subject: Any, hook: Any, call: Callable[[], Any]) -> Any:
         if not self._open and self._joint and self._joint.recorder.follows(subject):
             with self._following(self._joint):  # freezing runs its passes outside every stage
@@ -305,18 +312,18 @@ class Compilation:
         if recorder is None or not recorder.follows(subject):
             return call()
         if hook is None:
-            return recorder.run(name, call, own=True, adopt=self._open[-1].role == "pre_grad")
+            return recorder.run(name, call, own=True, adopt=self._open[-1].phase is Phase.PRE_GRAD)
 
-        def users() -> Any:
+        def users_hook() -> Any:
             recorder.calls(hook)
             with ExitStack() as stack:
                 with self._contained():
                     stack.enter_context(members_recorded(recorder, hook))
                 return call()
 
-        return recorder.run(": ".join(filter(None, [name, name_of(hook)])), users, own=False)
+        return recorder.run(": ".join(filter(None, [name, name_of(hook)])), users_hook, own=False)
 
-    @_harmless
+    @_hook
     def partition(self, call: Callable[[], Any]) -> Any:
         halves = call()
         if self._joint:
@@ -324,9 +331,9 @@ class Compilation:
             recorder.record_copy("partitioner", lambda joint: rejoined(joint, *halves))
         return halves
 
-    @_harmless
+    @_hook
     def freeze(self, module: GraphModule, weights: Sequence[Any], call: Callable[[], Any]) -> Any:
-        """The graph takes fewer inputs from here on, so it starts a track of its own."""
+        """The graph takes fewer inputs from here on, so it is watched as a new graph."""
         joint = self._joint
         if not (joint and joint.recorder.follows(module)):
             return call()
@@ -334,26 +341,26 @@ class Compilation:
         with self._contained():
             given = self._given or ()
             lifted = weights[: len(placeholders(module)) - len(given)]
-            joint.call = Call.at_compile_time(joint.recorder, [*lifted, *given], self.names)
+            joint.call = CallInputs.at_compile_time(joint.recorder, [*lifted, *given], self.names)
         result = call()
-        self._joint = WatchedGraph("joint", Recorder(module, "frozen"), visible=joint.visible)
+        self._joint = WatchedGraph(Phase.JOINT, Recorder(module, "frozen"), visible=joint.visible)
         self._joint.recorder.outside = "freezing"
         self._fresh.append(self._joint)
         return result
 
-    @_harmless
+    @_hook
     def generate(self, call: Callable[[], Any]) -> Any:
         compiled = call()
         if self._inner:
             self._inner.code = getattr(compiled, "current_callable", None)
         return compiled
 
-    @_harmless
+    @_hook
     def matcher(self, matcher: Any, subject: Any, call: Callable[[], Any]) -> Any:
         recorder = self._current()
         return recorder.matcher(matcher, subject, call) if recorder else call()
 
-    @_harmless
+    @_hook
     def pattern(self, entry: Any, match: Any, node: Node, call: Callable[[], Any]) -> Any:
         recorder = self._current()
         if recorder is None:

@@ -1,7 +1,7 @@
-"""Comparing graphs across Inductor's own random stream.
+"""Compare graphs although Inductor has changed their random draws.
 
 Inductor changes which numbers a program draws, on purpose. So each draw gets a seed of its own,
-which is the same before and after the pass, and all else about the two graphs is still compared.
+which is the same before and after the pass. Everything else is compared as usual.
 """
 
 import functools
@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from vkpass.compat import require
 from vkpass.compat.core import no_dispatch_modes
+from vkpass.compat.operators import inductor_prims
 from vkpass.ops.effects import bind, draws_random
+from vkpass.ops.observing import traced_value
 from vkpass.values.seeds import random_state_kept, seed_generators
-from vkpass.values.snapshot import snapshot, traced_value
+from vkpass.values.snapshot import snapshot
 from vkpass.values.tensors import tensors_in
 
 aten = torch.ops.aten
-_prims = require("torch._inductor.inductor_prims")
+_prims = inductor_prims()
 
 _SEEDS = (_prims.seed, _prims.seeds, _prims.lookup_seed)
 _MODES = {aten.rand.default: "rand", aten.randn.default: "randn"}
@@ -89,7 +90,7 @@ def with_own_seeds(before: GraphModule, after: GraphModule) -> tuple[GraphModule
 
 
 def pairs_up(before: GraphModule, after: GraphModule) -> bool:
-    """False if the pass put a draw inside another op, as attention with dropout has it."""
+    """False if the pass moved a draw into another op, such as attention with dropout."""
     plain = (*_MODES, *REFERENCES, aten.randint.low)
     old, new = (
         Counter(n.target for n in _draws(m).values() if n.target not in plain)

@@ -10,21 +10,22 @@ from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.differ import op_label
 from vkpass.results import Step, Verdict
 
-_MOST_SUSPECTS = 8  # a pass that rewrote more has touched something of every earlier pass
+_MOST_NODES = 8  # a pass that rewrote more overlaps with nearly every earlier pass
 
 
-def show_traps(earlier: Sequence[tuple[Edit, Step]], guilty: Edit, step: Step) -> None:
-    """Note on both steps that one rewired a node, and the other then rewrote it wrongly."""
-    assert guilty.after is not None
-    suspects = _suspects(guilty.before, guilty.after, step)
-    for edit, trap in reversed(earlier):
-        if not edit.fired or edit.after is None or trap.verdict == Verdict.REFUTED:
+def note_root_causes(earlier: Sequence[tuple[Edit, Step]], refuted: Edit, step: Step) -> None:
+    """Add a note to each earlier step that changed a node of the refuted one, and to that one."""
+    assert refuted.after is not None
+    rewritten = _rewritten(refuted.before, refuted.after, step)
+    for edit, suspect in reversed(earlier):
+        if not edit.fired or edit.after is None or suspect.verdict == Verdict.REFUTED:
             continue
         old, new = _by_name(edit.before), _by_name(edit.after)
-        for name in (name for name in suspects if name in new):
+        for name in (name for name in rewritten if name in new):
             if change := _describe(old.get(name), new[name]):
-                step.notes.append(f"{trap.name} may have set the trap: it {change}")
-                trap.notes.append(f"this may have set the trap that {step.name} sprang")
+                step.notes.append(f"possible root cause: {suspect.name} {change}")
+                cause = f"this pass changed a node that {step.name} then miscompiled"
+                suspect.notes.append(f"possible root cause: {cause}")
                 break
 
 
@@ -38,8 +39,8 @@ def _operands(node: Node) -> list[str]:
     return names
 
 
-def _suspects(before: GraphModule, after: GraphModule, step: Step) -> list[str]:
-    """The nodes that the guilty pass replaced or marked: those at the fault, if there are many."""
+def _rewritten(before: GraphModule, after: GraphModule, step: Step) -> list[str]:
+    """The nodes that the refuted pass replaced or marked: those at the fault, if there are many."""
     new = _by_name(after)
     changed = [
         node
@@ -48,7 +49,7 @@ def _suspects(before: GraphModule, after: GraphModule, step: Step) -> list[str]:
         or node.target != new[node.name].target
         or node.meta.get(CLONED_ARGUMENTS_KEY) != new[node.name].meta.get(CLONED_ARGUMENTS_KEY)
     ]
-    if len(changed) > _MOST_SUSPECTS:
+    if len(changed) > _MOST_NODES:
         blamed = [new.get(finding.node_name or "") for finding in step.findings]
         near = {
             n.name for node in blamed if node for n in (node, *node.users, *node.all_input_nodes)

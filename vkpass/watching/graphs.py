@@ -1,14 +1,16 @@
 """One watched graph, with what is known about the compile and the call around it."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 import torch
 
 from vkpass.capture.recording import Recorder
 from vkpass.compat import pipeline
-from vkpass.watching.inputs import Call
+from vkpass.watching.inputs import CallInputs
 
 Code = Callable[[list[Any]], Any]
 """Generated code. It may empty the list that it gets."""
@@ -19,12 +21,20 @@ def _autocast() -> dict[str, torch.dtype]:
     return {device: torch.get_autocast_dtype(device) for device in devices}
 
 
+class Phase(Enum):
+    """Where in the compile a graph is."""
+
+    PRE_GRAD = "pre_grad"
+    JOINT = "joint"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
 @dataclass(eq=False)
 class WatchedGraph:
     """One graph on its way through the passes."""
 
-    role: str
-    """One of pre_grad, joint, forward and backward."""
+    phase: Phase
     recorder: Recorder
     parent: "WatchedGraph | None" = None
     """For a subgraph, the graph that calls it."""
@@ -34,9 +44,17 @@ class WatchedGraph:
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     autocast: dict[str, torch.dtype] = field(default_factory=_autocast)
     own_random_stream: bool = field(default_factory=pipeline.draws_own_random)
-    call: Call | None = None
+    """Inductor draws random numbers with its own generator, and not as eager mode does."""
+    call: CallInputs | None = None
     """Real inputs, by placeholder name."""
     code: Code | None = None
-    """What Inductor made of it in the end."""
+    """The code that Inductor generated from it."""
     compared: int | None = None
     """How many of the graph's outputs `code` gives, if not all."""
+
+    def callers_autocast(self) -> ExitStack:
+        """Enter the autocast that the graph was traced under. Later graphs have it compiled in."""
+        stack = ExitStack()
+        for device, dtype in self.autocast.items() if self.phase is Phase.PRE_GRAD else ():
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        return stack

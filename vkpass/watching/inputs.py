@@ -1,6 +1,6 @@
 """Inputs for a watched graph: those of its first call, and made-up ones for the rest."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,31 +10,21 @@ from torch.fx import GraphModule, Node
 
 from vkpass.capture.recording import Recorder
 from vkpass.compat import pipeline
-from vkpass.compat.core import FakeTensor, storage_id
-from vkpass.numeric.harness import Settings
-from vkpass.numeric.running.indices import is_integer
+from vkpass.compat.core import storage_id
+from vkpass.judging.effects import custom_ops
+from vkpass.judging.screening import size_in_bytes, with_aliases
+from vkpass.numeric.inputs.inventing import noise_for
 from vkpass.numeric.running.subjects import fresh_copies
-from vkpass.ops import written_inputs
-from vkpass.ops.declarations import Declarations
-from vkpass.regions.inputs import with_data
-from vkpass.values.example import Example, meta_twin, traced_size
+from vkpass.ops.declarations import Declarations, is_under
+from vkpass.ops.nodes import written_inputs
+from vkpass.ops.observing import traced_value
+from vkpass.values.example import Example
 from vkpass.values.sizes import Assignment, DynamicSizes, SymbolicLayout, evaluate
-from vkpass.values.snapshot import placeholders, traced_value
-from vkpass.values.tensors import by_storage, copy_values, is_strided, view_like
-from vkpass.watching.effects import custom_ops
+from vkpass.values.snapshot import placeholders
+from vkpass.values.tensors import copy_values, is_strided
 
-LIGHT_BYTES = 8 << 20
+COPIED_BYTES = 8 << 20
 """A full comparison holds about ten copies of its inputs, so larger ones are not copied."""
-_AFFORDABLE_BYTES = 1 << 30
-
-
-def size_in_bytes(values: Sequence[Any]) -> int:
-    return sum(group[0].untyped_storage().nbytes() for group in by_storage(values).values())
-
-
-def is_affordable(values: Sequence[Any]) -> bool:
-    """Whether a suspicion is worth a full comparison on these inputs."""
-    return size_in_bytes(values) <= _AFFORDABLE_BYTES
 
 
 def _is_real(value: Any) -> bool:
@@ -65,8 +55,8 @@ class InputNames:
 
 
 @dataclass
-class Call:
-    """The inputs of a call by placeholder name, safe from what the call then writes."""
+class CallInputs:
+    """The inputs of a call by placeholder name. Those that the call may write are copies."""
 
     values: Mapping[str, Any]
     names: Mapping[str, str]
@@ -77,11 +67,13 @@ class Call:
     """The user's own tensors, which a custom op may also reach from outside its arguments."""
 
     @classmethod
-    def before(cls, recorder: Recorder, values: Mapping[str, Any], names: InputNames) -> "Call":
+    def before(
+        cls, recorder: Recorder, values: Mapping[str, Any], names: InputNames
+    ) -> "CallInputs":
         given = list(values.values())
         known = {key: name for key, value in values.items() if (name := names.find(value))}
         with pipeline.plain_eager():
-            if size_in_bytes(given) <= LIGHT_BYTES or recorder.latest is None:
+            if size_in_bytes(given) <= COPIED_BYTES or recorder.latest is None:
                 kept = fresh_copies(given)
             else:
                 # Generated code may reuse the memory of what was saved for a backward graph.
@@ -98,7 +90,9 @@ class Call:
             origins=origins if any(map(custom_ops, graphs)) else {},
         )
 
-    def again(self, module: GraphModule, first: "Call", later: "Call", at: Assignment) -> "Call":
+    def again(
+        self, module: GraphModule, first: "CallInputs", later: "CallInputs", at: Assignment
+    ) -> "CallInputs":
         """The inputs of `module` in a later call. `first` and `later` are calls of the final code.
 
         An earlier graph may name its inputs differently, and take some that the code does not.
@@ -116,13 +110,13 @@ class Call:
         values = {key: value for key, value in self.values.items() if key not in dynamic}
         given = {name: later.values[key] for key, name in first.names.items()}
         values |= {key: given[name] for key, name in self.names.items() if name in given}
-        return Call(values, self.names, at)
+        return CallInputs(values, self.names, at)
 
     @classmethod
     def at_compile_time(
         cls, recorder: Recorder, inputs: Sequence[Any], names: InputNames
-    ) -> "Call | None":
-        """Dynamo hands its backend the real tensors, which most compiles have no use for here."""
+    ) -> "CallInputs | None":
+        """The real tensors that Dynamo gives its backend. None if no pass fired on the graph."""
         if recorder.first is None or not any(edit.fired for edit in recorder.edits):
             return None
         pairs = zip(placeholders(recorder.first), inputs, strict=False)
@@ -143,13 +137,6 @@ def sizes_of_call(sizes: DynamicSizes, values: Sequence[Any]) -> Assignment:
     return at | {symbol: evaluate(size, at) for symbol, size in sizes.replaced.items()}
 
 
-def with_aliases(values: Sequence[Any], positions: set[int]) -> set[int]:
-    """These positions, and those of the tensors that share a storage with one of them."""
-    plain = {i: storage_id(value) for i, value in enumerate(values) if is_strided(value)}
-    storages = {storage for i, storage in plain.items() if i in positions}
-    return positions | {i for i, storage in plain.items() if storage in storages}
-
-
 def _sharing_the_rest(values: Sequence[Any], written: set[int]) -> list[Any]:
     """Copies of the tensors at `written` and of their aliases. The others are not copied."""
     copied = with_aliases(values, written)
@@ -161,21 +148,21 @@ def _sharing_the_rest(values: Sequence[Any], written: set[int]) -> list[Any]:
 
 
 def example_for(
-    module: GraphModule, call: Call | None, declarations: Declarations, donated: frozenset[int]
+    module: GraphModule, call: CallInputs, declarations: Declarations, donated: frozenset[int]
 ) -> Example:
     """The call's values where it has them, and seeded noise or zeros in the traced layouts."""
     nodes = placeholders(module)
-    real = call.values if call else {}
-    missing = [node.name not in real or not _fits(real[node.name], node) for node in nodes]
-    made = dict(_made_up(missing, nodes, call.at if call else None))
+    real = call.values
+    missing = [i for i, n in enumerate(nodes) if n.name not in real or not _fits(real[n.name], n)]
+    noise = noise_for([traced_value(nodes[i]) for i in missing], call.at)
+    made = dict(zip(missing, noise, strict=True))
     values = [made[i] if i in made else real[node.name] for i, node in enumerate(nodes)]
-    known, origins = (call.names, call.origins) if call else ({}, {})
+    known, origins = call.names, call.origins
     kept = {i: node.name for i, node in enumerate(nodes) if i not in made}
     names = [known.get(node.name, node.name) for node in nodes]
 
     def named(declared: Any) -> list[int]:
-        prefixes = (f"{declared}.", f"{declared}[")
-        return [i for i, name in enumerate(names) if name == declared or name.startswith(prefixes)]
+        return [i for i, name in enumerate(names) if is_under(name, declared)]
 
     return Example(
         values,
@@ -187,21 +174,6 @@ def example_for(
     )
 
 
-def with_varied_integers(module: GraphModule, example: Example, settings: Settings) -> Example:
-    """For made-up inputs. Indices that are all zero would hide any mistake in their order."""
-    if not (example.has_data and any(map(is_integer, example.values))):
-        return example
-    twins = [meta_twin(value, {}) if is_strided(value) else value for value in example.values]
-    blank = replace(example, values=twins)
-    groups = by_storage(example.values)
-    known = {
-        i: value
-        for i, value in enumerate(example.values)
-        if not is_integer(value) or len(groups[storage_id(value)]) > 1
-    }
-    return with_data([module], blank, settings, known)
-
-
 def _fits(value: Any, placeholder: Node) -> bool:
     """Two graphs of one compile can use one name for different things."""
     traced = traced_value(placeholder)
@@ -210,27 +182,3 @@ def _fits(value: Any, placeholder: Node) -> bool:
     sizes = zip(value.shape, traced.shape, strict=False)
     same = all(isinstance(size, torch.SymInt) or size == own for own, size in sizes)
     return same and (value.dtype, value.dim()) == (traced.dtype, traced.dim())
-
-
-def _made_up(
-    wanted: Sequence[bool], nodes: Sequence[Node], at: Assignment | None
-) -> Iterator[tuple[int, Any]]:
-    flats: dict[int, Tensor] = {}
-    generator = torch.Generator().manual_seed(0)
-    for position, node in enumerate(nodes):
-        traced = traced_value(node)
-        if not wanted[position]:
-            continue
-        if not isinstance(traced, FakeTensor) or not is_strided(traced):
-            yield position, traced_size(traced, at)
-            continue
-        twin = meta_twin(traced, {}, at)
-        if storage_id(traced) not in flats:
-            count = twin.untyped_storage().nbytes() // twin.element_size()
-            inexact = twin.is_floating_point() or twin.is_complex()
-            noise = torch.randn(count, generator=generator) if inexact else torch.zeros(count)
-            flats[storage_id(traced)] = noise.to(traced.device, twin.dtype).view(torch.uint8)
-        yield (
-            position,
-            view_like(flats[storage_id(traced)], twin).requires_grad_(traced.requires_grad),
-        )

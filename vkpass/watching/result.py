@@ -1,92 +1,128 @@
-"""The code that Inductor generated, held against the graphs that it came from."""
+"""Compare the code that Inductor generated with the graphs that it came from."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from vkpass.numeric.harness import Evidence, Settings, examine
-from vkpass.numeric.inputs.recipes import GIVEN
-from vkpass.numeric.screening import LAYOUT, Screen
-from vkpass.results import Finding, Kind, Label, Role, Verdict
+from vkpass.capture.invocation import label_outputs
+from vkpass.judging.screening import screen_graph, size_in_bytes
+from vkpass.numeric.harness import examine
+from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.numeric.running.interpreter import Observer
+from vkpass.numeric.running.machine import Machine
+from vkpass.numeric.running.subjects import GraphSubject, Subject
+from vkpass.numeric.screening import LAYOUT
+from vkpass.numeric.settings import Settings
+from vkpass.results import Finding, Kind, Label, Results, Role, Verdict
 from vkpass.values.example import Example
+from vkpass.values.snapshot import snapshot
 from vkpass.watching import draws
-from vkpass.watching.graphs import Code
-from vkpass.watching.inputs import LIGHT_BYTES, size_in_bytes
-from vkpass.watching.screening import screen_call, subject_for
+from vkpass.watching.graphs import Phase, WatchedGraph
 
-# Generated code checks less than eager ops do, and could take the user's process down.
+# Generated code checks less than eager ops do, and could crash the user's process.
 _UNSAFE_TO_RUN = (Kind.EXCEPTION, Kind.OUT_OF_BOUNDS, Kind.SHAPE, Kind.DTYPE, Kind.PINNED_SIZE)
 
-NOT_YET = "the backward graph was not compiled, so its result was not compared"
+
+class Shown(Enum):
+    """Whether the fault of a refuted step reaches the compiled result. Each value is its note."""
+
+    YES = "the fault also shows in the compiled result"
+    NOT_ON_THE_CALL = "the fault does not show in the compiled result on the call's inputs"
+    NOT_ON_THE_COUNTEREXAMPLE = "the fault does not show in the compiled result on these inputs"
+    UNSAFE = "the compiled code was not run on these inputs, as it might not survive them"
+    RANDOM = "the compiled result draws other random numbers, so it was not compared"
+    AWAITS_BACKWARD = "the backward graph was not compiled, so its result was not compared"
+    NO_CODE = "the compiled result was not compared"
+    FAILED = "the compiled result could not be compared"
+
+    def noted(self, detail: str | None = None) -> tuple["Shown", str]:
+        return self, f"{self.value}: {detail}" if detail else self.value
+
+
+class GeneratedCode(Subject):
+    can_widen = False
+
+    def __init__(self, graph: WatchedGraph) -> None:
+        super().__init__()
+        self._graph = graph
+
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
+        graph = self._graph
+        assert graph.code is not None
+        grad = graph.grad_enabled if graph.phase is Phase.PRE_GRAD else torch.is_grad_enabled()
+        with torch.set_grad_enabled(grad), graph.callers_autocast():
+            outputs = graph.code(list(machine.outcome.inputs))
+        return label_outputs(list(outputs)[: graph.compared])
 
 
 class CompiledResult:
-    """The end of one graph's compile. `outputs` limits it to the first few results."""
+    """The generated code of one watched graph."""
 
     def __init__(
-        self,
-        code: Code,
-        untouched: GraphModule,
-        example: Example,
-        settings: Settings,
-        outputs: int | None = None,
+        self, graph: WatchedGraph, untouched: GraphModule, example: Example, settings: Settings
     ) -> None:
-        self._code, self._outputs = code, outputs
-        self._untouched, self._example, self._settings = untouched, example, settings
+        self._graph, self._untouched, self._example = graph, untouched, example
+        # Generated code rounds differently, and Inductor chooses the strides of its results.
+        self.settings = settings.with_options(exact=False).ignoring(Kind.STRIDES)
+
+    def subject(self) -> Subject:
+        return GeneratedCode(self._graph)
+
+    def reference(self, module: GraphModule) -> GraphModule:
+        """`module` without the outputs that the code lacks until the backward graph is compiled."""
+        if self._graph.compared is None:
+            return module
+        module = snapshot(module)
+        output: Any = module.graph.output_node()
+        output.args = (output.args[0][: self._graph.compared],)
+        return module
 
     @cached_property
     def layout_changes(self) -> set[tuple[Kind, Label | None]] | None:
         """The strides and aliases that differ from the untouched graph's. None if unknown."""
-        seen = self.screen(self._untouched)
+        reference = self.reference(self._untouched)
+        seen = screen_graph(reference, self.subject(), self._example, self.settings)
         return {(mismatch.kind, mismatch.label) for mismatch in seen.layouts} if seen else None
 
-    def screen(self, module: GraphModule, example: Example | None = None) -> Screen | None:
-        settings = replace(self._settings, exact=False)
-        return screen_call(module, self._code, example or self._example, settings, self._outputs)
-
-    def compare(self, module: GraphModule, example: Example, trials: Collection[str]) -> Evidence:
-        ignore = {Kind.STRIDES, *([Kind.RANDOM_STREAM] if draws.is_random(module) else [])}
-        settings = replace(self._settings, exact=False, trials=trials, ignore=ignore)
-        old, new = (subject_for(side, settings, self._outputs) for side in (module, self._code))
-        return examine(old, new, example, settings)
-
-    def shows(self, finding: Finding, before: GraphModule) -> str:
-        """Whether a step's fault reaches the user, as a sentence."""
-        where = finding.label
+    def shows(self, finding: Finding, before: GraphModule) -> tuple[Shown, str]:
+        """Compare the code with the graph that the refuted step started from."""
+        compared, settings = self._graph.compared, self.settings
         if finding.kind in LAYOUT and self.layout_changes:
-            return "the fault also shows in the compiled result"
+            return Shown.YES.noted()
         if finding.kind in _UNSAFE_TO_RUN:
-            return "the compiled code was not run on these inputs, as it might not survive them"
+            return Shown.UNSAFE.noted()
         if draws.is_random(before):
-            return "the compiled result draws other random numbers, so it was not compared"
-        if self._outputs is not None and where and _is_gradient(where, self._outputs):
-            return NOT_YET
-        example = self._on(finding)
-        inputs = "the call's" if example is self._example else "these"
-        hidden = f"the fault does not show in the compiled result on {inputs} inputs"
-        if size_in_bytes(example.values) > LIGHT_BYTES:
-            if (seen := self.screen(before, example)) is None:
-                return "the compiled result could not be compared"
-            return hidden if seen.values_agree else "the fault also shows in the compiled result"
-        evidence = self.compare(before, example, [GIVEN])
+            return Shown.RANDOM.noted()
+        if compared is not None and finding.label and _is_gradient(finding.label, compared):
+            return Shown.AWAITS_BACKWARD.noted()
+        example, before = self._inputs_for(finding), self.reference(before)
+        on_the_call = example is self._example
+        hidden = Shown.NOT_ON_THE_CALL if on_the_call else Shown.NOT_ON_THE_COUNTEREXAMPLE
+        if size_in_bytes(example.values) > settings.budget.input_bytes:
+            if (seen := screen_graph(before, self.subject(), example, settings)) is None:
+                return Shown.FAILED.noted()
+            return (hidden if seen.values_agree else Shown.YES).noted()
+        reference = GraphSubject(before, settings.declarations)
+        evidence = examine(
+            reference, self.subject(), example, settings.with_trials([TrialKind.GIVEN])
+        )
         for found in evidence.findings:
             if found.verdict == Verdict.REFUTED and found.kind != Kind.EXCEPTION:
-                return f"the fault also shows in the compiled result: {found.message}"
-        if evidence.runs and not any(found.verdict for found in evidence.findings):
-            return hidden
-        return "the compiled result could not be compared"
+                return Shown.YES.noted(found.message)
+        is_clean = evidence.runs and not any(found.verdict for found in evidence.findings)
+        return (hidden if is_clean else Shown.FAILED).noted()
 
-    def _on(self, finding: Finding) -> Example:
-        """The counterexample, unless it is one for a region alone."""
-        values: Sequence[Any] = finding.counterexample.inputs if finding.counterexample else ()
-        described = finding.counterexample.described if finding.counterexample else []
-        same_inputs = [line.partition(": ")[0] for line in described] == list(self._example.names)
-        whole = same_inputs and all(map(_alike, values, self._example.values))
-        return replace(self._example, values=values) if whole else self._example
+    def _inputs_for(self, finding: Finding) -> Example:
+        """The counterexample, or the call's inputs if the counterexample is for a region alone."""
+        found, example = finding.counterexample, self._example
+        if found is None or list(found.names) != list(example.names):
+            return example
+        is_whole = all(map(_alike, found.inputs, example.values))
+        return replace(example, values=found.inputs) if is_whole else example
 
 
 def _alike(left: Any, right: Any) -> bool:

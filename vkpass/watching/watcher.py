@@ -10,25 +10,18 @@ from typing import Any
 
 from vkpass.capture.edit import Edit, internal_fault
 from vkpass.compat import pipeline
-from vkpass.numeric.harness import Settings
-from vkpass.ops.declarations import Declarations, Domain, State
-from vkpass.results import (
-    Finding,
-    Kind,
-    Report,
-    Step,
-    UsageError,
-    Verdict,
-    new_findings,
-)
+from vkpass.judging.effects import custom_ops
+from vkpass.judging.used_declarations import used_declarations
+from vkpass.ops.declarations import Domain, State
+from vkpass.options import Options
+from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, new_findings
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.sizes import DynamicSizes
 from vkpass.watching.compilation import Compilation
-from vkpass.watching.earlier_passes import show_traps
-from vkpass.watching.effects import custom_ops
-from vkpass.watching.graphs import WatchedGraph
-from vkpass.watching.inputs import Call
-from vkpass.watching.judging import TrackJudge
+from vkpass.watching.earlier_passes import note_root_causes
+from vkpass.watching.graphs import Phase, WatchedGraph
+from vkpass.watching.inputs import CallInputs
+from vkpass.watching.steps import GraphSteps
 
 _MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 256, 1 << 30
 _TOO_MANY_SIZES = (
@@ -59,8 +52,8 @@ def watch(
     for name in names:
         if not isinstance(name, str) or not name:
             raise UsageError(f"passes takes the names of the passes to judge, not {name!r}")
-    settings = checked_settings(
-        seed,
+    options = watch_options(
+        seed=seed,
         donated=donated,
         domains=domains,
         stateful=stateful,
@@ -68,59 +61,61 @@ def watch(
         references=references,
         waive=waive,
     )
-    return Watcher(settings, names)
+    return Watcher(options, names)
 
 
-def checked_settings(seed: int, **declared: Any) -> Settings:
-    if type(seed) is not int or not 0 <= seed < 2**62:
-        raise UsageError(f"seed should be an integer from 0 to 2**62, not {seed!r}")
-    declarations = Declarations.checked(**declared)
+def watch_options(**keywords: Any) -> Options:
+    options = Options.checked(**keywords)
+    declarations = options.declarations
     for name in (*declarations.donated, *declarations.domains):
         if not isinstance(name, str):
             raise UsageError(f"a watch spans many calls, so an input needs its name, not {name!r}")
-    return Settings(seed=seed, declarations=declarations)
+    return options
+
+
+def checked_settings(seed: int, **declared: Any) -> Options:  # TRANSITION
+    return watch_options(seed=seed, **declared)  # TRANSITION
 
 
 @dataclass(eq=False)
-class _Graph:
+class _Waiting:
+    """A graph that has been through its passes and is not judged yet."""
+
     compilation: Compilation
-    track: WatchedGraph
+    graph: WatchedGraph
     called: bool = False
 
 
 class Watcher:
-    """Listens inside its `with` block, or to the compiles that a backend makes under `borrowed`."""
+    """Judges the compiles inside its `with` block, or those that a backend makes in `borrowed`."""
 
     def __init__(
         self,
-        settings: Settings,
+        options: Options,
         names: Sequence[str] = (),
         *,
         select: Callable[[Edit], bool] = lambda edit: True,
         on_steps: Callable[[Report], None] | None = None,
     ) -> None:
         """`on_steps` gets a report on each graph at its first call, and may raise."""
-        self._settings, self._names, self._select = settings, names, select
+        options = getattr(options, "options", options)  # TRANSITION
+        self._options, self._names, self._select = options, names, select
         self._on_steps = on_steps
         self._report = self._new_report()
-        self._waiting: list[_Graph] = []
+        self._waiting: list[_Waiting] = []
         self._compilations: dict[Compilation, int] = {}
         self._history: dict[Compilation, list[tuple[Edit, Step]]] = {}
-        self._awaiting: dict[Compilation, TrackJudge] = {}
-        self._dynamic: dict[WatchedGraph, TrackJudge] = {}
+        self._awaiting: dict[Compilation, GraphSteps] = {}
+        self._dynamic: dict[WatchedGraph, GraphSteps] = {}
         """The graphs whose tested steps have to hold at the sizes of later calls too."""
-        self._later_calls: list[Mapping[WatchedGraph, Call]] = []
+        self._later_calls: list[Mapping[WatchedGraph, CallInputs]] = []
         self._lock = threading.RLock()
         self._stack: ExitStack | None = None
         self.listening = on_steps is not None
 
     def _new_report(self) -> Report:
-        return Report(
-            "watch",
-            declarations=self._settings.declarations.lines(),
-            options={"passes": ",".join(self._names)} if self._names else {},
-            seed=self._settings.seed,
-        )
+        options = {"passes": ",".join(self._names)} if self._names else {}
+        return Report("watch", options=options, seed=self._options.seed)
 
     def __enter__(self) -> "Watcher":
         if self._stack is not None:
@@ -161,24 +156,24 @@ class Watcher:
         finally:
             _borrowed.reset(token)
 
-    def recorded(self, compilation: Compilation, tracks: Sequence[WatchedGraph]) -> None:
+    def recorded(self, compilation: Compilation, graphs: Sequence[WatchedGraph]) -> None:
         with self._lock:
-            if tracks:
+            if graphs:
                 self._compilations.setdefault(compilation, len(self._compilations) + 1)
-            self._waiting += [_Graph(compilation, track) for track in tracks]
+            self._waiting += [_Waiting(compilation, graph) for graph in graphs]
 
-    def called(self, tracks: Sequence[WatchedGraph]) -> None:
-        graphs = [graph for graph in self._waiting if graph.track in tracks]
-        for graph in graphs:
-            graph.called = True
-        self._judge_if_safe(tracks, graphs)
+    def called(self, graphs: Sequence[WatchedGraph]) -> None:
+        entries = [entry for entry in self._waiting if entry.graph in graphs]
+        for entry in entries:
+            entry.called = True
+        self._judge_if_safe(graphs, entries)
 
-    def follows(self, tracks: Sequence[WatchedGraph]) -> bool:
-        judges = (self._dynamic[track] for track in tracks if track in self._dynamic)
-        waiting = any(graph.track in tracks for graph in self._waiting)
+    def follows(self, graphs: Sequence[WatchedGraph]) -> bool:
+        judges = (self._dynamic[graph] for graph in graphs if graph in self._dynamic)
+        waiting = any(entry.graph in graphs for entry in self._waiting)
         return waiting or any(judge.rests_on_runs for judge in judges)
 
-    def called_again(self, calls: Mapping[WatchedGraph, Call]) -> None:
+    def called_again(self, calls: Mapping[WatchedGraph, CallInputs]) -> None:
         with self._lock:
             held = [max((c.copied_bytes for c in e.values()), default=0) for e in self._later_calls]
             if len(held) >= _MOST_WAITING_CALLS or sum(held) > _MOST_WAITING_BYTES:
@@ -187,39 +182,42 @@ class Watcher:
             self._later_calls.append(calls)
         self._judge_if_safe(list(calls), [])
 
-    def _judge_if_safe(self, tracks: Sequence[WatchedGraph], graphs: Sequence[_Graph]) -> None:
-        # A custom op may keep state, and runs of ours must not come between the user's calls.
-        if self._on_steps or not any(map(_calls_custom_ops, tracks)):
-            part = self._judge(graphs, tracks)
-            if self._on_steps and (graphs or part.steps):
+    def _judge_if_safe(self, graphs: Sequence[WatchedGraph], entries: Sequence[_Waiting]) -> None:
+        # A custom op may keep state, so its graph is not run between two calls of the user.
+        if self._on_steps or not any(map(_calls_custom_ops, graphs)):
+            part = self._judge(entries, graphs)
+            if self._on_steps and (entries or part.steps):
                 self._on_steps(part)
 
     def failed(self, finding: Finding) -> None:
         self._report.findings += new_findings([finding], self._report.findings)
 
     def _judge_called(self) -> None:
-        self._judge([graph for graph in self._waiting if graph.called])
+        self._judge([entry for entry in self._waiting if entry.called])
 
     def _wanted(self, edit: Edit) -> bool:
         chosen = not self._names or any(name in edit.name for name in self._names)
         return chosen and self._select(edit)
 
     def _judge(
-        self, graphs: Sequence[_Graph], only: Sequence[WatchedGraph] | None = None
+        self, entries: Sequence[_Waiting], only: Sequence[WatchedGraph] | None = None
     ) -> Report:
         """Judge these graphs, and then the later calls that wait: all, or those of `only`."""
         part = self._new_report()
         with self._lock, random_state_kept():
-            for graph in [graph for graph in graphs if graph in self._waiting]:
-                self._waiting = [other for other in self._waiting if other is not graph]
+            for entry in [entry for entry in entries if entry in self._waiting]:
+                self._waiting = [other for other in self._waiting if other is not entry]
                 try:
-                    self._judge_graph(graph, part)
+                    self._judge_graph(entry, part)
                 except Exception as error:
                     part.findings.append(internal_fault(error))
             part.findings = new_findings(part.findings, self._report.findings)
             self._report.steps += part.steps
             self._report.findings += part.findings
             part.steps += [step for step in self._judge_later_calls(only) if step not in part.steps]
+            part.declarations = used_declarations(self._options.declarations, part).lines()
+            used = {*self._report.declarations, *part.declarations}
+            self._report.declarations = [d for d in self._options.declarations.lines() if d in used]
         return part
 
     def _judge_later_calls(self, only: Sequence[WatchedGraph] | None) -> Iterator[Step]:
@@ -228,38 +226,38 @@ class Watcher:
             if only is not None and calls.keys().isdisjoint(only):
                 self._later_calls.append(calls)
                 continue
-            for track, call in calls.items():
-                for step in self._dynamic[track].judge_call(call) if track in self._dynamic else ():
+            for graph, call in calls.items():
+                for step in self._dynamic[graph].judge_call(call) if graph in self._dynamic else ():
                     self._say_how_to_reproduce(step)
                     yield step
 
     def _say_how_to_reproduce(self, step: Step) -> None:
         for finding in step.findings:
             if finding.verdict == Verdict.REFUTED and not finding.reproduce:
-                options = f"passes={[step.name]!r}, seed={self._settings.seed}"
+                options = f"passes={[step.name]!r}, seed={self._options.seed}"
                 finding.reproduce = f"the same call inside vkpass.watch({options})"
 
-    def _judge_graph(self, graph: _Graph, part: Report) -> None:
-        compilation, track = graph.compilation, graph.track
+    def _judge_graph(self, entry: _Waiting, part: Report) -> None:
+        compilation, graph = entry.compilation, entry.graph
         number = self._compilations[compilation]
-        root, slash, path = track.recorder.graph.partition("/")
-        label = f"{root} {number}{slash}{path}" if number > 1 else track.recorder.graph
+        root, slash, path = graph.recorder.graph.partition("/")
+        label = f"{root} {number}{slash}{path}" if number > 1 else graph.recorder.graph
         history = self._history.setdefault(compilation, [])
-        judge = TrackJudge(track, compilation.stand_ins, self._settings)
+        judge = GraphSteps(graph, compilation.stand_ins, self._options)
         for edit, step in judge.steps(self._wanted):
             step.graph = label
             part.steps.append(step)
-            if edit.fired and not (track.call or track.parent):
+            if edit.fired and not (graph.call or graph.parent):
                 step.notes.append("the graph was never called, so its inputs were made up")
             if step.verdict == Verdict.REFUTED:
-                show_traps([pair for pair in history if _precedes(pair[0], edit)], edit, step)
+                note_root_causes([pair for pair in history if _precedes(pair[0], edit)], edit, step)
                 self._say_how_to_reproduce(step)
             history.append((edit, step))
-        if judge.rests_on_runs and track.recorder.first and DynamicSizes.of(track.recorder.first):
-            self._dynamic[track] = judge
+        if judge.rests_on_runs and graph.recorder.first and DynamicSizes.of(graph.recorder.first):
+            self._dynamic[graph] = judge
         if judge.awaiting:
             self._awaiting[compilation] = judge
-        elif track.role == "backward" and compilation in self._awaiting:
+        elif graph.phase is Phase.BACKWARD and compilation in self._awaiting:
             self._awaiting.pop(compilation).confirm_gradients()
         part.findings += new_findings(judge.inherited, part.all_findings)
 
@@ -282,15 +280,15 @@ def _precedes(earlier: Edit, edit: Edit) -> bool:
     return earlier.graph in (edit.graph, "joint") and earlier.graph != "pre_grad"
 
 
-def _calls_custom_ops(track: WatchedGraph) -> bool:
-    modules = (track.recorder.first, track.recorder.latest)
+def _calls_custom_ops(graph: WatchedGraph) -> bool:
+    modules = (graph.recorder.first, graph.recorder.latest)
     try:
         return any(custom_ops(module) for module in modules if module is not None)
     except Exception:  # judging will meet this fault again, and report it
         return False
 
 
-# Like the patch that they share, these hold for the whole process.
+# These are global, because the patch of Inductor that they control is.
 _active: list[Watcher] = []
 _borrowed: ContextVar[tuple[Watcher, ...]] = ContextVar("vkpass_watchers", default=())
 _patch, _entry, _users = ExitStack(), threading.Lock(), 0

@@ -7,21 +7,16 @@ from torch.fx.node import map_arg
 
 from vkpass.capture.invocation import label_outputs
 from vkpass.compat.core import storage_id
+from vkpass.judging.budgeting import within_budget
+from vkpass.judging.judgement import Judgement, not_checked
+from vkpass.judging.screening import screen_step
 from vkpass.numeric.comparing.counterexample import counterexample
-from vkpass.numeric.harness import Settings
-from vkpass.numeric.inputs.recipes import GIVEN
-from vkpass.numeric.screening import LAYOUT, Screen
+from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.numeric.screening import LAYOUT
+from vkpass.numeric.settings import Settings
 from vkpass.regions.partition import Partition
 from vkpass.regions.values import layout_key
-from vkpass.results import (
-    Finding,
-    Kind,
-    Label,
-    Step,
-    Undecidable,
-    Verdict,
-)
-from vkpass.values.example import Example
+from vkpass.results import Finding, Kind, Label, Step, Undecidable, Verdict
 from vkpass.values.tensors import is_strided
 
 _NOT_RUN = (
@@ -30,60 +25,54 @@ _NOT_RUN = (
 )
 
 IsRestored = Callable[[Kind, Label | None], bool]
-"""Whether the compiled result undoes a change of this kind to this output."""
 
 
-def despite_restored_layouts(
-    judge: Callable[[Settings], Step],
-    screen: Callable[[], Screen | None],
-    is_restored: IsRestored,
-    example: Example,
-    settings: Settings,
-) -> Step:
-    """Judge a step, and again without each kind of layout change that turns out not to last."""
-    notes: list[str] = []
+def despite_restored_layouts(judgement: Judgement) -> Step:
+    """Decide a step, and decide it again without each kind of change that the compile undoes."""
+    settings, notes = judgement.settings, []
+    is_restored = settings.contract.is_restored
+    if is_restored is None:
+        return within_budget(judgement)
     while True:
-        step = judge(settings)
+        step = within_budget(replace(judgement, settings=settings))
         finding = next((f for f in step.findings if f.verdict == Verdict.REFUTED), None)
-        if finding is None or finding.kind in settings.ignore or finding.kind not in LAYOUT:
+        if (
+            finding is None
+            or finding.kind not in LAYOUT
+            or finding.kind in settings.contract.ignore
+        ):
             break
         if not is_restored(finding.kind, finding.label):
             break
         notes.append(f"{finding.message}, but the compiled result is as before")
-        settings = replace(settings, ignore=(*settings.ignore, finding.kind))
-    lasting = []
-    if notes and finding is None:
-        if seen := screen():
-            lasting = _lasting(seen, is_restored, example, settings)
-        elif not _all_traced_changes_are_restored(step, is_restored, settings):
-            lasting = [Finding(Kind.NOT_CHECKED, _NOT_RUN, Verdict.UNKNOWN)]
+        settings = settings.ignoring(finding.kind)
+    lasting = _lasting(judgement, is_restored) if notes and finding is None else []
     step.add(*lasting)
     step.notes += [] if lasting else notes
     return step
 
 
-def _lasting(
-    seen: Screen, is_restored: IsRestored, example: Example, settings: Settings
-) -> list[Finding]:
-    """What was excused may be one output of several, or the result of a region."""
+def _lasting(judgement: Judgement, is_restored: IsRestored) -> list[Finding]:
+    """Look at every output, since the change that was undone may have been one of several."""
+    example, settings, seen = judgement.example, judgement.settings, screen_step(judgement)
+    if seen is None:
+        return [] if _restored_as_traced(judgement, is_restored) else [not_checked(_NOT_RUN)]
     findings: dict[Kind, Finding] = {}
     for mismatch in (m for m in seen.layouts if not is_restored(m.kind, m.label)):
-        shown = counterexample(GIVEN, settings.seed, example.names, example.values)
+        shown = counterexample(TrialKind.GIVEN.value, settings.seed, example.names, example.values)
         shown.point_at(mismatch.label)
         finding = Finding(mismatch.kind, mismatch.message, counterexample=shown)
         findings.setdefault(mismatch.kind, settings.declarations.waived(finding))
     return list(findings.values())
 
 
-def _all_traced_changes_are_restored(
-    step: Step, is_restored: IsRestored, settings: Settings
-) -> bool:
+def _restored_as_traced(judgement: Judgement, is_restored: IsRestored) -> bool:
     """For a graph that must not run, as with a collective, its fake tensors tell what changed."""
     try:
-        partition = Partition(step.before, step.after, settings.declarations)
+        partition = Partition(*judgement.graphs, judgement.settings.declarations)
     except Undecidable:
         return False
-    old, new = (_traced_layouts(partition, which, settings) for which in (0, 1))
+    old, new = (_traced_layouts(partition, which, judgement.settings) for which in (0, 1))
     return all(is_restored(*key) for key in old | new if old.get(key) != new.get(key))
 
 
@@ -97,7 +86,7 @@ def _traced_layouts(
     outputs = {
         label: value
         for label, value in label_outputs(results).items()
-        if is_strided(value) and label not in settings.internal_outputs
+        if is_strided(value) and label not in settings.contract.internal_outputs
     }
     seen = [*(values[position] for position in side.find("placeholder")), *outputs.values()]
     storages = [storage_id(value) if is_strided(value) else None for value in seen]

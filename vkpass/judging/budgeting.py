@@ -1,0 +1,88 @@
+"""Which inputs a step is decided on, so that it stays within the `Budget`.
+
+A small graph gets every trial on its real inputs. Any other is decided without its weights, by a
+proof or region by region, and then run once on the real inputs.
+"""
+
+from dataclasses import replace
+from math import inf
+
+from vkpass.judging import effects
+from vkpass.judging.judgement import Judgement, not_checked
+from vkpass.judging.methods import decide
+from vkpass.judging.screening import screen_step, size_in_bytes
+from vkpass.numeric.inputs.recipes import FEW_TRIALS, TrialKind
+from vkpass.numeric.settings import Budget
+from vkpass.ops.observing import traced_value
+from vkpass.results import Step, Verdict
+from vkpass.values.example import Example, traced_size
+from vkpass.values.tensors import tensors_in
+
+_TOO_LARGE = (
+    "the results differ on the call's inputs, which are too large for a full comparison; "
+    "watch a model with fewer layers"
+)
+
+
+def within_budget(judgement: Judgement) -> Step:
+    edit, example, settings = judgement.edit, judgement.example, judgement.settings
+    budget, has_regions = settings.budget, judgement.candidate is None
+    at = example.sizes.traced if example.sizes else None
+    may_run = effects.may_run(judgement.graphs, settings.declarations)
+    is_small = _has_small_tensors(judgement, budget)
+    is_deep = has_regions and len(edit.before.graph.nodes) > budget.whole_nodes
+    if may_run and is_small and not is_deep:
+        return decide(judgement)
+    if may_run and not has_regions:
+        return _run_once(judgement, judgement.step, is_small)
+    screen_first = budget.screen_inductor_first and edit.own and not settings.contract.gradients
+    if screen_first and _passes_screening(judgement):
+        return Step(edit.name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
+
+    weightless = replace(example, values=Example.without_data(edit.before, at).values)
+    step = decide(replace(judgement, example=weightless))
+    # A proof trusts each op's schema, which only a custom op is likely to break.
+    trusted = not any(map(effects.custom_ops, judgement.graphs))
+    settled = step.verdict == Verdict.PROVED and trusted and not is_small
+    if settled or not may_run or step.verdict == Verdict.REFUTED:
+        return step
+    if is_small and (step.verdict == Verdict.UNKNOWN or not trusted):
+        return decide(judgement)
+    return _run_once(judgement, step, is_small)
+
+
+def _has_small_tensors(judgement: Judgement, budget: Budget) -> bool:
+    example = judgement.example
+    if budget.input_bytes == budget.tensor_bytes == inf:
+        return True
+    at = example.sizes.traced if example.sizes else None
+    values = tensors_in([traced_value(node) for node in judgement.edit.before.graph.nodes])
+    largest = max((traced_size(v.numel(), at) * v.element_size() for v in values), default=0)
+    return size_in_bytes(example.values) <= budget.input_bytes and largest <= budget.tensor_bytes
+
+
+def _run_once(judgement: Judgement, step: Step, is_small: bool) -> Step:
+    """Add a run on the real inputs to `step`. Only a difference earns a full comparison."""
+    settings = judgement.settings
+    if _passes_screening(judgement):
+        step.runs.append(TrialKind.GIVEN.value)
+    elif size_in_bytes(judgement.example.values) > settings.budget.confirm_bytes:
+        step.add(not_checked(_TOO_LARGE))
+    else:
+        settings = settings.with_trials(FEW_TRIALS if is_small else [TrialKind.GIVEN])
+        whole = decide(replace(judgement, settings=settings))
+        if whole.verdict == Verdict.REFUTED:
+            return whole
+        step.runs += whole.runs
+        known = {finding.kind for finding in step.findings}
+        step.add(*(f for f in whole.findings if f.verdict or f.kind not in known))
+    return step
+
+
+def _passes_screening(judgement: Judgement) -> bool:
+    seen = screen_step(judgement)
+    if seen is None or not seen.values_agree:
+        return False
+    # Proofs and regions have checked the strides and aliasing of a graph, but of nothing else.
+    ignored = judgement.settings.contract.ignore
+    return judgement.candidate is None or all(m.kind in ignored for m in seen.layouts)

@@ -1,0 +1,127 @@
+"""The methods that decide a step, in the order in which they are tried."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from vkpass.judging.guarded_writes import dropped_check, unguarded_write
+from vkpass.judging.judgement import Judgement, not_checked
+from vkpass.numeric.evidence import Evidence
+from vkpass.numeric.harness import examine
+from vkpass.numeric.inputs.recipes import FEW_TRIALS
+from vkpass.prover import prove
+from vkpass.regions.checking import check_regions
+from vkpass.results import Step, Verdict, new_findings
+from vkpass.values.sizes import DynamicSizes
+
+
+def decide(judgement: Judgement) -> Step:
+    for method in METHODS:
+        method(judgement)
+    return judgement.step
+
+
+def _prove(judgement: Judgement) -> None:
+    edit, example, settings = judgement.edit, judgement.example, judgement.settings
+    contract, step = settings.contract, judgement.step
+    # Equal values can have different gradients, as `detach` shows.
+    if not (settings.budget.proofs and judgement.only_graphs) or contract.gradients:
+        return
+    # The prover reads sizes from the ShapeEnv, so it would rely on any guard added since.
+    now = DynamicSizes.of(edit.before)
+    known = set(edit.sizes.conditions) if edit.sizes else set()
+    added = [c for c in now.conditions if c not in known] if now else []
+    if added and not contract.guards_are_checked:
+        return
+    judgement.proof = proof = prove(
+        *judgement.graphs,
+        inputs=example.values,
+        donated=example.donated,
+        declarations=settings.declarations,
+        exact=settings.exact,
+        guards_are_checked=contract.guards_are_checked,
+    )
+    if proof.proved:
+        step.verdict = Verdict.PROVED
+        step.assumptions = [*proof.assumptions, *(f"the guard {guard} holds" for guard in added)]
+        for places in example.sizes.shared(example.names) if example.sizes else ():
+            step.assumptions.append(f"these sizes stay equal: {', '.join(places)}")
+
+
+def _run_whole(judgement: Judgement) -> None:
+    """Run the trials. After a proof only a few run, to find an op that breaks its schema."""
+    example, settings = judgement.example, judgement.settings
+    if not example.has_data:
+        return
+    subjects, proved = judgement.subjects(), judgement.step.verdict == Verdict.PROVED
+    trials = [trial for trial in settings.budget.trials if not proved or trial in FEW_TRIALS]
+    evidence = examine(*subjects, example, settings.with_trials(trials))
+    if proved and not _proof_survives(judgement, evidence):
+        judgement.step.verdict = Verdict.TESTED
+        evidence = evidence if evidence.refuted else examine(*subjects, example, settings)
+    _record(judgement, evidence)
+
+
+def _proof_survives(judgement: Judgement, evidence: Evidence) -> bool:
+    """Prove again if the runs have shown that an op which the proof took as pure has state."""
+    settings, declared = judgement.settings, judgement.settings.declarations
+    found = [op for op in evidence.stateful if not declared.is_stateful(op)]
+    if not found:
+        return True
+    options = settings.options.declaring(stateful=(*declared.stateful, *found))
+    informed = replace(judgement, settings=replace(settings, options=options))
+    _prove(informed)
+    judgement.step.assumptions = informed.step.assumptions
+    return informed.proof.proved
+
+
+def _run_regions(judgement: Judgement) -> None:
+    if judgement.only_graphs and judgement.step.verdict == Verdict.TESTED:
+        example, settings = judgement.example, judgement.settings
+        gradients = settings.contract.gradients
+        evidence = check_regions(*judgement.graphs, example, settings, differentiate=gradients)
+        _record(judgement, evidence)
+
+
+def _require_runs(judgement: Judgement) -> None:
+    """A step is `tested` only if something ran that could have refuted it."""
+    step, proof = judgement.step, judgement.proof
+    if step.verdict != Verdict.TESTED:
+        return
+    # Regions are cut from the trace, so they share whatever the trace gets wrong.
+    if proof.holds_as_traced and not (judgement.example.has_data or judgement.edit.own):
+        step.add(not_checked(f"{proof.reason}; only real tensors can settle that"))
+    elif not step.runs:
+        step.add(not_checked("not proved, and nothing ran"))
+
+
+def _add_doubts(judgement: Judgement) -> None:
+    """Report the changes that no successful run can show."""
+    edit, step = judgement.edit, judgement.step
+    step.add(*edit.doubts)
+    if step.verdict == Verdict.TESTED and not edit.own:
+        early = unguarded_write(*judgement.graphs, judgement.example.donated)
+        doubts = filter(None, (early, dropped_check(*judgement.graphs)))
+        step.add(*map(judgement.settings.declarations.waived, doubts))
+
+
+METHODS: tuple[Callable[[Judgement], None], ...] = (
+    _prove,
+    _run_whole,
+    _run_regions,
+    _require_runs,
+    _add_doubts,
+)
+"""Each one reads the verdict so far, and adds to the step if it applies."""
+
+
+def _record(judgement: Judgement, evidence: Evidence) -> None:
+    step = judgement.step
+    step.runs += evidence.runs
+    step.notes += [note for note in evidence.notes if note not in step.notes]
+    step.device = evidence.device if evidence.runs else step.device
+    for finding in evidence.findings:
+        if step.verdict == Verdict.PROVED and finding.verdict == Verdict.UNKNOWN:
+            step.notes.append(f"the proof stands alone, as {finding.message}")
+        else:
+            step.add(finding)
+    judgement.inherited += new_findings(evidence.inherited, judgement.inherited)
