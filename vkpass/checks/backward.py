@@ -32,7 +32,7 @@ class Backward:
     """How the backward pass of a function is run."""
 
     requested: bool
-    """True for `backward=True`, and False if an argument that requires a gradient implies it."""
+    """True for `backward=True`. False if it runs only because an argument requires a gradient."""
     expanded: bool = False
     """Give each output a gradient with strides of zero, as `output.sum().backward()` does."""
 
@@ -58,14 +58,14 @@ class Backward:
         leaves = _leaves(invocation, tensors)
         gradients: Results = {}
 
-        # The backward pass may run the forward again, so it needs the same stand-ins.
+        # The backward pass may run the forward again, so it must also see the copied tensors.
         def forward_and_backward(*args: Any, **kwargs: Any) -> Any:
             roots = {"args": args, "kwargs": kwargs, "model": invocation.model}
             before = _histories(roots)
             with torch.enable_grad(), _arrivals_noted(differentiable(leaves.values())) as arrived:
                 result = forward(*args, **kwargs)
             outputs = differentiable(label_outputs(result).values())
-            # A loss may also be made of what the call stored, or wrote in place.
+            # A loss may also depend on a tensor that the call stored or wrote in place.
             for path, (tensor, history) in sorted(_histories(roots).items()):
                 is_new = path not in before or before[path][1] is not history
                 if is_new and not any(tensor is output for output in outputs):
@@ -79,7 +79,7 @@ class Backward:
             except Exception as error:
                 if self.requested:
                     raise
-                # A function that ran its own backward pass has freed the graph, which is no fault.
+                # A function that ran its own backward pass has freed the graph, which is fine.
                 if not arrived:
                     raise Undecidable(
                         f"an argument requires a gradient, but the backward pass raises "
@@ -99,16 +99,16 @@ class Backward:
 
 
 def _histories(roots: dict[str, Any]) -> dict[str, tuple[Tensor, Any]]:
-    """By path, each tensor that autograd has seen being computed, with its `grad_fn`."""
+    """By path, each tensor that has a `grad_fn`, and that `grad_fn`."""
     tensors = Reach.of(roots).tensors.items()
     return {path: (tensor, tensor.grad_fn) for path, tensor in tensors if tensor.grad_fn}
 
 
 def _leaves(invocation: Invocation, copies: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Where gradients arrive. If no tensor asks for one, every floating-point argument does."""
-    leaves, none_asks = {}, not differentiable(copies)
+    """The leaves that get gradients. If no tensor requires one, all float arguments get one."""
+    leaves, none_requires = {}, not differentiable(copies)
     for position, (original, copy) in enumerate(zip(invocation.tensors, copies, strict=True)):
-        added = none_asks and copy.is_floating_point() and position not in invocation.weights
+        added = none_requires and copy.is_floating_point() and position not in invocation.weights
         leaf = leaf_behind(copy) if added or not original.is_leaf else copy
         leaves[invocation.names[position]] = leaf
     return leaves
@@ -126,16 +126,16 @@ def _arrivals_noted(leaves: list[Tensor]) -> Iterator[list[bool]]:
 
 def _gradients(outputs: list[Tensor], tangents: list[Tensor], inputs: dict[str, Tensor]) -> Results:
     known = set(map(id, inputs.values()))
-    others = [leaf for leaf in _leaves_behind(outputs) if id(leaf) not in known]
+    others = [leaf for leaf in _leaves_of(outputs) if id(leaf) not in known]
     named = {**inputs, **{f"captured tensor {n}": leaf for n, leaf in enumerate(others)}}
     leaves = {name: leaf for name, leaf in named.items() if leaf.is_leaf and leaf.requires_grad}
     with _gradients_set_aside(list(leaves.values())):
-        # Not `autograd.grad`, which a reentrant checkpoint refuses.
+        # A reentrant checkpoint does not work with `autograd.grad`.
         torch.autograd.backward(outputs, tangents)
         return label_gradients((name, leaf.grad) for name, leaf in leaves.items())
 
 
-def _leaves_behind(outputs: list[Tensor]) -> list[Tensor]:
+def _leaves_of(outputs: list[Tensor]) -> list[Tensor]:
     nodes = list(dict.fromkeys(output.grad_fn for output in outputs if output.grad_fn))
     seen = set(nodes)
     for node in nodes:

@@ -1,19 +1,21 @@
-"""What the checks of plain callables share: seeds, gradients, and the user's source lines."""
+"""Small helpers that all the checks of plain functions use."""
 
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 from types import FrameType
 
 import torch
 
 from vkpass.capture import invocation
 from vkpass.compat.core import has_internal_overlap
-from vkpass.ops.origin import is_users_file
+from vkpass.ops.origin import describe_frame, is_users_file
+from vkpass.results import Finding, Kind, Verdict
 
 NOTHING_COMPARED = "nothing was compared: there is no result, and no tensor among the arguments"
 
-_NOT_THE_USERS = ("contextlib", "triton.", "vkpass.kernels", "vkpass.numeric")
+
+def not_checked(reason: str) -> Finding:
+    return Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)
 
 
 def device_label(devices: Iterable[torch.device], *, interpreted: bool) -> str:
@@ -23,7 +25,7 @@ def device_label(devices: Iterable[torch.device], *, interpreted: bool) -> str:
 
 
 def leaf_behind(copy: torch.Tensor) -> torch.Tensor:
-    """Give `copy` a gradient, yet let it be written, which a leaf may not be. Returns its leaf."""
+    """Make `copy` a non-leaf, so that it may be written in place. Returns the leaf behind it."""
     if has_internal_overlap(copy):  # nothing can write to it anyway
         return copy.requires_grad_()
     leaf = copy.requires_grad_(False).clone().requires_grad_()
@@ -33,13 +35,12 @@ def leaf_behind(copy: torch.Tensor) -> torch.Tensor:
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
-    """The innermost line of the checked function among `frames`, which run inside out."""
+    """The innermost line of the checked function. `frames` starts with the innermost frame."""
     for frame, number in frames:
-        module, path = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
-        if module == invocation.__name__:  # beyond it lies the caller of the check
+        if frame.f_globals.get("__name__") == invocation.__name__:  # the rest is the caller's
             break
-        if is_users_file(path) and not module.startswith(_NOT_THE_USERS):
-            return f"{Path(path).name}:{number}: {traceback.FrameSummary(path, number, '').line}"
+        if is_users_file(path := frame.f_code.co_filename):
+            return describe_frame(traceback.FrameSummary(path, number, ""))
     return None
 
 

@@ -5,7 +5,6 @@ never swaps the tensors in the caller's containers.
 """
 
 import copy
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +17,12 @@ from vkpass.checks.calls import leaf_behind
 from vkpass.compat.core import FakeTensor, storage_id
 from vkpass.kernels import Relocation
 from vkpass.kernels.escaping import escaping_table
+from vkpass.numeric.comparing.criteria import BITS, Tolerance
 from vkpass.results import Undecidable, brief
 from vkpass.values.lending import MUTABLE
 from vkpass.values.reachable import Reach, Scope
 from vkpass.values.seeds import default_generators
 from vkpass.values.tensors import (
-    as_words,
     copy_values,
     covered_bytes,
     is_strided,
@@ -179,19 +178,10 @@ class DispatchCheck:
         return type(expected).__eq__ is object.__eq__ or bool(expected == actual)
 
     def _equal_tensors(self, expected: Tensor, actual: Tensor) -> bool:
-        if torch.equal(as_words(expected), as_words(actual)):
+        if not BITS.unequal(expected, actual).any():  # this needs no float64 copies
             return True
-        if not (expected.is_floating_point() or expected.is_complex()):
-            return False
-        if expected.is_complex():
-            expected, actual = (torch.view_as_real(t.resolve_conj()) for t in (expected, actual))
-        wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
-        expected, actual = expected.to(wide), actual.to(wide)
-        if self._rtol or self._atol:
-            return torch.allclose(actual, expected, self._rtol, self._atol, equal_nan=True)
-        return torch.equal(
-            *(as_words(t.masked_fill(t.isnan(), math.nan)) for t in (expected, actual))
-        )
+        tolerance = Tolerance(self._rtol, self._atol)
+        return bool(self._rtol or self._atol) and not tolerance.unequal(expected, actual).any()
 
 
 def _summary(tensor: Tensor) -> str:

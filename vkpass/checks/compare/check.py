@@ -15,14 +15,14 @@ from vkpass.checks.compare.sides import Sides
 from vkpass.checks.compare.sweeps import Point, label, points
 from vkpass.kernels.escaping import escaping_table
 from vkpass.numeric.harness import ONLY_EMPTY_RESULTS, Evidence, Settings, examine
-from vkpass.numeric.inputs.recipes import GIVEN, LANDMARKS, RECIPES, SPECIALS
+from vkpass.numeric.inputs.recipes import RECIPES, TrialKind
 from vkpass.ops.declarations import Declarations, Domain, InputName, State
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, brief
 from vkpass.results.progress import announce
 from vkpass.values.seeds import check_seed, random_state_kept, seed_generators
 
-# No negative or repeated indices: a kernel's contract is narrower than that of `x[i]`.
-HARD_TRIALS = (*(recipe.name for recipe in RECIPES), LANDMARKS, SPECIALS)
+# These leave out negative and repeated indices, which `x[i]` accepts but a kernel need not.
+HARD_TRIALS = (*(recipe.kind for recipe in RECIPES), TrialKind.THRESHOLDS, TrialKind.SPECIALS)
 
 # The points of a sweep share this many hard trials, though each gets at least one.
 _HARD_TRIALS_IN_ALL = 80
@@ -133,7 +133,7 @@ class _Comparison:
             examined.append((point, evidence))
             if evidence.refuted:
                 break
-        # The points take turns at the hard trials, so a smaller one may fail this trial too.
+        # Each point gets only some of the hard trials, so try the failing one on smaller points.
         examples = [finding.counterexample for finding in evidence.findings if finding.verdict]
         for trial in (t for t in hard if any(e and e.trial.startswith(t) for e in examples)):
             for number, (point, _) in enumerate(examined[:-1]):
@@ -142,7 +142,9 @@ class _Comparison:
         return examined
 
     def _examine(self, point: Point, hard: Sequence[str]) -> Evidence:
-        settings = replace(self.settings, trials=(GIVEN, *hard), in_reference="in the reference")
+        settings = replace(
+            self.settings, trials=(TrialKind.GIVEN, *hard), in_reference="in the reference"
+        )
         args = self._arguments(point)
         sides = Sides(
             self.reference, self.candidate, args, self.kwargs, settings.declarations, self.backward
@@ -156,7 +158,7 @@ class _Comparison:
         for finding in evidence.findings:
             if finding.kind == Kind.EXCEPTION and sides.candidate.error:
                 finding.source = raised_at(sides.candidate.error)
-        compared = len(example.values) > len(example.donated) or sides.reference.left_something
+        compared = len(example.values) > len(example.donated) or sides.reference.had_effect
         compared = compared or any(t.written for t in sides.reference.footprint.storages.values())
         if not compared and not any(finding.verdict for finding in evidence.findings):
             evidence.findings.append(Finding(Kind.NOT_CHECKED, NOTHING_COMPARED, Verdict.UNKNOWN))
@@ -174,7 +176,7 @@ class _Comparison:
         return evidence
 
     def _arguments(self, point: Point) -> Any:
-        """The factory starts from the seed at each point, so that one point can be run alone."""
+        """Call the factory, seeded anew for each point so that one point can be run alone."""
         had_cuda = torch.cuda.is_initialized()
         seed_generators(self.settings.seed)
         try:
@@ -202,7 +204,7 @@ def _record(report: Report, step: Step, point: Point, evidence: Evidence) -> Non
 def _placed(
     findings: list[Finding], known: list[Finding], report: Report, point: Point
 ) -> list[Finding]:
-    """The findings of a kind that no smaller point had, with this point written into them."""
+    """The findings of a kind that no smaller point had, each marked with this point."""
     kinds = {(finding.kind, finding.verdict) for finding in known}
     new = [finding for finding in findings if (finding.kind, finding.verdict) not in kinds]
     options = [f"sweep={ {name: [value] for name, value in point.items()} }"] if point else []

@@ -35,20 +35,20 @@ def checkpoint_weights(
         raise MissingCheckpoint("no checkpoint was given")
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"the checkpoint should be a path, not {path!r}")
-    homes = _homes(Path(path).expanduser())
-    wanted = list(homes) if names is None else [names] if isinstance(names, str) else list(names)
+    shard_of = _shards_by_name(Path(path).expanduser())
+    wanted = list(shard_of) if names is None else [names] if isinstance(names, str) else list(names)
     for name in wanted:
-        if name not in homes:
-            nearest = difflib.get_close_matches(str(name), homes, cutoff=0)
+        if name not in shard_of:
+            nearest = difflib.get_close_matches(str(name), shard_of, cutoff=0)
             raise UsageError(f"{path} has no tensor {name!r}; the nearest are {', '.join(nearest)}")
     loaded: dict[str, torch.Tensor] = {}
-    for shard in dict.fromkeys(homes[name] for name in wanted):
+    for shard in dict.fromkeys(shard_of[name] for name in wanted):
         with _opened(shard) as file:
-            loaded |= {name: file.get_tensor(name) for name in wanted if homes[name] == shard}
+            loaded |= {name: file.get_tensor(name) for name in wanted if shard_of[name] == shard}
     return {name: loaded[name].to(device) for name in wanted}
 
 
-def _homes(path: Path) -> dict[str, Path]:
+def _shards_by_name(path: Path) -> dict[str, Path]:
     """The file that holds each tensor."""
     if not path.exists():
         raise MissingCheckpoint(f"the checkpoint {path} does not exist")
@@ -57,18 +57,18 @@ def _homes(path: Path) -> dict[str, Path]:
         files = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
     if not files:
         raise MissingCheckpoint(f"there is no safetensors checkpoint in {path}")
-    homes: dict[str, Path] = {}
+    shard_of: dict[str, Path] = {}
     for file in files:
         listed = _indexed(file) if file.suffix == ".json" else _stored(file)
-        if twice := listed.keys() & homes.keys():
+        if twice := listed.keys() & shard_of.keys():
             raise UsageError(
-                f"{min(twice)!r} is in both {homes[min(twice)].name} and {file.name}; "
+                f"{min(twice)!r} is in both {shard_of[min(twice)].name} and {file.name}; "
                 f"give the path of one file in {path}"
             )
-        homes |= listed
-    if not homes:
+        shard_of |= listed
+    if not shard_of:
         raise UsageError(f"the checkpoint {path} holds no tensors")
-    return homes
+    return shard_of
 
 
 def _stored(shard: Path) -> dict[str, Path]:

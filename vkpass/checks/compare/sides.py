@@ -14,7 +14,7 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.invocation import Invocation, label_outputs
 from vkpass.checks.backward import Backward
-from vkpass.compat.triton_compiler import writes_unseen
+from vkpass.kernels.pointer_writes import writes_unseen
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.subjects import Subject
@@ -28,10 +28,10 @@ _PYTHON_BUFFERS = (np.ndarray, set, frozenset, bytearray)
 
 
 class Sides:
-    """The inputs are the arguments, and what each side holds in a module or a variable.
+    """The inputs are the arguments, and the tensors that each side holds in a module or variable.
 
-    Two held tensors are one input if they are the same tensor, or if they have the same bits and
-    stand in the same place.
+    Two held tensors count as one input if they are the same tensor. They also do if they have the
+    same bits, and either have the same path or are both attributes of their side.
     """
 
     def __init__(
@@ -47,18 +47,18 @@ class Sides:
         second = Invocation(candidate, args, kwargs, argument_names=first.argument_names)
         given = first.example(declarations, second)
         roots = _counterparts(first, second)
-        twins = _twins(first, second, roots)
-        own = [position for position in range(len(second.tensors)) if position not in twins]
+        paired = _paired_positions(first, second, roots)
+        own = [position for position in range(len(second.tensors)) if position not in paired]
         example = given.with_state(
             [(second.names[i], second.tensors[i]) for i in own], declarations
         )
-        twins |= {position: len(given.values) + number for number, position in enumerate(own)}
+        paired |= {position: len(given.values) + number for number, position in enumerate(own)}
         arguments = set(map(id, Reach.of({"": (args, kwargs)}).tensors.values()))
         held = frozenset(i for i, value in enumerate(example.values) if id(value) not in arguments)
-        candidates = frozenset(twins[position] for position in own)
-        references = frozenset(range(len(given.values))) - set(twins.values())
+        candidates = frozenset(paired[position] for position in own)
+        references = frozenset(range(len(given.values))) - set(paired.values())
         # A module or an object may use its own buffers as it likes, but a variable is the caller's.
-        private = frozenset(twins[i] for i in own if i in _attributes(second))
+        private = frozenset(paired[i] for i in own if i in _attributes(second))
         self.example = replace(
             example,
             names=[*given.names, *(f"the candidate's {second.names[i]}" for i in own)],
@@ -70,7 +70,7 @@ class Sides:
         shared = {i: example.names[i] for i in range(len(given.values)) if i not in references}
         self.reference = Side(first, range(len(given.values)), shared, option, declarations)
         self.candidate = Side(
-            second, [twins[i] for i in sorted(twins)], shared, option, declarations, roots
+            second, [paired[i] for i in sorted(paired)], shared, option, declarations, roots
         )
 
 
@@ -97,7 +97,7 @@ def _renamed(path: str, roots: Mapping[str, str]) -> str:
 
 
 def _counterparts(first: Invocation, second: Invocation) -> dict[str, str]:
-    """For each model or optimizer that only the second side names, an equal one of the first."""
+    """Map each model or optimizer that only the second side uses to an equal one of the first."""
     ours: dict[str, dict[str, Tensor]] = {}
     theirs: dict[str, dict[str, Tensor]] = {}
     for side, objects in ((first, ours), (second, theirs)):
@@ -115,23 +115,25 @@ def _counterparts(first: Invocation, second: Invocation) -> dict[str, str]:
     return roots
 
 
-def _twins(first: Invocation, second: Invocation, roots: Mapping[str, str]) -> dict[int, int]:
-    """For each tensor of the second side that has one, its position among the first side's."""
+def _paired_positions(
+    first: Invocation, second: Invocation, roots: Mapping[str, str]
+) -> dict[int, int]:
+    """Map the position of a tensor of the second side to that of the same input in the first."""
     positions = {id(tensor): position for position, tensor in enumerate(first.tensors)}
-    twins = {i: positions[id(t)] for i, t in enumerate(second.tensors) if id(t) in positions}
-    free = [i for i in range(len(first.tensors)) if i not in set(twins.values())]
+    paired = {i: positions[id(t)] for i, t in enumerate(second.tensors) if id(t) in positions}
+    free = [i for i in range(len(first.tensors)) if i not in set(paired.values())]
     attributes = _attributes(first), _attributes(second)
     for is_match in (
         lambda i, j: first.names[i] == _renamed(second.names[j], roots),
         lambda i, j: i in attributes[0] and j in attributes[1],
     ):
         for j, tensor in enumerate(second.tensors):
-            matches = (i for i in free if j not in twins and is_match(i, j))
+            matches = (i for i in free if j not in paired and is_match(i, j))
             i = next((i for i in matches if same_tensor_contents(first.tensors[i], tensor)), None)
             if i is not None:
-                twins[j] = i
+                paired[j] = i
                 free.remove(i)
-    return twins
+    return paired
 
 
 def _pinned(
@@ -141,9 +143,11 @@ def _pinned(
     candidates: frozenset[int],
     private: frozenset[int],
 ) -> frozenset[int]:
-    """What one side alone holds may be computed from the rest, as a packed weight is.
+    """The inputs that trials must not vary.
 
-    All zeros or all ones are not computed from anything, and would hide that they were dropped.
+    A tensor that only one side holds may be derived from the others, as a packed weight is, so
+    then no held tensor varies. A uniform one, such as a zero bias, is not derived from anything.
+    It must vary, or nothing would show that the other side has dropped it.
     """
     blank = {i for i in references | candidates if is_strided(values[i]) and is_uniform(values[i])}
     return held if private or (references | candidates) - blank else candidates
@@ -161,9 +165,9 @@ class Side(Subject):
         declarations: Declarations,
         roots: Mapping[str, str] | None = None,
     ) -> None:
-        """`positions` are those of its tensors. `shared` names the ones that both sides have.
+        """`positions` says which inputs are this side's. `shared` names those of both sides.
 
-        `roots` gives the reference's names for its variables.
+        `roots` maps this side's variables to the reference's names for them.
         """
         super().__init__(declarations)
         self.footprint.surround(invocation.surroundings)
@@ -182,8 +186,8 @@ class Side(Subject):
         self._roots = roots or {}
         self._launches: dict[Any, kernels.KernelCall] = {}
         self.error: Exception | None = None
-        """The last one that a call raised."""
-        self.left_something = False
+        """The last exception that a call raised."""
+        self.had_effect = False
         """True once a call has given a result or changed an argument."""
 
     def execute(self, machine: Machine, observer: Observer | None) -> Results:
@@ -216,7 +220,7 @@ class Side(Subject):
                 value = after[path]
                 value = label_outputs(value).get(Label(Role.OUTPUT, "output"), value)
                 results.setdefault(Label(Role.UPDATED, path), value)
-        self.left_something |= any(value is not None for value in results.values())
+        self.had_effect |= any(value is not None for value in results.values())
         return results
 
     def _label(self, label: Label) -> Label | None:
@@ -224,7 +228,7 @@ class Side(Subject):
         return self._labels.get(label, renamed if label.is_side_effect else label)
 
     def _python_state(self) -> dict[str, Any]:
-        """The numbers, strings, sets and arrays in the arguments, and where tensors stand."""
+        """The numbers, strings, sets and arrays in the arguments, and the paths of tensors."""
         invocation = self._invocation
         named = dict(zip(invocation.argument_names, invocation.args, strict=True))
         values = Reach.of({**named, **invocation.kwargs}).values.items()

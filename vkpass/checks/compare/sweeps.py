@@ -29,7 +29,7 @@ def boundary_sizes(limit: int = 8192, *, dense: int = 96) -> list[int]:
 def strided_rows(tensor: torch.Tensor, *, padding: int = 64) -> torch.Tensor:
     """A copy of `tensor` whose rows are views of a buffer that is `padding` elements wider.
 
-    The gaps hold NaN, or the largest integer, so that a kernel that reads them gives itself away.
+    The gaps hold NaN, or the largest integer, so a kernel that reads them gets a wrong result.
     """
     if not isinstance(tensor, torch.Tensor) or tensor.dim() < 2:
         found = f"shape {tuple(tensor.shape)}" if torch.is_tensor(tensor) else type(tensor).__name__

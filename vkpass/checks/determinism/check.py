@@ -10,11 +10,8 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.capture.calling import name_of
-from vkpass.capture.invocation import Invocation
-from vkpass.checks.backward import Backward
-from vkpass.checks.calls import NOTHING_COMPARED, device_label, raised_at
-from vkpass.checks.determinism.draws import RecomputedDraws
+from vkpass.checks.calls import NOTHING_COMPARED, device_label, not_checked, raised_at
+from vkpass.checks.checked_function import CheckedFunction
 from vkpass.checks.determinism.log import (
     Entry,
     checksums,
@@ -23,15 +20,14 @@ from vkpass.checks.determinism.log import (
     logging_ops,
 )
 from vkpass.checks.determinism.mode import deterministic, unfilled_memory
-from vkpass.checks.determinism.runs import ALERT, Runner
+from vkpass.checks.determinism.recomputation import RecomputedDraws, ReorderedSums
+from vkpass.checks.determinism.runs import ALERT, RepeatedCall
+from vkpass.checks.differences import Difference, first_difference
 from vkpass.compat.determinism import without_recomputation
 from vkpass.compat.inductor import private_compile, root_cause
-from vkpass.numeric.comparing import structure
-from vkpass.numeric.comparing.counterexample import counterexample, locate
-from vkpass.numeric.comparing.metrics import as_real, bit_fault
-from vkpass.numeric.inputs.recipes import GIVEN
-from vkpass.numeric.running.conditions import POISONS
-from vkpass.numeric.running.guarded import comparable
+from vkpass.numeric.comparing.criteria import BITS
+from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.numeric.running.poison import HUGE
 from vkpass.results import (
     Finding,
     Kind,
@@ -46,12 +42,12 @@ from vkpass.results import (
     brief,
 )
 from vkpass.results.progress import announce
-from vkpass.values.seeds import check_seed, random_state_kept
+from vkpass.values.seeds import random_state_kept
 
 __all__ = ["check_determinism", "deterministic"]
 
-_FULL_CONFIGS, _FEWEST_RUNS = 4, 3
-"""With more autotune configs than the first number, each gets fewer runs, down to the second."""
+_FULL_CONFIGS = 4  # with more autotune configs than this, each gets fewer runs
+_FEWEST_RUNS = 3
 
 LoggedRun = Callable[[int], tuple[list[Entry], Results]]
 Logging = Callable[[], AbstractContextManager[LoggedRun]]
@@ -70,76 +66,74 @@ def check_determinism(
     """Run `fn` several times from one seed, in deterministic mode, uncompiled and under Inductor.
 
     With `backward`, which is the default if an argument requires a gradient, gradients must repeat
-    too, and equal those of a run in which no checkpoint recomputes anything.
-    docs/how-to/determinism.md
-    describes the steps.
+    too. They must also equal those of a run in which no checkpoint recomputes anything. See
+    docs/how-to/determinism.md.
     """
-    check_seed(seed)
     if type(runs) is not int or runs < 2:
         raise UsageError(f"runs should be an integer of at least 2, not {runs!r}")
-    invocation = Invocation(fn, args, kwargs)
-    if any(tensor.is_meta for tensor in invocation.tensors):
-        raise UsageError("check_determinism needs values, and tensors on the meta device have none")
-    options = {} if backward is None else {"backward": str(backward)}
-    runner = Runner(invocation, Backward.of(backward, invocation), seed)
-    runner.footprint.surround(invocation.surroundings)
-    report = Report("check_determinism", name_of(fn), options=options, seed=seed)
+    checked = CheckedFunction("check_determinism", fn, args, kwargs, seed, backward)
+    report = checked.report
     with (
         random_state_kept(),
         deterministic(),
         kernels.cpu_triton(),
         kernels.each_config() as configs,
     ):
-        check = _Check(report, runner, runs, configs)
+        check = _Check(checked, RepeatedCall(checked), runs, configs)
         with torch.compiler.set_stance("force_eager"):  # `fn` may be compiled already
             check.uncompiled()
             if report.ok:
                 check.other_configs()
-            if runner.backward and report.ok:
+            if checked.backward and report.ok:
                 check.recomputation()
         if not inductor:
             report.notes.append("inductor=False, so nothing was compiled")
         elif report.ok:
             check.compiled()
-    for finding in (f for step in report.steps for f in step.findings if f.counterexample):
-        finding.reproduce = f"check_determinism(..., backward={bool(runner.backward)}, seed={seed})"
     return report
 
 
 @dataclass
 class _Check:
-    report: Report
-    runner: Runner
+    checked: CheckedFunction
+    eager: RepeatedCall
     runs: int
     configs: kernels.Configs
     device: str = "cpu"
     interpreted: bool = False
 
     def uncompiled(self) -> None:
-        with self._step("uncompiled", self.runner) as step:
-            # This run has other bytes in unwritten memory. Inside torch's own ops that takes going
-            # without deterministic mode's filling, before freed memory is full of it.
+        with self._step("uncompiled", self.eager) as step:
+            # This run must see other bytes in unwritten memory, also inside torch's own ops. So it
+            # goes without deterministic mode's NaN filling, and first, while freed memory has none.
             with unfilled_memory():
                 unfilled = self._first_run(step)
-            first = self._repeat(step, self.runner, self._logged, self.runs)
-            if step.verdict.clean and (finding := self._difference(first, unfilled)):
-                again = self._difference(first, self.runner.run(poison=POISONS[1]))
-                with unfilled_memory():
-                    again = again or self._difference(first, self.runner.run())
-                step.add(_unwritten(finding) if again else _first_call_only(finding))
+            first = self._repeat(step, self.eager, self._logged, self.runs)
+            if not step.verdict.clean or not (found := first_difference(first, unfilled)):
+                return
+            again = first_difference(first, self.eager.run(poison=HUGE))
+            with unfilled_memory():
+                again = again or first_difference(first, self.eager.run())
+            if again:
+                message = f"{found} when memory that nobody wrote holds other bytes"
+                step.add(self._finding(Kind.UNINITIALISED, message, found))
+            else:
+                step.add(
+                    self._finding(Kind.NONDETERMINISM, f"after the first call, {found}", found)
+                )
 
     def _first_run(self, step: Step) -> Results:
         results: Results = {}
         with kernels.recorded_launches() as launches:
             try:
-                results = self.runner.run(poison=POISONS[1])
+                results = self.eager.run(poison=HUGE)
             finally:  # a run that fails says where it ran, too
                 self.interpreted = any(launch.interpreted for launch in launches)
-                values = (*self.runner.invocation.tensors, *results.values())
+                values = (*self.checked.tensors, *results.values())
                 devices = (value.device for value in values if isinstance(value, Tensor))
                 self.device = device_label(devices, interpreted=self.interpreted)
         if all(value is None for value in results.values()):
-            step.add(Finding(Kind.NOT_CHECKED, NOTHING_COMPARED, Verdict.UNKNOWN))
+            step.add(not_checked(NOTHING_COMPARED))
         if self.interpreted:
             step.notes.append("the programs of each Triton launch ran in a new order each time")
         return results
@@ -149,42 +143,41 @@ class _Check:
         if not self.configs.is_tuned:
             return
         runs = min(self.runs, max(_FEWEST_RUNS, _FULL_CONFIGS * self.runs // self.configs.count))
-        with self._step("autotune configs", self.runner) as step:
-            first, varying = self.runner.run(), None
+        with self._step("autotune configs", self.eager) as step:
+            first, varying = self.eager.run(), None
             for kind in self.configs.rounds("autotune configs"):
                 if kind is kernels.Round.NEXT and step.verdict.clean:
-                    results = self._repeat(step, self.runner, self._logged, runs)
-                    varying = varying or self._difference(first, results)
+                    results = self._repeat(step, self.eager, self._logged, runs)
+                    if not varying and (found := first_difference(first, results)):
+                        message = (
+                            f"under another config, {found}. A tuner keeps its choice within one "
+                            "process, but the next process may choose differently"
+                        )
+                        varying = self._finding(Kind.NONDETERMINISM, message, found)
             if varying and step.verdict.clean:
-                varying.verdict = None
-                varying.message = (
-                    f"under another config, {varying.message}. A tuner keeps its choice within one "
-                    "process, but the next process may choose differently"
-                )
-                step.add(varying)
+                step.add(replace(varying, verdict=None))
 
     def recomputation(self) -> None:
-        with self._step("nothing recomputed", self.runner) as step:
+        with self._step("nothing recomputed", self.eager) as step:
             draws = RecomputedDraws()
             with without_recomputation() as reentrant:
-                plain = _gradients_in(self.runner.run(watch=lambda: draws))
+                plain = _gradients_in(self.eager.run(watch=lambda: draws))
             if draws.fresh:
                 step.runs.append("with the random draws logged")
                 step.add(self._redrawn(*draws.fresh[0]))
                 return
             if not reentrant:
-                self.report.steps.remove(step)  # there was no checkpoint
+                self.checked.report.steps.remove(step)  # there was no checkpoint
                 return
-            recomputed = _gradients_in(self.runner.run())
+            recomputed = _gradients_in(self.eager.run())
             step.runs += ["with every activation kept", "with the checkpoints"]
-            if any(reentrant):
-                recomputed = _less_rounding(recomputed, plain)
-            if finding := self._difference(plain, recomputed):
+            criterion = ReorderedSums(plain) if any(reentrant) else BITS
+            if found := first_difference(plain, recomputed, criterion):
                 message = (
-                    f"with the checkpoints, {finding.message}: what they recompute is not what the "
-                    "forward pass computed (is preserve_rng_state False?)"
+                    f"with the checkpoints, {found}: what they recompute is not what the forward "
+                    "pass computed (is preserve_rng_state False?)"
                 )
-                step.add(replace(finding, kind=Kind.GRADIENT, message=message))
+                step.add(self._finding(Kind.GRADIENT, message, found))
 
     def _redrawn(self, op: str, source: str | None) -> Finding:
         message = (
@@ -195,40 +188,39 @@ class _Check:
 
     def compiled(self) -> None:
         backend = "aot_eager" if self.interpreted else "inductor"
-        with self._compiled_runner(backend) as runner, self._step(backend, runner) as step:
+        with self._compiled_call(backend) as call, self._step(backend, call) as step:
             if self.interpreted:
                 step.notes.append("Inductor cannot compile a Triton launch for CPU tensors")
-            self._repeat(step, runner, self._logged_compiled, self.runs)
+            self._repeat(step, call, self._logged_compiled, self.runs)
 
     @contextmanager
-    def _compiled_runner(self, backend: Any) -> Iterator[Runner]:
-        with private_compile(self.runner.invocation.model, backend=backend, dynamic=False) as fn:
-            yield replace(self.runner, compiled=fn, alerts=[])
+    def _compiled_call(self, backend: Any) -> Iterator[RepeatedCall]:
+        with private_compile(self.checked.invocation.model, backend=backend, dynamic=False) as fn:
+            yield replace(self.eager, compiled=fn, alerts=[])
 
     @contextmanager
-    def _step(self, name: str, runner: Runner) -> Iterator[Step]:
-        step = Step(name, Verdict.TESTED)
-        self.report.steps.append(step)
+    def _step(self, name: str, call: RepeatedCall) -> Iterator[Step]:
+        step = self.checked.step(name)
         try:
             yield step
         except UsageError:
             raise
         except Exception as error:
-            step.add(self._failure(root_cause(error), compiled=runner.compiled is not None))
+            step.add(self._failure(root_cause(error), compiled=call.compiled is not None))
         step.device = self.device
-        if runner.alerts:
-            alert = runner.alerts[0].strip().splitlines()[0]
+        if call.alerts:
+            alert = call.alerts[0].strip().splitlines()[0]
             step.add(self._finding(Kind.NONDETERMINISM, f"it warns: {alert}"))
 
-    def _repeat(self, step: Step, runner: Runner, logged: Logging, runs: int) -> Results:
-        first = runner.run()
+    def _repeat(self, step: Step, call: RepeatedCall, logged: Logging, runs: int) -> Results:
+        first = call.run()
         step.runs.append(self.configs.label("run 1"))
         for number in range(1, runs):
             announce(f"{step.name} runs", number, runs)
-            results = runner.run(number)
+            results = call.run(number)
             step.runs.append(self.configs.label(f"run {number + 1}"))
-            if finding := self._difference(first, results):
-                finding.message = f"in run {number + 1}, {finding.message}"
+            if found := first_difference(first, results):
+                finding = self._finding(Kind.NONDETERMINISM, f"in run {number + 1}, {found}", found)
                 with logged() as run:
                     self._name_the_op(finding, run)
                 step.add(finding)
@@ -239,7 +231,7 @@ class _Check:
     def _logged(self) -> Iterator[LoggedRun]:
         def run(number: int) -> tuple[list[Entry], Results]:
             log: list[Entry] = []
-            return log, self.runner.run(number, watch=partial(logging_ops, log))
+            return log, self.eager.run(number, watch=partial(logging_ops, log))
 
         yield run
 
@@ -249,12 +241,12 @@ class _Check:
 
         def run(number: int) -> tuple[list[Entry], Results]:
             log.clear()
-            results = runner.run(number)
+            results = call.run(number)
             return list(log), results
 
-        with self._compiled_runner(
+        with self._compiled_call(
             "aot_eager" if self.interpreted else logging_inductor(log)
-        ) as runner:
+        ) as call:
             yield run
 
     def _name_the_op(self, finding: Finding, run: LoggedRun) -> None:
@@ -262,10 +254,10 @@ class _Check:
             first_log, first = run(0)
             for number in range(1, 2 * self.runs):
                 log, results = run(number)
-                if self._difference(first, results):
+                if first_difference(first, results):
                     break
             else:
-                finding.detail = "No op is named, as the runs repeated once their ops were logged."
+                finding.detail = "No op is named, as the runs agreed once their ops were logged."
                 return
         except Exception as error:  # the refutation stands without a name
             finding.detail = f"No op is named, as logging them failed: {brief(root_cause(error))}"
@@ -275,27 +267,10 @@ class _Check:
             finding.node, finding.source = entry.op, entry.source
             finding.message += f"; the first op that varies is {entry.op}, which {how}"
 
-    def _difference(self, expected: Results, actual: Results) -> Finding | None:
-        expected, actual = comparable(expected, actual), comparable(actual, expected)
-        for mismatch in structure.layout_mismatches(expected, actual):
-            return self._finding(Kind.NONDETERMINISM, mismatch.message)
-        for label, value in expected.items():
-            if not isinstance(value, Tensor | float):
-                continue
-            wanted, found = _as_tensor(value), _as_tensor(actual[label])
-            if fault := bit_fault(wanted, found, None):
-                finding = self._finding(Kind.NONDETERMINISM, f"{label} {fault.message}")
-                assert finding.counterexample is not None
-                locate(finding.counterexample, label, wanted, found, fault.error)
-                return finding
-        return None
-
-    def _finding(self, kind: Kind, message: str) -> Finding:
-        invocation = self.runner.invocation
-        given = counterexample(
-            self.configs.label(GIVEN), self.report.seed, invocation.names, invocation.tensors
+    def _finding(self, kind: Kind, message: str, difference: Difference | None = None) -> Finding:
+        return self.checked.refutation(
+            kind, message, self.configs.label(TrialKind.GIVEN.value), difference
         )
-        return Finding(kind, message, counterexample=given)
 
     def _failure(self, error: BaseException, *, compiled: bool) -> Finding:
         if isinstance(error, OutOfBounds):
@@ -306,48 +281,14 @@ class _Check:
             finding = self._finding(Kind.NONDETERMINISM, reason.splitlines()[0])
             finding.node = reason.split()[0]
         elif isinstance(error, Undecidable):
-            finding = Finding(Kind.NOT_CHECKED, str(error), Verdict.UNKNOWN)
+            finding = not_checked(str(error))
         elif compiled:
-            message = f"it cannot be compiled or run compiled here: {brief(error)}"
-            finding = Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)
+            finding = not_checked(f"it cannot be compiled or run compiled here: {brief(error)}")
         else:
             finding = Finding(Kind.EXCEPTION, f"it raises {brief(error)}", Verdict.CRASHED)
         finding.source = raised_at(error)
         return finding
 
 
-def _as_tensor(value: Tensor | float) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-
-
-def _unwritten(finding: Finding) -> Finding:
-    message = f"{finding.message} once memory that nobody wrote holds other bytes"
-    return replace(finding, kind=Kind.UNINITIALISED, message=message)
-
-
-def _first_call_only(finding: Finding) -> Finding:
-    return replace(finding, message=f"after the first call, {finding.message}")
-
-
 def _gradients_in(results: Results) -> Results:
     return {label: value for label, value in results.items() if label.role is Role.GRADIENT}
-
-
-def _less_rounding(gradients: Results, plain: Results) -> Results:
-    """Take the plain gradient where the other is within rounding of it.
-
-    A reentrant checkpoint runs a backward pass of its own, so it adds terms in another order.
-    """
-    peaks = {label: _peak(gradient) for label, gradient in plain.items()}
-    kept = dict(gradients)
-    for label in gradients.keys() & plain.keys():
-        eps = max(torch.finfo(plain[label].dtype).eps, 1e-6)
-        # A gradient that should be zero is all rounding, on the scale of the others.
-        allowed = eps * (8 * peaks[label] + 2 * max(peaks.values()))
-        if _peak(gradients[label] - plain[label]) <= allowed:
-            kept[label] = plain[label]
-    return kept
-
-
-def _peak(tensor: Tensor) -> float:
-    return float(as_real(tensor).abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0

@@ -1,4 +1,4 @@
-"""A log of the ops of one run, and the first op at which two logs part."""
+"""A log of the ops of one run, and the first op at which two logs differ."""
 
 import inspect
 import operator
@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from vkpass import kernels
 from vkpass.checks.calls import users_line
 from vkpass.compat.core import TorchDispatchMode, no_dispatch_modes, pytree
-from vkpass.compat.determinism import inductor_backend
+from vkpass.compat.determinism import inductor_with_extra_outputs
 from vkpass.ops.effects import bind, is_operator, written_arguments
 from vkpass.ops.origin import source_line
 from vkpass.values.tensors import is_strided, tensors_in, whole_storage
@@ -92,19 +92,19 @@ def logging_inductor(log: list[Entry]) -> Callable[..., Any]:
         output.args = ((*results, *nodes),)
         module.recompile()
         # An op with several results shows them through the `getitem`s that follow it.
-        makers = [n.all_input_nodes[0] if n.target is operator.getitem else n for n in nodes]
+        producers = [n.all_input_nodes[0] if n.target is operator.getitem else n for n in nodes]
 
         def record(values: Sequence[Any]) -> Sequence[Any]:
-            packed = (value.clone() for value in values[len(results) :])  # less any padding
+            packed = (value.clone() for value in values[len(results) :])  # without padding
             made = dict(zip(nodes, map(checksums, packed), strict=True))
-            for node, maker in zip(nodes, makers, strict=True):
-                read = [number for n in maker.all_input_nodes for number in made.get(n, ())]
-                log.append(Entry(str(maker.target), source_line(maker), "", read, made[node]))
+            for node, producer in zip(nodes, producers, strict=True):
+                read = [number for n in producer.all_input_nodes for number in made.get(n, ())]
+                log.append(Entry(str(producer.target), source_line(producer), "", read, made[node]))
             return values[: len(results)]
 
         return record
 
-    return inductor_backend(expose)
+    return inductor_with_extra_outputs(expose)
 
 
 def first_variation(
@@ -112,7 +112,7 @@ def first_variation(
 ) -> tuple[Entry, str] | None:
     """The earliest op that varies and reaches one of the second run's `results`, and how it varies.
 
-    Following the results back passes over scratch memory and outputs that nothing reads.
+    Tracing back from the results skips scratch memory and outputs that nothing reads.
     """
     varying: list[tuple[Entry, Entry]] = []
     for one, other in zip(first, second, strict=False):

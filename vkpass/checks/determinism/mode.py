@@ -9,7 +9,7 @@ import torch.utils.deterministic
 
 from vkpass.compat.determinism import compiler_switches, set_switch
 
-# The first value is set, unless the variable already has one of them.
+# Each variable gets its first value, unless it already has one of those listed.
 _VARIABLES = {
     "CUBLAS_WORKSPACE_CONFIG": (":4096:8", ":16:8"),
     "TORCHINDUCTOR_DETERMINISTIC": ("1",),  # for the processes that the block starts

@@ -8,21 +8,16 @@ from typing import Any
 import torch
 
 from vkpass import kernels
-from vkpass.checks.calls import NOTHING_COMPARED
-from vkpass.checks.guarded_runs import (
-    Difference,
-    Subject,
-    Unequal,
-    first_difference,
-    not_checked,
-    unequal_bits,
-    unequal_nans,
-)
+from vkpass.checks.calls import NOTHING_COMPARED, not_checked
+from vkpass.checks.differences import Difference, run_difference
+from vkpass.checks.guarded_runs import GuardedFunction
 from vkpass.checks.memory.lanes import lanes_filled, undefined_lanes
 from vkpass.checks.memory.outputs import partly_written
-from vkpass.numeric.inputs.recipes import GIVEN
-from vkpass.numeric.running.conditions import POISONS
-from vkpass.numeric.running.guarded import Guard, GuardedRun, Poisoning, uniform
+from vkpass.numeric.comparing.criteria import BITS, Elementwise
+from vkpass.numeric.elements import comparable
+from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.numeric.running.guarded import GuardedRun
+from vkpass.numeric.running.poison import POISONS, Guard, Poisoning, poisoned_with
 from vkpass.ops.declarations import Declarations, InputName
 from vkpass.results import (
     Finding,
@@ -37,8 +32,13 @@ from vkpass.results import (
     progress,
 )
 
-# Both poisons can end as the same NaN. Zero cannot, and as an index it does no harm.
+# Both poisons can lead to the same NaN. Zero cannot, and it is harmless as an index.
 _FILLS = (0, *POISONS)
+
+
+class _SameNaNs(Elementwise):
+    def unequal(self, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+        return comparable(expected).isnan() != comparable(actual).isnan()
 
 
 def check_memory(
@@ -59,43 +59,43 @@ def check_memory(
     Without it, an argument that is overwritten in part is judged by its shape. The backward pass
     is checked too if an argument requires a gradient, or with `backward=True`.
     """
-    subject = Subject("check_memory", fn, args, kwargs, seed, backward)
+    checked = GuardedFunction("check_memory", fn, args, kwargs, seed, backward)
     if out_arguments is not None:
-        _declare(subject, out_arguments)
-    with subject.checking():
-        step = subject.step("memory")
-        if finding := subject.escaping_table():
+        _declare(checked, out_arguments)
+    with checked.checking():
+        step = checked.step("memory")
+        if finding := checked.escaping_table():
             step.add(finding)
         else:
-            _examine_each_config(subject, step, guess_outputs=out_arguments is None)
-    return subject.report
+            _examine_each_config(checked, step, guess_outputs=out_arguments is None)
+    return checked.report
 
 
-def _declare(subject: Subject, names: Any) -> None:
+def _declare(checked: GuardedFunction, names: Any) -> None:
     if not isinstance(names, list | tuple) or not all(type(name) in (str, int) for name in names):
         raise UsageError(f"out_arguments should be a list of names or positions, not {names!r}")
-    # Names are resolved as those of any declaration are.
-    subject.out_arguments = sorted(
-        subject.invocation.example(Declarations.checked(donated=names)).donated
+    # Resolve the names and positions in the same way as for `donated=`.
+    checked.out_arguments = sorted(
+        checked.invocation.example(Declarations.checked(donated=names)).donated
     )
-    subject.report.options["out_arguments"] = repr(list(names))
+    checked.report.options["out_arguments"] = repr(list(names))
 
 
-def _examine_each_config(subject: Subject, step: Step, *, guess_outputs: bool) -> None:
-    loads: dict[str, int] = {}
+def _examine_each_config(checked: GuardedFunction, step: Step, *, guess_outputs: bool) -> None:
+    loads: dict[str, int] = {}  # the source lines of the loads that have no `other=`
     with kernels.each_config() as configs:
         for _ in configs.rounds("check_memory"):
             loads.clear()
             with lanes_filled(lambda line: loads.setdefault(line, 0)):
-                base = subject.run(uniform(0))
-            trial = configs.label(GIVEN)
-            if finding := _examine(subject, step, base, trial):
+                base = checked.run(poisoned_with(0))
+            trial = configs.label(TrialKind.GIVEN.value)
+            if finding := _examine(checked, step, base, trial):
                 found = [finding]
             else:
-                found = [*partly_written(subject, base, trial)] if guess_outputs else []
-                found += filter(None, [undefined_lanes(subject, base, loads)])
-                found += filter(None, [_with_expanded_gradients(subject, step, base, trial)])
-            # Configs tend to repeat a finding, and after an `unknown` another may yet be refuted.
+                found = [*partly_written(checked, base, trial)] if guess_outputs else []
+                found += filter(None, [undefined_lanes(checked, base, loads)])
+                found += filter(None, [_with_expanded_gradients(checked, step, base, trial)])
+            # Configs tend to repeat a finding. Go on after an `unknown`, as a later one may refute.
             known = {(finding.kind, finding.verdict) for finding in step.findings}
             step.add(*(f for f in found if (f.kind, f.verdict) not in known))
             if not (step.verdict.clean or step.verdict == Verdict.UNKNOWN):
@@ -103,68 +103,74 @@ def _examine_each_config(subject: Subject, step: Step, *, guess_outputs: bool) -
 
 
 def _with_expanded_gradients(
-    subject: Subject, step: Step, base: GuardedRun, trial: str
+    checked: GuardedFunction, step: Step, base: GuardedRun, trial: str
 ) -> Finding | None:
-    """A backward kernel that takes its gradient to be contiguous reads far outside this one."""
-    dense = subject.backward
+    """Run with gradients of stride zero, which a kernel that assumes contiguity reads past."""
+    dense = checked.backward
     if dense is None or not any(label.role is Role.GRADIENT for label in base.results):
         return None
-    subject.backward = replace(dense, expanded=True)
+    checked.backward = replace(dense, expanded=True)
     try:
-        run = subject.run(uniform(0))
-        finding = _examine(subject, step, run, f"{trial}, the gradient of output.sum()")
+        run = checked.run(poisoned_with(0))
+        finding = _examine(checked, step, run, f"{trial}, the gradient of output.sum()")
     finally:
-        subject.backward = dense
-    # An op may refuse such a gradient with an error, which harms no memory.
+        checked.backward = dense
+    # An op may refuse such a gradient with an error, which is not a memory fault.
     return finding if finding and finding.verdict == Verdict.REFUTED else None
 
 
-def _examine(subject: Subject, step: Step, base: GuardedRun, inputs: str) -> Finding | None:
+def _examine(checked: GuardedFunction, step: Step, base: GuardedRun, inputs: str) -> Finding | None:
     trials = {fill: f"{inputs}, poison {fill:#04x}" for fill in _FILLS}
     runs: dict[int, GuardedRun] = {}
     for fill in _FILLS:
-        run = runs[fill] = subject.run(uniform(fill)) if fill else base
+        run = runs[fill] = checked.run(poisoned_with(fill)) if fill else base
         step.runs.append(trials[fill])
         stopped = isinstance(run.error, OutOfBounds | Undecidable)
         if run.error and (stopped or "CUDA error" in str(run.error)):
-            return subject.failure(run.error, trials[fill])
+            return checked.failure(run.error, trials[fill])
     pairs = list(combinations(_FILLS, 2))
-    if not any(first_difference(runs[a], runs[b]) for a, b in pairs):
+    if not any(run_difference(runs[a], runs[b]) for a, b in pairs):
         if base.error:
-            return subject.failure(base.error, trials[0])
+            return checked.failure(base.error, trials[0])
         is_idle = not base.guards and all(value is None for value in base.results.values())
         return not_checked(NOTHING_COMPARED) if is_idle else None
-    # Sums that vary by themselves, as with atomics, still never turn to NaN by themselves.
-    varying = first_difference(runs[0], subject.run(uniform(0)))
-    unequal = unequal_nans if varying else unequal_bits
+    # A result may vary from run to run, as with atomics. Then only a new NaN points to the poison.
+    varying = run_difference(runs[0], checked.run(poisoned_with(0)))
+    criterion = _SameNaNs() if varying else BITS
     for a, b in pairs:
-        if difference := first_difference(runs[a], runs[b], unequal):
-            culprit = _culprit(subject, runs[a], uniform(a), uniform(b), unequal)
-            return _dependence(subject, runs[b], difference, culprit, trials[b])
+        if difference := run_difference(runs[a], runs[b], criterion):
+            byte_found = _poisoned_byte(
+                checked, runs[a], poisoned_with(a), poisoned_with(b), criterion
+            )
+            return _dependence(checked, runs[b], difference, byte_found, trials[b])
     assert varying is not None
     return not_checked(
-        f"{varying.label} {varying.text} between two runs with the same poison, so the poison's "
-        "effect cannot be told; there was no stray write, and no NaN came through"
+        f"{varying} between two runs with the same poison, so the poison's "
+        "effect is unclear; there was no stray write, and no NaN reached a result"
     )
 
 
-def _culprit(
-    subject: Subject, base: GuardedRun, old: Poisoning, new: Poisoning, unequal: Unequal
+def _poisoned_byte(
+    checked: GuardedFunction,
+    base: GuardedRun,
+    old: Poisoning,
+    new: Poisoning,
+    criterion: Elementwise,
 ) -> tuple[Guard, int] | None:
-    """A poisoned byte that a result depends on. Switch from one poison to the other by halves."""
+    """A poisoned byte that a result depends on, found by bisecting between the two poisons."""
 
     def matters(buffers: int, count: int = 0) -> bool:
-        """Whether results change with the new poison in so many buffers and bytes of the next."""
+        """True if a result changes when `buffers` buffers and `count` more bytes get `new`."""
 
         def poisoning(number: int, length: int) -> Any:
             if number != buffers or not count:
                 return (new if number < buffers else old)(number, length)
-            # Start from the tensor itself, and reach the band before it last.
+            # Count from the start of the storage, so that the band before it comes last.
             switched = (torch.arange(length, device="cpu") - base.guards[number].band) % length
             return torch.where(switched < count, new(number, length), old(number, length))
 
         progress.announce("check_memory: finding the byte")
-        return first_difference(base, subject.run(poisoning), unequal) is not None
+        return run_difference(base, checked.run(poisoning), criterion) is not None
 
     if not base.guards or not matters(len(base.guards)):
         return None
@@ -175,7 +181,7 @@ def _culprit(
 
 
 def _first(count: int, holds: Callable[[int], bool]) -> int:
-    """A number below `count` at which `holds` turns true. It holds for the last."""
+    """A number at which `holds` turns true, given that it is true for `count - 1`."""
     low, high = 0, count - 1
     while low < high:
         middle = (low + high) // 2
@@ -184,22 +190,22 @@ def _first(count: int, holds: Callable[[int], bool]) -> int:
 
 
 def _dependence(
-    subject: Subject,
+    checked: GuardedFunction,
     run: GuardedRun,
     difference: Difference,
-    culprit: tuple[Guard, int] | None,
+    byte_found: tuple[Guard, int] | None,
     trial: str,
 ) -> Finding:
-    effect = f"{difference.label} {difference.text} when the poison changes"
-    if culprit is None:
-        return subject.refutation(Kind.UNINITIALISED, effect, trial, difference)
-    guard, position = culprit
+    effect = f"{difference} when the poison changes"
+    if byte_found is None:
+        return checked.refutation(Kind.UNINITIALISED, effect, trial, difference)
+    guard, position = byte_found
     place = f"byte offset {guard.offset(position)} of {guard}"
     holder = run.guard_of(run.results.get(difference.label))
-    if guard.guarded[position]:
+    if guard.is_out_of_bounds(position):
         kind, cause = Kind.OUT_OF_BOUNDS, f"the function reads outside a tensor, at {place}"
     elif holder is not None and holder.name == guard.name:
         kind, cause = Kind.UNINITIALISED, f"{difference.label} is left unwritten at {place}"
     else:
         kind, cause = Kind.UNINITIALISED, f"the function reads unwritten memory at {place}"
-    return subject.refutation(kind, f"{cause}; {effect}", trial, difference)
+    return checked.refutation(kind, f"{cause}; {effect}", trial, difference)

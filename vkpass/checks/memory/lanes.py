@@ -4,15 +4,16 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from vkpass import kernels
-from vkpass.checks.guarded_runs import Subject, first_difference
-from vkpass.numeric.running.conditions import POISONS
-from vkpass.numeric.running.guarded import GuardedRun, uniform
+from vkpass.checks.differences import run_difference
+from vkpass.checks.guarded_runs import GuardedFunction
+from vkpass.numeric.running.guarded import GuardedRun
+from vkpass.numeric.running.poison import POISONS, poisoned_with
 from vkpass.results import Finding, Kind
 
 
 @contextmanager
 def lanes_filled(byte_for: Callable[[str], int]) -> Iterator[None]:
-    """Choose, by its source line, what a load without `other=` gives in masked-off lanes."""
+    """Fill the masked-off lanes of each load without `other=`, with a byte chosen by its line."""
 
     @contextmanager
     def watch(call: kernels.KernelCall) -> Iterator[None]:
@@ -23,16 +24,18 @@ def lanes_filled(byte_for: Callable[[str], int]) -> Iterator[None]:
         yield
 
 
-def undefined_lanes(subject: Subject, base: GuardedRun, loads: Collection[str]) -> Finding | None:
-    """The first of `loads` whose masked-off lanes reach a result.
+def undefined_lanes(
+    checked: GuardedFunction, base: GuardedRun, loads: Collection[str]
+) -> Finding | None:
+    """A warning for the first of `loads` whose masked-off lanes affect a result.
 
-    That refutes nothing: NVIDIA's backend zeroes them, so no run on a GPU would differ.
+    It is only a warning because NVIDIA's backend zeroes those lanes, so a real run is right.
     """
 
     def effect(chosen: Collection[str], poison: int) -> str | None:
         with lanes_filled(lambda line: poison if line in chosen else 0):
-            difference = first_difference(base, subject.run(uniform(0)))
-        return f"{difference.label} {difference.text}" if difference else None
+            difference = run_difference(base, checked.run(poisoned_with(0)))
+        return difference.message if difference else None
 
     for poison in POISONS if loads else ():
         if together := effect(loads, poison):

@@ -1,7 +1,7 @@
-"""Arguments that a function overwrites only in part: a fault in an output, and right in a cache.
+"""Arguments that a function overwrites only in part. That is wrong for an output, but not a cache.
 
-The user has not said which an argument is, so the shapes tell. An output takes its size from the
-inputs. A cache has a capacity of its own, and the inputs say how many slots are written, or which.
+Without `out_arguments`, the shapes decide which one an argument is. An output takes its size from
+the inputs. A cache has its own capacity, and the inputs say which slots are written, or how many.
 """
 
 import enum
@@ -14,9 +14,12 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from vkpass.checks.guarded_runs import Subject, first_difference, unequal_bits
+from vkpass.checks.differences import first_difference
+from vkpass.checks.guarded_runs import GuardedFunction
 from vkpass.compat.core import has_internal_overlap, no_dispatch_modes, pytree
-from vkpass.numeric.running.guarded import GuardedRun, uniform
+from vkpass.numeric.elements import unequal_bits
+from vkpass.numeric.running.guarded import GuardedRun
+from vkpass.numeric.running.poison import poisoned_with
 from vkpass.results import Finding, Kind, Label, Results, Role, Verdict
 from vkpass.values.tensors import is_packed, is_strided
 
@@ -27,7 +30,7 @@ class _Role(enum.Enum):
     UNCLEAR = enum.auto()
 
 
-# By role, and by whether the old contents reach what the function returns. None is a warning.
+# The key is the role, and whether the old contents affect another result. None means a warning.
 _VERDICTS = {
     (_Role.OUTPUT, True): Verdict.REFUTED,
     (_Role.OUTPUT, False): Verdict.UNKNOWN,
@@ -36,31 +39,32 @@ _VERDICTS = {
 }
 
 
-def partly_written(subject: Subject, base: GuardedRun, trial: str) -> Iterator[Finding]:
+def partly_written(checked: GuardedFunction, base: GuardedRun, trial: str) -> Iterator[Finding]:
     """A finding for each argument that is overwritten in part, unless it is a cache."""
     given = {
-        n: t.detach() for n, t in zip(subject.names, subject.tensors, strict=True) if is_strided(t)
+        n: t.detach() for n, t in zip(checked.names, checked.tensors, strict=True) if is_strided(t)
     }
     changes = {n: _changes(t, base.results[Label(Role.UPDATED, n)]) for n, t in given.items()}
-    targets = [n for n in given if changes[n].any() or _is_returned_unlaunched(base, n)]
-    weights = {subject.names[position] for position in subject.invocation.weights}
+    targets = [n for n in given if changes[n].any() or _is_result_of_empty_grid(base, n)]
+    weights = {checked.names[position] for position in checked.invocation.weights}
     sources = [tensor for name, tensor in given.items() if name not in (*targets, *weights)]
-    leaves = pytree.tree_leaves((subject.invocation.args, subject.invocation.kwargs))
+    leaves = pytree.tree_leaves((checked.invocation.args, checked.invocation.kwargs))
     numbers = [leaf for leaf in leaves if type(leaf) is int]
     counters = [base.results[Label(Role.UPDATED, n)] for n in targets if _holds_integers(given[n])]
     lengths = [int(counter) for counter in counters if counter.numel() == 1]
     for name in targets:
         if changes[name].all() or not _may_vary(given[name]):
             continue
-        other = _run_with_other_contents(subject, name)
+        other = _run_with_other_contents(checked, name)
         label = Label(Role.UPDATED, name)
         if other.error or (kept := _kept(given[name], base, other, label)) is None:
             continue
         after = base.results[label].detach()
         role = _Writes(~kept, after, sources, numbers, lengths).role()
         if role is not _Role.CACHE:
-            shows = first_difference(base, other, leaving_out=label) is not None
-            finding = subject.refutation(Kind.UNINITIALISED, _message(name, after, kept), trial)
+            others = ({**run.results, label: None} for run in (base, other))
+            shows = first_difference(*others, strides=False) is not None
+            finding = checked.refutation(Kind.UNINITIALISED, _message(name, after, kept), trial)
             finding.verdict = _VERDICTS[role, shows]
             yield finding
 
@@ -75,13 +79,18 @@ def _message(name: str, tensor: Tensor, kept: Tensor) -> str:
     )
 
 
+def _unequal(left: Tensor, right: Tensor) -> Tensor:
+    """One flag for each element, also if it is complex."""
+    return unequal_bits(left, right).any(-1) if left.is_complex() else unequal_bits(left, right)
+
+
 def _changes(given: Tensor, after: Tensor) -> Tensor:
     alike = (given.shape, given.dtype) == (after.shape, after.dtype)
-    return unequal_bits(given, after.detach()) if alike else torch.tensor(True)
+    return _unequal(given, after.detach()) if alike else torch.tensor(True)
 
 
-def _is_returned_unlaunched(run: GuardedRun, name: str) -> bool:
-    """True for a returned argument of a launch without programs, as `n // BLOCK` can give."""
+def _is_result_of_empty_grid(run: GuardedRun, name: str) -> bool:
+    """True for a returned argument of a launch with an empty grid, as `n // BLOCK` can give."""
     label = Label(Role.UPDATED, name)
     idle = [t for call in run.launches if 0 in call.grid for t in call.tensors.values()]
     returned = [value for other, value in run.results.items() if other != label]
@@ -96,7 +105,7 @@ def _holds_integers(tensor: Tensor) -> bool:
 
 
 def _may_vary(tensor: Tensor) -> bool:
-    """Wide integers may be indices, and a made-up index can take down a GPU's context."""
+    """False for wide integers on a GPU. They may be indices, and a bad one kills the context."""
     is_data = not _holds_integers(tensor) or tensor.element_size() == 1
     return (is_data or tensor.is_cpu) and not has_internal_overlap(tensor)
 
@@ -109,21 +118,21 @@ def _other_contents(tensor: Tensor) -> Tensor:
     return torch.where(tensor == first, second, first).to(tensor.dtype)
 
 
-def _run_with_other_contents(subject: Subject, name: str) -> GuardedRun:
+def _run_with_other_contents(checked: GuardedFunction, name: str) -> GuardedRun:
     def call(tensors: Sequence[Tensor]) -> Results:
         with no_dispatch_modes():
-            target = tensors[subject.names.index(name)].detach()
+            target = tensors[checked.names.index(name)].detach()
             target.copy_(_other_contents(target))
-        return subject.call(tensors)
+        return checked.call(tensors)
 
-    return subject.run(uniform(0), call)
+    return checked.run(poisoned_with(0), call)
 
 
 def _kept(given: Tensor, base: GuardedRun, other: GuardedRun, label: Label) -> Tensor | None:
     """The elements that keep their old contents. None if there are none, or if those are read."""
     left, right = base.results[label].detach(), other.results[label].detach()
-    kept = unequal_bits(left, right)
-    moved = unequal_bits(left, given) | unequal_bits(right, _other_contents(given))
+    kept = _unequal(left, right)
+    moved = _unequal(left, given) | _unequal(right, _other_contents(given))
     return kept if kept.any() and not (kept & moved).any() else None
 
 
@@ -154,13 +163,13 @@ class _Writes:
         return _Role.CACHE if starts_late or self._holds_the_inputs() else _Role.UNCLEAR
 
     def _written_along(self, *dims: int) -> Tensor:
-        """The positions that have a write, along these dimensions taken as one."""
+        """The written positions along these dimensions, flattened into one."""
         flat = self.written.movedim(dims, tuple(range(len(dims)))).flatten(0, len(dims) - 1)
         return flat.reshape(len(flat), -1).any(1).nonzero().flatten().cpu()
 
     @cached_property
     def _slots(self) -> dict[int, Tensor]:
-        """The written positions of each dimension in which some position has no write at all."""
+        """The written positions of each dimension in which some position is never written."""
         along = {dim: self._written_along(dim) for dim in range(self.written.dim())}
         return {dim: at for dim, at in along.items() if len(at) < self.written.shape[dim]}
 
@@ -169,9 +178,9 @@ class _Writes:
         return [t for t in self.sources if _holds_integers(t)]
 
     def _is_selected(self) -> bool:
-        """True if a mask or an index tensor names just the written slots. Negative ones pad."""
+        """True if a mask or index tensor selects just the written slots. -1 is padding."""
         dims = range(self.written.dim())
-        # In a paged cache, two dimensions make up a slot: the page, and the place in it.
+        # In a paged cache, two dimensions make up a slot: the page and the offset in it.
         groups = {*combinations(dims, 1), *combinations(dims, 2), tuple(dims)}
         slots = [self._written_along(*group) for group in groups if self._selectors]
         for selector in self._selectors:
@@ -185,10 +194,10 @@ class _Writes:
         return False
 
     def _is_masking(self) -> bool:
-        """True if one constant goes to scattered places, as when padding is zeroed in place."""
+        """True if scattered places get one constant, as when padding is zeroed in place."""
         values = self.values.view(torch.uint8) if is_packed(self.values.dtype) else self.values
         values = values[self.written]
-        if not len(values) or unequal_bits(values, values[:1].expand_as(values)).any():
+        if not len(values) or _unequal(values, values[:1].expand_as(values)).any():
             return False
         # A grid that is too small leaves a block at the start, whatever the values are.
         block = self.written
@@ -198,7 +207,7 @@ class _Writes:
         return not is_leading_block and not self._has_a_source_of(self.written.numel())
 
     def _are_input_sizes(self, sizes: Sequence[int]) -> bool:
-        """True if the inputs have dimensions of these sizes, besides those written whole."""
+        """True if the inputs have dimensions of these sizes, apart from the fully written ones."""
         pool = Counter(size for shape in {t.shape for t in self.sources} for size in shape)
         pool -= Counter(n for dim, n in enumerate(self.written.shape) if dim not in self._slots)
         return not Counter(size for size in sizes if size != 1) - pool

@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.checks.guarded_runs import (
-    Function,
-    Subject,
-    Unequal,
-    first_difference,
-    not_checked,
-    unequal_bits,
-)
+from vkpass.checks.calls import not_checked
+from vkpass.checks.differences import run_difference
+from vkpass.checks.guarded_runs import Function, GuardedFunction
+from vkpass.checks.triton import tracing
+from vkpass.checks.triton.rounding import ConfigRounding
 from vkpass.checks.triton.writes import WriteAudit
-from vkpass.compat import triton_compiler, triton_launches, triton_tracing
-from vkpass.compat.triton_nodes import last_words
-from vkpass.numeric.inputs.recipes import GIVEN
-from vkpass.numeric.running.guarded import GuardedRun, uniform
+from vkpass.compat import triton_compiler, triton_launches
+from vkpass.compat.triton_nodes import is_rejected_config, last_words
+from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.numeric.running.guarded import GuardedRun
+from vkpass.numeric.running.poison import NAN, poisoned_with
+from vkpass.numeric.running.subjects import fresh_copies
 from vkpass.results import (
     Finding,
     Kind,
@@ -35,7 +34,6 @@ from vkpass.results import (
     progress,
 )
 from vkpass.values.seeds import seed_generators
-from vkpass.values.tensors import copy_values
 
 DIRECT = "direct launch"
 WRAPPED = "wrap_triton launch"
@@ -45,7 +43,8 @@ WRITES = "inferred writes"
 TUNING = "autotuning"
 COMPILE = "GPU compilation"
 
-_ROUNDINGS = 3
+# This poison is the same in every buffer, as the launch paths allocate in different orders.
+_NAN = poisoned_with(NAN)
 
 
 def check_triton(
@@ -62,25 +61,20 @@ def check_triton(
     bit, under every autotune config. torch must see each write, and each kernel must compile.
     The backward pass counts too if an argument requires a gradient, or with `backward=True`.
     """
-    subject = Subject("check_triton", fn, args, kwargs, seed, backward)
-    with subject.checking():
-        if finding := subject.escaping_table():
-            subject.step(DIRECT).add(finding)
+    checked = GuardedFunction("check_triton", fn, args, kwargs, seed, backward)
+    with checked.checking():
+        if finding := checked.escaping_table():
+            checked.step(DIRECT).add(finding)
         else:
             # Configs that differ only in warps or stages still compile differently.
             with kernels.each_config(merge_alike=False) as configs:
-                _Check(subject, configs).run()
-    return subject.report
-
-
-def _nan_poison(number: int, length: int) -> int:
-    """The same everywhere, since the paths allocate in different orders."""
-    return 0xFF
+                _Check(checked, configs).run()
+    return checked.report
 
 
 class _Check:
-    def __init__(self, subject: Subject, configs: kernels.Configs) -> None:
-        self.subject, self.configs, self.audit = subject, configs, WriteAudit(subject)
+    def __init__(self, checked: GuardedFunction, configs: kernels.Configs) -> None:
+        self.checked, self.configs, self.audit = checked, configs, WriteAudit(checked)
         self.steps: dict[str, Step] = {}
         self.builds: dict[Any, str] = {}
         self.first: tuple[GuardedRun, str] | None = None
@@ -99,15 +93,15 @@ class _Check:
 
     @property
     def _trial(self) -> str:
-        return self.configs.label(GIVEN)
+        return self.configs.label(TrialKind.GIVEN.value)
 
     def _step(self, name: str) -> Step:
         if name not in self.steps:
-            self.steps[name] = self.subject.step(name)
+            self.steps[name] = self.checked.step(name)
         return self.steps[name]
 
     def _record(self, name: str, finding: Finding | None, trial: str | None = None) -> None:
-        """Note a run. Of the findings of one kind, which configs tend to repeat, keep the first."""
+        """Record a run. Configs tend to repeat a finding, so keep only the first of each kind."""
         step = self._step(name)
         step.runs.append(trial or self._trial)
         if finding and all(finding.kind != known.kind for known in step.findings):
@@ -115,7 +109,7 @@ class _Check:
 
     def _direct(self) -> GuardedRun:
         with triton_launches.launches_unwrapped():
-            return self.subject.run(_nan_poison)
+            return self.checked.run(_NAN)
 
     def _paths(self, *, only_direct: bool) -> None:
         direct = self._direct()
@@ -123,7 +117,7 @@ class _Check:
         calls = [call for call in direct.launches if _has_valid_options(call)]
         for call in calls:
             self.builds.setdefault(triton_compiler.Build.of(call), trial)
-        finding = self.subject.failure(direct.error, trial) if direct.error else None
+        finding = self.checked.failure(direct.error, trial) if direct.error else None
         if not finding and not direct.launches:
             finding = not_checked("the function launched no Triton kernel")
         elif not finding and not any(math.prod(call.grid) for call in direct.launches):
@@ -131,56 +125,51 @@ class _Check:
         finding = finding or self._unwritten(direct)
         self._record(DIRECT, finding)
         # A graph would hold the addresses of the tensors that it was traced with.
-        if self.audit.see_addresses(calls) or finding:
+        if self.audit.check_stored_addresses(calls) or finding:
             return
         if not only_direct:
             with triton_launches.launches_wrapped(self.audit.launch):
-                wrapped = self.subject.run(_nan_poison)
+                wrapped = self.checked.run(_NAN)
             self._record(WRAPPED, self._disagreement(direct, wrapped, "through wrap_triton"))
             self._graphs(direct)
         if self.configs.is_tuned:
             self._tuning(direct, trial)
 
     def _unwritten(self, direct: GuardedRun) -> Finding | None:
-        """Every path has the same poison, so they would all agree on a result that holds it."""
+        """Catch a result that holds poison. All paths use the same poison, so they would agree."""
         with triton_launches.launches_unwrapped():
-            difference = first_difference(direct, self.subject.run(uniform(0)))
-        if difference is None or first_difference(direct, self._direct()):
+            difference = run_difference(direct, self.checked.run(poisoned_with(0)))
+        if difference is None or run_difference(direct, self._direct()):
             return None
         message = (
-            f"{difference.label} {difference.text} when memory that nobody wrote holds other "
+            f"{difference} when memory that nobody wrote holds other "
             "bytes; check_memory finds the place"
         )
-        return self.subject.refutation(Kind.UNINITIALISED, message, self._trial, difference)
+        return self.checked.refutation(Kind.UNINITIALISED, message, self._trial, difference)
 
     def _graphs(self, direct: GuardedRun) -> None:
-        subject, labels = self.subject, list[Label]()
+        checked, labels = self.checked, list[Label]()
 
         def flat(*tensors: Tensor) -> tuple[Any, ...]:
-            results = subject.call(tensors)
+            results = checked.call(tensors)
             labels.extend(results)
             return tuple(results.values())
 
         def run(graph: Callable[..., Any]) -> GuardedRun:
-            return subject.run(_nan_poison, _labelled(graph, labels))
-
-        def copies() -> list[Tensor]:
-            made = copy_values(subject.tensors)
-            kernels.Relocation(subject.tensors, made).apply()
-            return made
+            return checked.run(_NAN, _labelled(graph, labels))
 
         name = TRACED
         try:
-            seed_generators(subject.report.seed)
-            inputs = copies()  # kept alive, as the graph may hold their addresses
-            with subject.footprint.kept():
-                graph = triton_tracing.traced(flat, inputs)
+            seed_generators(checked.report.seed)
+            inputs = fresh_copies(checked.tensors)  # the graph may hold their addresses
+            with checked.footprint.kept():
+                graph = tracing.traced(flat, inputs)
             traced = run(graph)
             finding = self._missing_launch(direct, traced)
             self._record(name, finding or self._disagreement(direct, traced, "in the graph"))
             name = FUNCTIONAL
             if not finding:
-                functional = run(triton_tracing.functionalized(graph, [t.detach() for t in inputs]))
+                functional = run(tracing.functionalized(graph, [t.detach() for t in inputs]))
                 self._record(name, self._disagreement(direct, functional, "once functionalized"))
         except Exception as error:
             reason = str(error) if isinstance(error, Undecidable) else brief(error)
@@ -190,7 +179,7 @@ class _Check:
         made, replayed = (Counter(call.name for call in run.launches) for run in (direct, traced))
         for name in () if traced.error else made - replayed:
             message = f"the graph has {replayed[name]} of the {made[name]} launches of {name}"
-            return self.subject.refutation(Kind.LAUNCH_PATH, message, self._trial)
+            return self.checked.refutation(Kind.LAUNCH_PATH, message, self._trial)
         return None
 
     def _disagreement(
@@ -198,17 +187,17 @@ class _Check:
     ) -> Finding | None:
         if isinstance(other.error, Undecidable):
             return not_checked(str(other.error))
-        if (difference := first_difference(direct, other)) is None:
+        if (difference := run_difference(direct, other)) is None:
             return None
-        if varying := first_difference(direct, self._direct()):
+        if varying := run_difference(direct, self._direct()):
             return not_checked(
-                f"{varying.label} {varying.text} between two direct launches, so paths cannot be "
+                f"{varying} between two direct launches, so paths cannot be "
                 "compared bit for bit; see check_determinism"
             )
-        message = f"{how}, {difference.label} {difference.text} from a direct launch{advice}"
+        message = f"{how}, {difference} from a direct launch{advice}"
         if other.error:
             message = f"{how}, the function raises {brief(other.error)}"
-        finding = self.subject.refutation(Kind.LAUNCH_PATH, message, self._trial, difference)
+        finding = self.checked.refutation(Kind.LAUNCH_PATH, message, self._trial, difference)
         finding.source = getattr(other.error, "source", None)
         return finding
 
@@ -223,12 +212,9 @@ class _Check:
             return
         first, first_trial = self.first
         finding = None
-        if difference := first_difference(first, direct, _beyond_rounding(first)):
-            message = (
-                f"{difference.label} {difference.text} by more than rounding from its value for "
-                f"{first_trial}"
-            )
-            finding = self.subject.refutation(Kind.VALUE, message, trial, difference)
+        if difference := run_difference(first, direct, ConfigRounding(first.results)):
+            message = f"{difference} by more than rounding from its value for {first_trial}"
+            finding = self.checked.refutation(Kind.VALUE, message, trial, difference)
         self._record(TUNING, finding)
 
     def _compile(self, build: triton_compiler.Build, trial: str) -> None:
@@ -237,13 +223,15 @@ class _Check:
         try:
             build.compile()
         except Exception as error:
-            if triton_compiler.is_rejected_config(error) and self.configs.is_tuned:
+            if is_rejected_config(error) and self.configs.is_tuned:
                 self._step(COMPILE).notes.append(f"{name} rejects a config: {last_words(error)}")
                 return
             message = f"kernel {name} does not compile for {target}: {last_words(error)}"
-            finding = self.subject.refutation(Kind.KERNEL_COMPILE, message, trial)
+            finding = self.checked.refutation(Kind.KERNEL_COMPILE, message, trial)
             finding.source = triton_compiler.error_source(build.kernel, error)
-            if isinstance(error, OSError) or "Cannot find" in str(error):  # the tools, or the cache
+            if isinstance(error, OSError) or "Cannot find" in str(
+                error
+            ):  # no compiler, or no cache
                 finding.kind, finding.verdict = Kind.NOT_CHECKED, Verdict.UNKNOWN
         self._record(COMPILE, finding, f"{name} for {target}, {trial}")
 
@@ -251,7 +239,7 @@ class _Check:
 def _has_valid_options(call: kernels.KernelCall) -> bool:
     try:
         triton_compiler.Build.of(call)
-    except (TypeError, KeyError, AssertionError, ValueError):  # the direct launch has said why
+    except (TypeError, KeyError, AssertionError, ValueError):  # the direct launch reports this
         return False
     return True
 
@@ -262,34 +250,3 @@ def _labelled(graph: Callable[..., Any], labels: Sequence[Label]) -> Function:
             return dict(zip(labels, graph(*(t.detach() for t in tensors)) or (), strict=True))
 
     return function
-
-
-def _beyond_rounding(run: GuardedRun) -> Unequal:
-    """Configs sum in different orders. They may differ in the lower half of the digits.
-
-    In 16 bits that would be a tenth of the largest value, so there a few roundings are the limit.
-    """
-    dtypes = {value.dtype for value in run.results.values() if isinstance(value, Tensor)}
-    halves = [torch.finfo(d).eps for d in dtypes & {torch.float16, torch.bfloat16, torch.float32}]
-
-    def unequal(left: Tensor, right: Tensor) -> Tensor:
-        if left.dtype in (torch.int8, torch.uint8):  # quantised values may round the other way
-            return (left.int() - right.int()).abs() > 1
-        if left.is_complex():
-            return unequal(
-                *map(torch.view_as_real, (left.resolve_conj(), right.resolve_conj()))
-            ).any(-1)
-        if not left.is_floating_point() or not left.numel():
-            return unequal_bits(left, right)
-        epsilon = max([torch.finfo(left.dtype).eps, *halves])
-        left, right = left.double(), right.double()
-        size = left.nan_to_num(0, 0, 0).abs()
-        allowed = math.sqrt(epsilon) * size.max()
-        if epsilon > torch.finfo(torch.float32).eps:
-            # A sum that cancels keeps the rounding of terms that are as large as its neighbours.
-            typical = size.square().mean(-1, keepdim=True).maximum(size.square().mean()).sqrt()
-            allowed = allowed.minimum(_ROUNDINGS * epsilon * (size + typical))
-        same = (left == right) | (left.isnan() & right.isnan())
-        return ~(same | ((left - right).abs() <= allowed))
-
-    return unequal

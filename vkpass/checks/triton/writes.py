@@ -1,4 +1,4 @@
-"""Hold each launch to the writes that torch infers for it."""
+"""Check that each launch writes only the arguments that torch infers it writes."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.checks.guarded_runs import Subject, not_checked
+from vkpass.checks.calls import not_checked
+from vkpass.checks.guarded_runs import GuardedFunction
 from vkpass.compat.core import TRITON_MUTATION, no_dispatch_modes, storage_id
-from vkpass.compat.triton_compiler import writes_unseen
-from vkpass.compat.triton_nodes import read_launch, writes_known_to_torch
+from vkpass.compat.triton_analysis import writes_known_to_torch
+from vkpass.compat.triton_nodes import read_launch
+from vkpass.kernels.pointer_writes import writes_unseen
 from vkpass.results import Finding, Kind, Undecidable
 from vkpass.values.layouts import overlap
 from vkpass.values.tensors import same_bits
@@ -21,12 +23,12 @@ _CONSEQUENCE = "so a compiled graph may delete the launch, or move reads past it
 class WriteAudit:
     """Collects findings over all launches and configs."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, checked: GuardedFunction) -> None:
+        self._checked = checked
         self.findings: dict[Hashable, Finding] = {}
         self.trial = "given inputs"
         self.inferred: dict[str, dict[str, None]] = {}
-        """By kernel, the arguments that torch holds to be written."""
+        """For each kernel, the arguments that torch thinks it writes."""
         self.happened: dict[str, set[str]] = {}
 
     def launch(self, node_kwargs: Mapping[str, Any]) -> None:
@@ -55,8 +57,8 @@ class WriteAudit:
                 f"{', '.join(inferred) or 'nothing'}, {_CONSEQUENCE}"
             )
 
-    def see_addresses(self, calls: Iterable[kernels.KernelCall]) -> bool:
-        """Refute the launches that store through addresses. True if there are any."""
+    def check_stored_addresses(self, calls: Iterable[kernels.KernelCall]) -> bool:
+        """Refute the launches that write through stored addresses. True if there are any."""
         unseen = [call for call in calls if call.written_elsewhere or writes_unseen(call)]
         for call in {call.name: call for call in reversed(unseen)}.values():
             targets = ", ".join(sorted(call.written_elsewhere)) or "memory"
@@ -75,7 +77,7 @@ class WriteAudit:
         return notes
 
     def _refute(self, message: str) -> None:
-        self._keep(self._subject.refutation(Kind.HIDDEN_WRITE, message, self.trial))
+        self._keep(self._checked.refutation(Kind.HIDDEN_WRITE, message, self.trial))
 
     def _keep(self, finding: Finding) -> None:
         self.findings.setdefault(finding.identity, finding)

@@ -1,4 +1,4 @@
-"""Holding a custom op to its word: what it writes, what it returns, and where it reaches."""
+"""Check a custom op against its schema and fake, and for out-of-bounds writes."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vkpass import kernels
 from vkpass.compat.core import FakeTensorMode, pytree, storage_id
-from vkpass.numeric.running.bands import Banded, varied_poison
+from vkpass.numeric.running.poison import Guard, poisoned_with
 from vkpass.results import Kind
 from vkpass.values.example import describe
 from vkpass.values.layouts import significant_strides
@@ -22,6 +22,7 @@ from vkpass.values.tensors import (
 )
 
 Complaint = tuple[Kind, str]
+"""A fault, and the words that follow the op's name in its message."""
 
 _faked: dict[Any, list[Any] | None] = {}
 _REMEMBERED_FAKES = 4096
@@ -33,16 +34,17 @@ def call_between_bands(
     writable: Collection[str],
     poison: int,
 ) -> tuple[Any, list[Complaint]]:
-    """Make the call once, on banded copies, then give the real arguments what it wrote."""
+    """Make the call on guarded copies of the arguments, then copy its writes back."""
     named = [(name, t) for name, value in arguments.items() for t in tensors_in(value)]
-    if kernels.address_tables([tensor for _, tensor in named]):  # moving would leave them stale
+    if kernels.address_tables([tensor for _, tensor in named]):  # copies would have other addresses
         return call(dict(arguments)), []
     groups = by_storage(tensor for _, tensor in named)
-    bands = {
-        key: Banded.around(group[0], varied_poison(poison, position))
-        for position, (key, group) in enumerate(groups.items())
+    names = {id(tensor): name for name, tensor in reversed(named)}
+    guards = {
+        key: Guard.around(names[id(group[0])], group, poisoned_with(poison), number, strict=False)
+        for number, (key, group) in enumerate(groups.items())
     }
-    insides = {key: banded.inside for key, banded in bands.items()}
+    insides = {key: guard.inside() for key, guard in guards.items()}
 
     def moved(tensor: Tensor) -> Tensor:
         return view_like(insides[storage_id(tensor)], tensor) if is_strided(tensor) else tensor
@@ -50,24 +52,23 @@ def call_between_bands(
     result = call(pytree.tree_map_only(Tensor, moved, dict(arguments)))
     complaints: list[Complaint] = []
     for key, group in groups.items():
-        here = [(name, t) for name, t in named if is_strided(t) and storage_id(t) == key]
-        if (offset := bands[key].first_breach()) is not None:
-            message = f"writes outside {here[0][0]}, at byte {offset} of its storage"
-            complaints.append((Kind.OUT_OF_BOUNDS, f"{message} of {len(insides[key])} bytes"))
-        original = whole_storage(group[0])
+        guard, original = guards[key], whole_storage(group[0])
+        if (position := guard.first_stray_write()) is not None:
+            complaints.append(_out_of_bounds(guard.name, position - guard.band, len(original)))
         if not torch.equal(original, insides[key]):
-            complaints += _stray_writes(original != insides[key], here, writable)
+            here = [(name, t) for name, t in named if is_strided(t) and storage_id(t) == key]
+            complaints += _undeclared_writes(original != insides[key], here, writable)
             original.copy_(insides[key])
-    homes = {storage_id(insides[key]): group[0] for key, group in groups.items()}
+    originals = {storage_id(insides[key]): group[0] for key, group in groups.items()}
 
     def moved_back(tensor: Tensor) -> Tensor:
-        home = homes.get(storage_id(tensor)) if is_strided(tensor) else None
-        return tensor if home is None else view_like(whole_storage(home), tensor)
+        real = originals.get(storage_id(tensor)) if is_strided(tensor) else None
+        return tensor if real is None else view_like(whole_storage(real), tensor)
 
     return pytree.tree_map_only(Tensor, moved_back, result), complaints
 
 
-def _stray_writes(
+def _undeclared_writes(
     changed: Tensor, arguments: list[tuple[str, Tensor]], writable: Collection[str]
 ) -> Iterator[Complaint]:
     if allowed := [tensor for name, tensor in arguments if name in writable]:
@@ -78,12 +79,16 @@ def _stray_writes(
         if (changed & covered_bytes([tensor])).any():
             yield Kind.SCHEMA, f"writes to {name}, which its schema does not declare"
             return
-    offset = int(changed.nonzero()[0])
-    yield Kind.OUT_OF_BOUNDS, f"writes outside {arguments[0][0]}, at byte {offset} of its storage"
+    yield _out_of_bounds(arguments[0][0], int(changed.nonzero()[0]), len(changed))
+
+
+def _out_of_bounds(name: str, byte: int, size: int) -> Complaint:
+    message = f"writes outside {name}, at byte {byte} of its storage of {size} bytes"
+    return Kind.OUT_OF_BOUNDS, message
 
 
 def undeclared_aliases(arguments: Mapping[str, Any], result: Any) -> Iterator[Complaint]:
-    """For an op whose schema says that every result is fresh."""
+    """Call this only for an op whose schema says that no result aliases an argument."""
     returned = by_storage(tensor for tensor in tensors_in(result) if tensor.numel())
     for name, value in arguments.items():
         if returned.keys() & by_storage(tensors_in(value)).keys():
@@ -91,13 +96,11 @@ def undeclared_aliases(arguments: Mapping[str, Any], result: Any) -> Iterator[Co
 
 
 def reused_memory(earlier: Any, result: Any) -> Iterator[Complaint]:
-    """`earlier` is what an earlier call returned, and is still alive."""
+    """`earlier` is the result of an earlier call. It is still alive, so its memory is not free."""
     stores = [by_storage(t for t in tensors_in(value) if t.numel()) for value in (earlier, result)]
     if stores[0].keys() & stores[1].keys():
-        yield (
-            Kind.ALIASING,
-            "returns the same memory each time, so a call overwrites the last result",
-        )
+        message = "returns the same memory each time, so a call overwrites the last result"
+        yield Kind.ALIASING, message
 
 
 def contradicted_fake(op: Any, arguments: Mapping[str, Any], result: Any) -> Iterator[Complaint]:
@@ -108,7 +111,7 @@ def contradicted_fake(op: Any, arguments: Mapping[str, Any], result: Any) -> Ite
     if len(promised) != len(real):
         yield Kind.FAKE, f"returns {len(real)} tensors, but its fake returns {len(promised)}"
     for fake, tensor in zip(promised, real, strict=False):
-        if fake is not None and _layout(fake) != _layout(tensor):
+        if _layout(fake) != _layout(tensor):
             yield Kind.FAKE, f"returns {describe(tensor)}, but its fake promises {describe(fake)}"
 
 
@@ -117,11 +120,11 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _fake_layouts(op: Any, arguments: Mapping[str, Any]) -> list[Any] | None:
-    """Meta tensors for the fake's results; None for one whose size depends on data."""
+    """Meta tensors like the fake's results, or None if the fake cannot run."""
 
     def signature(value: Any) -> Any:
-        plain = is_strided(value)
-        return (value.dtype, value.shape, value.stride(), value.device) if plain else repr(value)
+        strided = is_strided(value)
+        return (value.dtype, value.shape, value.stride(), value.device) if strided else repr(value)
 
     key = (op, *map(signature, pytree.tree_leaves(dict(arguments))))
     if key not in _faked:
@@ -139,6 +142,6 @@ def _run_fake(op: Any, arguments: Mapping[str, Any]) -> list[Any] | None:
                 op(**pytree.tree_map_only(Tensor, mode.from_tensor, dict(arguments)))
             )
             layouts = [(fake.shape, fake.stride(), fake.dtype) for fake in fakes]
-    except Exception:  # no fake, or one that needs sizes that depend on data
+    except Exception:  # there is no fake, or its sizes depend on data
         return None
     return [torch.empty_strided(*layout, dtype=dtype, device="meta") for *layout, dtype in layouts]

@@ -1,99 +1,37 @@
 """A run of a function in which every input and every allocation lies between guard bands."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.capture.stages import Call
+from vkpass.capture.capturing import ModelCall
 from vkpass.compat.core import no_dispatch_modes, pytree, storage_id
-from vkpass.numeric.running.bands import BAND, varied_poison
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
+from vkpass.numeric.running.poison import Guard, Poisoning
 from vkpass.numeric.running.subjects import Subject
 from vkpass.ops.effects import ALLOCATORS, bind, is_custom, is_operator, returns_alias
 from vkpass.results import Label, OutOfBounds, Results, Role
-from vkpass.values.example import describe, meta_twin
+from vkpass.values.example import describe
 from vkpass.values.footprint import Footprint
 from vkpass.values.tensors import (
     NewStorage,
     by_storage,
     copy_values,
-    covered_bytes,
     is_strided,
     tensors_in,
-    whole_storage,
 )
-
-_WIDEST_BAND = 1 << 22
-
-Poisoning = Callable[[int, int], "int | Tensor"]
-"""From the number of a buffer and its length, the byte to fill it with, or each of its bytes."""
-
-
-def uniform(poison: int) -> Poisoning:
-    return lambda number, length: varied_poison(poison, number) if poison else 0
-
-
-@dataclass
-class Guard:
-    """One storage between its bands. The parts of it that no tensor covers are poisoned too."""
-
-    name: str
-    tensor: Tensor
-    """The layout of the first of its tensors, which offsets are counted from."""
-    buffer: Tensor
-    band: int
-    poison: Tensor
-    guarded: Tensor
-    """The bytes of `buffer` that nothing may touch."""
-    users: dict[str, None] = field(default_factory=dict)
-    """The arguments that it was passed as, such as "argument X of kernel norm"."""
-
-    @classmethod
-    def around(cls, name: str, group: list[Tensor], poisoning: Poisoning, number: int) -> "Guard":
-        data = whole_storage(group[0])
-        band = min(max(-(-2 * len(data) // BAND), 1) * BAND, _WIDEST_BAND)
-        length = len(data) + 2 * band
-        poison = torch.as_tensor(poisoning(number, length), dtype=torch.uint8, device=data.device)
-        guarded = torch.ones(length, dtype=torch.bool, device=data.device)
-        guarded[band:-band] = ~covered_bytes(group)
-        buffer = poison.expand(length).clone()
-        buffer[band:-band] = torch.where(guarded[band:-band], buffer[band:-band], data)
-        return cls(name, meta_twin(group[0], {}), buffer, band, poison.expand(length), guarded)
-
-    def inside(self) -> Tensor:
-        """The bytes between the bands, as a storage of their own, so that offsets still hold."""
-        storage = self.buffer.untyped_storage()[self.band : len(self.buffer) - self.band]
-        return self.buffer.new_empty(0).set_(storage)
-
-    def offset(self, position: int) -> int:
-        """The byte offset from the tensor's start of the element at this position of `buffer`."""
-        width = self.tensor.element_size()
-        return ((position - self.band) // width - int(self.tensor.storage_offset())) * width
-
-    def breach(self) -> int | None:
-        """The offset of the first stray write: after the tensor's start, or else before it."""
-        strayed = (self.buffer != self.poison) & self.guarded
-        if not strayed.any():
-            return None
-        first = int(strayed.roll(-self.band).to(torch.uint8).argmax())
-        return self.offset((first + self.band) % len(self.buffer))
-
-    def __str__(self) -> str:
-        users = "".join(f", {user}" for user in list(self.users)[-2:])
-        return f"{self.name} ({describe(self.tensor)}{users})"
 
 
 class GuardedRun(Subject):
     """Runs a function once on guarded copies of its tensors. A stray write raises `OutOfBounds`."""
 
-    def __init__(self, function: Call, poisoning: Poisoning, footprint: Footprint) -> None:
+    def __init__(self, function: ModelCall, poisoning: Poisoning, footprint: Footprint) -> None:
         super().__init__()
         self.footprint = footprint
         self.guards: list[Guard] = []
@@ -139,18 +77,15 @@ class GuardedRun(Subject):
         return self._by_storage.get(storage_id(value)) if is_strided(value) else None
 
     def guarded_copy(self, tensor: Tensor, op: Any) -> Tensor:
-        """Move the result of an op between bands."""
+        """Copy the result of an op into a new guard."""
         name = f"allocation {len(self.guards)} by {op.overloadpacket.__name__}"
         return copy_values([tensor], lambda group: self._guard(name, group, op))[0]
 
     def _guard(self, name: str, group: list[Tensor], op: Any = None) -> Tensor:
-        guard = Guard.around(name, group, self._poisoning, len(self.guards))
-        inside = guard.inside()
+        guard = Guard.around(name, group, self._poisoning, len(self.guards), strict=True)
         if op in ALLOCATORS:
-            poison = guard.poison[guard.band : -guard.band]
-            # Any other byte is not a valid bool.
-            unwritten = (poison > 0x7F).to(torch.uint8) if group[0].dtype == torch.bool else poison
-            inside.copy_(torch.where(guard.guarded[guard.band : -guard.band], poison, unwritten))
+            guard.poison_elements(group[0])
+        inside = guard.inside()
         self.guards.append(guard)
         self._by_storage[storage_id(inside)] = guard
         self._reachable[name] = inside
@@ -174,9 +109,9 @@ class GuardedRun(Subject):
     def _inspect(self, user: str, guards: Mapping[str, Guard]) -> None:
         with no_dispatch_modes():
             for name, guard in guards.items():
-                if (offset := guard.breach()) is not None:
-                    place = f"byte offset {offset} of {name}, outside {describe(guard.tensor)}"
-                    raise OutOfBounds(f"{user} writes at {place}")
+                if (position := guard.first_stray_write()) is not None:
+                    place = f"byte offset {guard.offset(position)} of {name}"
+                    raise OutOfBounds(f"{user} writes at {place}, outside {describe(guard.layout)}")
 
 
 class _GuardingMachine(Machine):
@@ -198,8 +133,8 @@ class _GuardingMachine(Machine):
         given = by_storage(tensors_in((args, kwargs)))
 
         def guarded(tensor: Tensor) -> Tensor:
-            empty = not is_strided(tensor) or tensor.is_meta or not tensor.numel()
-            if empty or storage_id(tensor) in given or type(tensor) is not Tensor:
+            unguardable = not is_strided(tensor) or tensor.is_meta or not tensor.numel()
+            if unguardable or storage_id(tensor) in given or type(tensor) is not Tensor:
                 return tensor
             return self._run.guarded_copy(tensor, op)
 
@@ -209,7 +144,7 @@ class _GuardingMachine(Machine):
 def changed_state(footprint: Footprint) -> Results:
     """The tensors outside the arguments that the current run has written, as results.
 
-    Only a second run tells such a tensor from a temporary one, so the first run has none.
+    The first run has none, as only a second run can tell such a tensor from a temporary one.
     """
     changed = set(footprint.changed())
     with no_dispatch_modes():
@@ -218,8 +153,3 @@ def changed_state(footprint: Footprint) -> Results:
             for storage, touched in list(footprint.storages.items())
             if touched.name in changed and touched.runs > 1
         }
-
-
-def comparable(results: Results, other: Results) -> Results:
-    """`results` without the state that the other run has no record of."""
-    return {k: value for k, value in results.items() if k in other or k.role is not Role.STATE}

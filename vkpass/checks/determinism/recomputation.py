@@ -1,7 +1,7 @@
-"""Random draws that a backward pass makes while it recomputes the forward pass.
+"""Checks that a checkpoint recomputes what the forward pass computed.
 
-A library's own checkpoint cannot be switched off for a comparison. But it is right only if each
-draw that it repeats starts from the state that the generator had in the forward pass.
+A library's own checkpointing cannot be switched off for a comparison, so its draws are checked
+instead. Each repeated draw must start from the generator state that it had in the forward pass.
 """
 
 import inspect
@@ -13,8 +13,28 @@ import torch
 from vkpass.checks.calls import users_line
 from vkpass.compat.core import TorchDispatchMode, no_dispatch_modes
 from vkpass.compat.determinism import in_backward_pass
+from vkpass.numeric.comparing.criteria import Elementwise, Tolerance
+from vkpass.numeric.elements import as_real
 from vkpass.ops.effects import draws_random
+from vkpass.results import Results
 from vkpass.values.seeds import default_generators
+
+
+class ReorderedSums(Elementwise):
+    """A reentrant checkpoint runs its own backward pass, which adds terms in another order."""
+
+    def __init__(self, gradients: Results) -> None:
+        self._largest = max(map(_peak, gradients.values()), default=0.0)
+
+    def unequal(self, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+        epsilon = max(torch.finfo(expected.dtype).eps, 1e-6)
+        # A gradient that should be zero is pure rounding error, on the scale of the others.
+        allowed = epsilon * (8 * _peak(expected) + 2 * self._largest)
+        return Tolerance(atol=allowed).unequal(expected, actual)
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    return float(as_real(tensor).abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
 
 
 class RecomputedDraws(TorchDispatchMode):
@@ -32,7 +52,7 @@ class RecomputedDraws(TorchDispatchMode):
             state = _state(kwargs.get("generator"), _is_on_cpu(args, kwargs))
             if not in_backward_pass():
                 self._forward.setdefault(op, set()).add(state)
-            # Only a recomputation needs autograd here. Stochastic rounding, for one, does not.
+            # Grad mode tells a recomputation from other draws, such as stochastic rounding.
             elif torch.is_grad_enabled() and state not in self._forward.get(op, {state}):
                 source = users_line(traceback.walk_stack(inspect.currentframe()))
                 self.fresh.append((str(op), source))
