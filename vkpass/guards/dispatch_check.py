@@ -19,8 +19,8 @@ from vkpass.kernels import Relocation
 from vkpass.kernels.escaping import escaping_table
 from vkpass.numeric.comparing.criteria import BITS, Tolerance
 from vkpass.results import Undecidable, brief
-from vkpass.values.lending import MUTABLE
 from vkpass.values.reachable import Reach, Scope
+from vkpass.values.saving import MUTABLE
 from vkpass.values.seeds import default_generators
 from vkpass.values.tensors import (
     copy_values,

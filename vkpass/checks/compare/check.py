@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from unittest import SkipTest
 
@@ -10,14 +10,17 @@ import torch
 
 from vkpass import kernels
 from vkpass.capture.calling import name_of
-from vkpass.checks.calls import NOTHING_COMPARED, raised_at
+from vkpass.checks.calls import NOTHING_COMPARED, not_checked, raised_at
 from vkpass.checks.compare.sides import Sides
 from vkpass.checks.compare.sweeps import Point, label, points
 from vkpass.kernels.escaping import escaping_table
-from vkpass.numeric.harness import ONLY_EMPTY_RESULTS, Evidence, Settings, examine
+from vkpass.numeric.evidence import Evidence
+from vkpass.numeric.harness import ONLY_EMPTY_RESULTS, examine
 from vkpass.numeric.inputs.recipes import RECIPES, TrialKind
+from vkpass.numeric.settings import Contract, Settings
 from vkpass.ops.declarations import Declarations, Domain, InputName, State
-from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, brief
+from vkpass.options import Options
+from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, brief, of_new_kinds
 from vkpass.results.progress import announce
 from vkpass.values.seeds import check_seed, random_state_kept, seed_generators
 
@@ -66,9 +69,8 @@ def compare(
         seed=seed,
     )
     factory = (lambda: args) if sweep is None else args
-    settings = Settings(
-        exact=exact, seed=seed, declarations=declarations, may_be_empty=len(grid) > 1
-    )
+    chosen = Options(exact=exact, seed=seed, declarations=declarations)
+    settings = Settings(chosen, Contract(may_be_empty=len(grid) > 1))
     comparison = _Comparison(reference, candidate, factory, kwargs, settings, backward)
     try:
         with random_state_kept(), kernels.cpu_triton():
@@ -78,8 +80,9 @@ def compare(
         return report
     for point, evidence in examined:
         _record(report, step, point, evidence)
+    step.device = "; ".join(dict.fromkeys(evidence.device for _, evidence in examined))
     if len(grid) > 1 and all(evidence.empty for _, evidence in examined):
-        step.add(Finding(Kind.NOT_CHECKED, ONLY_EMPTY_RESULTS, Verdict.UNKNOWN))
+        step.add(not_checked(ONLY_EMPTY_RESULTS))
     step.findings.sort(key=lambda finding: (finding.verdict or Verdict.UNCHANGED).rank)
     if sweep is not None:
         report.figures = {"points": len(grid), "points compared": len(examined)}
@@ -120,7 +123,9 @@ class _Comparison:
     settings: Settings
     backward: bool | None
 
-    def until_refuted(self, grid: list[Point], hard: Sequence[str]) -> list[tuple[Point, Evidence]]:
+    def until_refuted(
+        self, grid: list[Point], hard: Sequence[TrialKind]
+    ) -> list[tuple[Point, Evidence]]:
         """The evidence for each point, up to the smallest that fails."""
         share = min(len(hard), max(1, _HARD_TRIALS_IN_ALL // len(grid)))
         plans = [
@@ -141,10 +146,8 @@ class _Comparison:
                     return [*examined[:number], (point, again)]
         return examined
 
-    def _examine(self, point: Point, hard: Sequence[str]) -> Evidence:
-        settings = replace(
-            self.settings, trials=(TrialKind.GIVEN, *hard), in_reference="in the reference"
-        )
+    def _examine(self, point: Point, hard: Sequence[TrialKind]) -> Evidence:
+        settings = self.settings.with_trials((TrialKind.GIVEN, *hard))
         args = self._arguments(point)
         sides = Sides(
             self.reference, self.candidate, args, self.kwargs, settings.declarations, self.backward
@@ -153,7 +156,7 @@ class _Comparison:
         if not example.has_data:
             raise UsageError("compare needs values, and tensors on the meta device have none")
         if reason := escaping_table(dict(zip(example.names, example.values, strict=True))):
-            return Evidence([Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)])
+            return Evidence([not_checked(reason)])
         evidence = examine(sides.reference, sides.candidate, example, settings)
         for finding in evidence.findings:
             if finding.kind == Kind.EXCEPTION and sides.candidate.error:
@@ -161,7 +164,7 @@ class _Comparison:
         compared = len(example.values) > len(example.donated) or sides.reference.had_effect
         compared = compared or any(t.written for t in sides.reference.footprint.storages.values())
         if not compared and not any(finding.verdict for finding in evidence.findings):
-            evidence.findings.append(Finding(Kind.NOT_CHECKED, NOTHING_COMPARED, Verdict.UNKNOWN))
+            evidence.findings.append(not_checked(NOTHING_COMPARED))
         for kernel in sides.candidate.hidden_writers():
             message = (
                 f"kernel {kernel} writes through stored addresses, which torch cannot see: "
@@ -195,8 +198,6 @@ def _record(report: Report, step: Step, point: Point, evidence: Evidence) -> Non
     place = f"{label(point)}: " if point else ""
     step.runs += [place + run for run in evidence.runs]
     step.notes += [note for note in evidence.notes if note not in step.notes]
-    devices = [*(step.device or "").split("; "), evidence.device]
-    step.device = "; ".join(filter(None, dict.fromkeys(devices)))
     step.add(*_placed(evidence.findings, step.findings, report, point))
     report.findings += _placed(evidence.inherited, report.findings, report, point)
 
@@ -205,8 +206,7 @@ def _placed(
     findings: list[Finding], known: list[Finding], report: Report, point: Point
 ) -> list[Finding]:
     """The findings of a kind that no smaller point had, each marked with this point."""
-    kinds = {(finding.kind, finding.verdict) for finding in known}
-    new = [finding for finding in findings if (finding.kind, finding.verdict) not in kinds]
+    new = of_new_kinds(findings, known)
     options = [f"sweep={ {name: [value] for name, value in point.items()} }"] if point else []
     options += [
         f"{name}={value}" for name, value in {**report.options, "seed": report.seed}.items()

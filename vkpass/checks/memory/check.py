@@ -29,6 +29,7 @@ from vkpass.results import (
     Undecidable,
     UsageError,
     Verdict,
+    of_new_kinds,
     progress,
 )
 
@@ -96,8 +97,7 @@ def _examine_each_config(checked: GuardedFunction, step: Step, *, guess_outputs:
                 found += filter(None, [undefined_lanes(checked, base, loads)])
                 found += filter(None, [_with_expanded_gradients(checked, step, base, trial)])
             # Configs tend to repeat a finding. Go on after an `unknown`, as a later one may refute.
-            known = {(finding.kind, finding.verdict) for finding in step.findings}
-            step.add(*(f for f in found if (f.kind, f.verdict) not in known))
+            step.add(*of_new_kinds(found, step.findings))
             if not (step.verdict.clean or step.verdict == Verdict.UNKNOWN):
                 return
 

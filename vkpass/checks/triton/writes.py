@@ -26,7 +26,8 @@ class WriteAudit:
     def __init__(self, checked: GuardedFunction) -> None:
         self._checked = checked
         self.findings: dict[Hashable, Finding] = {}
-        self.trial = "given inputs"
+        self.trial = ""
+        """The label of the current run, which the caller keeps up to date."""
         self.inferred: dict[str, dict[str, None]] = {}
         """For each kernel, the arguments that torch thinks it writes."""
         self.happened: dict[str, set[str]] = {}
