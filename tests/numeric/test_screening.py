@@ -1,20 +1,23 @@
 import pytest
 import torch
 
-from vkpass.numeric.harness import Settings
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.numeric.screening import screen
+from vkpass.numeric.settings import Settings
+from vkpass.options import Options
 from vkpass.values.example import Example
 
 aten = torch.ops.aten
 SHAPES = [(1025, 2048), (300, 3, 200), (100_001,), (4099, 3)]
 
 
-def agrees(before, after, shape, dtype=torch.bfloat16, **settings):
+def agrees(before, after, shape, dtype=torch.bfloat16, **options):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     sides = (GraphSubject(torch.fx.symbolic_trace(side)) for side in (before, after))
-    return screen(*sides, Example([x], ["x"]), Settings(**settings), Conditions()).values_agree
+    return screen(
+        *sides, Example([x], ["x"]), Settings(Options(**options)), Conditions()
+    ).values_agree
 
 
 def silu(x):

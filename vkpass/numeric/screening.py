@@ -18,13 +18,12 @@ from vkpass import kernels
 from vkpass.compat.core import pytree, storage_id
 from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.blocks import POOLED_WIDTH
-from vkpass.numeric.comparing.criteria import BITS, Criterion
-from vkpass.numeric.comparing.float64 import FLOAT64_METHOD
+from vkpass.numeric.comparing.criteria import Criterion
 from vkpass.numeric.elements import as_real
-from vkpass.numeric.harness import Settings
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.subjects import Subject
+from vkpass.numeric.settings import Settings
 from vkpass.results import Kind, Label, Results, Role
 from vkpass.values.example import Example
 from vkpass.values.seeds import random_state_kept
@@ -101,7 +100,7 @@ def _screen_once(
     unkept: Collection[Node],
 ) -> Screen | None:
     compared = replace(example, donated=example.donated | conditions.shared)
-    internal = settings.internal_outputs
+    internal = settings.contract.internal_outputs
     state = _written_state(reference, candidate)
 
     def run(subject: Subject, noise: Observer | None = None) -> tuple[Outcome, Results]:
@@ -135,13 +134,12 @@ def _screen_once(
     layouts = [mismatch for mismatch in mismatches if mismatch.kind in LAYOUT]
     kinds = {mismatch.kind for mismatch in mismatches if mismatch not in layouts}
     kinds |= {finding.kind for key, finding in actual.audit.items() if key not in expected.audit}
-    if kinds.difference(settings.ignore):
+    if kinds.difference(settings.contract.ignore):
         return Screen(False, layouts)
     old, new = sketches(expected, old_state), sketches(actual, new_state)
     del expected, actual, outputs  # The noisy runs need the memory.
-    criterion = BITS if settings.exact else FLOAT64_METHOD  # TRANSITION
     agree = old.keys() == new.keys() and all(
-        _agree(old[label], new[label], criterion, partial(noisy, label)) for label in old
+        _agree(old[label], new[label], settings.criterion, partial(noisy, label)) for label in old
     )
     return Screen(agree, layouts)
 

@@ -6,28 +6,27 @@ it. So each run writes the trial's values into it, and restores the user's value
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from vkpass.compat import patched
 from vkpass.compat.core import has_internal_overlap, storage_id
+from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.inputs.drawing import InputGenerator, is_float
 from vkpass.numeric.inputs.recipes import REDRAWN, TrialKind
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import Setup, Subject
+from vkpass.numeric.settings import Settings
 from vkpass.results import Finding, Kind, Verdict
 from vkpass.values.example import Example
 from vkpass.values.tensors import is_strided, is_uniform, same_tensor_contents
-
-if TYPE_CHECKING:
-    from vkpass.numeric.harness import Evidence, Settings
 
 TWO_CALLS = "two calls in a row"
 _REFERENCE, _CANDIDATE = 0, 1
 _MOST_ATTEMPTS = 3  # With other values in its state, a program may touch yet more state.
 
-Examine = Callable[[Example, "Settings"], "Evidence"]
+Examine = Callable[[Example, Settings], Evidence]
 
 
 @dataclass
@@ -46,8 +45,8 @@ class _State:
 
 
 def with_state(
-    examine: Examine, sides: tuple[Subject, Subject], example: Example, settings: "Settings"
-) -> "Evidence":
+    examine: Examine, sides: tuple[Subject, Subject], example: Example, settings: Settings
+) -> Evidence:
     """Call `examine`, and call it again with more inputs if the runs found new state."""
     found = _find_state(sides, settings)
     for _ in range(_MOST_ATTEMPTS):
@@ -78,7 +77,7 @@ def _storages(found: list[_State]) -> set[int]:
     return {storage_id(tensor) for each in found for tensor in each.tensors.values()}
 
 
-def _find_state(sides: tuple[Subject, Subject], settings: "Settings") -> list[_State]:
+def _find_state(sides: tuple[Subject, Subject], settings: Settings) -> list[_State]:
     found = {
         storage_id(tensor): _State(name, {0: tensor, 1: tensor}, declared=True)
         for name, tensor in settings.declarations.state.items()
@@ -112,7 +111,7 @@ def _with_namesakes_joined(found: list[_State]) -> list[_State]:
 
 
 def _as_inputs(
-    found: list[_State], example: Example, settings: "Settings"
+    found: list[_State], example: Example, settings: Settings
 ) -> tuple[Example, list[Setup]]:
     """Append the state to the example's inputs, and say where each side keeps it."""
     originals = dict(enumerate(example.values)) | dict(example.origins)
@@ -160,13 +159,13 @@ def _call_twice(
     examine: Examine,
     sides: tuple[Subject, Subject],
     example: Example,
-    settings: "Settings",
-    evidence: "Evidence",
+    settings: Settings,
+    evidence: Evidence,
 ) -> None:
     """Call each side twice, with other values, and check that the first results survive."""
     candidate = sides[_CANDIDATE]
     has_state = candidate.footprint.stores_tensors or any(side.setup.homes for side in sides)
-    may_repeat = candidate.can_repeat and TrialKind.REDRAWN in settings.trials
+    may_repeat = candidate.can_repeat and TrialKind.REDRAWN in settings.budget.trials
     if not (may_repeat and (has_state or candidate.runs_python)):
         return
     values = InputGenerator(example, settings.seed).by_recipe(REDRAWN)
@@ -175,12 +174,12 @@ def _call_twice(
         for position, value in enumerate(values)
         if position not in example.weights and is_float(value) and not has_internal_overlap(value)
     }
-    ignored = [*settings.ignore, Kind.STRIDES, Kind.ALIASING]  # Single calls have checked these.
+    settings = settings.ignoring(Kind.STRIDES, Kind.ALIASING)  # Single calls have checked these.
     with (
         patched(sides[0], "setup", replace(sides[0].setup, second_call=second)),
         patched(sides[1], "setup", replace(sides[1].setup, second_call=second)),
     ):
-        twice = examine(example, replace(settings, trials=[TrialKind.GIVEN], ignore=ignored))
+        twice = examine(example, settings.with_trials([TrialKind.GIVEN]))
     evidence.runs += [TWO_CALLS] * bool(twice.runs)
     for finding in twice.findings:
         if finding.verdict == Verdict.REFUTED and finding.counterexample:

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Collection
 from itertools import cycle, islice
-from typing import TYPE_CHECKING
 
 from vkpass import kernels
 from vkpass.kernels import Round
+from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.results import of_new_kinds
-
-if TYPE_CHECKING:
-    from vkpass.numeric.harness import Evidence
 
 _ORDINARY = (TrialKind.GIVEN, TrialKind.REDRAWN)
 # A config mostly sets block sizes, so its faults show at other sizes rather than at other values.
@@ -23,8 +20,8 @@ _TRIAL_RUN_ADVICE = "name what the kernel updates in restore_value or reset_to_z
 
 
 def under_each_config(
-    examine: Callable[[Collection[TrialKind]], "Evidence"], trials: Collection[TrialKind]
-) -> "Evidence":
+    examine: Callable[[Collection[TrialKind]], Evidence], trials: Collection[TrialKind]
+) -> Evidence:
     """Call `examine` with the trials for each round of configs, until one refutes."""
     hard = [name for name in trials if name not in _FOR_EVERY_CONFIG]
     turns = cycle(hard)
@@ -53,7 +50,7 @@ def under_each_config(
     return total
 
 
-def _add(total: "Evidence", later: "Evidence", suffix: str) -> None:
+def _add(total: Evidence, later: Evidence, suffix: str) -> None:
     """Add the runs of a later round, and its findings of a new kind."""
     total.runs += [run + suffix for run in later.runs]
     total.notes += [note for note in later.notes if note not in total.notes]

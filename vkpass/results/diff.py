@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from vkpass.results.text import diff_lines
+
 
 @dataclass
 class NodeView:
@@ -49,6 +51,4 @@ class Diff:
         return {op: change for op, change in changes.items() if change}
 
     def __str__(self) -> str:
-        from vkpass.results.text import diff_lines
-
         return "\n".join(diff_lines(self))

@@ -7,6 +7,7 @@ from typing import Any
 from vkpass.results.kinds import Kind
 from vkpass.results.labels import Label, Place
 from vkpass.results.serial import LIVE
+from vkpass.results.text import finding_lines
 from vkpass.results.verdict import Verdict
 
 
@@ -81,8 +82,6 @@ class Finding:
         self.place, self.node = place, str(place)
 
     def __str__(self) -> str:
-        from vkpass.results.text import finding_lines
-
         return "\n".join(finding_lines(self))
 
 

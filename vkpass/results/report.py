@@ -12,6 +12,7 @@ from vkpass.results.errors import UsageError, VerificationError
 from vkpass.results.finding import Finding
 from vkpass.results.kinds import Kind
 from vkpass.results.serial import LIVE, check_format, from_plain, to_plain
+from vkpass.results.text import report_lines
 from vkpass.results.verdict import Verdict, worst
 
 REPORT_FORMAT = "vkpass-report"
@@ -146,8 +147,6 @@ class Report:
             raise UsageError(f"not a JSON report: {error}") from None
 
     def __str__(self) -> str:
-        from vkpass.results.text import report_lines
-
         return "\n".join(report_lines(self))
 
     def __repr__(self) -> str:

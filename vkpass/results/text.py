@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from vkpass.results.finding import Kind
+from vkpass.results.kinds import Kind
 from vkpass.results.verdict import Verdict
 
 if TYPE_CHECKING:

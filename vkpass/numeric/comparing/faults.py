@@ -10,20 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.numeric.comparing.criteria import BITS, Criterion, ResultPair
-from vkpass.numeric.comparing.float64 import FLOAT64_METHOD
-from vkpass.numeric.comparing.metrics import (
-    Fault,
-    relative_gap,
-    share,
-)
-from vkpass.numeric.comparing.paired_run import (
-    CANDIDATE,
-    REFERENCE,
-    Pair,
-    PairedRun,
-    Rerun,
-)
+from vkpass.numeric.comparing.criteria import Criterion, ResultPair
+from vkpass.numeric.comparing.metrics import Fault, relative_gap, share
+from vkpass.numeric.comparing.paired_run import CANDIDATE, REFERENCE, Pair, PairedRun, Rerun
 from vkpass.numeric.elements import (
     as_pairs,
     as_tensor,
@@ -48,14 +37,10 @@ _DRIFT = 0.02
 
 class JudgedRun(PairedRun):
     def __init__(
-        self,
-        pair: Pair,
-        values: Sequence[Any],
-        conditions: Conditions,
-        criterion: Criterion | None = None,
+        self, pair: Pair, values: Sequence[Any], conditions: Conditions, criterion: Criterion
     ) -> None:
         super().__init__(pair, values, conditions)
-        self.criterion = criterion or (BITS if pair.exact else FLOAT64_METHOD)  # TRANSITION
+        self.criterion = criterion
         self.mostly_tied: set[Label] = set()
         """The results that differ, and in which the order of ties decides most elements."""
 

@@ -50,7 +50,6 @@ class Pair:
     reference: Subject
     candidate: Subject
     example: Example
-    exact: bool = False  # TRANSITION
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,3 @@ class Severity:
 
 def _warning(fault: Fault, clause: str) -> Fault:
     return replace(fault, message=f"{fault.message}, {clause}", verdict=None)
-
-
-Weigher = Severity  # TRANSITION
-Severity.weigh = Severity.grade  # type: ignore  # TRANSITION
