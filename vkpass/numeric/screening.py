@@ -158,10 +158,10 @@ class _Sketching:
         value = self._noise(node, evaluate, values) if self._noise else evaluate()
         for number, tensor in enumerate(self._state if node.op == "output" else ()):
             whole = whole_storage(tensor, tensor.dtype)
-            own = (
-                whole if whole.is_floating_point() and not is_packed(whole.dtype) else whole.clone()
+            is_summed = whole.is_floating_point() and not is_packed(whole.dtype)
+            self.final_state[Label(Role.STATE, str(number))] = _sketch(
+                whole if is_summed else whole.clone()
             )
-            self.final_state[Label(Role.STATE, str(number))] = _sketch(own)
         return _sketch(value) if node in self._unkept else value
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vkpass.compat import patched
 from vkpass.compat.core import has_internal_overlap, storage_id
+from vkpass.numeric.comparing.paired_run import CANDIDATE, REFERENCE, SIDES
 from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.inputs.drawing import InputGenerator, is_float
 from vkpass.numeric.inputs.recipes import REDRAWN, TrialKind
@@ -23,7 +24,6 @@ from vkpass.values.example import Example
 from vkpass.values.tensors import is_strided, is_uniform, same_tensor_contents
 
 TWO_CALLS = "two calls in a row"
-_REFERENCE, _CANDIDATE = 0, 1
 _MOST_ATTEMPTS = 3  # With other values in its state, a program may touch yet more state.
 
 Examine = Callable[[Example, Settings], Evidence]
@@ -79,7 +79,7 @@ def _storages(found: list[_State]) -> set[int]:
 
 def _find_state(sides: tuple[Subject, Subject], settings: Settings) -> list[_State]:
     found = {
-        storage_id(tensor): _State(name, {0: tensor, 1: tensor}, declared=True)
+        storage_id(tensor): _State(name, dict.fromkeys(SIDES, tensor), declared=True)
         for name, tensor in settings.declarations.state.items()
         if is_strided(tensor) and not tensor.is_meta
     }
@@ -97,11 +97,11 @@ def _find_state(sides: tuple[Subject, Subject], settings: Settings) -> list[_Sta
 
 def _with_namesakes_joined(found: list[_State]) -> list[_State]:
     """Pair equal tensors of the same name. A patched copy of a file has its own globals."""
-    only = {each.name: each for each in found if list(each.tensors) == [_REFERENCE]}
+    only = {each.name: each for each in found if list(each.tensors) == [REFERENCE]}
     kept = []
     for each in found:
-        namesake = only.get(each.name) if list(each.tensors) == [_CANDIDATE] else None
-        if namesake and same_tensor_contents(namesake.of(_REFERENCE), each.of(_CANDIDATE)):
+        namesake = only.get(each.name) if list(each.tensors) == [CANDIDATE] else None
+        if namesake and same_tensor_contents(namesake.of(REFERENCE), each.of(CANDIDATE)):
             only.pop(each.name).tensors |= each.tensors
             namesake.written |= each.written
             namesake.ops |= each.ops
@@ -118,22 +118,22 @@ def _as_inputs(
     inputs = {storage_id(value): i for i, value in originals.items() if is_strided(value)}
     # A table that only the candidate reads may have been computed from the rest of the state.
     has_table = any(
-        _REFERENCE not in each.tensors and not (each.written or is_uniform(each.of(_CANDIDATE)))
+        REFERENCE not in each.tensors and not (each.written or is_uniform(each.of(CANDIDATE)))
         for each in found
     )
     homes: list[dict[int, Tensor]] = [{}, {}]
     added: list[tuple[str, Tensor]] = []
     pinned = set()
     for each in found:
-        position = inputs.get(storage_id(each.of(_REFERENCE)))
+        position = inputs.get(storage_id(each.of(REFERENCE)))
         if position is None:
             position = len(example.values) + len(added)
             taken = each.name in (*example.names, *(name for name, _ in added))
-            added.append((f"{each.name} ({position})" if taken else each.name, each.of(_REFERENCE)))
+            added.append((f"{each.name} ({position})" if taken else each.name, each.of(REFERENCE)))
             if not _may_vary(each, has_table):
                 pinned.add(position)
         for side, home in enumerate(homes):
-            own = len(each.tensors) > 1 and side == _CANDIDATE
+            own = len(each.tensors) > 1 and side == CANDIDATE
             home[position] = each.of(side) if own else originals.get(position, each.of(side))
     extended = example.with_state(added, settings.declarations)
     extended = replace(extended, pinned=example.pinned | (pinned - extended.domains.keys()))
@@ -141,18 +141,18 @@ def _as_inputs(
 
 
 def _may_vary(state: _State, has_table: bool) -> bool:
-    tensor = state.of(_REFERENCE)
+    tensor = state.of(REFERENCE)
     if not tensor.is_floating_point() and not (tensor.is_cpu and is_uniform(tensor)):
         return False  # It may hold lengths or offsets, which a kernel uses unchecked.
-    if state.declared or (state.written and _REFERENCE in state.tensors):
+    if state.declared or (state.written and REFERENCE in state.tensors):
         return True
     if tensor.is_cpu and (tensor.is_shared() or not tensor.untyped_storage().resizable()):
         return False  # Another process may see this memory, or it may be a read-only file.
-    if _REFERENCE not in state.tensors or has_table:
+    if REFERENCE not in state.tensors or has_table:
         return False
     # The candidate may compute what the reference looks up in a table, so a table stays fixed.
     # A uniform tensor is varied, because zeros or ones would hide that the candidate ignores it.
-    return _CANDIDATE in state.tensors or is_uniform(tensor)
+    return CANDIDATE in state.tensors or is_uniform(tensor)
 
 
 def _call_twice(
@@ -163,7 +163,7 @@ def _call_twice(
     evidence: Evidence,
 ) -> None:
     """Call each side twice, with other values, and check that the first results survive."""
-    candidate = sides[_CANDIDATE]
+    candidate = sides[CANDIDATE]
     has_state = candidate.footprint.stores_tensors or any(side.setup.homes for side in sides)
     may_repeat = candidate.can_repeat and TrialKind.REDRAWN in settings.budget.trials
     if not (may_repeat and (has_state or candidate.runs_python)):

@@ -35,6 +35,8 @@ class Counterexample:
     """The values themselves, in the order of the graph's placeholders or the call's tensors."""
     names: tuple[str, ...] = field(default=(), repr=False, compare=False, metadata=LIVE)
     """The name of each of `inputs`."""
+    trial_kind: str | None = field(default=None, repr=False, compare=False, metadata=LIVE)
+    """The kind of inputs that `trial` describes."""
     label: Label | None = field(default=None, repr=False, compare=False, metadata=LIVE)
     """`where` as a value."""
     in_float64: bool = field(default=False, repr=False, compare=False, metadata=LIVE)

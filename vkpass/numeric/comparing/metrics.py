@@ -69,13 +69,3 @@ def relative_gap(base: Tensor, other: Tensor) -> float:
 
 def share(mask: Tensor) -> str:
     return f"{int(mask.count_nonzero())} of {mask.numel()} elements"
-
-
-def bit_fault(reference: Tensor, candidate: Tensor, defined: Tensor | None) -> Fault | None:
-    differs = unequal_bits(reference, candidate)
-    differs = differs if defined is None else differs & defined
-    if not differs.any():
-        return None
-    gap = distance(as_pairs(reference), as_pairs(candidate)).nan_to_num_(1, 1, 1).clamp_(min=1e-300)
-    message = f"is not bit for bit the same in {share(differs)}"
-    return Fault(Kind.BITS, message, gap.masked_fill_(~differs, 0), True)

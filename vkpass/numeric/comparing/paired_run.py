@@ -22,7 +22,8 @@ from vkpass.numeric.elements import (
     unequal_bits,
 )
 from vkpass.numeric.inputs.drawing import Change, InputGenerator, activations, is_float
-from vkpass.numeric.running.conditions import FLOAT64, NATIVE, POISONS, Conditions, Outcome
+from vkpass.numeric.running.conditions import FLOAT64, NATIVE, Conditions, Outcome
+from vkpass.numeric.running.poison import POISONS
 from vkpass.numeric.running.subjects import Subject, fresh_copies
 from vkpass.numeric.running.ties import TippedRoundings
 from vkpass.numeric.running.widening import is_fp8, widened_storage
