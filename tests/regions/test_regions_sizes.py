@@ -40,7 +40,7 @@ def test_it_is_refuted_with_real_weights_too():
 
 
 def test_a_region_too_large_for_float64_is_screened(screened, monkeypatch):
-    monkeypatch.setattr(regions_runner, "LARGEST_PIECE", 500_000)
+    monkeypatch.setattr(regions_runner, "LARGEST_SUBGRAPH", 500_000)
     assert verified(257, skips=False).verdict == "tested"
     assert verified(257, skips=True).verdict == "unknown"
 

@@ -1,7 +1,7 @@
-"""What crosses the border of a region: which inputs it writes, and what its outputs alias.
+"""The interface of a region: which inputs it writes, and what its outputs alias.
 
-One account of the border serves both the test of the region and the marker that stands for it
-in the proof of the rest, so that the two cannot disagree.
+The test of a region and the marker that replaces it in the proof of the rest both use this one
+description, so they cannot disagree. Inputs and outputs are identified by their numbers.
 """
 
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from vkpass.compat.core import storage_id
 from vkpass.differ.cutting import Region
 from vkpass.differ.matcher import NONE, Pair
 from vkpass.regions.partition import Partition
-from vkpass.regions.subgraph_pairs import Probe, SubgraphPair, is_constant
+from vkpass.regions.subgraph_pairs import SubgraphOutput, SubgraphPair, is_constant
 from vkpass.regions.values import SEVERAL, layout_key
 from vkpass.values.tensors import is_strided
 
@@ -20,22 +20,27 @@ _SIDES = (0, 1)
 
 class RegionInterface:
     def __init__(self, partition: Partition, region: Region, donated: Collection[int]) -> None:
-        """`donated` holds the places of the graph's donated inputs."""
+        """`donated` holds the numbers of the whole graph's donated inputs."""
         self.partition, self.region, self._graph_donated = partition, region, donated
         self._inside = set(region.nodes[0]), set(region.nodes[1])
         self.written = [self._written(which) for which in _SIDES]
-        """On each side, the places of the inputs that the region may write."""
+        """For each side, the inputs that the region may write."""
         written = {*self.written[0], *self.written[1]}
         self.donated = {i for i in written if self._is_dead(0, i) and self._is_dead(1, i)}
-        self.handed_back: list[dict[int, int]] = [{}, {}]
-        """On each side, the outputs that only this side leaves in one of the inputs."""
+        """The written inputs that nothing reads afterwards, so their contents may differ."""
+        self.returned_in_input: list[dict[int, int]] = [{}, {}]
+        """For each side, the outputs that only this side computes in place, with their inputs."""
         self.copied: set[int] = set()
-        """The outputs that alias different things on the two sides, where nothing can tell."""
+        """The outputs whose aliasing differs between the sides in a way that nothing observes."""
         self.doubt: str | None = None
-        """Why a test of the region alone would not settle it."""
+        """Why a clean test of the region alone would not be enough, if it would not."""
         self.results = [self._result(number) for number in range(len(region.outputs))]
-        """Each output, as the prover's marker takes it."""
-        self._check_reach()
+        """Each output, in the form that `prover.opaque_region` takes."""
+        self._check_as_strided()
+
+    @property
+    def name(self) -> str:
+        return f"the region at {self.partition.place(self.region)}"
 
     def _value(self, which: int, pair: Pair) -> Any:
         return self.partition.values[which][pair[which]]
@@ -48,7 +53,7 @@ class RegionInterface:
         return [number for number, pair in inputs if side.buffers[pair[which]] in buffers]
 
     def _is_dead(self, which: int, number: int) -> bool:
-        """True if neither one side's graph nor its caller looks at an input again."""
+        """True if, on one side, neither a later node nor the caller uses an input again."""
         side, nodes = self.partition.sides[which], self.region.nodes[which]
         buffer = side.buffers[self.region.inputs[number][which]]
         owners = self.partition.input_buffers[which].get(buffer, ())
@@ -57,7 +62,7 @@ class RegionInterface:
         outside = (p for p in reversed(side.touches[buffer]) if p not in self._inside[which])
         return next(outside, NONE) <= (nodes[0] if nodes else NONE)
 
-    def _sharers(self, which: int, number: int) -> tuple[list[int], list[int]]:
+    def _aliases(self, which: int, number: int) -> tuple[list[int], list[int]]:
         """The inputs, and the outputs, that share the storage of an output."""
         value = self._value(which, self.region.outputs[number])
 
@@ -70,33 +75,33 @@ class RegionInterface:
     def _result(self, number: int) -> Any:
         values = [self._value(which, self.region.outputs[number]) for which in _SIDES]
         if not all(map(is_strided, values)):
-            self.doubt = "it gives something other than a plain tensor"
+            self.doubt = "it returns something other than a plain tensor"
             return values[0]
-        sharers = [self._sharers(which, number) for which in _SIDES]
-        if sharers[0] == sharers[1]:
-            inputs = sharers[0][0]
+        aliases = [self._aliases(which, number) for which in _SIDES]
+        if aliases[0] == aliases[1]:
+            inputs = aliases[0][0]
             if not inputs:
                 return values[0]
             base = self._value(0, self.region.inputs[inputs[0]])
             same = layout_key(base) == layout_key(values[0])
             return inputs[0] if same else (inputs[0], base, values[0])
-        alone = [which for which in _SIDES if sharers[which] == ([], [number])]
+        alone = [which for which in _SIDES if aliases[which] == ([], [number])]
         same_layout = layout_key(values[0]) == layout_key(values[1])
-        if alone and same_layout and self._hides_alias(1 - alone[0], number):
+        if alone and same_layout and self._alias_is_unobservable(1 - alone[0], number):
             self.copied.add(number)
         else:
-            self.doubt = "its output shares memory differently, and that might be seen"
+            self.doubt = "its output aliases other tensors, and a later node might observe that"
         return values[alone[0] if alone else 0]
 
-    def _hides_alias(self, which: int, number: int) -> bool:
-        """True if a fresh tensor can stand for an output that, on this side only, is not one."""
+    def _alias_is_unobservable(self, which: int, number: int) -> bool:
+        """True if an output that is an alias on this side only can be treated as a new tensor."""
         pair = self.region.outputs[number]
-        inputs, outputs = self._sharers(which, number)
+        inputs, outputs = self._aliases(which, number)
         if len(inputs) == len(outputs) == 1 and inputs[0] in self.written[which]:
             dead = self._is_dead(1 - which, inputs[0])
             base = self._value(which, self.region.inputs[inputs[0]])
             if dead and layout_key(base) == layout_key(self._value(which, pair)):
-                self.handed_back[which][number] = inputs[0]
+                self.returned_in_input[which][number] = inputs[0]
                 self.donated.add(inputs[0])
                 return True
             return False
@@ -109,7 +114,7 @@ class RegionInterface:
         returned = side.touches[buffer].count(self.partition.output[which])
         return not returned or (returned == 1 and buffer not in self.partition.input_buffers[which])
 
-    def _check_reach(self) -> None:
+    def _check_as_strided(self) -> None:
         for which, side in enumerate(self.partition.sides):
             if any("as_strided" in side.entries[p].op for p in self.region.nodes[which]):
                 for value in (self._value(which, pair) for pair in self.region.inputs):
@@ -117,7 +122,7 @@ class RegionInterface:
                         self.doubt = "it may reach memory outside its inputs"
 
     def is_self_contained(self) -> bool:
-        """True if the marker is right whatever the nodes before and after the region may do."""
+        """True if the marker describes the region, whatever the nodes around it do."""
         if self.copied or self.donated or self.doubt:
             return False
         for side, nodes in zip(self.partition.sides, self.region.nodes, strict=True):
@@ -127,31 +132,33 @@ class RegionInterface:
                 return False
         return True
 
-    def piece(self, depth: int = 0, stops: Collection[int] = ()) -> SubgraphPair:
-        """The region, behind up to `depth` rings of the nodes that feed it, short of `stops`."""
+    def subgraphs(self, depth: int = 0, stops: Collection[int] = ()) -> SubgraphPair:
+        """The region with its producers up to `depth` edges away, leaving out those in `stops`."""
         partition = self.partition
         nodes = set(self._inside[0]), set(self._inside[1])
         inputs: list[Pair] = []
         queue = [(pair, 0) for pair in self.region.inputs]
-        for pair, ring in queue:
+        for pair, distance in queue:
             if pair in inputs or (pair[0] in nodes[0] and pair[1] in nodes[1]):
                 continue
             several = isinstance(self._value(0, pair), SEVERAL)
-            near = (ring < depth or several) and pair[0] not in stops
+            near = (distance < depth or several) and pair[0] not in stops
             if (near and self._is_plain_producer(pair)) or is_constant(partition, pair):
                 nodes[0].add(pair[0])
                 nodes[1].add(pair[1])
-                queue += [(operand, ring + 1) for operand in partition.matching.operands(*pair)]
+                queue += [(operand, distance + 1) for operand in partition.matching.operands(*pair)]
             else:
                 inputs.append(pair)
         donated = {self.region.inputs[number] for number in self.donated}
-        probes = [Probe(pair, i in self.copied) for i, pair in enumerate(self.region.outputs)]
+        outputs = [
+            SubgraphOutput(pair, i in self.copied) for i, pair in enumerate(self.region.outputs)
+        ]
         return SubgraphPair(
-            nodes, inputs, probes, {i for i, p in enumerate(inputs) if p in donated}
+            nodes, inputs, outputs, {i for i, p in enumerate(inputs) if p in donated}
         )
 
     def _is_plain_producer(self, pair: Pair) -> bool:
-        """A surviving node with no effects, whose operands and result nothing ever writes."""
+        """True for a matched node with no effects, whose operands and result are never written."""
         if not self.partition.matching.agree(pair):
             return False
         for side, position in zip(self.partition.sides, pair, strict=True):

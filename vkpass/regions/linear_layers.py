@@ -1,7 +1,7 @@
-"""Matrix products with a weight, which a failure can be judged up to without the weight.
+"""Find the linear layers of a graph, where a region's context stops.
 
-As the weight may be anything, so may the result; and whatever differs in the other operand shows
-in the result for some weight.
+The weight is arbitrary, so the layer's output can be any value. Likewise, any difference in the
+layer's input shows in its output for some weight.
 """
 
 import math
@@ -17,7 +17,8 @@ from vkpass.differ.labels import aten_packet
 from vkpass.differ.matcher import NONE, Pair, Side
 from vkpass.differ.outlines import Entry
 from vkpass.ops.effects import is_custom
-from vkpass.regions.partition import Partition, callee
+from vkpass.ops.wrappers import callee
+from vkpass.regions.partition import Partition
 from vkpass.regions.values import SEVERAL
 from vkpass.values.example import traced_size
 
@@ -35,21 +36,23 @@ class LinearLayer:
     """The node itself, an item of it, or the buffer that it writes."""
     in_place: bool
     operand: int
-    """The slot of the activation, where the wall is a plain matrix product; else NONE."""
+    """The activation's index among the operands of a plain matrix product, or else NONE."""
     weight_size: int
 
     @property
-    def place(self) -> Pair:
-        """The node after which the result is there."""
+    def ready_at(self) -> Pair:
+        """The node after which the result holds its value."""
         return self.node if self.in_place else self.result
 
 
-def find_walls(partition: Partition, free_inputs: Collection[int]) -> dict[int, LinearLayer]:
-    """The walls by their positions before. `free_inputs` are the graph's possible weights."""
+def find_linear_layers(
+    partition: Partition, free_inputs: Collection[int]
+) -> dict[int, LinearLayer]:
+    """The layers, by position in the graph before. `free_inputs` are the possible weights."""
     side, matching = partition.sides[0], partition.matching
-    roots: dict[int, int] = {}  # for the views and casts of a weight, its placeholder
+    roots: dict[int, int] = {}  # maps each view or cast of a weight to its placeholder
     calls = Counter((key, *e.operands) for key, e in zip(side.keys, side.entries, strict=True))
-    walls = {}
+    layers = {}
     for old, new in matching.pairs():
         entry = side.entries[old]
         if (
@@ -66,9 +69,9 @@ def find_walls(partition: Partition, free_inputs: Collection[int]) -> dict[int, 
         elif calls[(side.keys[old], *entry.operands)] == 1 and not entry.ordered:
             uses = Counter(roots[weight] for weight in weights)
             sole = [weight for weight in weights if uses[roots[weight]] == 1]
-            if wall := _wall(partition, (old, new), sole):
-                walls[old] = wall
-    return walls
+            if layer := _as_linear_layer(partition, (old, new), sole):
+                layers[old] = layer
+    return layers
 
 
 def _name(entry: Entry) -> str:
@@ -78,11 +81,12 @@ def _name(entry: Entry) -> str:
 
 
 def _shape(value: Any) -> list[int]:
+    """Empty for anything but a float tensor."""
     floats = isinstance(value, Tensor) and value.is_floating_point()
     return [traced_size(size) for size in value.shape] if floats else []
 
 
-def _wall(partition: Partition, node: Pair, weights: list[int]) -> LinearLayer | None:
+def _as_linear_layer(partition: Partition, node: Pair, weights: list[int]) -> LinearLayer | None:
     entry, values = partition.sides[0].entries[node[0]], partition.values[0]
     matrices = [weight for weight in weights if len(_shape(values[weight])) >= 2]
     result = _result(partition, node)
@@ -97,11 +101,11 @@ def _wall(partition: Partition, node: Pair, weights: list[int]) -> LinearLayer |
         and (shape := _shape(values[operand]))
         and shape[:-1] == out[:-1]
         and sorted(sizes) == sorted([shape[-1], out[-1]])
-        and not _is_blank(partition.sides[0], operand, node[0])
+        and not _is_unwritten(partition.sides[0], operand, node[0])
     )
     slot = next(slots, NONE)
-    # Only its shapes show that a custom op is a product.
-    opaque = is_custom(callee(entry)) or "triton" in entry.op
+    # A custom op or a kernel is taken for a matrix product only if its shapes fit one.
+    opaque = is_custom(callee(entry.node)) or "triton" in entry.op
     if opaque and (slot == NONE or out == sizes):
         return None
     if not opaque and _name(entry) not in _PRODUCTS | _OTHER_LAYERS:
@@ -109,14 +113,14 @@ def _wall(partition: Partition, node: Pair, weights: list[int]) -> LinearLayer |
     return LinearLayer(node, result, bool(entry.writes), slot, math.prod(sizes))
 
 
-def _is_blank(side: Side, operand: int, reader: int) -> bool:
+def _is_unwritten(side: Side, operand: int, reader: int) -> bool:
     """True for memory that nothing has written yet, such as the destination of a product."""
     first_write = side.writers.get(side.buffers[operand], [reader])[0]
     return side.entries[operand].allocates and first_write >= reader
 
 
 def _result(partition: Partition, node: Pair) -> Pair | None:
-    """The one tensor that a node gives, if it survives the pass."""
+    """The one tensor that a node returns or writes, if both graphs have it."""
     side, values = partition.sides[0], partition.values[0]
     entry = side.entries[node[0]]
     if isinstance(values[node[0]], SEVERAL):

@@ -1,9 +1,12 @@
-"""Two graphs cut into regions that can be run: only tensors of one layout cross a seam."""
+"""Cut two graphs into changed regions that can each be run alone.
+
+A seam is an edge where a matched node reads different producers in the two graphs. Regions grow
+until each seam carries a plain tensor with the same layout on both sides.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +17,8 @@ from vkpass.differ.hunks import place
 from vkpass.differ.labels import aten_packet
 from vkpass.differ.matcher import NO_PAIR, NONE, Matching, Side
 from vkpass.differ.outlines import Entry, live_outline
-from vkpass.ops import wrappers
 from vkpass.ops.declarations import Declarations
+from vkpass.ops.wrappers import callee
 from vkpass.regions.values import SEVERAL, layout_key, propagate, type_key
 from vkpass.results import Undecidable
 from vkpass.values.snapshot import same_graph
@@ -26,8 +29,8 @@ class Partition:
         self.modules = before, after
         listings = [live_outline(module).graphs[0] for module in self.modules]
         for entry in (entry for listing in listings for entry in listing.entries):
-            _refuse_hidden_context(entry)
-            if declarations.stateful and declarations.is_stateful(callee(entry)):
+            _require_no_hidden_effect(entry)
+            if declarations.stateful and declarations.is_stateful(callee(entry.node)):
                 entry.ordered = True
         self.matching = Matching(*listings)
         self.sides = self.matching.sides
@@ -47,19 +50,19 @@ class Partition:
         if before.keys[old] != after.keys[new]:
             raise Undecidable("the two graphs return different kinds of result")
         before.partner[old], after.partner[new] = new, old
-        while self._loosen():
+        while self._grow_regions():
             pass
         return cut(self.matching, lambda which, position: type_key(self.values[which][position]))
 
-    def _loosen(self) -> bool:
-        """Unmatch the surviving nodes that a region needs, to have a border that can be run."""
-        loosened = False
+    def _grow_regions(self) -> bool:
+        """Unmatch each node that must join a region for it to run. True if there was one."""
+        grew = False
         for old, new in self.matching.pairs():
             fixed = self.sides[0].entries[old].op in ("placeholder", "output")
             if not fixed and (self._has_bad_seam(old, new) or self._belongs_to_users(old, new)):
                 self.matching.unmatch(old)
-                loosened = True
-        return loosened
+                grew = True
+        return grew
 
     def _has_bad_seam(self, old: int, new: int) -> bool:
         operands = self.matching.operands(old, new)
@@ -68,11 +71,12 @@ class Partition:
             return False
         olds, news = zip(*operands, strict=True)
         if not len(set(olds)) == len(set(news)) == len(set(operands)):
-            return True  # it reads one node in the place of two
+            return True  # one side reads a node twice where the other reads two nodes
         ends = [(self.values[0][one], self.values[1][other]) for one, other in seams]
         return not all(isinstance(a, Tensor) and layout_key(a) == layout_key(b) for a, b in ends)
 
     def _belongs_to_users(self, old: int, new: int) -> bool:
+        """True for a changed nested graph, and a tuple or an allocation that changed nodes use."""
         one, other = self.values[0][old], self.values[1][new]
         if isinstance(one, GraphModule):
             return not (isinstance(other, GraphModule) and same_graph(one, other))
@@ -86,7 +90,7 @@ class Partition:
         return any(map(any, changed)) if several else all(users[:1] == [True] for users in changed)
 
     def _between(self, region: Region) -> Iterator[int]:
-        """The surviving nodes that both depend on a region and feed it."""
+        """The matched nodes that both depend on a region and feed it."""
         for which, side in enumerate(self.sides):
             if nodes := region.nodes[which]:
                 later, earlier = set(nodes), set(nodes)
@@ -100,12 +104,12 @@ class Partition:
 
     @cached_property
     def input_numbers(self) -> dict[int, int]:
-        """The place of each placeholder of the graph before among the graph's inputs."""
+        """Maps the position of each placeholder in the graph before to its input number."""
         return {old: number for number, old in enumerate(self.sides[0].find("placeholder"))}
 
     @cached_property
     def input_buffers(self) -> list[dict[int, list[int]]]:
-        """On each side, the buffers that belong to the caller, each with its inputs' places."""
+        """For each side, the input numbers in each outside buffer. A constant counts as NONE."""
         result: list[dict[int, list[int]]] = [{}, {}]
         for side, buffers in zip(self.sides, result, strict=True):
             for number, position in enumerate(side.find("placeholder")):
@@ -124,20 +128,15 @@ class Partition:
         return old == new
 
 
-def callee(entry: Entry) -> Any:
-    """The op that a node calls, through any wrapper."""
-    return wrappers.callee(entry.node)
-
-
 def _computations(side: Side, nodes: list[int]) -> Iterator[str]:
     for entry in (side.entries[position] for position in nodes):
         if entry.computes:
             name = entry.op.partition("(")[2].rstrip(")") or entry.op
-            yield name.replace("_.", ".")  # an in-place op computes what its twin does
+            yield name.replace("_.", ".")  # `add_` computes what `add` does
 
 
-def _refuse_hidden_context(entry: Entry) -> None:
-    """A region is lifted out of its graph, so nothing but its operands may bear on it."""
+def _require_no_hidden_effect(entry: Entry) -> None:
+    """A region runs outside its graph, so it must depend on nothing but its operands."""
     if "autocast" in entry.op:
         raise Undecidable("the graph switches autocast")
     if entry.writes:
@@ -145,3 +144,9 @@ def _refuse_hidden_context(entry: Entry) -> None:
         op = getattr(packet, packet.overloads()[0]) if packet else entry.node.target
         if torch.Tag.inplace_view in getattr(op, "tags", ()):
             raise Undecidable(f"{entry.op} changes the shape of a tensor in place")
+
+
+def start_of(region: Region, which: int, default: int = 0) -> int:
+    """The position of a region's first node on one side, or of its first reader if earlier."""
+    readers = (reader[which] for reader, _ in region.readers)
+    return min([*region.nodes[which], *readers], default=default)

@@ -1,37 +1,59 @@
-"""Both graphs with a marker in the place of each region: what is left for the prover."""
+"""Prove the rest of the graph, with an opaque marker in place of each region that is tested."""
 
-import heapq
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import networkx
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.compat.tracing import lazy_module
 from vkpass.differ.cutting import Region
 from vkpass.differ.matcher import Pair, Side
+from vkpass.numeric.harness import Settings
+from vkpass.prover import opaque_region, prove
 from vkpass.regions.interfaces import RegionInterface
-from vkpass.regions.partition import Partition
+from vkpass.regions.partition import Partition, start_of
 from vkpass.results import Undecidable
-from vkpass.values.snapshot import attribute, attribute_paths
+from vkpass.values.example import Example
+from vkpass.values.snapshot import attribute, attribute_paths, same_graph
 
 
-def remainder(
-    partition: Partition,
-    which: int,
-    marked: Sequence[RegionInterface],
-    kept: Sequence[Region],
-    marker: Callable[..., Any],
-) -> GraphModule:
-    """One side's graph. The nodes of `kept` regions stay, for the prover to see through."""
+def why_rest_is_unproved(
+    partition: Partition, marked: Sequence[RegionInterface], example: Example, settings: Settings
+) -> str | None:
+    """None if the graphs are equal, given that the two sides of each `marked` region are."""
+    try:
+        before, after = (_remainder(partition, which, marked) for which in (0, 1))
+    except Undecidable as reason:
+        return str(reason)
+    proof = prove(
+        before,
+        after,
+        inputs=example.values,
+        donated=example.donated,
+        declarations=settings.declarations,
+        exact=settings.exact,
+    )
+    # An op that the prover does not know is harmless if nothing else has changed.
+    if proof.proved or (all(i.is_self_contained() for i in marked) and same_graph(before, after)):
+        return None
+    return str(proof.reason)
+
+
+def _remainder(partition: Partition, which: int, marked: Sequence[RegionInterface]) -> GraphModule:
+    """One side's graph. The regions that are not `marked` keep their nodes."""
+    taken = {id(interface.region) for interface in marked}
+    kept = [region for region in partition.regions if id(region) not in taken]
     side, graph = partition.sides[which], Graph()
     entries, size = side.entries, len(side.entries)
     made: dict[int, Node] = {}
     seams: dict[Pair, Node] = {}
     rewired: dict[int, dict[int, Node]] = defaultdict(dict)
-    for step in _schedule(side, which, [border.region for border in marked], kept):
+    for step in _schedule(side, which, [interface.region for interface in marked], kept):
         if step < size:
             known, entry = rewired.get(step, {}), entries[step]
             operands = {entries[o].node: known.get(o) or made[o] for o in entry.operands}
@@ -39,7 +61,7 @@ def remainder(
             continue
         region = marked[step - size].region
         inputs = [seams.get(pair) or made[pair[which]] for pair in region.inputs]
-        results = _mark(graph, marked[step - size], which, step - size, inputs, marker)
+        results = _mark(graph, marked[step - size], which, step - size, inputs)
         for pair, result in zip(region.outputs, results, strict=True):
             seams[pair] = result
             made.setdefault(pair[which], result)
@@ -50,33 +72,27 @@ def remainder(
 
 
 def _mark(
-    graph: Graph,
-    border: RegionInterface,
-    which: int,
-    key: int,
-    inputs: list[Node],
-    marker: Callable[..., Any],
+    graph: Graph, interface: RegionInterface, which: int, key: int, inputs: list[Node]
 ) -> list[Node]:
-    sides = zip(border.partition.sides, border.region.nodes, strict=True)
+    sides = zip(interface.partition.sides, interface.region.nodes, strict=True)
     options: dict[str, Any] = {
-        "results": tuple(border.results),
-        "writes": tuple(sorted({*border.written[0], *border.written[1]} - border.donated)),
+        "results": tuple(interface.results),
+        "writes": tuple(sorted({*interface.written[0], *interface.written[1]} - interface.donated)),
         "ordered": any(side.entries[p].ordered for side, nodes in sides for p in nodes),
     }
-    # Dead code has been run, and leaves nothing to prove.
-    call = graph.call_function(marker, (key, inputs), options) if any(options.values()) else None
-    results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(border.results))]
-    # The test did not compare these, so each side gets other garbage, which no proof can use.
-    for number in sorted(border.donated):
-        like = border.partition.values[0][border.region.inputs[number][0]]
-        both = [
-            graph.call_function(marker, ((key, number, w), []), {"results": (like,)})
-            for w in (0, 1)
-        ]
-        if number in border.written[which]:
-            garbage = graph.call_function(operator.getitem, (both[which], 0))
-            graph.call_function(torch.ops.aten.copy_.default, (inputs[number], garbage))
-    for output, home in border.handed_back[which].items():
+    marker = partial(graph.call_function, opaque_region)
+    item = partial(graph.call_function, operator.getitem)
+    # A region with no outputs and no effects needs no marker.
+    call = marker((key, inputs), options) if any(options.values()) else None
+    results = [item((call, number)) for number in range(len(interface.results))]
+    # The test did not compare donated inputs, so each side leaves a different unknown in them.
+    for number in sorted(interface.donated):
+        like = interface.partition.values[0][interface.region.inputs[number][0]]
+        both = [marker(((key, number, w), []), {"results": (like,)}) for w in (0, 1)]
+        if number in interface.written[which]:
+            unknown = item((both[which], 0))
+            graph.call_function(torch.ops.aten.copy_.default, (inputs[number], unknown))
+    for output, home in interface.returned_in_input[which].items():
         graph.call_function(torch.ops.aten.copy_.default, (inputs[home], results[output]))
         results[output] = inputs[home]
     return results
@@ -104,21 +120,19 @@ def _schedule(
         for step in steps[later]:
             if step not in steps[earlier]:
                 needs[step].update(steps[earlier])
-    givers = {pair: [size + n] for n, region in enumerate(marked) for pair in region.outputs}
+    producers = {pair: [size + n] for n, region in enumerate(marked) for pair in region.outputs}
     for number, region in enumerate(marked):
         for pair in region.inputs:
-            needs[size + number].update(givers.get(pair) or steps[pair[which]])
+            needs[size + number].update(producers.get(pair) or steps[pair[which]])
         for reader, _ in region.readers:
             needs[reader[which]].add(size + number)
     needs[size - 1] = needs.keys() - {size - 1}  # the output
-    ranks = [
-        min([*region.nodes[which], *(reader[which] for reader, _ in region.readers)], default=size)
-        for region in marked
-    ]
+    ranks = [start_of(region, which, default=size) for region in marked]
     return _in_order(needs, lambda step: step if step < size else ranks[step - size])
 
 
 def _dependencies(side: Side) -> Iterator[tuple[int, int]]:
+    """Each pair of nodes that must keep its order, including a read before a write."""
     readers: dict[int, list[int]] = defaultdict(list)
     for position, entry in enumerate(side.entries):
         yield from ((need, position) for need in side.needs(position))
@@ -130,19 +144,8 @@ def _dependencies(side: Side) -> Iterator[tuple[int, int]]:
 
 
 def _in_order(needs: dict[int, set[int]], rank: Callable[[int], int]) -> Iterator[int]:
-    waiting = {step: len(earlier) for step, earlier in needs.items()}
-    enables = defaultdict(list)
-    for step, earlier in needs.items():
-        for need in earlier:
-            enables[need].append(step)
-    ready = sorted((rank(step), step) for step, count in waiting.items() if not count)
-    while ready:
-        _, step = heapq.heappop(ready)
-        del waiting[step]
-        yield step
-        for later in enables[step]:
-            waiting[later] -= 1
-            if not waiting[later]:
-                heapq.heappush(ready, (rank(later), later))
-    if waiting:
-        raise Undecidable("the changes are interleaved with nodes that they depend on")
+    order = networkx.DiGraph(needs).reverse(copy=False)
+    try:
+        yield from networkx.lexicographical_topological_sort(order, lambda step: (rank(step), step))
+    except networkx.NetworkXUnfeasible:
+        raise Undecidable("the changes are interleaved with nodes that they depend on") from None

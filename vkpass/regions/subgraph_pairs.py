@@ -1,4 +1,4 @@
-"""A part of both graphs, lifted out as two small graphs that take the same inputs."""
+"""Extract the same part of both graphs as two small graphs that take the same inputs."""
 
 from bisect import bisect
 from collections.abc import Callable, Hashable
@@ -21,36 +21,34 @@ from vkpass.values.tensors import is_strided
 
 
 class StandIn(NamedTuple):
-    """Nodes to put in the place of one."""
+    """Replaces one node of a subgraph by other nodes."""
 
     kind: Hashable
     add: Callable[[Graph, int, dict[int, Node], list[Node]], Node]
-    """Gets the side, the nodes so far by position, and the inputs."""
+    """Gets the new graph, the side, the nodes made so far by position, and the placeholders."""
 
 
 @dataclass(frozen=True)
-class Probe:
-    """One output of a piece."""
-
+class SubgraphOutput:
     values: Pair
     copied: bool = False
-    """Compare only the values, and not the layout or what shares their memory."""
+    """Return a contiguous copy, so that strides and aliasing are not compared."""
     at: Pair = NO_PAIR
-    """Where in the graphs to take that copy, if not at the end."""
+    """The nodes before which that copy is taken. By default it is taken at the end."""
 
 
 @dataclass
 class SubgraphPair:
     nodes: tuple[set[int], set[int]]
     inputs: list[Pair]
-    probes: list[Probe]
+    outputs: list[SubgraphOutput]
     donated: set[int] = field(default_factory=set)
-    """The places among `inputs` of those whose final contents are not compared."""
+    """The numbers of the inputs whose final contents are not compared."""
     stand_ins: dict[Pair, StandIn] = field(default_factory=dict)
 
 
 def is_constant(partition: Partition, pair: Pair) -> bool:
-    """A subgraph or a constant with data, which a piece holds rather than takes."""
+    """True for a nested graph or a constant with data. It stays an attribute, not an input."""
     node = partition.sides[0].entries[pair[0]].node
     if node.op != "get_attr" or not partition.matching.agree(pair):
         return False
@@ -61,13 +59,13 @@ def _has_data(value: Any) -> bool:
     return not (isinstance(value, Tensor) and (value.is_meta or isinstance(value, FakeTensor)))
 
 
-def signature(partition: Partition, piece: SubgraphPair) -> Hashable:
-    """Equal for pieces that make the same calls on inputs of the same layouts and aliasing."""
-    nodes = sorted(piece.nodes[0]), sorted(piece.nodes[1])
-    region = Region(nodes, [probe.values for probe in piece.probes], piece.inputs)
-    values = [partition.values[0][old] for old, _ in piece.inputs]
+def signature(partition: Partition, subgraphs: SubgraphPair) -> Hashable:
+    """Equal for subgraphs that make the same calls on inputs of the same layouts and aliasing."""
+    nodes = sorted(subgraphs.nodes[0]), sorted(subgraphs.nodes[1])
+    region = Region(nodes, [output.values for output in subgraphs.outputs], subgraphs.inputs)
+    values = [partition.values[0][old] for old, _ in subgraphs.inputs]
     storages = [storage_id(value) if is_strided(value) else None for value in values]
-    subgraphs = [
+    nested_graphs = [
         id(value)
         for which in (0, 1)
         for position in nodes[which]
@@ -77,50 +75,52 @@ def signature(partition: Partition, piece: SubgraphPair) -> Hashable:
         fingerprint(partition.matching, region),
         tuple(map(layout_key, values)),
         tuple(map(storages.index, storages)),
-        tuple(probe.copied for probe in piece.probes),
-        frozenset(piece.donated),
-        tuple(subgraphs),
-        tuple((bisect(nodes[0], old), each.kind) for (old, _), each in piece.stand_ins.items()),
-        tuple(bisect(nodes[0], probe.at[0]) for probe in piece.probes),
+        tuple(output.copied for output in subgraphs.outputs),
+        frozenset(subgraphs.donated),
+        tuple(nested_graphs),
+        tuple((bisect(nodes[0], old), each.kind) for (old, _), each in subgraphs.stand_ins.items()),
+        tuple(bisect(nodes[0], output.at[0]) for output in subgraphs.outputs),
     )
 
 
-def extract(partition: Partition, piece: SubgraphPair) -> tuple[GraphModule, GraphModule]:
-    return _extract(partition, piece, 0), _extract(partition, piece, 1)
+def extract(partition: Partition, subgraphs: SubgraphPair) -> tuple[GraphModule, GraphModule]:
+    return _extract(partition, subgraphs, 0), _extract(partition, subgraphs, 1)
 
 
-def _extract(partition: Partition, piece: SubgraphPair, which: int) -> GraphModule:
+def _extract(partition: Partition, subgraphs: SubgraphPair, which: int) -> GraphModule:
     entries, graph = partition.sides[which].entries, Graph()
-    stand_ins = {pair[which]: each.add for pair, each in piece.stand_ins.items()}
+    stand_ins = {pair[which]: each.add for pair, each in subgraphs.stand_ins.items()}
     made: dict[int, Node] = {}
     inputs = []
-    for pair in piece.inputs:
+    for pair in subgraphs.inputs:
         node = graph.placeholder(partition.sides[0].entries[pair[0]].name)
         node.target, node.meta["val"] = node.name, partition.values[0][pair[0]]
         inputs.append(node)
-        if pair[which] not in piece.nodes[which]:
+        if pair[which] not in subgraphs.nodes[which]:
             made.setdefault(pair[which], node)
 
-    def copy_of(probe: Probe) -> Node:
+    def copy_of(output: SubgraphOutput) -> Node:
         layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
         return graph.call_function(
-            torch.ops.aten.clone.default, (made[probe.values[which]],), layout
+            torch.ops.aten.clone.default, (made[output.values[which]],), layout
         )
 
-    copies: dict[Probe, Node] = {}
-    for position in sorted({*piece.nodes[which], *(probe.at[which] for probe in piece.probes)}):
-        due = (probe for probe in piece.probes if probe.at[which] == position >= 0)
-        copies.update((probe, copy_of(probe)) for probe in due)
+    copies: dict[SubgraphOutput, Node] = {}
+    for position in sorted(
+        {*subgraphs.nodes[which], *(output.at[which] for output in subgraphs.outputs)}
+    ):
+        due = (output for output in subgraphs.outputs if output.at[which] == position >= 0)
+        copies.update((output, copy_of(output)) for output in due)
         if position in stand_ins:
             made[position] = stand_ins[position](graph, which, made, inputs)
-        elif position in piece.nodes[which]:
+        elif position in subgraphs.nodes[which]:
             entry = entries[position]
             operands = {entries[operand].node: made[operand] for operand in entry.operands}
             made[position] = graph.node_copy(entry.node, operands.__getitem__)
     graph.output(
         tuple(
-            (copies.get(probe) or copy_of(probe)) if probe.copied else made[probe.values[which]]
-            for probe in piece.probes
+            (copies.get(output) or copy_of(output)) if output.copied else made[output.values[which]]
+            for output in subgraphs.outputs
         )
     )
     module = partition.modules[which]

@@ -1,4 +1,4 @@
-"""Fewer tokens for a piece of a graph. Widths stay as they are, as rounding depends on them."""
+"""Run a subgraph on fewer tokens. Feature sizes stay, because rounding depends on them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ _SIZE_ARGUMENTS = ("size", "shape")
 
 
 def with_fewer_tokens(modules: Sequence[GraphModule], example: Example) -> tuple[Example, int]:
-    """A smaller example of meta tensors, and the count that was shrunk: 0 if none could be.
+    """A smaller example of meta tensors, and the original token count, or 0 if nothing shrank.
 
     Sizes that are written into `modules` are edited in place.
     """
@@ -31,7 +31,7 @@ def with_fewer_tokens(modules: Sequence[GraphModule], example: Example) -> tuple
         return _at_smaller_symbol(example, example.sizes)
     activations = [v for i, v in enumerate(example.values) if i not in example.weights]
     longest = [max(value.shape[:-1]) for value in tensors_in(activations) if value.dim() > 1]
-    # A weight's gradient sums over the tokens, and then its own rows can go in their place.
+    # A weight's gradient sums over the tokens, so another dimension may be the one to shrink.
     for tokens in sorted({size for size in longest if size >= _MANY_TOKENS}):
         if smaller := _with_fewer(tokens, modules, example):
             return smaller, tokens
@@ -79,7 +79,7 @@ def _at_smaller_symbol(example: Example, sizes: DynamicSizes) -> tuple[Example, 
 
 
 def _may_depend_on(tokens: int, node: Node) -> bool:
-    """True if the count may be written into a call whose meaning is not known."""
+    """True if the token count may be a constant in a call whose meaning is not known."""
     if is_launch(node.target):
         return True
     opaque = is_custom(callee(node)) or "as_strided" in str(node.target)

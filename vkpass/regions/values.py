@@ -1,6 +1,7 @@
-"""The fake value of every node, worked out afresh: a pass may leave metadata stale or absent."""
+"""Recompute the fake value of every node, because a pass may leave metadata stale or absent."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,19 +10,22 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from vkpass.compat.core import (
-    CLONED_ARGUMENTS_KEY,
     TRITON_FUNCTIONAL,
     FakeTensor,
     pytree,
     storage_id,
 )
-from vkpass.compat.dispatch import CLONE_OPTIONS, dense_kernel
-from vkpass.compat.fakes import replaying
+from vkpass.compat.dispatch import dense_kernel
+from vkpass.compat.fakes import faking
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.differ.matcher import Matching
+from vkpass.ops.observing import traced_value
+from vkpass.ops.wrappers import clone_keywords
 from vkpass.results import Undecidable
-from vkpass.values.snapshot import attribute, traced_value
-from vkpass.values.tensors import is_strided, tensors_in
+from vkpass.values.example import traced_size
+from vkpass.values.sizes import Assignment
+from vkpass.values.snapshot import attribute
+from vkpass.values.tensors import by_storage, is_strided, tensors_in
 
 SEVERAL = (list, tuple, dict)
 """What an op with several results returns."""
@@ -30,7 +34,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def type_key(value: Any) -> Hashable:
-    """Dtype and shape. Symbolic sizes go by their text, as comparing them would add a guard."""
+    """Dtype, device and shape. A symbolic size is compared as text, which adds no guard."""
     if isinstance(value, SEVERAL):
         return tuple(map(type_key, tensors_in(value)))
     if isinstance(value, Tensor):
@@ -39,7 +43,7 @@ def type_key(value: Any) -> Hashable:
 
 
 def layout_key(value: Any) -> Hashable:
-    """The type, the offset and the strides that matter."""
+    """`type_key`, the storage offset, and the strides of the dimensions that are not 1."""
     if isinstance(value, SEVERAL):
         return tuple(map(layout_key, tensors_in(value)))
     if not is_strided(value):
@@ -56,8 +60,19 @@ def _size_key(size: Any) -> Hashable:
     return int(text) if text.isdigit() else text
 
 
+def stored_elements(values: Sequence[Any]) -> int:
+    """The size of the storages behind some tensors, each counted once."""
+    groups = by_storage(tensors_in(list(values))).values()
+    return sum(group[0].untyped_storage().nbytes() // group[0].element_size() for group in groups)
+
+
+def largest_tensor(values: Sequence[Any], at: Assignment | None = None) -> int:
+    shapes = (tensor.shape for tensor in tensors_in(list(values)))
+    return max((math.prod(traced_size(n, at) for n in shape) for shape in shapes), default=0)
+
+
 def propagate(matching: Matching, modules: tuple[GraphModule, GraphModule]) -> list[list[Any]]:
-    """A value for each node on each side. Where an op raises, its recorded value stands in."""
+    """A value for each node on each side. If an op raises, its recorded value is used."""
     before = matching.before
     inputs = [traced_value(before.entries[i].node) for i in before.find("placeholder")]
     mode = next((value.fake_mode for value in inputs if isinstance(value, FakeTensor)), None)
@@ -65,7 +80,7 @@ def propagate(matching: Matching, modules: tuple[GraphModule, GraphModule]) -> l
         raise Undecidable("the graph's inputs carry no traced values")
     values: list[list[Any]] = [[], []]
     seen: dict[Hashable, Any] = {}  # layers repeat their calls, and fake kernels are slow
-    with replaying(mode):
+    with faking(mode):
         for side, module, own in zip(matching.sides, modules, values, strict=True):
             known: dict[Node, Any] = {}
             remaining = iter(inputs)
@@ -145,9 +160,8 @@ def _evaluate(module: GraphModule, node: Node, known: dict[Node, Any], mode: Any
         kwargs: Any = map_arg(node.kwargs, known.__getitem__)
         if node.op == "call_method":
             return getattr(args[0], target)(*args[1:], **kwargs)
-        if node.meta.get(CLONED_ARGUMENTS_KEY) is not None and target in CLONE_OPTIONS:
-            kwargs = {**kwargs, CLONE_OPTIONS[target]: tuple(node.meta[CLONED_ARGUMENTS_KEY])}
-            return dense_kernel(target)(*args, **kwargs)
+        if keywords := clone_keywords(node):
+            return dense_kernel(target)(*args, **{**kwargs, **keywords})
         return (attribute(module, target) if node.op == "call_module" else target)(*args, **kwargs)
-    except Exception:  # running the region for real will show whose fault this is
+    except Exception:  # the real run of the region will show which side is at fault
         return traced_value(node)

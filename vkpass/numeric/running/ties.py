@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.numeric.comparing.metrics import comparable, unequal_bits
+from vkpass.numeric.elements import comparable, unequal_bits
 from vkpass.numeric.running.observers import OpObserver
 from vkpass.ops.effects import bind, written_arguments
 from vkpass.values.tensors import is_strided
