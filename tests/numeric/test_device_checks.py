@@ -68,3 +68,11 @@ def test_whatever_passes_the_check_leaves_the_device_alive():
                 op(*args)
                 torch.cuda.synchronize()
     assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+def test_embedding_renorm_calls_its_table_self():
+    def refused(row):
+        args = torch.ones(3, 2), torch.tensor([row]), 1.0, 2.0
+        return raises(check_operands, aten.embedding_renorm_.default, args, {})
+
+    assert (refused(2), refused(3)) == (False, True)

@@ -5,17 +5,17 @@ import torch
 
 from tests.rewriting import aten, randn
 from vkpass.numeric.inputs.recipes import ALL_TRIALS
-from vkpass.numeric.inputs.trials import trials
+from vkpass.numeric.inputs.trials import Trials
 from vkpass.numeric.running.indices import IndexTracker, IntegerRoles
-from vkpass.numeric.running.thresholds import Landmarks, LandmarkTracker
+from vkpass.numeric.running.thresholds import InputUses, UseTracker
 from vkpass.values.example import Example
 
 
 @pytest.mark.parametrize(("device", "trusted"), [("meta", True), ("cpu", False)])
 def test_a_cast_float_is_followed_to_a_kernel(device, trusted):
     table, place = randn(8, 4, device=device), randn(3, device=device)
-    roles, landmarks = IntegerRoles(), Landmarks()
-    trackers = IndexTracker([table, place], roles), LandmarkTracker([table, place], landmarks)
+    roles, uses = IntegerRoles(), InputUses()
+    trackers = IndexTracker([table, place], roles), UseTracker([table, place], uses)
 
     def call(op, *args, **kwargs):
         result = op(*args, **kwargs)
@@ -26,13 +26,14 @@ def test_a_cast_float_is_followed_to_a_kernel(device, trusted):
     scaled = call(aten.mul.Tensor, place, 8)
     rows = call(aten.add.Tensor, call(aten._to_copy.default, scaled, dtype=torch.int64), 1)
     trackers[0].see_kernel([table, rows])
-    assert (roles.trusts_floats, landmarks.truncated) == (trusted, {1})
+    assert (roles.trusts_floats, uses.truncated) == (trusted, {1})
 
 
 @pytest.mark.parametrize("trusted", [True, False])
 def test_no_trial_changes_a_float_that_a_kernel_trusts(trusted):
     example = Example([randn(8, 4), randn(3)], ["table", "place"])
-    known = IntegerRoles(trusts_floats=trusted), Landmarks(truncated={1})
-    drawn = [trial.draw(0) for trial in trials(example, ALL_TRIALS, 0, *known)]
+    trials = Trials(example, seed=0)
+    trials.seen.roles.trusts_floats, trials.seen.reference.truncated = trusted, {1}
+    drawn = [trial.draw(0) for trial in trials.of(ALL_TRIALS)]
     kept = [all(torch.equal(values[i], example.values[i]) for values in drawn) for i in (0, 1)]
     assert kept == [False, trusted]

@@ -7,6 +7,7 @@ import torch
 
 import vkpass
 from tests.rewriting import aten, randn, rewritten, verify
+from vkpass.numeric.inputs.observations import Observations
 from vkpass.numeric.inputs.other_sizes import SizeChooser
 from vkpass.numeric.running.indices import IntegerRoles
 from vkpass.values.example import Example
@@ -94,7 +95,7 @@ def test_off_the_cpu_the_indices_of_a_kernel_stay_valid():
     elsewhere = replace(on_cpu, values=[value.to("meta") for value in args])
 
     def changes(example):
-        chosen = SizeChooser(example, sizes, IntegerRoles(fixed={1})).nearby((), [])
+        chosen = SizeChooser(example, sizes, Observations(IntegerRoles(fixed={1}))).nearby(())
         return {(sizes.name(s, example.names), new[s] > sizes.traced[s]) for s, new in chosen}
 
     assert changes(on_cpu) > {("x.shape[0]", False), ("rows.shape[0]", True)}

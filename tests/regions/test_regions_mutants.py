@@ -6,7 +6,7 @@ from collections import Counter
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.prover import programs
-from vkpass.numeric.harness import Settings
+from vkpass.numeric.settings import Settings
 from vkpass.regions import checking as regions
 from vkpass.regions import replay
 from vkpass.values.example import Example

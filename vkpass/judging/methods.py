@@ -77,9 +77,7 @@ def _proof_survives(judgement: Judgement, evidence: Evidence) -> bool:
 def _run_regions(judgement: Judgement) -> None:
     if judgement.only_graphs and judgement.step.verdict == Verdict.TESTED:
         example, settings = judgement.example, judgement.settings
-        gradients = settings.contract.gradients
-        evidence = check_regions(*judgement.graphs, example, settings, differentiate=gradients)
-        _record(judgement, evidence)
+        _record(judgement, check_regions(*judgement.graphs, example, settings))
 
 
 def _require_runs(judgement: Judgement) -> None:

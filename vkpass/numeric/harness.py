@@ -19,11 +19,9 @@ from vkpass.numeric.elements import comparable
 from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.inputs.drawing import is_float
 from vkpass.numeric.inputs.recipes import TrialKind
-from vkpass.numeric.inputs.trials import Trial, trials
+from vkpass.numeric.inputs.trials import Trial, Trials
 from vkpass.numeric.running.conditions import POISONS, Conditions, Outcome
-from vkpass.numeric.running.indices import IntegerRoles
 from vkpass.numeric.running.subjects import Subject
-from vkpass.numeric.running.thresholds import Landmarks
 from vkpass.numeric.settings import Settings
 from vkpass.numeric.state import with_state
 from vkpass.numeric.tuning import under_each_config
@@ -70,8 +68,7 @@ def examine(
 class _Examination:
     def __init__(self, pair: Pair, settings: Settings) -> None:
         self.pair, self.settings, self.evidence = pair, settings, Evidence()
-        self._roles = IntegerRoles(fixed=set(range(len(pair.example.values))))
-        self._landmarks = Landmarks()
+        self._trials = Trials(pair.example, settings.seed, (pair.reference, pair.candidate))
         self._informative = self._nonempty = self._resized = self._ran_in_float64 = False
         self._opaque: set[str] = set()
         self._always_tied: set[Label] | None = None
@@ -96,9 +93,7 @@ class _Examination:
 
     def _run_trials(self) -> None:
         pair, settings = self.pair, self.settings
-        known = self._roles, self._landmarks, settings.contract.new_guards
-        sides = pair.reference, pair.candidate
-        wanted = trials(pair.example, settings.budget.trials, settings.seed, *known, sides)
+        wanted = self._trials.of(settings.budget.trials, settings.contract.new_guards)
         for number, trial in enumerate(wanted):
             if not self._run_trial(trial, POISONS[number % 2]) or self.evidence.refuted:
                 break
@@ -144,8 +139,7 @@ class _Examination:
         elif expected.audit.keys() - self._known_violations:
             return True  # the original breaks a schema on these inputs, so they are not valid
         if trial.kind == TrialKind.GIVEN:
-            self._roles.learn(expected.integers, actual.integers)
-            self._landmarks.learn(expected.landmarks, actual.landmarks, self._roles.bounded)
+            self._trials.seen.learn(expected, actual)
         if isinstance(actual.error, Undecidable):
             self._undecided(Kind.NOT_CHECKED, str(actual.error), actual)
             return False
@@ -265,7 +259,7 @@ class _Examination:
         self.evidence.findings.append(Finding(kind, message, Verdict.UNKNOWN, node))
 
     def _check_coverage(self) -> None:
-        for reason in self._landmarks.unreached:
+        for reason in self._trials.seen.unreached:
             self._undecided(Kind.NOT_CHECKED, reason)
         for label in sorted(self._always_tied or (), key=str):
             message = (

@@ -6,14 +6,14 @@ whether a failure refutes the pass.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 
 from torch.fx import GraphModule
 
 from vkpass import kernels
-from vkpass.numeric.harness import Evidence, Settings, examine
+from vkpass.numeric.evidence import Evidence
+from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import TrialKind
-from vkpass.numeric.running.subjects import GraphSubject
+from vkpass.numeric.settings import Settings
 from vkpass.regions.confirming import MOST_CONTEXTS, Confirmer, Suspect
 from vkpass.regions.evidence import RegionEvidence, is_clean, undecided
 from vkpass.regions.interfaces import RegionInterface
@@ -21,7 +21,7 @@ from vkpass.regions.linear_layers import find_linear_layers
 from vkpass.regions.partition import Partition
 from vkpass.regions.remainder import why_rest_is_unproved
 from vkpass.regions.replay import runnable_example
-from vkpass.regions.runner import RegionRunner
+from vkpass.regions.runner import RegionRunner, subjects_for
 from vkpass.regions.subgraph_pairs import SubgraphPair
 from vkpass.results import Undecidable, Verdict
 from vkpass.results.progress import announce
@@ -34,12 +34,7 @@ _PRODUCER_DEPTH = 3
 
 
 def check_regions(
-    before: GraphModule,
-    after: GraphModule,
-    example: Example,
-    settings: Settings,
-    *,
-    differentiate: bool = False,
+    before: GraphModule, after: GraphModule, example: Example, settings: Settings
 ) -> Evidence:
     """Check a step region by region.
 
@@ -54,17 +49,14 @@ def check_regions(
             partition = Partition(before, after, settings.declarations)
             if example.has_data:
                 return _faults_hidden_by_rounding(partition, example, settings)
-            evidence: Evidence = _RegionCheck(partition, example, settings, differentiate).run()
+            evidence: Evidence = _RegionCheck(partition, example, settings).run()
         except Undecidable as reason:
             if example.has_data:
                 return Evidence()
             evidence = undecided(f"not proved, and not cut into regions: {reason}")
         is_decided = evidence.refuted or is_clean(evidence)
         if not is_decided and (whole := runnable_example(modules, example, settings)):
-            old, new = (
-                GraphSubject(m, settings.declarations, differentiate=differentiate) for m in modules
-            )
-            evidence = examine(old, new, whole, settings)
+            evidence = examine(*subjects_for(modules, settings), whole, settings)
             evidence.notes.append("the whole graph is small, and ran on drawn weights")
         return evidence
 
@@ -72,8 +64,9 @@ def check_regions(
 def _faults_hidden_by_rounding(
     partition: Partition, example: Example, settings: Settings
 ) -> Evidence:
-    trials = [kind for kind in settings.trials if kind not in (TrialKind.SPECIALS, TrialKind.SIZES)]
-    check = _RegionCheck(partition, example, replace(settings, trials=trials), differentiate=False)
+    skipped = TrialKind.SPECIALS, TrialKind.SIZES
+    settings = settings.with_trials([k for k in settings.budget.trials if k not in skipped])
+    check = _RegionCheck(partition, example, settings.with_contract(gradients=False))
     if len(check.layers) < _FEWEST_LAYERS:
         return Evidence()
     evidence = check.run()
@@ -82,12 +75,9 @@ def _faults_hidden_by_rounding(
 
 
 class _RegionCheck:
-    def __init__(
-        self, partition: Partition, example: Example, settings: Settings, differentiate: bool
-    ) -> None:
+    def __init__(self, partition: Partition, example: Example, settings: Settings) -> None:
         self._partition, self._example, self._settings = partition, example, settings
-        self._differentiate = differentiate
-        self._runner = RegionRunner(partition, example, settings, differentiate)
+        self._runner = RegionRunner(partition, example, settings)
         self._evidence = RegionEvidence()
         # A plain function has no parameters, so any of its arguments may be a weight.
         weights = example.weights or frozenset(range(len(example.values)))
@@ -117,7 +107,7 @@ class _RegionCheck:
         """Returns the regions that still need a test. The proof may cover those that only copy."""
         partition, given = self._partition, (self._example, self._settings)
         computing = [each for each in interfaces if not partition.only_moves_memory(each.region)]
-        is_mixed = 0 < len(computing) < len(interfaces) and not self._differentiate
+        is_mixed = 0 < len(computing) < len(interfaces) and not self._settings.contract.gradients
         if is_mixed and why_rest_is_unproved(partition, computing, *given) is None:
             return computing
         if why := why_rest_is_unproved(partition, interfaces, *given):

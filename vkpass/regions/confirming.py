@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vkpass.numeric.harness import Evidence
+from vkpass.numeric.evidence import Evidence
 from vkpass.ops.origin import source_line
 from vkpass.regions.contexts import RegionContext, RegionContexts
 from vkpass.regions.evidence import RegionEvidence, is_clean

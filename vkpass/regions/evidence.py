@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from vkpass.numeric.harness import Evidence
+from vkpass.numeric.evidence import Evidence
 from vkpass.regions.interfaces import RegionInterface
-from vkpass.results import Finding, Kind, Verdict
+from vkpass.results import Finding, Kind, Verdict, of_new_kinds
 
 
 def undecided(reason: object) -> Evidence:
@@ -22,8 +22,7 @@ class RegionEvidence(Evidence):
         self.runs += [f"{alike[0].name}{more}: {run}" for run in evidence.runs]
         self.notes += [note for note in evidence.notes if note not in self.notes]
         self.inherited += evidence.inherited
-        kinds = {(finding.kind, finding.verdict) for finding in self.findings}
-        self.findings += [f for f in evidence.findings if (f.kind, f.verdict) not in kinds]
+        self.findings += of_new_kinds(evidence.findings, self.findings)
         if evidence.device != "cpu":
             self.device = evidence.device
 

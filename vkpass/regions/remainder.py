@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from vkpass.compat.tracing import lazy_module
 from vkpass.differ.cutting import Region
 from vkpass.differ.matcher import Pair, Side
-from vkpass.numeric.harness import Settings
+from vkpass.numeric.settings import Settings
 from vkpass.prover import opaque_region, prove
 from vkpass.regions.interfaces import RegionInterface
 from vkpass.regions.partition import Partition, start_of

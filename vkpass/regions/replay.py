@@ -10,11 +10,11 @@ from torch.fx import GraphModule, Node
 from vkpass.numeric.comparing.criteria import BITS, Tolerance
 from vkpass.numeric.comparing.structure import observed
 from vkpass.numeric.elements import as_real
-from vkpass.numeric.harness import Settings
 from vkpass.numeric.inputs.inventing import invent_example
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.subjects import GraphSubject
+from vkpass.numeric.settings import Settings
 from vkpass.ops.observing import traced_value
 from vkpass.regions.contexts import RegionContext
 from vkpass.regions.linear_layers import LinearLayer

@@ -1,18 +1,20 @@
 """Run a pair of subgraphs against each other. Equal pairs share one run."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule
 
 from vkpass.compat.core import storage_id
-from vkpass.numeric.harness import Evidence, Settings, examine
+from vkpass.numeric.evidence import Evidence
+from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.inventing import invent_example
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.numeric.screening import screen
+from vkpass.numeric.settings import Settings
 from vkpass.prover import prove
 from vkpass.regions.evidence import is_clean, undecided
 from vkpass.regions.partition import Partition
@@ -38,18 +40,26 @@ _WORTH_SCREENING = 1 << 24
 _LARGEST_SCREENED_SUBGRAPH = 1 << 29
 
 
+def subjects_for(
+    modules: Sequence[GraphModule], settings: Settings, output_names: Sequence[str] = ()
+) -> tuple[GraphSubject, GraphSubject]:
+    gradients = settings.contract.gradients
+    before, after = (
+        GraphSubject(m, settings.declarations, differentiate=gradients, output_names=output_names)
+        for m in modules
+    )
+    return before, after
+
+
 class RegionRunner:
-    def __init__(
-        self, partition: Partition, whole: Example, settings: Settings, differentiate: bool
-    ) -> None:
+    def __init__(self, partition: Partition, whole: Example, settings: Settings) -> None:
         self.partition, self.whole = partition, whole
         self._at = whole.sizes.traced if whole.sizes else None
         # A region may have empty results, unless all the results of the graph are empty too.
         returned = partition.sides[0].entries[partition.output[0]].operands
         results = [partition.values[0][position] for position in returned]
         is_empty = any(map(is_strided, results)) and not largest_tensor(results, self._at)
-        self.settings = replace(settings, may_be_empty=settings.may_be_empty or not is_empty)
-        self._differentiate = differentiate
+        self.settings = settings if is_empty else settings.with_contract(may_be_empty=True)
         self._results: dict[Hashable, Evidence] = {}
         self._weights = self._derived_from_weights()
 
@@ -72,11 +82,8 @@ class RegionRunner:
 
     def proves(self, subgraphs: SubgraphPair) -> bool:
         modules = extract(self.partition, subgraphs)
-        options: dict[str, Any] = {
-            "donated": frozenset(subgraphs.donated),
-            "declarations": self.settings.declarations,
-        }
-        return prove(*modules, **options).proved
+        donated, declarations = frozenset(subgraphs.donated), self.settings.declarations
+        return prove(*modules, donated=donated, declarations=declarations).proved
 
     def _run(self, subgraphs: SubgraphPair) -> Evidence:
         modules = extract(self.partition, subgraphs)
@@ -93,11 +100,11 @@ class RegionRunner:
         limit = _LARGEST_OPTIONAL_SUBGRAPH if self.whole.has_data else LARGEST_SUBGRAPH
         if size > limit:
             raise Undecidable(f"it needs {size:,} elements at once, and the limit is {limit:,}")
-        settings = replace(self.settings, internal_outputs=self._internal_outputs(subgraphs))
-        ignored = [*settings.ignore, *[Kind.STALE_METADATA] * bool(tokens)]
+        settings = self.settings.with_contract(internal_outputs=self._internal_outputs(subgraphs))
+        ignored = [Kind.STALE_METADATA] if tokens else []
         example = self._example(subgraphs, modules, meta)
-        subjects = self._subjects(subgraphs, modules)
-        evidence = examine(*subjects, example, replace(settings, ignore=ignored))
+        subjects = subjects_for(modules, settings, self._output_names(subgraphs))
+        evidence = examine(*subjects, example, settings.ignoring(*ignored))
         if tokens:
             note = f"regions ran their hard inputs on {FEW_TOKENS} tokens in the place of {tokens}"
             evidence.notes.append(note)
@@ -118,31 +125,22 @@ class RegionRunner:
             return undecided(f"{needs}, and the limit is {_LARGEST_SCREENED_SUBGRAPH:,}; {advice}")
         modules = extract(self.partition, subgraphs)
         example = self._example(subgraphs, modules, self._meta_example(subgraphs, modules[0]))
-        subjects = self._subjects(subgraphs, modules)
+        subjects = subjects_for(modules, settings, self._output_names(subgraphs))
         if size > _WORTH_SCREENING:
             seen = screen(*subjects, example, settings, Conditions(settings.seed, audit=True))
-            if seen and seen.values_agree and all(m.kind in settings.ignore for m in seen.layouts):
+            ignored = settings.contract.ignore
+            if seen and seen.values_agree and all(m.kind in ignored for m in seen.layouts):
                 return Evidence(runs=[TrialKind.GIVEN.value])
         if size > LARGEST_SUBGRAPH:
             return undecided(f"the two sides differ, but to confirm that, {needs}; {advice}")
-        return examine(*subjects, example, replace(settings, trials=[TrialKind.GIVEN]))
-
-    def _subjects(
-        self, subgraphs: SubgraphPair, modules: tuple[GraphModule, GraphModule]
-    ) -> tuple[GraphSubject, GraphSubject]:
-        declarations, names = self.settings.declarations, self._output_names(subgraphs)
-        before, after = (
-            GraphSubject(m, declarations, differentiate=self._differentiate, output_names=names)
-            for m in modules
-        )
-        return before, after
+        return examine(*subjects, example, settings.with_trials([TrialKind.GIVEN]))
 
     def _example(
         self, subgraphs: SubgraphPair, modules: tuple[GraphModule, GraphModule], meta: Example
     ) -> Example:
         settings, known = self.settings, self._users_tensors(subgraphs, meta)
         example = invent_example(modules, meta, settings.seed, settings.declarations, known)
-        if self._differentiate:
+        if settings.contract.gradients:
             self._require_gradients(subgraphs, example)
         return example
 
@@ -198,7 +196,7 @@ class RegionRunner:
 
     def _internal_outputs(self, subgraphs: SubgraphPair) -> list[Label]:
         """The outputs that the whole graph passes only to its backward graph."""
-        side, internal = self.partition.sides[0], self.settings.internal_outputs
+        side, internal = self.partition.sides[0], self.settings.contract.internal_outputs
         if not internal:
             return []
         results = side.entries[self.partition.output[0]].node.args[0]

@@ -1,31 +1,31 @@
-"""Inputs that bring a computed operand to the boundary of a decision.
+"""Search for inputs that bring a computed operand to the limit that it is compared with.
 
-A search changes one input along a line, and watches one element of the operand. The other inputs
-get simple values, so that the arithmetic is exact and the boundary itself can be hit.
+A search changes one input along a line, and follows one element of the operand. The other inputs
+get simple values, so that the arithmetic is exact and the limit itself can be hit.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
 import torch
 from torch import Tensor
 
 from vkpass.numeric.inputs.drawing import Change, InputGenerator, activations
-from vkpass.numeric.inputs.recipes import REDRAWN
+from vkpass.numeric.inputs.observations import Observations
+from vkpass.numeric.inputs.recipes import REDRAWN, TrialKind
 from vkpass.numeric.inputs.root_finding import crossing
 from vkpass.numeric.inputs.search_lines import BASES, Line, lines_through, powers_of_two
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.decisions import Cut, Decision, changed, moved
-from vkpass.numeric.running.indices import IntegerRoles, is_integer
+from vkpass.numeric.running.indices import is_integer
 from vkpass.numeric.running.subjects import Subject
-from vkpass.numeric.running.thresholds import Landmarks
 from vkpass.values.example import Example
 from vkpass.values.tensors import is_strided, same_bits
 
-# How many decisions are searched for, and how many runs all of those searches may take.
+# For each group of `_goals`: how many decisions to search for, and how many runs they may take.
 _MOVED, _CHANGED, _ONE_SIDED = (8, 400), (4, 96), (3, 16)
 _MOST_INPUTS = 3
 _ROUNDINGS = 4
@@ -34,24 +34,27 @@ _LARGE, _FAR = 1e4, 256
 
 
 @dataclass(frozen=True)
-class Point:
-    """Inputs at or beside a boundary."""
+class Target:
+    """How to turn redrawn values into the inputs of one trial. The flags are those of `Trial`."""
 
     name: str
-    edits: dict[int, Change]
-    on_the_limit: bool = False
-    native: bool = False
+    changes: Mapping[int, Change]
+    kind: TrialKind = TrialKind.THRESHOLDS
+    planted: bool = False
     large: bool = False
+    native: bool = False
 
 
 @dataclass(frozen=True)
 class _Goal:
+    """A decision whose limit a search tries to reach."""
+
     side: int
     number: int
-    """Its place among the decisions of that side."""
+    """Its index among the decisions of that side."""
     decision: Decision
     other_cut: Cut | None = None
-    """Where the other side cuts the same operand."""
+    """The other side's cut for the same operand, if the pass moved it."""
 
     def separates(self, decision: Decision) -> bool:
         """True if the two cuts disagree on this operand."""
@@ -59,8 +62,8 @@ class _Goal:
         return not torch.equal(*(cut.outcomes(decision.operand) for cut in cuts))
 
 
-class _Walk:
-    """Runs one side at points of one line, and follows one element of a goal's operand."""
+class _LineSearch:
+    """Runs one side at targets of one line, and follows one element of a goal's operand."""
 
     def __init__(
         self,
@@ -76,21 +79,21 @@ class _Walk:
         self.rounding = 0.0
         self._element = self._length = 0
 
-    def edits(self, number: float) -> dict[int, Change]:
+    def changes(self, number: float) -> dict[int, Change]:
         tensors = {**self._base, self.position: self.line.at(number)}
         return {position: _replacing(tensor) for position, tensor in tensors.items()}
 
     def decision(self, number: float) -> Decision | None:
         """None if the run failed, or took another path."""
         if number not in self._seen:
-            outcome = self._run(self.edits(number))
-            made = outcome.landmarks.decisions[self.goal.number :] if outcome else []
+            outcome = self._run(self.changes(number))
+            made = outcome.uses.decisions[self.goal.number :] if outcome else []
             self._seen[number] = made[0] if made and made[0].cut == self.goal.decision.cut else None
             self.rounding = max(self.rounding, _rounding(outcome))
         return self._seen[number]
 
     def numbers(self) -> tuple[list[float], bool]:
-        """The numbers that are worth a trial, and whether the first of them hits its target."""
+        """The points on the line that are worth a trial, and whether the first is an exact hit."""
         if not self._choose_element():
             return [], False
         decision, other_cut = self.goal.decision, self.goal.other_cut
@@ -148,21 +151,20 @@ class BoundarySearch:
         self,
         example: Example,
         subjects: Sequence[Subject],
-        drawer: Callable[[], InputGenerator],
-        roles: IntegerRoles,
-        landmarks: Landmarks,
+        generator: Callable[[], InputGenerator],
+        seen: Observations,
         free: Collection[int],
     ) -> None:
-        """`drawer` starts the same draw each time. Only the `free` inputs may change."""
-        self._example, self._subjects, self._drawer = example, subjects, drawer
-        self._roles, self._landmarks, self._free = roles, landmarks, free
-        self._addresses = roles.indices | roles.bounded
-        made = (*landmarks.reference_decisions, *landmarks.candidate_decisions)
+        """`generator` starts the same draw each time. Only the `free` inputs may change."""
+        self._example, self._subjects, self._generator = example, subjects, generator
+        self._seen, self._roles, self._free = seen, seen.roles, free
+        self._addresses = seen.roles.indices | seen.roles.bounded
+        made = chain(*seen.decisions)
         self._meets_floats = not all(decision.is_integer for decision in made)
         self._runs_left = 0
         self._reached = False
 
-    def points(self) -> Iterator[Point]:
+    def targets(self) -> Iterator[Target]:
         for goals, (most, runs) in zip(self._goals(), (_MOVED, _CHANGED, _ONE_SIDED), strict=True):
             for number, goal in enumerate(goals):
                 self._reached = goal.other_cut is None or goal.separates(goal.decision)
@@ -170,11 +172,11 @@ class BoundarySearch:
                     self._runs_left = runs // min(len(goals), most)
                     yield from self._search(goal)
                 if not self._reached and goal.decision.sources.isdisjoint(self._example.domains):
-                    self._landmarks.unreached.append(self._why_unreached(goal))
+                    self._seen.unreached.append(self._why_unreached(goal))
 
     def _goals(self) -> list[list[_Goal]]:
-        """The decisions that were moved, those that changed otherwise, and the one-sided rest."""
-        sides = self._landmarks.reference_decisions, self._landmarks.candidate_decisions
+        """Three groups: moved decisions, other changed ones, and those that always go one way."""
+        sides = self._seen.decisions
         groups: list[dict[object, _Goal]] = [{}, {}, {}]
         for side, (ours, theirs) in enumerate((sides, sides[::-1])):
             other_cuts, different = moved(ours, theirs), set(changed(ours, theirs))
@@ -199,16 +201,16 @@ class BoundarySearch:
             f"reaches it; give inputs that do, or a domain for {', '.join(names[:_MOST_INPUTS])}"
         )
 
-    def _search(self, goal: _Goal) -> Iterator[Point]:
-        """Stop at the first base and input that hit the boundary, from both ends of that input."""
-        example, focus = self._example, activations(self._example)
+    def _search(self, goal: _Goal) -> Iterator[Target]:
+        """Try each base and input until one hits the limit. Then try that input's last element."""
+        example, preferred = self._example, activations(self._example)
         movable = goal.decision.sources.intersection(self._free)
         # Only the original can say which values a custom op takes.
         movable -= self._roles.bounded if goal.side else set()
-        # A scale comes first: behind a norm, no activation can move the operand far.
-        scales = {i for i in movable & self._landmarks.factors if example.values[i].numel() == 1}
+        # Scales come first, because after a norm no activation can move the operand far.
+        scales = {i for i in movable & self._seen.factors if example.values[i].numel() == 1}
         ranked = sorted(
-            movable, key=lambda i: (i not in scales, i in example.weights, i not in focus, i)
+            movable, key=lambda i: (i not in scales, i in example.weights, i not in preferred, i)
         )
         beside = False
         for simple, position in product(BASES, ranked[:_MOST_INPUTS]):
@@ -217,8 +219,10 @@ class BoundarySearch:
             for line in lines_through(base[position], domain, is_index=is_index):
                 if hit and line.kind != "last":
                     break
-                walk = _Walk(goal, base, position, line, partial(self._run_if_allowed, goal.side))
-                found, exact = self._points_on(walk)
+                search = _LineSearch(
+                    goal, base, position, line, partial(self._run_if_allowed, goal.side)
+                )
+                found, exact = self._targets_on(search)
                 yield from found if exact or not beside else ()
                 hit, beside = hit or exact, beside or bool(found)
             if hit or self._runs_left <= 0:
@@ -227,7 +231,7 @@ class BoundarySearch:
     def _base(
         self, simple: Callable[[Tensor], Tensor], movable: Collection[int]
     ) -> dict[int, Tensor]:
-        values = self._drawer().by_recipe(REDRAWN)
+        values = self._generator().by_recipe(REDRAWN)
         base = {}
         for position in movable:
             value = values[position].detach()
@@ -239,34 +243,33 @@ class BoundarySearch:
             base[position] = (powers_of_two if kept else simple)(wide).to(value.dtype)
         return base
 
-    def _points_on(self, walk: _Walk) -> tuple[list[Point], bool]:
-        """The points that one line gives, and whether one of them is what the search was for."""
-        goal, line, points = walk.goal, walk.line, []
-        numbers, hit = walk.numbers()
-        name = (
-            f"{self._example.names[walk.position]} where a value meets {goal.decision.cut.limit:g}"
-        )
+    def _targets_on(self, search: _LineSearch) -> tuple[list[Target], bool]:
+        """The targets that one line gives, and whether one of them reaches the goal."""
+        goal, line, targets = search.goal, search.line, []
+        numbers, hit = search.numbers()
+        limit = goal.decision.cut.limit
+        name = f"{self._example.names[search.position]} where a value meets {limit:g}"
         for number in numbers:
-            decision = walk.decision(number)
-            if decision is None or self._repeats_an_index(walk.position, line.at(number)):
+            decision = search.decision(number)
+            if decision is None or self._repeats_an_index(search.position, line.at(number)):
                 continue
             large = not line.takes_whole_numbers and abs(number) > _LARGE
-            point = Point(name, walk.edits(number), large=large)
+            target = Target(name, search.changes(number), large=large)
             if goal.separates(decision):
                 self._reached = hit = True
-                native = not decision.is_integer and self._agree(walk.edits(line.starts()[0]))
-                points.append(replace(point, on_the_limit=True, native=native))
-            elif not (self._meets_floats and self._rounding_decides(point.edits)):
-                points.append(replace(point, on_the_limit=hit and number == numbers[0]))
-        return points, bool(points) and hit and self._reached
+                native = not decision.is_integer and self._agree(search.changes(line.starts()[0]))
+                targets.append(replace(target, planted=True, native=native))
+            elif not (self._meets_floats and self._rounding_decides(target.changes)):
+                targets.append(replace(target, planted=hit and number == numbers[0]))
+        return targets, bool(targets) and hit and self._reached
 
-    def _run_if_allowed(self, side: int, edits: dict[int, Change]) -> Outcome | None:
+    def _run_if_allowed(self, side: int, changes: Mapping[int, Change]) -> Outcome | None:
         self._runs_left -= 1
-        return self._run(side, edits) if self._runs_left >= 0 else None
+        return self._run(side, changes) if self._runs_left >= 0 else None
 
-    def _run(self, side: int, edits: dict[int, Change]) -> Outcome | None:
-        drawer = self._drawer()
-        values = drawer.edited(drawer.by_recipe(REDRAWN), edits)
+    def _run(self, side: int, changes: Mapping[int, Change]) -> Outcome | None:
+        generator = self._generator()
+        values = generator.edited(generator.by_recipe(REDRAWN), changes)
         outcome = self._subjects[side].run(values, Conditions(audit=True))
         return outcome if outcome.error is None else None
 
@@ -274,20 +277,20 @@ class BoundarySearch:
         given = self._example.values[position]
         return position in self._roles.distinct and len(tried.unique()) < len(given.unique())
 
-    def _agree(self, edits: dict[int, Change]) -> bool:
+    def _agree(self, changes: Mapping[int, Change]) -> bool:
         """True if both sides return the same bits."""
-        old, new = (self._run(side, edits) for side in (0, 1))
+        old, new = (self._run(side, changes) for side in (0, 1))
         if old is None or new is None or old.outputs.keys() != new.outputs.keys():
             return False
         pairs = ((value, new.outputs[label]) for label, value in old.outputs.items())
         return all(is_strided(b) and same_bits(a, b) for a, b in pairs if is_strided(a))
 
-    def _rounding_decides(self, edits: dict[int, Change]) -> bool:
+    def _rounding_decides(self, changes: Mapping[int, Change]) -> bool:
         """True if an operand that the sides compute differently just misses its limit."""
-        old, new = (self._run(side, edits) for side in (0, 1))
+        old, new = (self._run(side, changes) for side in (0, 1))
         if old is None or new is None:
             return False
-        sides = old.landmarks.decisions, new.landmarks.decisions
+        sides = old.uses.decisions, new.uses.decisions
         rounding = max(_rounding(old), _rounding(new))
         for ours, theirs in (sides, sides[::-1]):
             for decision in (ours[number] for number in changed(ours, theirs)):
@@ -300,7 +303,7 @@ class BoundarySearch:
 
 
 def _replacing(tensor: Tensor) -> Change:
-    """The target of an edit leaves out the repeats of an expanded tensor."""
+    """A change that writes `tensor`, cropped if the input is expanded."""
     return lambda target, _: tensor[tuple(slice(size) for size in target.shape)]
 
 

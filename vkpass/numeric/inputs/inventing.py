@@ -18,11 +18,12 @@ from vkpass.numeric.running.indices import is_integer
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_custom
+from vkpass.ops.observing import traced_value
 from vkpass.ops.wrappers import callee
 from vkpass.results import Undecidable
 from vkpass.values.example import Example, meta_twin, traced_size
 from vkpass.values.sizes import Assignment
-from vkpass.values.snapshot import placeholders, traced_value
+from vkpass.values.snapshot import placeholders
 from vkpass.values.tensors import by_storage, copy_values, is_strided, tensors_in
 
 _Range = tuple[int, int]

@@ -1,4 +1,4 @@
-"""The other values of the dynamic sizes that are tried."""
+"""Choose which other values of the dynamic sizes to try."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,13 +9,13 @@ from typing import Any
 import sympy
 import torch
 
+from vkpass.numeric.inputs.observations import Observations
 from vkpass.numeric.inputs.resizing import resized
 from vkpass.numeric.inputs.root_finding import crossing
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.decisions import Decision, changed, moved
-from vkpass.numeric.running.indices import IntegerRoles, is_integer
+from vkpass.numeric.running.indices import is_integer
 from vkpass.numeric.running.subjects import Subject
-from vkpass.numeric.running.thresholds import Landmarks
 from vkpass.values.example import Example
 from vkpass.values.sizes import Assignment, DynamicSizes, SymbolicLayout, holds
 from vkpass.values.tensors import tensors_in
@@ -25,7 +25,7 @@ _MOST_FAR_TRIALS = 2
 _FAR = 131
 _STRIDE = 32  # keeps a size divisible by what a view may need
 _MOST_SHARED, _MOST_THRESHOLDS = 2, 3
-# Attention makes the square of a size, so only a bound that has changed is worth a large one.
+# Attention needs memory quadratic in a size, so only a changed bound is worth a large size.
 _LARGEST_SHARED, _LARGEST_CHANGED = 300, 2040
 
 Choice = tuple[Any, Assignment]
@@ -33,8 +33,8 @@ Choice = tuple[Any, Assignment]
 
 
 class SizeChooser:
-    def __init__(self, example: Example, sizes: DynamicSizes, roles: IntegerRoles) -> None:
-        self._example, self._sizes = example, sizes
+    def __init__(self, example: Example, sizes: DynamicSizes, seen: Observations) -> None:
+        self._example, self._sizes, self._seen, roles = example, sizes, seen, seen.roles
         self._trusted = [
             position
             for position in roles.fixed - example.domains.keys()
@@ -43,7 +43,7 @@ class SizeChooser:
         self._trusts_floats = roles.trusts_floats
         self._on_cpu = all(tensor.is_cpu for tensor in tensors_in(list(example.values)))
 
-    def nearby(self, new_guards: Sequence[Any], unreached: list[str]) -> list[Choice]:
+    def nearby(self, new_guards: Sequence[Any]) -> list[Choice]:
         """Sizes that break a new guard, then a larger one for each symbol, then a smaller one."""
         sizes = self._sizes
         bounds = {int(n) for guard in new_guards for n in guard.atoms(sympy.Integer)}
@@ -64,14 +64,14 @@ class SizeChooser:
         for guard in new_guards:
             can_break = not all(holds(guard, v) for values in options.values() for v in values)
             if can_break and all(holds(guard, values) for _, values in chosen):
-                unreached.append(
+                self._seen.unreached.append(
                     f"the pass assumed {guard}, and no size that breaks it could be tried; "
                     "give the size a range with mark_dynamic, or make it static"
                 )
         return chosen
 
     def far(self) -> list[Choice]:
-        """Past one tile of most kernels, and a multiple of none."""
+        """Sizes that are larger than one tile of most kernels, and no multiple of a tile."""
         sizes = self._sizes
         far = (
             (symbol, values)
@@ -81,9 +81,9 @@ class SizeChooser:
         )
         return list(islice(far, _MOST_FAR_TRIALS))
 
-    def across_bounds(self, landmarks: Landmarks) -> Iterator[Choice]:
+    def across_bounds(self) -> Iterator[Choice]:
         """Sizes on the other side of the bound of a slice or a triangle."""
-        old, new, shared = landmarks.reference_bounds, landmarks.candidate_bounds, 0
+        old, new, shared = self._seen.reference.bounds, self._seen.candidate.bounds, 0
         # A size beyond one bound is also beyond the smaller ones.
         cuts = [guard for bound, _ in {*old, *new} for guard in self._sizes.guards_at(bound)]
         for bound, extent in sorted({*old, *new}):
@@ -96,7 +96,7 @@ class SizeChooser:
             shared += bool(chosen) and not is_changed
             yield from chosen
             if wanted and not chosen and is_changed:
-                landmarks.unreached.append(self._why_unreached(bound, wanted[0][0]))
+                self._seen.unreached.append(self._why_unreached(bound, wanted[0][0]))
 
     def _across(self, bound: int, extent: int, cuts: Sequence[Any]) -> Iterator[Choice]:
         sizes, guards = self._sizes, self._sizes.guards_at(bound)
@@ -111,9 +111,9 @@ class SizeChooser:
                 options = loose.neighbours(symbol, [bound + 2, bound * 2])
                 yield from ((symbol, v) for v in islice(options, 1) if v[symbol] > bound)
 
-    def at_thresholds(self, landmarks: Landmarks, subjects: Sequence[Subject]) -> Iterator[Choice]:
+    def at_thresholds(self, subjects: Sequence[Subject]) -> Iterator[Choice]:
         """Sizes at which a value that no input affects, such as a position, meets its limit."""
-        sides = landmarks.reference_decisions, landmarks.candidate_decisions
+        sides = self._seen.decisions
         for subject, ours, theirs in zip(subjects, sides, sides[::-1], strict=False):
             shifted, different = moved(ours, theirs), set(changed(ours, theirs))
             first_with = {
@@ -129,7 +129,7 @@ class SizeChooser:
                 found = self._meeting(partial(run, symbol), number, ours[number], symbol, largest)
                 yield from ((symbol, values) for values in found or ())
                 if found == [] and number in shifted:
-                    landmarks.unreached.append(self._why_unreached(ours[number].cut.limit, symbol))
+                    self._seen.unreached.append(self._why_unreached(ours[number].cut.limit, symbol))
 
     def _meeting(
         self,
@@ -139,7 +139,7 @@ class SizeChooser:
         symbol: Any,
         largest: int,
     ) -> list[Assignment] | None:
-        """The sizes around that at which the limit is met. None if a size cannot lead there."""
+        """The sizes at and next to the one that meets the limit. None if no size can meet it."""
         limit, traced = decision.cut.limit, self._sizes.traced[symbol]
         extreme = torch.max if decision.operand.max() < limit else torch.min
 
@@ -172,11 +172,7 @@ class SizeChooser:
     def _decisions_at(self, subject: Subject, symbol: Any, size: int) -> Sequence[Decision]:
         values = self._at(symbol, size)
         inputs = resized(self._example, values) if values and self._is_safe(values) else None
-        return (
-            ()
-            if inputs is None
-            else subject.run(inputs, Conditions(audit=True)).landmarks.decisions
-        )
+        return () if inputs is None else subject.run(inputs, Conditions(audit=True)).uses.decisions
 
     def _why_unreached(self, bound: float, symbol: Any) -> str:
         name = self._sizes.name(symbol, self._example.names)
@@ -189,9 +185,9 @@ class SizeChooser:
         return self._is_safe(values) and resized(self._example, values) is not None
 
     def _is_safe(self, values: Assignment) -> bool:
-        """A kernel trusts its indices, and one that is out of range leaves a GPU unusable.
+        """A kernel does not check its indices, and a bad one leaves a GPU unusable.
 
-        They stay valid only if they are the given ones, and nothing that they address shrinks.
+        Indices are safe only if they are the given ones, and nothing that they address shrinks.
         """
         sizes = self._sizes
         if self._on_cpu or not (self._trusted or self._trusts_floats):

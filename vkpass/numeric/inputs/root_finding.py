@@ -1,4 +1,4 @@
-"""Finding where a function of one number crosses zero, in few evaluations."""
+"""Find where a function of one number crosses zero, in few evaluations."""
 
 import math
 from collections.abc import Callable
@@ -14,9 +14,9 @@ def crossing(
     nearest: Callable[[float], float],
     tolerance: float = 0.0,
 ) -> list[float]:
-    """A root alone, or the two closest arguments that were found around one, or nothing.
+    """One root, or the two closest arguments around a root, or nothing if none was found.
 
-    `known` holds at least two values of the function, and gains the rest. `nearest` rounds an
+    `known` holds at least two values of the function, and is updated. `nearest` rounds an
     argument to one that may be tried. The function returns NaN where it has no value.
     """
     far = map(nearest, _FAR)

@@ -1,4 +1,4 @@
-"""The ways in which a search changes one input by one number."""
+"""Lines through the space of inputs: ways to change one input by a single number."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _LARGEST = 2.0**44
 _ANYWHERE = -math.inf, math.inf
 
 Kind = Literal["first", "last", "all", "count"]
-"""The number replaces one element or all of them, or it counts the true or positive ones."""
+"""The elements that take the number. With "count", that many are true or positive."""
 
 
 def powers_of_two(values: Tensor) -> Tensor:

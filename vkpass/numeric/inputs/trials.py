@@ -1,22 +1,22 @@
 """The sequence of inputs that two programs are run on."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from vkpass.numeric.inputs.boundary_trials import Aim, aims
-from vkpass.numeric.inputs.drawing import InputGenerator, activations, is_float
+from vkpass.numeric.inputs.boundary_trials import targets
+from vkpass.numeric.inputs.drawing import Change, InputGenerator, activations, is_float
+from vkpass.numeric.inputs.observations import Observations
 from vkpass.numeric.inputs.other_sizes import SizeChooser
 from vkpass.numeric.inputs.recipes import RECIPES, REDRAWN, Recipe, TrialKind
 from vkpass.numeric.inputs.resizing import resized
-from vkpass.numeric.running.indices import IntegerRoles, is_integer
+from vkpass.numeric.running.indices import is_integer
 from vkpass.numeric.running.subjects import Subject
-from vkpass.numeric.running.thresholds import Landmarks
 from vkpass.values.example import Example
-from vkpass.values.sizes import Assignment, holds
+from vkpass.values.sizes import Assignment, DynamicSizes, holds
 
 _SPECIALS_ALONE, _NAN_THROUGHOUT = 3, 2
 
@@ -27,12 +27,14 @@ class Trial:
     draw: Callable[[int], Sequence[Any]]
     """Draw 0 is the trial itself, and later ones are fresh draws of the same kind."""
     title: str = ""
+    """What reports call it, if that says more than its kind."""
     audit: bool = False
     large: bool = False
     extreme: bool = False
     finite: bool = True
     new_masks: bool = False
     planted: bool = False
+    """Some float lies exactly on a threshold of the program."""
     native: bool = False
     """Both sides round alike, and meet a threshold that a float64 run would miss."""
     resized: bool = False
@@ -44,118 +46,101 @@ class Trial:
         return self.title or self.kind.value
 
 
-def trials(
-    example: Example,
-    wanted: Collection[str],
-    seed: int,
-    roles: IntegerRoles,
-    landmarks: Landmarks,
-    new_guards: Sequence[Any] = (),
-    subjects: Sequence[Subject] = (),
-) -> Iterator[Trial]:
-    """`roles` and `landmarks` are read only after the given inputs have run."""
-    first = InputGenerator(example, seed)
+class Trials:
+    """The trials for one example. Call `seen.learn` on the first, before asking for the next."""
 
-    def drawer(name: str, number: int) -> InputGenerator:
-        return first.reseeded(hash((seed, number, *name.encode())) % 2**63)
+    def __init__(self, example: Example, seed: int, subjects: Sequence[Subject] = ()) -> None:
+        self.seen = Observations.before_any_run(len(example.values))
+        self._example, self._seed, self._subjects = example, seed, subjects
+        self._first = InputGenerator(example, seed)
 
-    def given(number: int) -> Sequence[Any]:
-        return (
-            drawer(TrialKind.GIVEN, number).jittered(example.values) if number else example.values
-        )
-
-    def by_recipe(recipe: Recipe, name: str, special: Collection[int] = (), **flags: Any) -> Trial:
-        def draw(number: int) -> Sequence[Any]:
-            # An infinite factor gives infinity after a sum and NaN before it, so a sound fold of
-            # a scale or a weight would show a new NaN.
-            factors = landmarks.factors | example.weights
-            source = drawer(name, number)
-            return source.by_recipe(recipe, roles=roles, special=special, factors=factors)
-
-        return Trial(
-            TrialKind.SPECIALS if special else recipe.kind,
-            draw,
-            name,
-            large=recipe.large,
-            extreme=recipe.extreme,
-            **flags,
-        )
-
-    def aimed(aim: Aim) -> Trial:
-        def draw(number: int) -> Sequence[Any]:
-            source = drawer(TrialKind.THRESHOLDS, number)
-            return aim.change(source, source.by_recipe(REDRAWN))
-
-        return Trial(
-            aim.kind,
-            draw,
-            aim.name,
-            large=aim.large,
-            new_masks=True,
-            planted=aim.planted,
-            native=aim.native,
-        )
-
-    def all_nan(position: int) -> Trial:
-        """A few NaNs miss a narrow slice, and what a mask hides."""
-        name = f"NaN throughout {example.names[position]}"
-
-        def draw(number: int) -> Sequence[Any]:
-            source = drawer(name, number)
-            values = source.by_recipe(replace(REDRAWN, integers="redrawn"), roles=roles)
-            return source.edited(values, {position: lambda old, _: old * torch.nan})
-
-        return Trial(TrialKind.SPECIALS, draw, name, finite=False)
-
-    def at_sizes(name: str, assignment: Assignment) -> Trial:
-        def draw(number: int) -> Sequence[Any]:
-            values = resized(example, assignment)
-            return drawer(name, number).by_recipe(REDRAWN, values=values)
-
-        broken = next((guard for guard in new_guards if not holds(guard, assignment)), None)
-        return Trial(TrialKind.SIZES, draw, name, audit=True, resized=True, broken_guard=broken)
-
-    if TrialKind.GIVEN in wanted:
-        yield Trial(TrialKind.GIVEN, given, audit=True)
-    if roles.trusts_floats:  # on a GPU, where a new float could send a kernel out of bounds
-        unbounded = landmarks.truncated - example.domains.keys()
-        example = replace(example, pinned=example.pinned | unbounded)
-        first = InputGenerator(example, seed)
-    floats = [i for i, value in enumerate(example.values) if is_float(value)]
-    integers = {i for i, value in enumerate(example.values) if is_integer(value)}
-    has_masks = any(example.values[i].dtype == torch.bool for i in integers)
-    for recipe in RECIPES:
-        varies = floats or example.domains or (recipe.integers != "kept" and integers - roles.fixed)
-        if recipe.integers == "large":
-            varies = integers - roles.fixed - roles.indices - roles.bounded
-        if recipe.kind in wanted and varies:
-            yield by_recipe(
-                recipe,
-                recipe.kind.value,
-                audit=recipe is REDRAWN,
-                new_masks=has_masks and recipe.integers != "kept",
+    def of(self, wanted: Collection[TrialKind], new_guards: Sequence[Any] = ()) -> Iterator[Trial]:
+        if TrialKind.GIVEN in wanted:
+            yield Trial(TrialKind.GIVEN, self._given, audit=True)
+        example, seen = self._example, self.seen
+        if seen.roles.trusts_floats:  # on a GPU, a new float could send a kernel out of bounds
+            cast = (seen.reference.truncated | seen.candidate.truncated) - example.domains.keys()
+            self._example = example = replace(example, pinned=example.pinned | cast)
+            self._first = InputGenerator(example, self._seed)
+        yield from self._by_recipes(recipe for recipe in RECIPES if recipe.kind in wanted)
+        first_draw = partial(self._generator, TrialKind.THRESHOLDS, 0)
+        for target in targets(example, wanted, seen, self._subjects, first_draw):
+            flags = {"large": target.large, "planted": target.planted, "native": target.native}
+            draw = partial(self._changed, TrialKind.THRESHOLDS, REDRAWN, target.changes)
+            yield Trial(target.kind, draw, target.name, new_masks=True, **flags)
+        if TrialKind.SPECIALS in wanted:
+            yield from self._with_specials()
+        if TrialKind.SIZES in wanted and example.sizes:
+            yield from self._at_other_sizes(
+                example.sizes, new_guards, TrialKind.FAR_SIZES in wanted
             )
-    searched = partial(drawer, TrialKind.THRESHOLDS, 0)
-    yield from map(aimed, aims(example, wanted, roles, landmarks, subjects, searched))
-    if TrialKind.SPECIALS in wanted:
-        # One tensor at a time, since a NaN in another could hide a lost one.
-        free = [
-            i for i in dict.fromkeys([*activations(example), *floats]) if i not in example.domains
-        ]
-        groups = [[i] for i in free[:_SPECIALS_ALONE]] + [free[_SPECIALS_ALONE:]]
-        for group in filter(None, groups):
-            where = example.names[group[0]] if len(group) == 1 else "the other inputs"
-            yield by_recipe(REDRAWN, f"{TrialKind.SPECIALS} in {where}", group, finite=False)
-        yield from map(all_nan, [i for i in activations(example) if i in free][:_NAN_THROUGHOUT])
-    if TrialKind.SIZES in wanted and example.sizes:
-        chooser = SizeChooser(example, example.sizes, roles)
-        chosen = chooser.nearby(new_guards, landmarks.unreached)
-        chosen += chooser.far() if TrialKind.FAR_SIZES in wanted else []
-        thresholds = (
-            chooser.at_thresholds(landmarks, subjects) if TrialKind.FAR_SIZES in wanted else ()
-        )
-        for choice in (*chooser.across_bounds(landmarks), *thresholds):
+
+    def _by_recipes(self, recipes: Iterable[Recipe]) -> Iterator[Trial]:
+        """Leaves out a recipe that would change no input."""
+        example, roles = self._example, self.seen.roles
+        integers = {i for i, value in enumerate(example.values) if is_integer(value)}
+        has_masks = any(example.values[i].dtype == torch.bool for i in integers)
+        always_varies = example.domains or any(map(is_float, example.values))
+        for recipe in recipes:
+            redraws = recipe.integers != "kept"
+            varies = always_varies or (redraws and integers - roles.fixed)
+            if recipe.integers == "large":
+                varies = integers - roles.fixed - roles.indices - roles.bounded
+            if varies:
+                draw = partial(self._drawn, recipe.kind, recipe, ())
+                trial = Trial(recipe.kind, draw, large=recipe.large, extreme=recipe.extreme)
+                yield replace(trial, audit=recipe is REDRAWN, new_masks=has_masks and redraws)
+
+    def _with_specials(self) -> Iterator[Trial]:
+        """One tensor at a time gets NaN, since a NaN from another could hide a lost one."""
+        example, kind = self._example, TrialKind.SPECIALS
+        floats = [i for i, value in enumerate(example.values) if is_float(value)]
+        first = [i for i in activations(example) if i not in example.domains]
+        free = first + [i for i in floats if i not in first and i not in example.domains]
+        for group in filter(None, [*([i] for i in free[:_SPECIALS_ALONE]), free[_SPECIALS_ALONE:]]):
+            name = f"{kind} in {'the other inputs' if group[1:] else example.names[group[0]]}"
+            yield Trial(kind, partial(self._drawn, name, REDRAWN, group), name, finite=False)
+        # A few NaNs can miss a narrow slice, or lie under a mask.
+        recipe = replace(REDRAWN, integers="redrawn")
+        for position in first[:_NAN_THROUGHOUT]:
+            name = f"NaN throughout {example.names[position]}"
+            draw = partial(self._changed, name, recipe, {position: lambda old, _: old * torch.nan})
+            yield Trial(kind, draw, name, finite=False)
+
+    def _at_other_sizes(
+        self, sizes: DynamicSizes, new_guards: Sequence[Any], far: bool
+    ) -> Iterator[Trial]:
+        chooser = SizeChooser(self._example, sizes, self.seen)
+        chosen = chooser.nearby(new_guards) + (chooser.far() if far else [])
+        at_thresholds = chooser.at_thresholds(self._subjects) if far else ()
+        for choice in (*chooser.across_bounds(), *at_thresholds):
             chosen += [] if choice in chosen else [choice]
-        for symbol, assignment in chosen:
-            name = f"{example.sizes.name(symbol, example.names)} = {assignment[symbol]}"
-            yield at_sizes(name, assignment)
+        for symbol, at in chosen:
+            name = f"{sizes.name(symbol, self._example.names)} = {at[symbol]}"
+            broken = next((guard for guard in new_guards if not holds(guard, at)), None)
+            draw = partial(self._resized, name, at)
+            yield Trial(TrialKind.SIZES, draw, name, audit=True, resized=True, broken_guard=broken)
+
+    def _generator(self, salt: str, number: int) -> InputGenerator:
+        """`salt` gives each trial its own values, whichever other trials run."""
+        return self._first.reseeded(hash((self._seed, number, *salt.encode())) % 2**63)
+
+    def _given(self, number: int) -> Sequence[Any]:
+        values = self._example.values
+        return self._generator(TrialKind.GIVEN, number).jittered(values) if number else values
+
+    def _drawn(self, salt: str, recipe: Recipe, special: Collection[int], number: int) -> list[Any]:
+        # An infinite factor gives infinity if applied after a sum and NaN if applied before it,
+        # so a sound fold of a scale or a weight would show a new NaN.
+        factors, roles = self.seen.factors | self._example.weights, self.seen.roles
+        generator = self._generator(salt, number)
+        return generator.by_recipe(recipe, roles=roles, special=special, factors=factors)
+
+    def _changed(
+        self, salt: str, recipe: Recipe, changes: Mapping[int, Change], number: int
+    ) -> list[Any]:
+        generator = self._generator(salt, number)
+        return generator.edited(generator.by_recipe(recipe, roles=self.seen.roles), changes)
+
+    def _resized(self, salt: str, at: Assignment, number: int) -> list[Any]:
+        return self._generator(salt, number).by_recipe(REDRAWN, values=resized(self._example, at))

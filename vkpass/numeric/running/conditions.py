@@ -1,4 +1,4 @@
-"""How one run is made, and what it leaves behind."""
+"""The conditions of one run, and its outcome."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from vkpass.numeric.running.indices import IntegerRoles
-from vkpass.numeric.running.thresholds import Landmarks
+from vkpass.numeric.running.thresholds import InputUses
 from vkpass.results import Finding, Results
 
 POISONS = (0xFF, 0x7B)
@@ -23,9 +23,9 @@ class Conditions:
     seed: int = 0
     poison: int = POISONS[0]
     audit: bool = False
-    """Hold each custom op to its schema and fake, between guard bands."""
+    """Check each custom op against its schema and fake, and record how the inputs are used."""
     widened_from: "Outcome | None" = None
-    """Run in float64. The native run on the same inputs gives the dtypes to fall back on."""
+    """If set, run in float64. This is the native run, whose dtypes an op may fall back on."""
     round_constants: bool = False
     """In float64, round what depends on no input to its native dtype."""
     shared: frozenset[int] = frozenset()
@@ -39,14 +39,14 @@ class Conditions:
 @dataclass
 class Outcome:
     inputs: list[Any]
-    """The copies that the run was given, as it left them."""
+    """The run's copies of the inputs, with whatever it wrote to them."""
     outputs: Results = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     written_constants: set[str] = field(default_factory=set)
     stored: dict[str, Any] = field(default_factory=dict)
     """The tensors that it put into variables and containers outside its inputs, by path."""
     generator_states: list[bytes] = field(default_factory=list)
-    """Of the generators that it advanced, other than the global ones."""
+    """The final states of the generators that it drew from, other than the global ones."""
     restore_addresses: Callable[[Any], Any] = lambda value: value
     """Maps addresses in this run's inputs back to the originals, so that two runs compare equal."""
     drew_random: bool = False
@@ -56,7 +56,7 @@ class Outcome:
     node: Node | None = None
     """The node that was running last."""
     audit: dict[tuple[str, str], Finding] = field(default_factory=dict)
-    """The ops that broke their word, by kind of finding and op."""
+    """The ops that broke their schema or fake, by kind of finding and name of op."""
     stale: dict[str, str] = field(default_factory=dict)
     """The nodes whose `meta["val"]` is wrong, and how."""
     dtypes: dict[Any, list[list[Any]]] = field(default_factory=dict)
@@ -68,4 +68,4 @@ class Outcome:
     referenced: set[str] = field(default_factory=set)
     """The ops that were replaced by their reference implementations."""
     integers: IntegerRoles = field(default_factory=IntegerRoles)
-    landmarks: Landmarks = field(default_factory=Landmarks)
+    uses: InputUses = field(default_factory=InputUses)

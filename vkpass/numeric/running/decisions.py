@@ -1,10 +1,13 @@
-"""The comparisons that one run makes, and the inputs that each of them depends on."""
+"""The comparisons that one run makes, and the inputs that each of them depends on.
+
+A decision is one comparison of an operand with a limit, as in `x > 0.5` or `clamp(x, max=6)`.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,10 +18,10 @@ from vkpass.ops.effects import ALLOCATORS, bind, is_operator, written_arguments
 from vkpass.values.tensors import is_strided, tensors_in
 
 ABOVE, BELOW, APART = 1, -1, 0
-"""What an operand that equals the limit is grouped with. `==` sets it apart from both sides."""
+"""Whether an operand at the limit counts as above it, as below it, or, for `==`, as neither."""
 
 _COMPARISONS = {"ge": ABOVE, "lt": ABOVE, "gt": BELOW, "le": BELOW, "eq": APART, "ne": APART}
-# An argument that holds limits, the argument that is held against them, and where a tie goes.
+# An argument that holds limits, the argument that is compared with them, and where a tie goes.
 _LIMITS = {
     "threshold": ("self", BELOW),
     "lambd": ("self", BELOW),
@@ -28,6 +31,7 @@ _LIMITS = {
     **dict.fromkeys(("min", "max", "min_val", "max_val"), ("self", None)),
 }
 _EXTREMES = ("maximum", "minimum")
+_Tag = TypeVar("_Tag")
 _SAMPLE = 2048
 _LONGEST_LIST = 8
 _LARGEST_LIMIT = 2.0**40  # beyond it a limit is a mask value, or guards against overflow
@@ -38,7 +42,7 @@ class Cut(NamedTuple):
 
     limit: float
     tie: int | None
-    """None if the result is continuous at the limit, as that of `clamp` is."""
+    """ABOVE, BELOW or APART. None if the result is continuous at the limit, as for `clamp`."""
 
     def matches(self, other: "Cut") -> bool:
         return self == other or (self.limit == other.limit and None in (self.tie, other.tie))
@@ -53,17 +57,17 @@ class Cut(NamedTuple):
 class Decision:
     cut: Cut
     left: Tensor
-    """The first and last elements of what is compared."""
+    """A sample of the left operand: its first and last elements."""
     right: Tensor | None
-    """The same of what it is compared with, unless that is the limit itself."""
+    """The same sample of the right operand. None if that is the constant limit."""
     sources: frozenset[int]
     """The positions of the inputs that it depends on."""
     direct: bool
-    """The elements of an input are compared as they are."""
+    """True if the elements of an input are compared with no arithmetic in between."""
 
     @cached_property
     def operand(self) -> Tensor:
-        """What is held against the limit. For two tensors it is their difference."""
+        """What is compared with the limit. For two tensors it is their difference."""
         left = self.left.cpu().double()
         return left if self.right is None else left - self.right.cpu().double()
 
@@ -87,33 +91,39 @@ class Decision:
         return not any(side.is_floating_point() for side in tensors_in((self.left, self.right)))
 
 
-class Dependencies:
-    """Follows every input through a run."""
+class StorageTags(Generic[_Tag]):
+    """Sets of tags on tensors. They belong to the storage, so views share them."""
+
+    def __init__(self) -> None:
+        self._tags: WeakKeyDictionary[Any, frozenset[_Tag]] = WeakKeyDictionary()
+
+    def of(self, value: Any) -> frozenset[_Tag]:
+        tensors = filter(is_strided, tensors_in(value))
+        return frozenset().union(*(self._tags.get(t.untyped_storage(), ()) for t in tensors))
+
+    def add(self, value: Any, tags: Collection[_Tag]) -> None:
+        for tensor in filter(is_strided, tensors_in(value)) if tags else ():
+            self._tags[tensor.untyped_storage()] = self.of(tensor).union(tags)
+
+
+class Dependencies(StorageTags[int]):
+    """Tags each tensor of a run with the positions of the inputs that it depends on."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
-        self._sources: WeakKeyDictionary[Any, frozenset[int]] = WeakKeyDictionary()
+        super().__init__()
         for position, value in enumerate(inputs):
-            self.note(value, frozenset({position}))
-        self._all = self.behind(list(inputs))
+            self.add(value, {position})
+        self._all = self.of(list(inputs))
 
     def __bool__(self) -> bool:
         return bool(self._all)
 
-    def behind(self, value: Any) -> frozenset[int]:
-        tensors = filter(is_strided, tensors_in(value))
-        return frozenset().union(*(self._sources.get(t.untyped_storage(), ()) for t in tensors))
-
-    def note(self, value: Any, sources: frozenset[int]) -> None:
-        for tensor in filter(is_strided, tensors_in(value)) if sources else ():
-            storage = tensor.untyped_storage()
-            self._sources[storage] = sources.union(self._sources.get(storage, ()))
-
     def see(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         if op in ALLOCATORS:  # a kernel may fill it with anything
-            self.note(result, self._all)
+            self.add(result, self._all)
         elif is_operator(op):
             written = [bind(op, args, kwargs)[name] for name in written_arguments(op)]
-            self.note((result, written), self.behind((args, kwargs)))
+            self.add((result, written), self.of((args, kwargs)))
 
 
 def decisions_in(
@@ -122,13 +132,13 @@ def decisions_in(
     dependencies: Dependencies,
     is_direct: Callable[[Tensor], bool],
 ) -> Iterator[Decision]:
-    """What one call of a built-in op decides. `is_direct` tells that of a tensor."""
+    """The decisions in one call of a built-in op. `is_direct` gives `Decision.direct`."""
     for left, right, tie in _compared(name, bound):
         if _is_constant(left, dependencies) and not _is_constant(right, dependencies):
             left, right, tie = right, left, tie and -tie
         if not _is_real(left):
             continue
-        sources = dependencies.behind((left, right))
+        sources = dependencies.of((left, right))
         if _is_constant(right, dependencies):
             if cut := _cut(listed(right)[0], tie, left.dtype):
                 yield Decision(cut, _sample(left), None, sources, is_direct(left))
@@ -171,12 +181,12 @@ def _is_real(value: Any) -> bool:
 
 def _is_constant(value: Any, dependencies: Dependencies) -> bool:
     if isinstance(value, Tensor):
-        return _is_real(value) and value.numel() == 1 and not dependencies.behind(value)
+        return _is_real(value) and value.numel() == 1 and not dependencies.of(value)
     return type(value) in (int, float)
 
 
 def _cut(limit: float, tie: int | None, dtype: torch.dtype) -> Cut | None:
-    """One spelling for each way to divide the values of a dtype: `n > 4` is `n >= 5`."""
+    """A canonical form, so that `n > 4` and `n >= 5` on integers give the same cut."""
     if not abs(limit) <= _LARGEST_LIMIT:
         return None
     if dtype.is_floating_point:
@@ -195,7 +205,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def changed(ours: Sequence[Decision], theirs: Sequence[Decision]) -> list[int]:
-    """Which of our decisions the other side does not make, on the same operand."""
+    """The indices of our decisions that the other side does not make on the same operand."""
     cuts = _cuts_by_operand(theirs)
     return [
         number
@@ -205,7 +215,7 @@ def changed(ours: Sequence[Decision], theirs: Sequence[Decision]) -> list[int]:
 
 
 def moved(ours: Sequence[Decision], theirs: Sequence[Decision]) -> dict[int, Cut]:
-    """Our decisions whose operand the other side cuts elsewhere, each with the nearest such cut."""
+    """Our decisions for which the other side has another cut, each with the nearest such cut."""
     cuts = _cuts_by_operand([theirs[number] for number in changed(theirs, ours)])
     return {
         number: min(others, key=lambda cut: abs(cut.limit - ours[number].cut.limit))

@@ -38,7 +38,7 @@ def _flat(a: Mapping[str, Any]) -> Bounds:
 
 
 def _rows(a: Mapping[str, Any]) -> Bounds:
-    yield a["indices"], 0, a["weight"].size(0)
+    yield a["indices"], 0, a["weight" if "weight" in a else "self"].size(0)
     if "offsets" in a:
         yield a["offsets"], 0, a["indices"].numel() + 1
         yield a["offsets"].diff(), 0, a["indices"].numel() + 1
@@ -54,8 +54,8 @@ def _for_each(names: str, rule: Callable[..., Bounds]) -> dict[str, Callable[...
     return dict.fromkeys(names.split(), rule)
 
 
-# By the op's name without its underscores at either end. The tensors that these ops index are
-# often weights or caches, which are too large to copy to the host.
+# Keyed by op name, without leading and trailing underscores. These ops often index weights or
+# caches, which are too large to copy to the host, so only their indices are checked.
 _BOUNDS = {
     **_for_each("gather scatter scatter_add scatter_reduce", _along_dim),
     **_for_each("index_select index_add index_copy index_reduce", _along_dim),
@@ -68,7 +68,7 @@ _BOUNDS = {
     **_for_each("nll_loss2d_forward nll_loss2d_backward", _classes),
 }
 # These assert something else about their operands. They are first run on copies on the host.
-_REHEARSED = frozenset(
+_TRIED_ON_HOST = frozenset(
     {"assert_async", "functional_assert_async", "bernoulli", "multinomial", "poisson"}
     | {"binary_cross_entropy", "multi_margin_loss", "multilabel_margin_loss_forward"}
     | {"masked_scatter", "max_unpool2d", "max_unpool3d", "one_hot", "repeat_interleave"}
@@ -85,15 +85,18 @@ def check_before_launch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def check_operands(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    name = _asserting_name(op)
     with no_dispatch_modes(), torch.no_grad():
-        if name in _REHEARSED:
-            _rehearse(op, args, kwargs)
-        elif name:
-            for index, low, end in _BOUNDS[name](bind(op, args, kwargs)):
-                for value in map(int, index.aminmax() if index.numel() else ()):
-                    if not low <= value < end:
-                        raise IndexError(f"{op}: index {value} is not in [{low}, {end})")
+        if _asserting_name(op) in _TRIED_ON_HOST:
+            _try_on_host(op, args, kwargs)
+        for index, low, end in index_bounds(op, args, kwargs):
+            for value in map(int, index.aminmax() if index.numel() else ()):
+                if not low <= value < end:
+                    raise IndexError(f"{op}: index {value} is not in [{low}, {end})")
+
+
+def index_bounds(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bounds:
+    if rule := _BOUNDS.get(_asserting_name(op) or ""):
+        yield from rule(bind(op, args, kwargs))
 
 
 def _is_on_a_gpu(tensor: Tensor) -> bool:
@@ -105,10 +108,10 @@ def _asserting_name(op: Any) -> str | None:
     if not is_operator(op) or op.namespace != "aten":
         return None
     name = op.overloadpacket.__name__.strip("_")
-    return name if name in _BOUNDS or name in _REHEARSED else None
+    return name if name in _BOUNDS or name in _TRIED_ON_HOST else None
 
 
-def _rehearse(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def _try_on_host(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     def on_the_host(value: Any) -> Any:
         if isinstance(value, Tensor):
             narrow = value.is_floating_point() and value.element_size() < 4

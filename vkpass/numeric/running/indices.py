@@ -1,4 +1,4 @@
-"""Which integer inputs are data, which are indices, and which must keep their values."""
+"""Find out which integer inputs are data, which are indices, and which must keep their values."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -35,24 +35,16 @@ class IntegerRoles:
     """Positions of inputs. One that is in none of these sets is plain data."""
 
     fixed: set[int] = field(default_factory=set)
-    """Something might trust their values blindly."""
+    """These must keep their values, because an op may use them unchecked."""
     indices: set[int] = field(default_factory=set)
     distinct: set[int] = field(default_factory=set)
     """Indices that must not repeat."""
     bounded: set[int] = field(default_factory=set)
-    """Data to a custom op, which may expect the given range and order."""
+    """Passed to a custom op, which may rely on their range and order."""
     unseen: set[int] = field(default_factory=set)
-    """Given to a custom op that was not seen to use them, as after `tolist`."""
+    """Passed to a custom op in which no op used them, as when it calls `tolist`."""
     trusts_floats: bool = False
     """A kernel gets integers that were cast from floats."""
-
-    def learn(self, reference: "IntegerRoles", candidate: "IntegerRoles") -> None:
-        # That the candidate leaves an input unused, or needs it distinct, may be its very fault.
-        self.fixed = reference.fixed | reference.unseen | candidate.fixed
-        self.indices = reference.indices | candidate.indices
-        self.distinct = set(reference.distinct)
-        self.bounded = reference.bounded | candidate.bounded
-        self.trusts_floats = reference.trusts_floats or candidate.trusts_floats
 
 
 def is_integer(value: Any) -> bool:
@@ -78,21 +70,22 @@ class IndexTracker:
             if is_integer(value):
                 self._sources.setdefault(storage_id(value), set()).add(position)
 
-    def _behind(self, value: Any) -> set[int]:
+    def _sources_of(self, value: Any) -> set[int]:
         tensors = (tensor for tensor in tensors_in(value) if is_integer(tensor))
         return {i for tensor in tensors for i in self._sources.get(storage_id(tensor), ())}
 
     def derive(self, result: Any, operands: Any) -> None:
-        if sources := self._behind(operands):
+        """Record that the integers in `result` were computed from those in `operands`."""
+        if sources := self._sources_of(operands):
             for tensor in filter(is_integer, tensors_in(result)):
                 self._sources.setdefault(storage_id(tensor), set()).update(sources)
                 self._alive.append(tensor)
 
     def see(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """A call of a built-in op, or of one that cannot be looked into."""
+        """Record a call of a built-in op, or of an op whose body cannot be observed."""
         if self._follows_floats:
             self._see_truncation(op, (args, kwargs), result)
-        sources = self._behind((args, kwargs)) if self._sources else None
+        sources = self._sources_of((args, kwargs)) if self._sources else None
         if not sources:
             return
         # A value that leaves as a Python number may become a size.
@@ -101,10 +94,10 @@ class IndexTracker:
             overwrites = _OVERWRITING.fullmatch(name) and not bound.get("accumulate")
             for argument, value in bound.items():
                 if argument in _INDEX_ARGUMENTS and _INDEXING.fullmatch(name):
-                    self._roles.indices |= self._behind(value)
-                    self._roles.distinct |= self._behind(value) if overwrites else set()
+                    self._roles.indices |= self._sources_of(value)
+                    self._roles.distinct |= self._sources_of(value) if overwrites else set()
                 elif argument not in _DATA_ARGUMENTS:
-                    self._roles.fixed |= self._behind(value)
+                    self._roles.fixed |= self._sources_of(value)
             if not op.is_view or "dtype" in bound:  # `to` counts as a view
                 self._used |= sources
         else:
@@ -127,12 +120,12 @@ class IndexTracker:
 
     def see_kernel(self, arguments: Any) -> None:
         self._roles.trusts_floats |= self._was_float(arguments)
-        self._roles.fixed |= self._behind(_may_be_addresses(arguments))
+        self._roles.fixed |= self._sources_of(_may_be_addresses(arguments))
 
     @contextmanager
     def inside(self, arguments: Any) -> Iterator[None]:
-        """Around a custom op whose calls are all seen."""
-        given, self._used = self._behind(_may_be_addresses(arguments)), set()
+        """Enter this around a custom op whose inner calls are all passed to `see`."""
+        given, self._used = self._sources_of(_may_be_addresses(arguments)), set()
         self._roles.bounded |= given
         yield
         self._roles.unseen |= given - self._used

@@ -1,4 +1,4 @@
-"""Runs a graph node by node on a `Machine`."""
+"""Run a graph node by node on a `Machine`."""
 
 import copy
 import operator
@@ -11,11 +11,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from vkpass.compat import patched, triton_nodes
-from vkpass.compat.core import CLONED_ARGUMENTS_KEY, HigherOrderOperator
-from vkpass.compat.dispatch import CLONE_OPTIONS, is_composite
+from vkpass.compat.core import HigherOrderOperator
+from vkpass.compat.dispatch import is_composite
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.widening import widen
 from vkpass.ops.effects import is_operator
+from vkpass.ops.wrappers import clone_keywords
 from vkpass.values.reachable import Reach
 from vkpass.values.sizes import size_for
 from vkpass.values.snapshot import OWN_CODE, attribute, attribute_paths
@@ -85,8 +86,8 @@ class Interpreter:
         target: Any = node.target
         if target is operator.getitem and isinstance(args[0], _SEQUENCES):
             return args[0][args[1]]
-        if (cloned := node.meta.get(CLONED_ARGUMENTS_KEY)) is not None and target in CLONE_OPTIONS:
-            kwargs = {**kwargs, CLONE_OPTIONS[target]: tuple(cloned)}
+        if keywords := clone_keywords(node):
+            kwargs = {**kwargs, **keywords}
         if node.op == "call_method":
             target, args = getattr(args[0], target), args[1:]
         elif node.op == "call_module":
@@ -130,7 +131,7 @@ class Interpreter:
 
 
 def _goes_direct(target: Any) -> bool:
-    """Autograd, autocast and composite ops reach the machine through the dispatcher."""
+    """False if the call needs the dispatcher: for autograd, autocast or a composite op."""
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled():
         return False
     return isinstance(target, HigherOrderOperator) or (

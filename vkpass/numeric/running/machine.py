@@ -1,6 +1,6 @@
-"""Executes ops under the conditions of one run: poisoned, audited, or in float64.
+"""Execute ops under the conditions of one run: with poisoned memory, audited, or in float64.
 
-The interpreter hands it the ops of a graph. As a dispatch mode it also gets those of plain
+The interpreter passes it the ops of a graph. As a dispatch mode it also gets those of plain
 Python code, and those inside custom ops.
 """
 
@@ -16,12 +16,8 @@ from torch.fx import GraphModule
 
 from vkpass.compat import patched, triton_nodes
 from vkpass.compat.core import (
-    AUTO_FUNCTIONALIZED,
-    AUTO_FUNCTIONALIZED_V2,
     COND,
-    TRITON_FUNCTIONAL,
     TRITON_MUTATION,
-    WITH_EFFECTS,
     TorchDispatchMode,
     no_dispatch_modes,
     pytree,
@@ -34,12 +30,13 @@ from vkpass.compat.dispatch import (
     launch_keywords,
 )
 from vkpass.compat.memory import is_out_of_memory
+from vkpass.compat.triton_analysis import rounds_narrowly
 from vkpass.kernels import KernelCall, stops_kept
 from vkpass.numeric.running import audit
 from vkpass.numeric.running.conditions import FLOAT32, FLOAT64, NATIVE, Conditions, Outcome
 from vkpass.numeric.running.device_checks import check_before_launch
 from vkpass.numeric.running.indices import IndexTracker
-from vkpass.numeric.running.thresholds import LandmarkTracker
+from vkpass.numeric.running.thresholds import UseTracker
 from vkpass.numeric.running.widening import (
     NotPromotable,
     call_narrowed,
@@ -60,19 +57,19 @@ from vkpass.ops.effects import (
     written_arguments,
 )
 from vkpass.ops.origin import nearest_source_line
+from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS
 from vkpass.results import Finding, Undecidable
 from vkpass.values.footprint import LIFTS, Footprint
 from vkpass.values.tensors import is_strided, tensors_in, whole_storage
 
-_WRAPPERS = (AUTO_FUNCTIONALIZED, AUTO_FUNCTIONALIZED_V2, TRITON_FUNCTIONAL, WITH_EFFECTS)
 _LAUNCHES = (TRITON_MUTATION, triton_nodes.raw_triton_launch)
 
-QUICKER: dict[Any, Callable[..., Tensor]] = {
+_QUICKER: dict[Any, Callable[..., Tensor]] = {
     torch.ops.prims.convert_element_type.default: lambda a, dtype: a.to(dtype, copy=True),
 }
-"""What these ops do, without the Python around it, which costs ten times as much."""
+"""Equivalents of ops whose own Python wrappers cost ten times as much as the work."""
 
-# These read a wider float's bits as halves, and do not raise.
+# Given a wider float, these read its bits as 16-bit floats and do not raise.
 _NEVER_WIDENED = frozenset(
     {
         "aten::_cudnn_attention_backward",
@@ -86,7 +83,7 @@ RunSubgraph = Callable[[GraphModule, Sequence[Any]], Any]
 
 
 class Demoted(Exception):
-    """An op refused its precision. It has been moved down, and the run must start again."""
+    """An op failed at its precision. The run must start again, with that op at a lower one."""
 
 
 class Machine(TorchDispatchMode):
@@ -101,18 +98,18 @@ class Machine(TorchDispatchMode):
         earlier_results: dict[Any, Any] | None = None,
         footprint: Footprint | None = None,
     ) -> None:
-        """The last three are what the runs of one subject remember of its ops."""
+        """The last three arguments are shared by all the runs of one subject."""
         super().__init__()
         self.conditions, self.outcome, self.declarations = conditions, outcome, declarations
         self.run_subgraph: RunSubgraph = lambda module, inputs: module(*inputs)
         followed = outcome.inputs if conditions.audit else ()
         self.indices = IndexTracker(followed, outcome.integers)
-        self._landmarks = LandmarkTracker(followed, outcome.landmarks)
+        self._uses = UseTracker(followed, outcome.uses)
         self._precisions = precisions
         self._earlier_results = {} if earlier_results is None else earlier_results
         self._calls: Counter[Any] = Counter()
         self.footprint = footprint or Footprint()
-        self._depth = 0  # in custom ops
+        self._depth = 0  # how many custom ops are running
         self._outermost: Any = None
         self._widening = conditions.wide
         self._launching = False
@@ -133,12 +130,12 @@ class Machine(TorchDispatchMode):
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator, a higher-order op or a Triton launch. The mode is not active."""
         check_before_launch(op, args, kwargs)
-        if self._depth and not self._widening and is_ordinary(op):
+        if self._depth and not self._widening and _is_ordinary(op):
             result = op(*args, **kwargs)
             self.indices.see(op, args, kwargs, result)
-            self._landmarks.see(op, args, kwargs, result)
+            self._uses.see(op, args, kwargs, result)
             return result
-        if op in _WRAPPERS:
+        if op in FUNCTIONAL_WRAPPERS:
             self.footprint.own((args, kwargs))
             with self:
                 return dense_kernel(op)(*args, **kwargs)
@@ -162,7 +159,7 @@ class Machine(TorchDispatchMode):
             self.indices.derive(result, (args, kwargs))
         else:
             self.indices.see(op, args, kwargs, result)
-        self._landmarks.see(op, args, kwargs, result)
+        self._uses.see(op, args, kwargs, result)
         return result
 
     def _native(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -173,7 +170,7 @@ class Machine(TorchDispatchMode):
             return self._custom(op, args, kwargs, None)
         if is_seeded_by_argument(op):
             return _with_own_seed(op, args, kwargs)
-        result = _run(op, lambda: QUICKER.get(op, op)(*args, **kwargs))
+        result = _run(op, lambda: _QUICKER.get(op, op)(*args, **kwargs))
         if op in ALLOCATORS and is_strided(result) and not result.is_meta:
             poison = self.conditions.poison
             whole_storage(result).fill_(poison > 0x7F if result.dtype == torch.bool else poison)
@@ -206,7 +203,7 @@ class Machine(TorchDispatchMode):
         def invoke_named(moved: dict[str, Any]) -> Any:
             for name, value in arguments.items():
                 self.indices.derive(moved[name], value)
-                self._landmarks.copied(moved[name], value)
+                self._uses.copied(moved[name], value)
             if not (reference or is_written_in_python(op)):
                 self.indices.see(op, (), arguments, None)
             with self.indices.inside(arguments):
@@ -221,7 +218,7 @@ class Machine(TorchDispatchMode):
             complaints += audit.reused_memory(self._earlier_results.get(op), result)
             self._earlier_results[op] = result
         complaints += audit.contradicted_fake(op, arguments, result)
-        self._complain(str(op), complaints)
+        self._record(str(op), complaints)
         return result
 
     def _launch(self, op: Any, kwargs: Mapping[str, Any]) -> None:
@@ -235,7 +232,7 @@ class Machine(TorchDispatchMode):
 
         arguments = dict(kwargs["kwargs"])
         if self._widening:
-            narrow = triton_nodes.rounds_narrowly(kwargs)
+            narrow = rounds_narrowly(kwargs)
             self._at_precision(name, invoke, arguments, arguments, NATIVE if narrow else FLOAT32)
             return
         if not self.conditions.wide:
@@ -244,7 +241,7 @@ class Machine(TorchDispatchMode):
         self.indices.see_kernel(arguments)
         if self.conditions.audit and not self._depth:
             poison = self.conditions.poison
-            self._complain(name, audit.call_between_bands(invoke, arguments, arguments, poison)[1])
+            self._record(name, audit.call_between_bands(invoke, arguments, arguments, poison)[1])
         else:
             invoke(arguments)
 
@@ -287,14 +284,14 @@ class Machine(TorchDispatchMode):
             with integers_promoted_widely(op, arguments):
                 return widen(self._native(op, *widen(arguments, kept)), kept)
 
-        if self._depth and is_ordinary(op):
+        if self._depth and _is_ordinary(op):
             return invoke((args, kwargs))
         return self._at_precision(op, invoke, (tuple(args), dict(kwargs)), writes, best)
 
     def _at_precision(
         self, key: Any, invoke: Callable[[Any], Any], arguments: Any, writes: Any, best: int
     ) -> Any:
-        """Run a call of a float64 run at the best precision that its op has not refused."""
+        """In a float64 run, make a call at the best precision at which its op has not failed."""
         precision = max(best, self._precisions.get(key, FLOAT64))
         call_number = self._calls[key]
         self._calls[key] += 1
@@ -319,17 +316,17 @@ class Machine(TorchDispatchMode):
 
     @contextmanager
     def watch_launch(self, call: KernelCall) -> Iterator[None]:
-        """Note a kernel that Python code launched, with whatever tensors that code had."""
+        """Record a kernel that Python code launches, which no dispatch mode sees."""
         if not self._launching:
             self.outcome.opaque.add(f"Triton kernel {call.name}")
             self.footprint.touch(dict(call.tensors), self._outermost)
             self.indices.see_kernel(call.tensors)
             if self._widening:
-                narrow = triton_nodes.rounds_narrowly(launch_keywords(call.kernel, call.arguments))
+                narrow = rounds_narrowly(launch_keywords(call.kernel, call.arguments))
                 self.outcome.narrowed[call.name, NATIVE if narrow else FLOAT32] += 1
         yield
 
-    def _complain(self, name: str, complaints: Sequence[audit.Complaint]) -> None:
+    def _record(self, name: str, complaints: Sequence[audit.Complaint]) -> None:
         node = self.outcome.node
         for kind, text in complaints:
             finding = Finding(kind, f"{name} {text}")
@@ -339,15 +336,15 @@ class Machine(TorchDispatchMode):
 
 
 @cache
-def is_ordinary(op: Any) -> bool:
-    """A built-in op whose result depends on its arguments alone."""
+def _is_ordinary(op: Any) -> bool:
+    """True for a built-in op whose result depends on its arguments alone."""
     if not is_operator(op) or is_custom(op) or op in ALLOCATORS:
         return False
     return torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def _with_own_seed(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-    """Uncompiled, such an op ignores its seed and draws from the global stream."""
+    """In eager mode such an op ignores its seed, so seed the global generator with it."""
     seed = bind(op, args, kwargs)["seed"]
     with torch.random.fork_rng([seed.device] if seed.is_cuda else []):
         generators = torch.cuda.default_generators if seed.is_cuda else [torch.default_generator]

@@ -1,4 +1,4 @@
-"""Small observers of a run."""
+"""Observers of a run. `OpObserver` sees ops, and the others see the nodes of a graph."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,9 +9,9 @@ from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import COND, TorchDispatchMode
 from vkpass.ops.effects import is_operator, written_arguments
+from vkpass.ops.observing import traced_value
 from vkpass.values.example import describe, meta_twin
 from vkpass.values.layouts import significant_strides
-from vkpass.values.snapshot import traced_value
 from vkpass.values.tensors import copy_values, is_strided
 
 
@@ -30,12 +30,12 @@ class OpObserver(TorchDispatchMode):
         return result
 
     def see(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-        """It may change the result in place."""
+        """Called after each op. It may change `result` in place."""
         raise NotImplementedError
 
 
 class StaleMetadata:
-    """Notes each node whose recorded value has another layout than its real one."""
+    """Records each node whose `meta["val"]` has another layout than its real value."""
 
     def __init__(self, stale: dict[str, str]) -> None:
         self._stale = stale

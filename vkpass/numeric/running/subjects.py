@@ -1,4 +1,4 @@
-"""The things that the harness runs: a graph, a Python call, or a whole captured model."""
+"""The programs that the harness runs: a graph, a Python call, or a whole captured model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from vkpass import kernels
+from vkpass.capture.capturing import Capture, ModelCall
 from vkpass.capture.invocation import gradients, label_outputs
-from vkpass.capture.stages import Call, Capture
 from vkpass.compat.core import no_dispatch_modes, storage_id
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Interpreter, Observer
@@ -63,13 +63,13 @@ class Setup:
     count: int | None = None
     """The number of its own inputs. The values after those are state from outside."""
     homes: Mapping[int, Tensor] = field(default_factory=dict)
-    """The user's tensors that have to hold some of the values, by position."""
+    """By position, the user's own tensor that a value is written into for the run."""
     second_call: Mapping[int, tuple[Tensor, Tensor]] | None = None
-    """Make a second call. By position, an input's usual value and its value in that call."""
+    """If set, call twice. By position, an input's usual value and its value in the second call."""
 
 
 def _moved_alike(first: Tensor, usual: Tensor, second: Tensor) -> Tensor:
-    """A run on slightly moved inputs must move those of its second call too, or ties stay ties."""
+    """Perturb an input of the second call as `first` was perturbed, so that its ties break too."""
     first, usual, second = widen([first.detach(), usual.detach(), second.detach()])
     if second.element_size() == 1:  # this run keeps fp8, whose codes have no nearby values
         return second
@@ -78,13 +78,13 @@ def _moved_alike(first: Tensor, usual: Tensor, second: Tensor) -> Tensor:
 
 
 class Subject(ABC):
-    """Call `run` inside `random_state_kept` and `kernels.cpu_triton`."""
+    """ModelCall `run` inside `random_state_kept` and `kernels.cpu_triton`."""
 
     can_widen = True
     can_repeat = False
-    """`execute` goes through `calls`."""
+    """True if `execute` uses `calls`, and so can make a second call."""
     runs_python = True
-    """It may keep state in a way that no op shows."""
+    """True if it may keep state that no op shows."""
     setup = Setup()
 
     def __init__(self, declarations: Declarations = _NOTHING_DECLARED) -> None:
@@ -133,7 +133,7 @@ class Subject(ABC):
             return outcome
 
     def calls(self, call: Callable[[], Results], machine: Machine) -> Results:
-        """The results of `call`. After a second call, also what has become of the first's."""
+        """The results of `call`. With a second call, also those of the first as they are then."""
         if self.setup.second_call is None:
             return call()
         inputs = machine.outcome.inputs
@@ -191,7 +191,7 @@ def _without_history(value: Any) -> Any:
 
 
 class GraphSubject(Subject):
-    """A snapshot. With `differentiate`, the gradients of its inputs are results too.
+    """A graph. With `differentiate`, the gradients of its inputs are results too.
 
     A subgraph has `output_names`, which label its outputs in place of their positions.
     """
@@ -271,7 +271,7 @@ class CallSubject(Subject):
 
     def __init__(
         self,
-        function: Call,
+        function: ModelCall,
         declarations: Declarations = _NOTHING_DECLARED,
     ) -> None:
         super().__init__(declarations)
@@ -290,7 +290,7 @@ class CapturedSubject(Subject):
     def __init__(self, capture: Capture, declarations: Declarations, *, final: bool) -> None:
         super().__init__(declarations)
         self._capture, self._final = capture, final
-        # Python code between two graphs runs unwatched, so this needs what capture has found.
+        # Python code between two graphs is not observed, so reuse the state that capture found.
         self.footprint = capture.footprint
         self.footprint.is_traced = True
 
@@ -313,7 +313,7 @@ class PlainRuntime:
         machine = Machine(Conditions(), outcome, self.declarations, {}, footprint=footprint)
         return Interpreter(machine).run(module, inputs)
 
-    def explore(self, call: Call, values: Sequence[Any], footprint: Footprint) -> None:
+    def explore(self, call: ModelCall, values: Sequence[Any], footprint: Footprint) -> None:
         """Run a function once, so that `footprint` learns what it touches."""
         subject = CallSubject(call, self.declarations)
         subject.footprint = footprint

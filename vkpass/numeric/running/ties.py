@@ -1,6 +1,6 @@
-"""Runs that give another answer wherever an op has more than one right answer.
+"""Find the results that depend on how an op breaks ties, by running it with other valid answers.
 
-A result that such a run changes is not promised by the program, so it cannot refute a pass.
+The program does not promise such a result, so a difference in it cannot refute a pass.
 """
 
 import math
@@ -32,7 +32,7 @@ _CASTS = frozenset({aten._to_copy, prims.convert_element_type})
 _FIRST_WINS = frozenset({aten.argmax, aten.argmin, aten.max, aten.min})
 """torch documents that these return the first of equal values, and models rely on it."""
 UNSPECIFIED = (SELECTIONS - _FIRST_WINS) | _CASTS | {aten.mode}
-"""Also a cast of NaN or infinity to an integer, whose result depends on the device."""
+"""The ops with several valid answers. A cast of NaN or infinity to an integer is one of them."""
 WHEN_SATURATED = UNSPECIFIED | _FIRST_WINS
 """On large values a function such as sigmoid makes ties, even in float64, by rounding alone."""
 
@@ -45,8 +45,8 @@ _SCALINGS = frozenset(
 )
 _TIP = 1e-11
 
-# Counting positions up and down gives the two usual orders. The steps then move every tied
-# position, which those orders do not.
+# Each is a sign and a step for `_OtherAnswer`. The signs prefer the first or the last of equal
+# values. The steps also move the tied positions that both of those orders leave in place.
 _ORDERS = ((1, 0), (-1, 0), (0, 1), (0, 2))
 
 
@@ -117,7 +117,7 @@ def _stepped(values: Tensor, dim: int | None, indices: Tensor, step: int) -> Ten
 
 
 def _next_equal(values: Tensor, step: int) -> Tensor:
-    """For each position of a row, the one that lies `step` further in the ring of equal values."""
+    """For each position in a row, the `step`-th next one with an equal value, wrapping around."""
     ordered, order = values.sort(stable=True)
     left, right = ordered[..., :-1], ordered[..., 1:]
     breaks = (left != right) & ~(left.isnan() & right.isnan())
@@ -133,7 +133,7 @@ def _next_equal(values: Tensor, step: int) -> Tensor:
 def other_answers(
     run: Callable[[OpObserver], Tensor | None], ops: frozenset[Any] = UNSPECIFIED
 ) -> Iterator[Tensor]:
-    """`run` runs a program under an observer, and returns one of its results."""
+    """One result under other tie orders. `run` computes it under the observer that it gets."""
     for sign, step in _ORDERS:
         observer = _OtherAnswer(ops, sign, step)
         result = run(observer)
@@ -163,8 +163,8 @@ def _differs(result: Tensor, other: Tensor) -> Tensor:
 class TippedRoundings(OpObserver):
     """In a float64 run, moves very slightly each product or quotient that float32 would round.
 
-    A tie that was reached through such a value is decided by rounding. One that exact values
-    reach stays where it is, so that the program's own rule decides it.
+    This breaks the ties that depend on rounding. A tie between exact values stays, so that the
+    program's own rule decides it.
     """
 
     def __init__(self, sign: int) -> None:

@@ -1,4 +1,4 @@
-"""Rewriting a call so that it computes in float64, and back for an op that will not."""
+"""Convert a call to float64, and back to narrower dtypes for an op that cannot take that."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ _KEEP_FP8 = ContextVar("keep_fp8", default=False)
 
 
 class NotPromotable(Exception):
-    """The bits of a float are read as something else, so no wider float can stand in."""
+    """The bits of a float are read as something else, so a wider float cannot replace it."""
 
 
 def is_fp8(dtype: torch.dtype) -> bool:
@@ -67,7 +67,7 @@ def widened_storage(group: list[Tensor]) -> Tensor:
 
 
 def widen(value: Any, keep: Collection[int] = ()) -> Any:
-    """Every float dtype and float tensor in `value`, but for the tensors in `keep`, by `id`."""
+    """Widen each float dtype and tensor in `value`, except the tensors whose `id` is in `keep`."""
     if isinstance(value, Tensor):
         dtype = widest(value.dtype)
         return value if dtype == value.dtype or id(value) in keep else value.to(dtype)
@@ -83,7 +83,7 @@ def widen(value: Any, keep: Collection[int] = ()) -> Any:
 
 @contextmanager
 def integers_promoted_widely(op: Any, arguments: Any) -> Iterator[None]:
-    """An integer tensor times a Python float takes the default dtype."""
+    """Make float64 the default dtype, which an integer tensor times a Python float gets."""
     default = torch.get_default_dtype()
     if not is_custom(op) and not all(map(Tensor.is_floating_point, tensors_in(arguments))):
         torch.set_default_dtype(torch.float64)
@@ -96,7 +96,7 @@ def integers_promoted_widely(op: Any, arguments: Any) -> Iterator[None]:
 def call_narrowed(
     call: Callable[[Any], Any], arguments: Any, dtypes: Iterator[torch.dtype], writes: Any
 ) -> Any:
-    """Make the call on copies in `dtypes`, hand back what it wrote, and widen its results."""
+    """Make the call on copies in `dtypes`, copy back what it wrote, and widen its results."""
     tensors = list(tensors_in(arguments))
     wanted = {id(tensor): dtype for tensor, dtype in zip(tensors, dtypes, strict=False)}
     flats: dict[int, Tensor] = {}
