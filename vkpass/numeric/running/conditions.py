@@ -8,11 +8,9 @@ from typing import Any
 from torch.fx import Node
 
 from vkpass.numeric.running.indices import IntegerRoles
+from vkpass.numeric.running.poison import POISONS
 from vkpass.numeric.running.thresholds import InputUses
 from vkpass.results import Finding, Results
-
-POISONS = (0xFF, 0x7B)
-"""As floats, NaN and a huge number. A maximum can hide either one, but not both."""
 
 FLOAT64, FLOAT32, NATIVE = range(3)
 """The precision at which an op takes part in a float64 run."""

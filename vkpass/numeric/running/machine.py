@@ -36,6 +36,7 @@ from vkpass.numeric.running import audit
 from vkpass.numeric.running.conditions import FLOAT32, FLOAT64, NATIVE, Conditions, Outcome
 from vkpass.numeric.running.device_checks import check_before_launch
 from vkpass.numeric.running.indices import IndexTracker
+from vkpass.numeric.running.poison import poison_allocation
 from vkpass.numeric.running.thresholds import UseTracker
 from vkpass.numeric.running.widening import (
     NotPromotable,
@@ -60,7 +61,7 @@ from vkpass.ops.origin import nearest_source_line
 from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS
 from vkpass.results import Finding, Undecidable
 from vkpass.values.footprint import LIFTS, Footprint
-from vkpass.values.tensors import is_strided, tensors_in, whole_storage
+from vkpass.values.tensors import is_strided, tensors_in
 
 _LAUNCHES = (TRITON_MUTATION, triton_nodes.raw_triton_launch)
 
@@ -172,8 +173,7 @@ class Machine(TorchDispatchMode):
             return _with_own_seed(op, args, kwargs)
         result = _run(op, lambda: _QUICKER.get(op, op)(*args, **kwargs))
         if op in ALLOCATORS and is_strided(result) and not result.is_meta:
-            poison = self.conditions.poison
-            whole_storage(result).fill_(poison > 0x7F if result.dtype == torch.bool else poison)
+            poison_allocation(result, self.conditions.poison)
         return result
 
     def _custom(self, op: Any, args: Any, kwargs: Any, reference: Callable[..., Any] | None) -> Any:
