@@ -36,6 +36,14 @@ def test_a_pass_that_fires_names_its_pattern_and_explains_nothing():
     assert step.notes == ["patterns that fired: gate"]
 
 
+def test_a_pass_that_need_not_fire_is_not_explained():
+    matcher = matcher_of(gate)
+    assert notes(lambda x, y: x.cos() * y, matcher)
+    options = {"stage": "post_grad", "allow_unchanged": True}
+    (step,) = vkpass.verify(lambda x, y: x.cos() * y, waves(), [matcher], **options).steps
+    assert step.notes == []
+
+
 def test_a_pass_without_a_matcher_has_no_notes():
     assert notes(gate, lambda graph: None) == ""
 

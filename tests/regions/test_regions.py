@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import vkpass
 from tests.regions.region_models import WIDE, aten, replacing, rms_norm, stack
-from vkpass.judging import judge
+from vkpass.judging import methods
 from vkpass.numeric.harness import Evidence
 
 
@@ -111,7 +111,7 @@ def test_regions_find_what_the_whole_models_rounding_hides(monkeypatch):
     step = only_step(case, lossy)
     assert (step.verdict, step.findings[0].kind) == ("refuted", "precision")
     assert step.findings[0].node.endswith("in layers.20")
-    monkeypatch.setattr(judge, "check_regions", lambda *args, **options: Evidence())
+    monkeypatch.setattr(methods, "check_regions", lambda *args, **options: Evidence())
     assert only_step(case, lossy).verdict == "tested"
 
 
