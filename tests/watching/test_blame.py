@@ -52,7 +52,7 @@ def test_a_miscompile_of_inductors_is_blamed_on_its_pass(name):
     if name == "attention_key_permuted":
         assert "_sfdp_pattern_" in guilty.name
     if name == "cloned_slice_loses_offset":
-        assert any(note.startswith("remove_noop_ops may have set") for note in guilty.notes)
+        assert any("root cause: remove_noop_ops" in note for note in guilty.notes)
         cause = next(step for step in watcher.report.steps if step.name == "remove_noop_ops")
         assert cause.verdict.clean and guilty.name in cause.notes[-1]
 
