@@ -63,9 +63,7 @@ def script(project):
 
 def test_a_script_keeps_its_arguments_and_its_stdout(cli, script):
     argv = sys.argv[:]
-    run = cli(
-        "watch --seed 2 --donated z train.py -v --seed 7 --json report.json -- --html theirs"
-    )
+    run = cli("watch --seed 2 --donated z train.py -v --seed 7 --json report.json -- --html theirs")
     assert run.code == 0, run.out
     assert run.out.startswith("['-v', '--seed', '7', '--html', 'theirs']")
     [report] = read_reports("report.json")
