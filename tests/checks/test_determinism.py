@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint as imported_by_name
 
 import vkpass
 from vkpass.models import checkpointed_dropout, grouped_mm, log_probabilities, silu_mlp
+from vkpass.results import Label, Role
 
 
 def only_finding(report):
@@ -138,7 +139,7 @@ def test_an_mlp_with_atomics_in_its_backward_pass_is_refuted_by_default(device):
 
     vkpass.check_determinism(twin, args, backward=False, inductor=False).assert_ok()
     finding = only_finding(vkpass.check_determinism(twin, args))
-    assert finding.counterexample.where == "gradient of bias"
+    assert finding.label == Label(Role.GRADIENT, "bias")
     assert finding.node == "Triton kernel column_sums_kernel"
 
 

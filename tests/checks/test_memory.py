@@ -140,6 +140,20 @@ def test_ordinary_torch_code_is_clean(device):
     assert model[1].num_batches_tracked == 0
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: x.to_sparse(),
+        lambda x: torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged),
+        lambda x: (complex("nan"), complex(x[0])),
+    ],
+)
+def test_results_that_are_not_plain_tensors_are_compared(wrap):
+    assert vkpass.check_memory(wrap, (torch.ones(4),)).ok
+    report = vkpass.check_memory(lambda x: wrap(torch.empty_like(x)), (torch.ones(4),))
+    assert only_finding(report).kind == "uninitialised"
+
+
 def test_pools_behind_a_table_are_copied_and_guarded(device):
     state, table, *rest = state_migration.inputs(4, 1, device=device)
     pool = state.temporal[0].clone()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vkpass.numeric.comparing.criteria import BITS, Elementwise
@@ -55,6 +56,8 @@ def _comparable(results: Results, other: Results) -> Results:
 
 
 def _dense(value: Any) -> Any:
+    if isinstance(value, complex):  # as a tensor, its NaN equals itself
+        return torch.tensor(value, dtype=torch.complex128)
     if not isinstance(value, Tensor):
         return value
     if value.is_quantized:
