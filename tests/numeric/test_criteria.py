@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from vkpass.numeric.comparing.counterexample import counterexample
 from vkpass.numeric.comparing.criteria import BITS, Tolerance
 from vkpass.numeric.comparing.faults import JudgedRun
 from vkpass.numeric.comparing.float64 import FLOAT64_METHOD
@@ -60,3 +61,9 @@ def test_a_paired_run_is_judged_by_the_criterion_that_it_is_given(criterion, pas
     run = JudgedRun(Pair(*sides, Example([X], ["x"])), [X], Conditions(), criterion)
     (label,) = run.unequal
     assert (run.fault(label, Trial(TrialKind.GIVEN, lambda _: [X])) is None) == passes
+
+
+def test_a_counterexample_describes_an_input_whose_values_cannot_be_read():
+    unreadable = torch.zeros(4, dtype=torch.uint8).view(torch.uint4)
+    example = counterexample("given inputs", 0, ["x"], [unreadable])
+    assert example.names == ("x",) and "uint4" in example.described[0]

@@ -1,6 +1,7 @@
 """Describe a failing run as a `Counterexample`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -28,8 +29,9 @@ def counterexample(
 
 def _summary(value: Any) -> str:
     if is_strided(value) and not value.is_meta and 0 < value.numel() <= _SHOWN_VALUES:
-        numbers = as_real(value.detach()).flatten().tolist()
-        return f"{describe(value)} = [{', '.join(f'{number:.4g}' for number in numbers)}]"
+        with suppress(RuntimeError):  # torch cannot read this dtype, or the GPU has failed.
+            numbers = as_real(value.detach()).flatten().tolist()
+            return f"{describe(value)} = [{', '.join(f'{number:.4g}' for number in numbers)}]"
     return describe(value)
 
 
