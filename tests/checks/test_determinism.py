@@ -67,6 +67,18 @@ def test_either_kind_of_checkpoint_is_found_under_any_name(dtype, reentrant, pre
     assert layers[0][0].weight.grad is None and not x.requires_grad
 
 
+@pytest.mark.parametrize(("again", "verdict"), [(2.0, "tested"), (torch.nan, "refuted")])
+def test_a_nan_from_a_reentrant_checkpoint_is_not_rounding(again, verdict):
+    def block(x):
+        return x * (again if torch._C._current_graph_task_id() != -1 else 2.0)
+
+    def fn(x):
+        return imported_by_name(block, x, use_reentrant=True)
+
+    report = vkpass.check_determinism(fn, (torch.ones(4),), backward=True, inductor=False)
+    assert report.verdict == verdict
+
+
 @pytest.mark.parametrize(("restores", "verdict"), [(True, "tested"), (False, "refuted")])
 def test_a_librarys_own_checkpoint_must_draw_the_same_mask(restores, verdict):
     class Recomputed(torch.autograd.Function):

@@ -17,13 +17,7 @@ from vkpass.capture.invocation import (
 )
 from vkpass.checks.calls import leaf_behind
 from vkpass.compat.core import no_dispatch_modes
-from vkpass.results import (
-    OutOfBounds,
-    Results,
-    Undecidable,
-    UsageError,
-    brief,
-)
+from vkpass.results import OutOfBounds, Results, Undecidable, UsageError, brief
 from vkpass.values.reachable import Reach
 
 

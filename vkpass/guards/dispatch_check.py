@@ -22,13 +22,7 @@ from vkpass.results import Undecidable, brief
 from vkpass.values.reachable import Reach, Scope
 from vkpass.values.saving import MUTABLE
 from vkpass.values.seeds import default_generators
-from vkpass.values.tensors import (
-    copy_values,
-    covered_bytes,
-    is_strided,
-    same_bits,
-    whole_storage,
-)
+from vkpass.values.tensors import copy_values, covered_bytes, is_strided, same_bits, whole_storage
 
 
 @dataclass

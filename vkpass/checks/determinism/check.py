@@ -118,9 +118,8 @@ class _Check:
                 message = f"{found} when memory that nobody wrote holds other bytes"
                 step.add(self._finding(Kind.UNINITIALISED, message, found))
             else:
-                step.add(
-                    self._finding(Kind.NONDETERMINISM, f"after the first call, {found}", found)
-                )
+                message = f"after the first call, {found}"
+                step.add(self._finding(Kind.NONDETERMINISM, message, found))
 
     def _first_run(self, step: Step) -> Results:
         results: Results = {}
@@ -244,9 +243,8 @@ class _Check:
             results = call.run(number)
             return list(log), results
 
-        with self._compiled_call(
-            "aot_eager" if self.interpreted else logging_inductor(log)
-        ) as call:
+        backend = "aot_eager" if self.interpreted else logging_inductor(log)
+        with self._compiled_call(backend) as call:
             yield run
 
     def _name_the_op(self, finding: Finding, run: LoggedRun) -> None:

@@ -62,8 +62,8 @@ def partly_written(checked: GuardedFunction, base: GuardedRun, trial: str) -> It
         after = base.results[label].detach()
         role = _Writes(~kept, after, sources, numbers, lengths).role()
         if role is not _Role.CACHE:
-            others = ({**run.results, label: None} for run in (base, other))
-            shows = first_difference(*others, strides=False) is not None
+            old, new = ({**run.results, label: None} for run in (base, other))
+            shows = first_difference(old, new, strides=False) is not None
             finding = checked.refutation(Kind.UNINITIALISED, _message(name, after, kept), trial)
             finding.verdict = _VERDICTS[role, shows]
             yield finding

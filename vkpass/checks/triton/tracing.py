@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from functorch.compile import aot_function, make_boxed_func
+from functorch.compile import aot_function, make_boxed_func  # type: ignore[import-untyped]
 from torch.fx import GraphModule
 
 from vkpass.compat.core import no_dispatch_modes
@@ -16,7 +16,7 @@ from vkpass.compat.tracing import trace_real
 def traced(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> GraphModule:
     """Trace on real tensors, so that a launcher may look at their values and addresses."""
     module = trace_real(function, tensors)
-    # What `item` returned is a constant of the graph. The call would only stop fake tensors.
+    # The graph holds the result of `item` as a constant. The unused call would break fake tracing.
     read_item = torch.ops.aten._local_scalar_dense.default
     for node in module.graph.find_nodes(op="call_function", target=read_item):
         if not node.users:
@@ -32,7 +32,7 @@ def functionalized(module: GraphModule, tensors: Sequence[torch.Tensor]) -> Call
     def compiler(graph: GraphModule, _: Any) -> Any:
         return make_boxed_func(lambda *inputs: graph(*inputs) if running else _stop())
 
-    # Fake tracing takes a tensor that the function found outside its arguments only as an input.
+    # Fake tracing refuses real tensors from outside the arguments, so make them inputs.
     held = _outside_tensors(module)
 
     def lifted(constants: dict[str, torch.Tensor], *inputs: torch.Tensor) -> Any:

@@ -19,13 +19,7 @@ from vkpass.ops.effects import ALLOCATORS, bind, is_custom, is_operator, returns
 from vkpass.results import Label, OutOfBounds, Results, Role
 from vkpass.values.example import describe
 from vkpass.values.footprint import Footprint
-from vkpass.values.tensors import (
-    NewStorage,
-    by_storage,
-    copy_values,
-    is_strided,
-    tensors_in,
-)
+from vkpass.values.tensors import NewStorage, by_storage, copy_values, is_strided, tensors_in
 
 
 class GuardedRun(Subject):

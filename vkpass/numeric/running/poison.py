@@ -96,8 +96,8 @@ class Guard:
     def first_stray_write(self) -> int | None:
         """The position of a changed byte in a gap, or else after the storage, or else before it."""
         end = len(self.buffer) - self.band
-        gaps = [] if self.gaps is None else [(self.band, end, self.gaps)]
-        for start, stop, watched in (*gaps, (end, None, True), (0, self.band, True)):
+        gaps: list[Any] = [] if self.gaps is None else [(self.band, end, self.gaps)]
+        for start, stop, watched in [*gaps, (end, None, True), (0, self.band, True)]:
             changed = (self.buffer[start:stop] != self.poison[start:stop]) & watched
             if changed.any():
                 return start + int(changed.to(torch.uint8).argmax())
