@@ -1,8 +1,7 @@
 """Run a reference and a candidate on each trial, and turn differences into findings."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -20,7 +19,8 @@ from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.inputs.drawing import is_float
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.inputs.trials import Trial, Trials
-from vkpass.numeric.running.conditions import POISONS, Conditions, Outcome
+from vkpass.numeric.running.conditions import Conditions, Outcome
+from vkpass.numeric.running.poison import POISONS
 from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.settings import Settings
 from vkpass.numeric.state import with_state
@@ -28,6 +28,7 @@ from vkpass.numeric.tuning import under_each_config
 from vkpass.ops.effects import is_check
 from vkpass.ops.origin import nearest_source_line
 from vkpass.results import (
+    Counterexample,
     Finding,
     Kind,
     Label,
@@ -37,6 +38,7 @@ from vkpass.results import (
     Verdict,
     brief,
     new_findings,
+    of_new_kinds,
 )
 from vkpass.values.example import Example
 from vkpass.values.seeds import random_state_kept
@@ -52,7 +54,7 @@ ONLY_EMPTY_RESULTS = (
 def examine(
     reference: Subject, candidate: Subject, example: Example, settings: Settings
 ) -> Evidence:
-    """Stop at the first trial that refutes. `example` must hold real tensors."""
+    """Run the trials of the budget until one refutes. `example` must hold real tensors."""
 
     def once(example: Example, settings: Settings) -> Evidence:
         pair = Pair(reference, candidate, example)
@@ -66,8 +68,11 @@ def examine(
 
 
 class _Examination:
+    """The trials of one pair, under one autotune config."""
+
     def __init__(self, pair: Pair, settings: Settings) -> None:
         self.pair, self.settings, self.evidence = pair, settings, Evidence()
+        self.contract = settings.contract
         self._trials = Trials(pair.example, settings.seed, (pair.reference, pair.candidate))
         self._informative = self._nonempty = self._resized = self._ran_in_float64 = False
         self._opaque: set[str] = set()
@@ -85,7 +90,7 @@ class _Examination:
                 f"memory ran out after {len(evidence.runs)} trials: use smaller inputs, or a "
                 "machine with more memory"
             )
-            self._undecided(Kind.NOT_CHECKED, message)
+            self._undecided(message)
         device = next((t.device.type for t in tensors_in(example.values) if not t.is_cpu), "cpu")
         interpreted = device == "cpu" and any(name.startswith("Triton") for name in self._opaque)
         evidence.device = "cpu, Triton interpreted" if interpreted else device
@@ -141,7 +146,7 @@ class _Examination:
         if trial.kind == TrialKind.GIVEN:
             self._trials.seen.learn(expected, actual)
         if isinstance(actual.error, Undecidable):
-            self._undecided(Kind.NOT_CHECKED, str(actual.error), actual)
+            self._undecided(str(actual.error), actual)
             return False
         for finding in self._differences(trial, run):
             self._report(finding, trial, run)
@@ -164,7 +169,7 @@ class _Examination:
         mismatches = [
             *structure.layout_mismatches(*run.seen),
             *structure.aliasing_mismatches(
-                expected, actual, example, self.settings.contract.internal_outputs
+                expected, actual, example, self.contract.internal_outputs
             ),
         ]
         # A wrong shape or a broken schema explains a wrong value, so it is reported first.
@@ -173,9 +178,8 @@ class _Examination:
         yield from (finding for key, finding in actual.audit.items() if key not in expected.audit)
         effects = structure.effect_mismatches(expected, actual)
         yield from (self._from_mismatch(mismatch, trial, run) for mismatch in effects)
-        if Kind.RANDOM_STREAM in self.settings.contract.ignore and (
-            expected.drew_random or actual.drew_random
-        ):
+        drew_random = expected.drew_random or actual.drew_random
+        if drew_random and Kind.RANDOM_STREAM in self.contract.ignore:
             message = "the two sides draw different random numbers, so values were not compared"
             yield Finding(Kind.NOT_CHECKED, message, verdict=None)
         else:
@@ -191,7 +195,7 @@ class _Examination:
             yield self._from_fault(label, unpromised, trial, run)
         for label in run.unequal:
             fault = run.fault(label, trial)
-            if run.leaves_undefined(label) and label not in self.settings.contract.internal_outputs:
+            if run.leaves_undefined(label) and label not in self.contract.internal_outputs:
                 message = f"{label} depends on memory that nobody wrote, even in the original"
                 identity = Kind.UNINITIALISED, label
                 finding = Finding(Kind.UNINITIALISED, message, Verdict.UNKNOWN, identity=identity)
@@ -208,8 +212,10 @@ class _Examination:
             tied = run.mostly_tied
             self._always_tied = tied if self._always_tied is None else self._always_tied & tied
 
-    def _counterexample(self, trial: Trial, run: JudgedRun) -> Any:
-        return counterexample(trial.name, self.settings.seed, self.pair.example.names, run.values)
+    def _counterexample(self, trial: Trial, run: JudgedRun) -> Counterexample:
+        found = counterexample(trial.name, self.settings.seed, self.pair.example.names, run.values)
+        found.trial_kind = trial.kind
+        return found
 
     def _from_mismatch(self, mismatch: structure.Mismatch, trial: Trial, run: JudgedRun) -> Finding:
         example = self._counterexample(trial, run)
@@ -229,7 +235,7 @@ class _Examination:
 
     def _report(self, finding: Finding, trial: Trial, run: JudgedRun) -> None:
         findings = self.evidence.findings
-        if finding.kind in self.settings.contract.ignore or _is_known(finding, findings):
+        if finding.kind in self.contract.ignore or not of_new_kinds([finding], findings):
             return
         if finding.verdict == Verdict.REFUTED:
             finding.counterexample = finding.counterexample or self._counterexample(trial, run)
@@ -237,9 +243,7 @@ class _Examination:
             if trial.broken_guard is not None:
                 finding.kind = Kind.PINNED_SIZE
                 finding.message += f"; the pass assumed {trial.broken_guard}"
-        finding = self.settings.declarations.waived(finding)
-        if not _is_known(finding, findings):
-            findings.append(finding)
+        findings += of_new_kinds([self.settings.declarations.waived(finding)], findings)
 
     def _inherit(self, trial: Trial, run: JudgedRun, *findings: Finding) -> None:
         for finding in new_findings(findings, self.evidence.inherited):
@@ -252,35 +256,30 @@ class _Examination:
         if isinstance(error, OutOfBounds):
             self._inherit(trial, run, _failure(error))
         reason = str(error) if isinstance(error, Undecidable) else brief(error)
-        self._undecided(Kind.NOT_CHECKED, f"the original cannot run here: {reason}", run.expected)
+        self._undecided(f"the original cannot run here: {reason}", run.expected)
 
-    def _undecided(self, kind: Kind, message: str, outcome: Outcome | None = None) -> None:
+    def _undecided(self, message: str, outcome: Outcome | None = None) -> None:
         node = outcome.node.name if outcome and outcome.node else None
-        self.evidence.findings.append(Finding(kind, message, Verdict.UNKNOWN, node))
+        self.evidence.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN, node))
 
     def _check_coverage(self) -> None:
         for reason in self._trials.seen.unreached:
-            self._undecided(Kind.NOT_CHECKED, reason)
+            self._undecided(reason)
         for label in sorted(self._always_tied or (), key=str):
             message = (
                 f"{label} differs, but mostly where the order of ties decides it: sort with "
                 "stable=True on both sides, or give inputs with fewer ties"
             )
-            self._undecided(Kind.NOT_CHECKED, message)
+            self._undecided(message)
         if not self._informative:
             reason = "no run gave a finite result" if self.evidence.runs else "no run finished"
-            self._undecided(Kind.NOT_CHECKED, f"nothing was compared: {reason}")
+            self._undecided(f"nothing was compared: {reason}")
         elif not self._nonempty:
             self.evidence.empty = True
-            if not self.settings.contract.may_be_empty:
-                self._undecided(Kind.NOT_CHECKED, ONLY_EMPTY_RESULTS)
-        sizes = self.pair.example.sizes
-        if (
-            sizes
-            and sizes.symbols
-            and TrialKind.SIZES in self.settings.budget.trials
-            and not self._resized
-        ):
+            if not self.contract.may_be_empty:
+                self._undecided(ONLY_EMPTY_RESULTS)
+        sizes, wanted = self.pair.example.sizes, self.settings.budget.trials
+        if sizes and sizes.symbols and TrialKind.SIZES in wanted and not self._resized:
             message = "only the traced sizes were run: no other value that was tried is valid"
             self.evidence.findings.append(Finding(Kind.NOT_CHECKED, message, verdict=None))
 
@@ -294,12 +293,8 @@ def _failure(error: Exception) -> Finding:
     return Finding(Kind.EXCEPTION, f"it raises where the original does not: {brief(error)}")
 
 
-def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
-    return any((known.kind, known.verdict) == (finding.kind, finding.verdict) for known in findings)
-
-
 def _has_only_empty_results(run: JudgedRun) -> bool:
-    """An input that the run left as it was is no result."""
+    """An input counts as a result only if the run changed it."""
     expected, given = run.expected, list(tensors_in(run.values))
     if given and not any(t.numel() for t in given):
         return True  # a sum over no elements is the same whatever is summed
