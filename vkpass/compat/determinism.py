@@ -83,6 +83,3 @@ def inductor_with_extra_outputs(
 def checkpoint_wrapper() -> Any:
     """The function with which `torch.distributed` applies checkpointing to a module."""
     return require("torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper")
-
-
-inductor_backend = inductor_with_extra_outputs

@@ -49,6 +49,3 @@ def faking(mode: Any, *, symbolic: bool = True, add_guards: bool = False) -> Ite
             stack.enter_context(shape_env.suppress_guards())
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
         yield
-
-
-replaying = faking

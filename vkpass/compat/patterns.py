@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from vkpass.compat import around, optional, require
 from vkpass.compat.core import OpOverload
+from vkpass.compat.import_hooks import once_imported
 from vkpass.compat.inductor import PATTERN_MATCHER
 
 _FX_PASSES = "torch._inductor.fx_passes."
@@ -90,12 +91,13 @@ def matches_routed(listener: Listener) -> Iterator[None]:
     def on_entry(call: Callable[[], Any], self: Any, match: Any, graph: Graph, node: Node) -> Any:
         return listener.pattern(self, match, node, call)
 
-    with ExitStack() as stack:
-        stack.enter_context(around(matching().PatternMatcherPass, "apply", on_matcher))
+    def patch(module: Any) -> None:
+        stack.enter_context(around(module.PatternMatcherPass, "apply", on_matcher))
         for kind in ("Graph", "Lowering", "Replacement"):
-            stack.enter_context(
-                around(getattr(matching(), f"{kind}PatternEntry"), "apply", on_entry)
-            )
+            stack.enter_context(around(getattr(module, f"{kind}PatternEntry"), "apply", on_entry))
+
+    # Most passes never import the matcher, which takes a second. Some import it as they run.
+    with ExitStack() as stack, once_imported(PATTERN_MATCHER, patch):
         yield
 
 

@@ -12,8 +12,6 @@ from torch.fx import GraphModule, Node
 from vkpass.compat import around, inductor, optional, patched, require
 from vkpass.compat.core import KERNEL_TABLE, TracingContext, no_dispatch_modes
 from vkpass.compat.inductor import COMPILE_FX
-from vkpass.compat.operators import is_registered  # noqa: F401
-from vkpass.compat.tracing import graph_identity, write_count  # noqa: F401
 
 _PASSES = "torch._inductor.fx_passes"
 
@@ -255,7 +253,3 @@ def plain_eager() -> Iterator[None]:
         torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
     ):
         yield
-
-
-def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compiler.disable(function)

@@ -155,14 +155,3 @@ def gpu_target() -> Iterator[None]:
 def is_rejected_config(error: BaseException) -> bool:
     """True for a failed `tl.static_assert`, which makes an autotuner skip the config."""
     return isinstance(error, require("triton.compiler.errors:CompileTimeAssertionFailure"))
-
-
-def __getattr__(name: str) -> Any:
-    if name in (
-        "rounds_narrowly",
-        "writes_known_to_torch",
-        "written_by",
-        "writes_through_pointers",
-    ):
-        return require(f"vkpass.compat.triton_analysis:{name}")
-    raise AttributeError(name)
