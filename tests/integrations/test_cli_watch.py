@@ -63,13 +63,11 @@ def script(project):
 
 def test_a_script_keeps_its_arguments_and_its_stdout(cli, script):
     argv = sys.argv[:]
-    run = cli(
-        "watch --seed 2 --stateful a.b train.py -v --seed 7 --json report.json -- --html theirs"
-    )
+    run = cli("watch --seed 2 --donated z train.py -v --seed 7 --json report.json -- --html theirs")
     assert run.code == 0, run.out
     assert run.out.startswith("['-v', '--seed', '7', '--html', 'theirs']")
     [report] = read_reports("report.json")
-    assert (report.seed, report.declarations) == (2, ["a.b is stateful"])
+    assert (report.seed, report.declarations) == (2, ["input 'z' is donated"])
     assert sys.argv == argv
 
 
@@ -105,7 +103,7 @@ def test_pytest_fails_only_the_tests_whose_compile_is_refuted(run_pytest):
 
 
 def test_pytest_shows_a_fault_of_vkpass_that_belongs_to_no_step(run_pytest, monkeypatch):
-    monkeypatch.setattr("vkpass.watching.watcher.TrackJudge", None)
+    monkeypatch.setattr("vkpass.watching.watcher.GraphSteps", None)
     Path("my_compile.py").write_text(COMPILE)
     Path("test_mine.py").write_text(TESTS)
     result = run_pytest("--vkpass-watch")

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from vkpass.compat import pipeline
-from vkpass.numeric.harness import Settings
+from vkpass.options import Options
 from vkpass.results import Report, Verdict
 from vkpass.watching import Watcher
 
@@ -22,7 +22,7 @@ def backend(
 ) -> Callable[..., Any]:
     """Print each graph's verdicts to stderr at its first call. Warn of refuted or unknown steps."""
     inductor = pipeline.inductor_backend(mode, options)
-    with Watcher(Settings(), on_steps=_announce).borrowed():
+    with Watcher(Options(), on_steps=_announce).borrowed():
         return inductor(module, inputs)
 
 

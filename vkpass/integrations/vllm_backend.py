@@ -13,7 +13,7 @@ from vkpass.ops.declarations import Domain, State, names_op
 from vkpass.ops.wrappers import callee
 from vkpass.results import Report, UsageError
 from vkpass.watching import Watcher
-from vkpass.watching.watcher import checked_settings
+from vkpass.watching.watcher import watch_options
 
 _HOOK = "post_grad_custom_post_pass"
 
@@ -60,8 +60,8 @@ class TestBackend:
     ) -> None:
         self.custom_passes = list(passes)
         resolve_passes(passes)  # so that a bad one fails here, and not inside Dynamo
-        settings = checked_settings(
-            seed,
+        options = watch_options(
+            seed=seed,
             donated=donated,
             domains=domains,
             stateful=stateful,
@@ -69,9 +69,7 @@ class TestBackend:
             references=references,
             waive=waive,
         )
-        self._watcher = Watcher(
-            settings, select=lambda edit: not edit.own, on_steps=Report.assert_ok
-        )
+        self._watcher = Watcher(options, select=lambda e: not e.own, on_steps=Report.assert_ok)
         configured, self.range = vllm.current_settings()
         self.inductor_config = {
             "enable_auto_functionalized_v2": False,  # vLLM's passes know only the first version

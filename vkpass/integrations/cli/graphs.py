@@ -79,11 +79,13 @@ def _capture(case: Case) -> tuple[list[History], list[Expectation]]:
         load_torch()
         from vkpass.integrations.suite.execution import prepared
         from vkpass.judging.trace import captured
+        from vkpass.options import Options
 
         with prepared(case) as call:
-            expect = call.options.pop("expect", ())
-            call.options.pop("seed", None)  # The seed was needed only to build the inputs.
-            with captured(*call.args, **call.options) as capture:
+            expect, kwargs = call.options.pop("expect", ()), call.options.pop("kwargs", None)
+            model, args, passes = call.args
+            options = Options.checked(args, kwargs, **call.options)
+            with captured(model, args, passes, options, kwargs=kwargs) as capture:
                 tops = [graph.history for graph in capture.graphs]
     if not tops:
         raise UsageError(f"{case.model} makes no graph: it has no tensor operation to compile")
