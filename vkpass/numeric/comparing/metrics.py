@@ -6,7 +6,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from vkpass.numeric.elements import as_pairs, as_real, comparable, unequal_bits  # noqa: F401
+from vkpass.numeric.elements import as_pairs
 from vkpass.results import Kind, Verdict
 
 CHUNK = 1 << 18
