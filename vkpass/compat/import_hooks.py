@@ -24,12 +24,17 @@ def once_imported(name: str, callback: Callable[[ModuleType], None]) -> Iterator
             spec = find_spec(name)
             if spec and spec.loader:
                 execute = spec.loader.exec_module
-                vars(spec.loader)["exec_module"] = lambda m: (execute(m), callback(m))
+
+                def execute_and_call(module: ModuleType) -> None:
+                    execute(module)
+                    callback(module)
+
+                vars(spec.loader)["exec_module"] = execute_and_call
             return spec
 
-    sys.meta_path.insert(0, finder := Finder())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, finder := Finder())
     try:
         yield
     finally:
         if finder in sys.meta_path:
-            sys.meta_path.remove(finder)  # type: ignore[arg-type]
+            sys.meta_path.remove(finder)

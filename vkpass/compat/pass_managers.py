@@ -9,7 +9,7 @@ from torch.fx.passes.infra.pass_manager import PassManager
 
 from vkpass.compat import around, patched
 
-FX_MANAGERS = (PassManager, pass_manager.PassManager)
+FX_MANAGERS: tuple[type[Any], ...] = (PassManager, pass_manager.PassManager)
 
 
 def calls_routed(kind: type, route: Callable[..., Any]) -> AbstractContextManager[None]:

@@ -74,7 +74,7 @@ class _Cutter:
         self.regions: list[Region] = []
         self.first_read: list[int] = []
         """For each region, the depth of the surviving node that reads its seam."""
-        self.sets = UnionFind()
+        self.sets: UnionFind[int] = UnionFind()
         self.earliest: dict[int, int] = {}
 
     def run(self) -> list[Region]:

@@ -44,7 +44,7 @@ class Side:
     @cached_property
     def buffers(self) -> list[int]:
         """For each node, the first of the nodes that may share its memory."""
-        sets = UnionFind()
+        sets: UnionFind[int] = UnionFind()
         for position, entry in enumerate(self.entries):
             if entry.aliases:
                 sets.union(position, *entry.aliases)

@@ -217,7 +217,7 @@ def _of_nested(node: Node) -> Effects:
     counts for every operand.
     """
     modules = subgraphs(node)
-    ops = [argument for argument in node.args if effects.is_operator(argument)]
+    ops: list[Any] = [argument for argument in node.args if effects.is_operator(argument)]
     if not (modules or ops):
         return _unknown(node)
     writes = any(effects.written_arguments(op) for op in ops)
