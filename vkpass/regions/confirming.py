@@ -48,7 +48,8 @@ class Confirmer:
         runs_left = MOST_CONTEXTS
         for number, suspect in enumerate(failing):
             announce("confirming a failure", number, len(failing))
-            interface, why = suspect.interface, "too many other regions differ too"
+            interface = suspect.interface
+            why: str | None = "too many other regions differ too"
             try:
                 context = narrow.around(interface.region)
                 runs_left -= not runner.has_run(context.subgraphs)
@@ -66,13 +67,13 @@ class Confirmer:
             if self.evidence.refuted or runs_left < 0:
                 return
 
-    def _judge(self, suspect: Suspect, context: RegionContext) -> str:
-        """Record what a context shows. Returns why that decides nothing, or "" if it decides."""
+    def _judge(self, suspect: Suspect, context: RegionContext) -> str | None:
+        """Record what a context shows. If that decides nothing, returns the reason."""
         runner, total = self.runner, self.evidence
         evidence = runner.run(context.subgraphs)
         if is_clean(evidence):
             total.add_clean(evidence, [suspect.interface])
-            return "" if context.complete else "the nodes around it showed no difference"
+            return None if context.complete else "the nodes around it showed no difference"
         if not evidence.refuted:
             return _reason(evidence)
         finding = next(f for f in evidence.findings if f.verdict == Verdict.REFUTED)
@@ -86,7 +87,7 @@ class Confirmer:
                 return "the whole graph's results do not change"
         total.findings, total.device = [_located(finding, suspect, context)], evidence.device
         total.notes += [note for note in evidence.notes if note not in total.notes]
-        return ""
+        return None
 
 
 def _located(finding: Finding, suspect: Suspect, context: RegionContext) -> Finding:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from vkpass.numeric.inputs.recipes import Recipe, with_specials
-from vkpass.numeric.inputs.resizing import resized as resized
 from vkpass.numeric.inputs.resizing import without_repeats
 from vkpass.numeric.running.indices import IntegerRoles, is_integer
 from vkpass.numeric.running.subjects import fresh_copies
@@ -26,7 +25,6 @@ _LARGEST_INTEGER = 2.0**40
 
 Change = Callable[[Tensor, torch.Generator], Tensor]
 """Gets the present values of one input, and returns its new values."""
-Edit = Change
 
 
 def is_float(value: Any) -> bool:

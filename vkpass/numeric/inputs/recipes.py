@@ -60,10 +60,6 @@ class Recipe:
     extreme: bool = False
     """So far from the usual scale that only a difference in float64 counts."""
 
-    @property
-    def name(self) -> TrialKind:
-        return self.kind
-
 
 def _chosen(noise: Tensor, share: float, generator: torch.Generator) -> Tensor:
     return torch.rand(noise.shape, generator=generator, device=noise.device) < share
@@ -129,8 +125,3 @@ RECIPES = (
     Recipe(TrialKind.TINY, lambda noise, _: noise * 1e-8, large=True, extreme=True),
     Recipe(TrialKind.LARGE_INTEGERS, integers="large", large=True, extreme=True),
 )
-
-# Old names, until their last users have moved.
-GIVEN, SPECIALS, SIZES = TrialKind.GIVEN, TrialKind.SPECIALS, TrialKind.SIZES
-LARGE_INTEGERS, FAR_SIZES = TrialKind.LARGE_INTEGERS, TrialKind.FAR_SIZES
-LANDMARKS, AIMED_TRIALS = TrialKind.THRESHOLDS, TARGETED_TRIALS

@@ -14,7 +14,7 @@ from vkpass.ops.declarations import Domain
 _LARGEST = 2.0**44
 _ANYWHERE = -math.inf, math.inf
 
-Kind = Literal["first", "last", "all", "count"]
+_LineKind = Literal["first", "last", "all", "count"]
 """The elements that take the number. With "count", that many are true or positive."""
 
 
@@ -28,7 +28,7 @@ BASES: tuple[Callable[[Tensor], Tensor], ...] = (powers_of_two, torch.zeros_like
 
 @dataclass(frozen=True)
 class Line:
-    kind: Kind
+    kind: _LineKind
     base: Tensor
     domain: Domain
 
@@ -73,7 +73,9 @@ class Line:
 
 
 def lines_through(base: Tensor, domain: Domain | None, *, is_index: bool) -> list[Line]:
-    kinds: tuple[Kind, ...] = ("first", "last") if is_index else ("first", "last", "all", "count")
+    kinds: tuple[_LineKind, ...] = (
+        ("first", "last") if is_index else ("first", "last", "all", "count")
+    )
     if base.dtype == torch.bool:
         kinds = ("count",)
     elif base.is_complex() or (base.is_floating_point() and base.element_size() == 1):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vkpass.compat.core import storage_id
+from vkpass.numeric.running.decisions import StorageTags
 from vkpass.ops.effects import bind, is_operator
 from vkpass.values.tensors import is_strided, tensors_in
 
@@ -61,31 +61,26 @@ class IndexTracker:
 
     def __init__(self, inputs: Sequence[Any], roles: IntegerRoles) -> None:
         self._roles = roles
-        self._sources: dict[int, set[int]] = {}
+        self._sources: StorageTags[int] = StorageTags()
+        self._cast_from_float: StorageTags[bool] = StorageTags()
         self._used: set[int] = set()
-        self._truncated: set[int] = set()  # the storages of integers that were floats
         self._follows_floats = any(not tensor.is_cpu for tensor in tensors_in(list(inputs)))
-        self._alive: list[Tensor] = []  # so that no storage id is used twice
+        self._has_integers = any(map(is_integer, inputs))
         for position, value in enumerate(inputs):
-            if is_integer(value):
-                self._sources.setdefault(storage_id(value), set()).add(position)
+            self._sources.add(value, {position} if is_integer(value) else ())
 
-    def _sources_of(self, value: Any) -> set[int]:
-        tensors = (tensor for tensor in tensors_in(value) if is_integer(tensor))
-        return {i for tensor in tensors for i in self._sources.get(storage_id(tensor), ())}
+    def _sources_of(self, value: Any) -> frozenset[int]:
+        return self._sources.of(list(filter(is_integer, tensors_in(value))))
 
     def derive(self, result: Any, operands: Any) -> None:
         """Record that the integers in `result` were computed from those in `operands`."""
-        if sources := self._sources_of(operands):
-            for tensor in filter(is_integer, tensors_in(result)):
-                self._sources.setdefault(storage_id(tensor), set()).update(sources)
-                self._alive.append(tensor)
+        self._sources.add(list(filter(is_integer, tensors_in(result))), self._sources_of(operands))
 
     def see(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Record a call of a built-in op, or of an op whose body cannot be observed."""
         if self._follows_floats:
             self._see_truncation(op, (args, kwargs), result)
-        sources = self._sources_of((args, kwargs)) if self._sources else None
+        sources = self._sources_of((args, kwargs)) if self._has_integers else None
         if not sources:
             return
         # A value that leaves as a Python number may become a size.
@@ -111,12 +106,10 @@ class IndexTracker:
         is_cast = op.overloadpacket.__name__.rstrip("_") in CASTS
         from_floats = is_cast and any(t.is_floating_point() for t in tensors_in(arguments))
         if from_floats or self._was_float(arguments):
-            made = _may_be_addresses(result)
-            self._truncated.update(map(storage_id, made))
-            self._alive += made
+            self._cast_from_float.add(_may_be_addresses(result), {True})
 
     def _was_float(self, value: Any) -> bool:
-        return any(storage_id(tensor) in self._truncated for tensor in _may_be_addresses(value))
+        return bool(self._cast_from_float.of(_may_be_addresses(value)))
 
     def see_kernel(self, arguments: Any) -> None:
         self._roles.trusts_floats |= self._was_float(arguments)
