@@ -139,8 +139,9 @@ class _Comparison:
             if evidence.refuted:
                 break
         # Each point gets only some of the hard trials, so try the failing one on smaller points.
-        examples = [finding.counterexample for finding in evidence.findings if finding.verdict]
-        for trial in (t for t in hard if any(e and e.trial.startswith(t) for e in examples)):
+        examples = (finding.counterexample for finding in evidence.findings if finding.verdict)
+        failed = {example.trial_kind for example in examples if example}
+        for trial in (kind for kind in hard if kind in failed):
             for number, (point, _) in enumerate(examined[:-1]):
                 if trial not in plans[number] and (again := self._examine(point, [trial])).refuted:
                     return [*examined[:number], (point, again)]
