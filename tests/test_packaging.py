@@ -114,3 +114,21 @@ def test_an_editable_install_does_the_main_job(checkout, tmp_path):
         found = shipped_folders(python, cwd=folder, env=environment)
         assert found == [root / "passes", root / "models"]
     assert_does_the_main_job(python, tmp_path, environment)
+
+
+@pytest.mark.parametrize(
+    ("file", "imported"),
+    [("passes/cleanup.py", "vkpass.prover"), ("vkpass/verifying.py", "vkpass.models.ops")],
+)
+def test_lint_sees_the_shipped_passes_and_models(file, imported, checkout):
+    pytest.importorskip("importlinter")
+    (checkout / "tools").mkdir()
+    script = shutil.copy(ROOT / "tools/lint_package.sh", checkout / "tools")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = {**os.environ, "PATH": path}
+    command = [script, "--version"]  # The flag goes to mypy, which would take a minute.
+    run(*command, env=environment)
+    with (checkout / file).open("a") as source:
+        source.write(f"import {imported}\n")
+    planted = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert planted.returncode and imported in planted.stdout
