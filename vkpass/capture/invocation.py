@@ -16,8 +16,8 @@ from vkpass.compat.core import FakeTensor, is_wrapper, no_dispatch_modes, pytree
 from vkpass.ops.declarations import Declarations, InputName, is_under
 from vkpass.results import Label, Results, Role, UsageError
 from vkpass.values.example import Example
-from vkpass.values.lending import lending, substitute
 from vkpass.values.reachable import Reach, Scope
+from vkpass.values.saving import lending, substitute
 from vkpass.values.tensors import extent, is_strided
 
 _TANGENT_SEED = 0x7A9

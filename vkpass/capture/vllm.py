@@ -22,7 +22,6 @@ def pass_context(compile_range: Any = None) -> AbstractContextManager[Any]:
 
 
 def donated_positions() -> frozenset[int]:
-    """The graph inputs that a pre-grad pass has allowed later passes to overwrite."""
     return frozenset(getattr(_context(), "donated_input_ids", ()))
 
 

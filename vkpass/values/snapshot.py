@@ -22,7 +22,6 @@ from vkpass.compat.core import (
 from vkpass.compat.inductor import sort_topologically
 from vkpass.compat.module_code import added_code, copy_with_code
 from vkpass.compat.tracing import lazy_module, rename
-from vkpass.ops.observing import traced_value as traced_value
 from vkpass.values.tensors import copy_values, same_bits
 
 CALLERS_OUTPUTS = "vkpass_callers_outputs"

@@ -14,9 +14,6 @@ NewStorage = Callable[[list[Tensor]], Tensor]
 """Takes the tensors that share one storage, and returns a flat tensor to hold their copies."""
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CLONED_BIT_FOR_BIT = frozenset(
-    {*_WORDS.values(), torch.bfloat16, torch.float16, torch.float32, torch.float64}
-)
 _ALIGNMENT = 16
 _CONTAINERS = (list, tuple, dict)
 
@@ -80,8 +77,6 @@ def cloned_storage(group: list[Tensor]) -> Tensor:
 def copy_values(values: Sequence[Any], new_storage: NewStorage = cloned_storage) -> list[Any]:
     """Copies of the tensors among `values`, as autograd leaves. Other values are kept."""
     values = _with_overlaps_joined(values)
-    if new_storage is cloned_storage and each_fills_a_storage(values):
-        return [copy_autograd_flags(value.detach().clone(), value) for value in values]
     with torch.no_grad():
         flats = {key: new_storage(group) for key, group in by_storage(values).items()}
         copies: dict[int, Tensor] = {}
@@ -132,17 +127,6 @@ def _addresses(tensor: Tensor) -> tuple[int, int]:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-def each_fills_a_storage(values: Sequence[Any]) -> bool:
-    """True in the usual case, where a plain `clone` is an exact copy, and a much quicker one."""
-    for value in values:
-        ordinary = type(value) in (Tensor, torch.nn.Parameter) and is_strided(value)
-        if not (ordinary and value.dtype in _CLONED_BIT_FOR_BIT and value.is_contiguous()):
-            return False
-        if value.is_neg() or not 0 < value.nbytes == value.untyped_storage().nbytes():
-            return False
-    return len(set(map(storage_id, values))) == len(values)
-
-
 def copy_autograd_flags(data: Tensor, original: Tensor) -> Tensor:
     """Copy what Dynamo guards on besides layout: being a parameter, gradients and dynamic marks."""
     if isinstance(original, torch.nn.Parameter):
@@ -156,8 +140,6 @@ def copy_autograd_flags(data: Tensor, original: Tensor) -> Tensor:
 
 def as_words(tensor: Tensor) -> Tensor:
     """The bits of each element, as integers."""
-    if tensor.dtype in _CLONED_BIT_FOR_BIT and not tensor.is_neg():
-        return tensor.view(_WORDS[tensor.element_size()])
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
