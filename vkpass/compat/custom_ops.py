@@ -26,13 +26,10 @@ def qualified_name(op: Any) -> str | None:
 def python_kernels(op: Any) -> list[Any]:
     """The Python kernels of an op that was defined with `custom_op`. Empty for other ops."""
     definition = DEFINITIONS.get(op.name())
-    return [] if definition is None else [definition._init_fn, *_registered_kernels(definition)]
-
-
-def _registered_kernels(definition: Any) -> list[Any]:
-    """torch wraps each kernel in a function that holds it as `fn`."""
-    wrappers = map(inspect.unwrap, definition._backend_fns.values())
-    return [inspect.getclosurevars(wrapper).nonlocals.get("fn") for wrapper in wrappers]
+    if definition is None:
+        return []
+    wrappers = map(inspect.unwrap, definition._backend_fns.values())  # Each holds a kernel as `fn`.
+    return [definition._init_fn, *(inspect.getclosurevars(w).nonlocals.get("fn") for w in wrappers)]
 
 
 def body_of_custom_op(op: Any) -> Any:

@@ -27,10 +27,6 @@ def inductor_prims() -> Any:
     return require("torch._inductor.inductor_prims")
 
 
-def is_packet(target: Any) -> bool:
-    return isinstance(target, OpOverloadPacket)
-
-
 def overload_for(packet: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return getattr(packet, _resolve_packet(packet._qualified_op_name, *args, **kwargs))
 

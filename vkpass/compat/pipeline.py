@@ -124,9 +124,9 @@ def passes_routed(listener: Listener) -> Iterator[None]:
         (cache, "iterate_over_candidates", lambda *_, **__: iter(())),
         (observer, "apply_graph_pass", on_observed),
         (observer, "apply_gm_pass", on_observed),
-        (driver, "partition_fn", _passing(listener.partition)),
+        (driver, "partition_fn", lambda call, *_, **__: listener.partition(call)),
         (require("torch._inductor.freezing"), "replace_params_with_constants", on_freeze),
-        (driver, "fx_codegen_and_compile", _passing(listener.generate)),
+        (driver, "fx_codegen_and_compile", lambda call, *_, **__: listener.generate(call)),
         *((driver, f, functools.partial(on_stage, stage)) for f, stage in _STAGES.items()),
     ]
     for path, names in _PLAIN_CALLS.items():
@@ -136,10 +136,6 @@ def passes_routed(listener: Listener) -> Iterator[None]:
         for owner, name, route in routes:
             stack.enter_context(around(owner, name, route))
         yield
-
-
-def _passing(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda call, *_, **__: method(call)
 
 
 def forget_compiled_frames() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, wraps
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ _Wrapper = require(f"{KERNEL_WRAP}:TraceableTritonKernelWrapper")
 _hopifier = require(f"{KERNEL_WRAP}:tracing_triton_hopifier_singleton")
 _FunctionalTensor = require("torch._subclasses.functional_tensor:FunctionalTensor")
 _hidden_from_dynamo = require("torch._compile:_disable_dynamo")
+_ANALYSIS_PARAMETERS = ("kernel_idx", "constant_args_idx", "kwargs", "tma_descriptor_metadata")
 
 
 @dataclass(eq=False)
@@ -78,12 +80,7 @@ Launcher = Callable[[KernelCall, Callable[[], Any]], Any]
 """Runs a call. Its second argument launches the real kernel."""
 
 
-@dataclass
-class _Overrides:
-    wrap: Callable[[dict[str, Any]], Any] | None = None
-
-
-_overrides = _Overrides()
+_overrides = SimpleNamespace(wrap=None)
 
 
 def launches_unwrapped() -> AbstractContextManager[None]:
@@ -148,19 +145,10 @@ def _present_for_dynamo(has_triton: Callable[..., bool], stack: ExitStack) -> Ca
     return replacement
 
 
-def _writes_or_refuse(
-    original: Callable[..., list[str]],
-    kernel_idx: int,
-    constant_args_idx: int,
-    kwargs: dict[str, Any],
-    tma_descriptor_metadata: dict[str, Any],
-) -> list[str]:
-    launch = {
-        "kernel_idx": kernel_idx,
-        "constant_args_idx": constant_args_idx,
-        "kwargs": kwargs,
-        "tma_descriptor_metadata": tma_descriptor_metadata,
-    }
+def _writes_or_refuse(original: Callable[..., list[str]], *args: Any, **keywords: Any) -> list[str]:
+    """Replaces `get_mutated_tensors`, whose parameters are named like a launch node's keywords."""
+    launch = {**dict(zip(_ANALYSIS_PARAMETERS, args, strict=False)), **keywords}
+    kwargs = launch["kwargs"]
     try:
         return [name for name in writes_known_to_torch({**launch, "grid": []}) if name in kwargs]
     except Undecidable:
@@ -206,13 +194,9 @@ def as_node_kwargs(
     if keywords.get("num_ctas") == 1:  # torch rejects this keyword, even at its default.
         del keywords["num_ctas"]
     found: dict[str, Any] = {}
-
-    def keep(**launch: Any) -> None:
-        found.update(launch)
-
     try:
         wrapper = _Wrapper(kernel, None, grid)
-        with patched(_wrap, "triton_kernel_wrapper_mutation", keep):
+        with patched(_wrap, "triton_kernel_wrapper_mutation", found.update):
             _hopifier.call_triton_kernel(wrapper, args, keywords, None)
     except RuntimeError as error:  # torch supports only part of `triton.autotune`
         raise Undecidable(f"a graph cannot hold a launch of kernel {name}: {error}") from error

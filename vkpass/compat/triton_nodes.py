@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -92,12 +93,6 @@ def _kernel_key(kernel: Any) -> Hashable:
     return _kernel_key(kernel.fn), frozen(tuning)
 
 
-@dataclass(frozen=True)
-class _Identity:
-    address: int
-    text: str
-
-
 def frozen(value: Any) -> Hashable:
     """A hashable key for a value. It distinguishes 1, 1.0 and True, and 0.0 from -0.0."""
     kind = type(value)
@@ -110,7 +105,7 @@ def frozen(value: Any) -> Hashable:
     plain = value is None or isinstance(value, int | float | str | torch.dtype)
     if plain or kind.__module__.startswith("triton.language"):
         return kind.__name__, repr(value)
-    return _Identity(id(value), getattr(value, "__name__", kind.__name__))
+    return id(value), getattr(value, "__name__", kind.__name__)
 
 
 def omitted_defaults(kernel: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,10 +132,6 @@ def default_target() -> Any:
     return require("triton.backends.compiler:GPUTarget")("cuda", 90, 32)
 
 
-class _NoDriver:
-    get_current_target = staticmethod(default_target)
-
-
 @contextmanager
 def gpu_target() -> Iterator[None]:
     """Give Triton's front end a target on a machine without a GPU."""
@@ -148,7 +139,7 @@ def gpu_target() -> Iterator[None]:
     if driver._active is not None or torch.cuda.is_available() or torch.xpu.is_available():
         yield
     else:
-        with patched(driver, "_active", _NoDriver()):
+        with patched(driver, "_active", SimpleNamespace(get_current_target=default_target)):
             yield
 
 

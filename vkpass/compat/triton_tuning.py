@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from vkpass.compat import patched, require
@@ -50,13 +51,7 @@ Chooser = Callable[[TunedLaunch], Iterable[Any]]
 """Gives the config to run, followed by those to try if the compiler rejects it."""
 
 
-@dataclass
-class _Overrides:
-    choose: Chooser = lambda launch: launch.configs
-    rehearse: bool = False
-
-
-_overrides = _Overrides()
+_overrides = SimpleNamespace(choose=lambda launch: launch.configs, rehearse=False)
 _earlier_best: dict[Any, Any] = {}
 
 

@@ -54,13 +54,10 @@ def target_label(target: Any) -> str:
     if not isinstance(name, str):
         return type(target).__name__
     for prefix, home in PUBLIC_HOMES.items():
-        if vars(home).get(name) is target or (home is torch.Tensor and _is_method(target, name)):
+        inherited = getattr(home, name, None) if home is torch.Tensor else None
+        if target is vars(home).get(name) or target is inherited:
             return f"{prefix}.{name}"
     return name  # without its module, whose name depends on how the user's file was loaded
-
-
-def _is_method(target: Any, name: str) -> bool:
-    return getattr(torch.Tensor, name, None) is target
 
 
 @cache

@@ -237,12 +237,10 @@ def _run(function: Callable[..., Any], node: Node, operands: list[Any]) -> Obser
         args, kwargs = map_arg((node.args, node.kwargs), by_node.__getitem__)
         state = _layer_state(node)
         with recorder:
-            is_layer = node.op == "call_module"
-            result = (
-                function(state, tuple(args), dict(kwargs))
-                if is_layer
-                else function(*args, **kwargs)
-            )
+            if node.op == "call_module":
+                result = function(state, tuple(args), dict(kwargs))
+            else:
+                result = function(*args, **kwargs)
 
         def positions(storages: set[int]) -> frozenset[int]:
             return frozenset(owners[storage] for storage in storages if storage in owners)

@@ -38,16 +38,13 @@ _CONSTANTS = (type(None), int, float, complex, str, torch.dtype, torch.device, t
 
 def is_ordered(op: Any, bound: Mapping[str, Any]) -> bool:
     """True for a call that draws random numbers, communicates or keeps state."""
-    return draws_random(op, (), bound) or keeps_state(op) or may_communicate(op)
-
-
-def keeps_state(op: Any) -> bool:
-    """True if the op has a registered effect, takes an object, or shows no result at all."""
-    return _schema_shows_state(op) or has_registered_effect(op)
+    keeps_state = _schema_shows_state(op) or has_registered_effect(op)
+    return draws_random(op, (), bound) or keeps_state or may_communicate(op)
 
 
 @cache
 def _schema_shows_state(op: Any) -> bool:
+    """True if the op takes an object, or has neither a result nor a write."""
     schema = schema_of(op)
     objects = any(a.type.kind() in ("ClassType", "PyObjectType") for a in schema.arguments)
     return objects or not (schema.returns or written_arguments(op))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from vkpass.compat.core import HigherOrderOperator, OpOverload
-from vkpass.compat.operators import is_packet, log_api_usage, overload_for
+from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
+from vkpass.compat.operators import log_api_usage, overload_for
 from vkpass.ops.functions import ARITHMETIC
 from vkpass.prover import higher_order
 from vkpass.prover.lowering import call_function
@@ -38,7 +38,7 @@ def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping
         return rule(machine, *args, **kwargs)
     if isinstance(target, HigherOrderOperator):
         return call_with_subgraphs(machine, target, args, kwargs)
-    if is_packet(target):
+    if isinstance(target, OpOverloadPacket):
         return call_operator(machine, _overload(machine, target, args, kwargs), args, kwargs)
     if target in ARITHMETIC and not kwargs and all(map(_is_scalar, args)):
         key = ("arithmetic", target, signature(args, []))

@@ -8,26 +8,24 @@ from dataclasses import replace
 
 from vkpass.prover.inference import Inferred, Result
 from vkpass.prover.sizes import Size, Sizes, tidy
+from vkpass.prover.traits import named
 from vkpass.prover.values import Layout, substitute
 
-
-def _aten(names: str) -> frozenset[str]:
-    return frozenset(f"aten::{name}" for name in names.split())
-
-
-_CONVOLUTIONS = _aten(
+_CONVOLUTIONS = named(
+    "aten",
     """
     convolution _convolution convolution_backward conv2d conv3d conv_transpose2d conv_transpose3d
-    """
+    """,
 )
 """Their fakes ask the backend for the layout, and the meta device has no backend."""
 
-KEEP_CHANNELS_LAST = _CONVOLUTIONS | _aten(
+KEEP_CHANNELS_LAST = _CONVOLUTIONS | named(
+    "aten",
     """
     group_norm native_group_norm native_group_norm_backward batch_norm native_batch_norm
     _native_batch_norm_legit _native_batch_norm_legit_no_training
     _native_batch_norm_legit_functional native_batch_norm_backward roll
-    """
+    """,
 )
 """Their kernels return channels-last if an operand is, and contiguous tensors otherwise."""
 

@@ -1,15 +1,17 @@
 """Everything that a caller can observe of a symbolic run, and the comparison of two of those."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vkpass.prover.boundary import Constants, Inputs
-from vkpass.prover.checks import Event, written_too_early
 from vkpass.prover.machine import Machine, Stream
 from vkpass.prover.sizes import Size, tidy
 from vkpass.prover.terms import Refinement, Term
 from vkpass.prover.values import Refusal, Storage, Tensor, as_lists, members, signature, substitute
+
+Event = tuple[str, Term] | None
+"""A write that the caller can see, as a name and a new value, or None for a run-time check."""
 
 
 @dataclass
@@ -123,3 +125,30 @@ def _note_purity(before: Machine, after: Machine, images: dict[Term, Term]) -> N
         new.reverse()
     if names := [name for name, _ in old + new if name]:
         before.session.rely_on(PURE_OPS, *names)
+
+
+def written_too_early(
+    before: Sequence[Event], after: Sequence[Event], images: Mapping[Term, Term]
+) -> str | None:
+    """The name of a value that is now written before a check that used to come first, if any.
+
+    A write may move after a check, as in functionalization: a failed check then changes less.
+    """
+    reached: set[tuple[str, Term]] = set()
+    for old, new in zip(_between_checks(before), _between_checks(after), strict=False):
+        reached.update((name, images.get(term, term)) for name, term in old)
+        for name, term in dict(new).items():
+            if (name, term) not in reached:
+                return name
+    return None
+
+
+def _between_checks(events: Sequence[Event]) -> Iterator[list[tuple[str, Term]]]:
+    """The writes that lead up to each check."""
+    writes: list[tuple[str, Term]] = []
+    for event in events:
+        if event is None:
+            yield writes
+            writes = []
+        else:
+            writes.append(event)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
+from vkpass.compat.dispatch import is_composite
 from vkpass.compat.operators import UNSAFE_VIEW
 from vkpass.ops import effects
 from vkpass.prover import traits, views
@@ -21,9 +22,8 @@ from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
 
 aten = torch.ops.aten
 
-CAST_THEIR_RESULT = frozenset(
-    f"aten::{name}"
-    for name in "add sub mul div eq ne lt le gt ge logical_and logical_or logical_xor".split()  # noqa: SIM905
+CAST_THEIR_RESULT = traits.named(
+    "aten", "add sub mul div eq ne lt le gt ge logical_and logical_or logical_xor"
 )
 """Ops that can cast into an `out` of another dtype.
 
@@ -77,7 +77,9 @@ def _plan(machine: Machine, site: CallSite) -> Plan:
         return lambda machine, operands: machine.memory.allocate(results[0].layout)
     stateful = machine.session.declarations.is_stateful(site.op)
     if results and not (effects.is_custom(site.op) or stateful or site.has_effects()):
-        if traits.may_view(site.op) and all(result.operand is not None for result in results):
+        # Any other op makes new tensors, even if its fake returns an operand.
+        may_view = effects.returns_alias(site.op) or is_composite(site.op)
+        if may_view and all(result.operand is not None for result in results):
             if inferred.data_dependent:
                 raise Refusal("the layout of this view depends on data")
             if isinstance(inferred.results, list | tuple):
@@ -170,7 +172,7 @@ def _through_variant(
         return opaque
     writes, results = site.written(), members(made.results, Result)
     passed = [i for name in variant_site.bound for i in site.positions[name]]
-    pointwise = traits.is_pointwise(variant)
+    pointwise = torch.Tag.pointwise in variant.tags
     casts = variant_site.name in CAST_THEIR_RESULT
     # Outside pointwise ops, many kernels refuse or misuse an `out=` with strides of its own.
     takes_out = not pointwise and any(argument.is_out for argument in schema_of(site.op).arguments)

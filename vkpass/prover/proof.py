@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from vkpass.compat.core import HigherOrderOperator
+from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from vkpass.compat.module_code import added_code
-from vkpass.compat.operators import is_packet
 from vkpass.compat.shapes import expression_of
 from vkpass.ops.declarations import Declarations
-from vkpass.ops.effects import is_operator
 from vkpass.prover.boundary import Constants, Inputs, symbolic_scalars, traced_inputs
 from vkpass.prover.dispatch import dispatch
 from vkpass.prover.guards import Hints, changed_bounds, holds, sizes_that_break
@@ -95,8 +93,8 @@ def _refuse_behaviour_outside_nodes(*programs: GraphModule | Graph) -> None:
         # Tracing has applied autocast to any later graph, and torch functions are lowered under it.
         for node in _graph_of(program).nodes if autocast else ():
             target = node.target
-            direct = is_packet(target) or isinstance(target, HigherOrderOperator)
-            if (direct or is_operator(target)) and "example_value" in node.meta:
+            is_op = isinstance(target, OpOverload | OpOverloadPacket | HigherOrderOperator)
+            if is_op and "example_value" in node.meta:
                 raise Refusal(f"what autocast makes of {target} is not modelled")
 
 

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from vkpass.compat.core import schema_of
-from vkpass.compat.dispatch import is_composite
-from vkpass.ops.effects import is_custom, returns_alias, written_arguments
+from vkpass.ops.effects import is_custom, written_arguments
 
 
-def _named(namespace: str, names: str) -> frozenset[str]:
+def named(namespace: str, names: str) -> frozenset[str]:
     return frozenset(f"{namespace}::{name}" for name in names.split())
 
 
@@ -23,7 +22,7 @@ def name_of(op: Any) -> str:
 
 
 # Like pointwise ops and reductions, these compute the same from any strides, up to rounding.
-_IGNORE_STRIDES = _named(
+_IGNORE_STRIDES = named(
     "aten",
     """
     mm bmm addmm baddbmm addbmm mv addmv dot matmul linear cat stack where index _unsafe_index
@@ -35,9 +34,9 @@ _IGNORE_STRIDES = _named(
     constant_pad_nd convolution native_layer_norm layer_norm rms_norm gelu silu floor_divide
     slice_backward select_backward embedding_dense_backward _local_scalar_dense
     """,
-) | _named("prims", "add sub mul div neg sum amax amin var where cat rev fma")
+) | named("prims", "add sub mul div neg sum amax amin var where cat rev fma")
 
-IGNORE_FIRST_VALUES = _named(
+IGNORE_FIRST_VALUES = named(
     "aten",
     """
     zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full
@@ -46,27 +45,27 @@ IGNORE_FIRST_VALUES = _named(
 )
 """These read only the layout of their first operand."""
 
-NEVER_RAISE = _named("aten", "zeros ones zeros_like ones_like new_zeros new_ones")
+NEVER_RAISE = named("aten", "zeros ones zeros_like ones_like new_zeros new_ones")
 """A pass may leave an unused call of these behind. Any other new call might raise."""
 
-COPIES = _named(
+COPIES = named(
     "aten", "clone _to_copy lift_fresh_copy contiguous reshape flatten to type_as reshape_as"
-) | _named("prims", "clone convert_element_type copy_strided inductor_force_stride_order")
+) | named("prims", "clone convert_element_type copy_strided inductor_force_stride_order")
 """Unless the result is a view, it holds the first operand's elements in order, cast if need be."""
 
-RELAYOUTS = _named("aten", "t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ detach_")
+RELAYOUTS = named("aten", "t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ detach_")
 """These change how a tensor views its storage, and nothing in the storage."""
 
 UNMODELLED = (
-    _named("aten", "set_ set resize_ resize resize_as_ resize_as _resize_output_ _resize_output")
-    | _named("aten", "set_data is_set_to _reshape_alias_copy _lazy_clone")
-    | _named("prims", "resize")
-    | _named("inductor", "resize_storage_bytes_ _reinterpret_tensor _alloc_from_pool")
-    | _named("inductor", "accumulate_grad_")
+    named("aten", "set_ set resize_ resize resize_as_ resize_as _resize_output_ _resize_output")
+    | named("aten", "set_data is_set_to _reshape_alias_copy _lazy_clone")
+    | named("prims", "resize")
+    | named("inductor", "resize_storage_bytes_ _reinterpret_tensor _alloc_from_pool")
+    | named("inductor", "accumulate_grad_")
 )
 """These replace or resize a storage, or access it in an unusual way."""
 
-CHECKS = _named(
+CHECKS = named(
     "aten",
     """
     _assert_async _assert_scalar _linalg_check_errors sym_constrain_range
@@ -111,15 +110,6 @@ IDENTITIES: dict[str, Callable[[Mapping[str, Any]], bool]] = {
 """Conditions under which a call with one tensor operand and an unchanged dtype is a copy."""
 
 
-def is_pointwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags
-
-
-def may_view(op: Any) -> bool:
-    """False for an op that makes new tensors, even if its fake hands back an operand."""
-    return returns_alias(op) or is_composite(op)
-
-
 def is_factory(op: Any) -> bool:
     """True for an op such as `arange` or `zeros_like`, whose result has no gradient."""
     takes_options = any(argument.name == "pin_memory" for argument in schema_of(op).arguments)
@@ -128,7 +118,7 @@ def is_factory(op: Any) -> bool:
 
 def ignores_strides(op: Any) -> bool:
     name = name_of(op)
-    plain = is_pointwise(op) or name in _IGNORE_STRIDES or name in IGNORE_FIRST_VALUES
+    plain = torch.Tag.pointwise in op.tags or name in _IGNORE_STRIDES or name in IGNORE_FIRST_VALUES
     return plain and not is_custom(op)
 
 
