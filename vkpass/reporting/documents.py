@@ -14,23 +14,20 @@ SUITE_VERSION = 1
 SIZE_LIMIT = 256 * MIB
 
 
-def suite_document(reports: Sequence[Report]) -> dict[str, Any]:
-    return {
+def render_json(reports: Report | Sequence[Report]) -> str:
+    if isinstance(reports, Report):
+        return reports.to_json()
+    document = {
         "format": SUITE_FORMAT,
         "version": SUITE_VERSION,
         "verdict": worst(report.verdict for report in reports).value,
         "ok": overall(reports) == Status.OK,
         "reports": [report.to_dict() for report in reports],
     }
+    return json.dumps(document, indent=1, allow_nan=False)
 
 
-def render_json(reports: Report | Sequence[Report]) -> str:
-    if isinstance(reports, Report):
-        return reports.to_json()
-    return json.dumps(suite_document(reports), indent=1, allow_nan=False)
-
-
-def reports_in(document: Any) -> list[Report]:
+def _reports_in(document: Any) -> list[Report]:
     """The reports of a parsed suite document, or the one of a report document."""
     if not isinstance(document, dict) or document.get("format") != SUITE_FORMAT:
         return [_report(document)]
@@ -56,4 +53,4 @@ def read_reports(path: StrPath) -> list[Report]:
     """The reports in a file that `write(..., "json", path)` or `Report.to_json` made."""
     document = read_json(path, SIZE_LIMIT)
     with errors_located_at(path):
-        return reports_in(document)
+        return _reports_in(document)

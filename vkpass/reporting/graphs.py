@@ -5,7 +5,7 @@ imported or run, so the reader needs none of the graph's ops or kernels.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from tabulate import tabulate
@@ -122,9 +122,4 @@ def _views(listing: Listing) -> list[NodeView]:
     return [listing.view(position) for position in range(len(listing.entries))]
 
 
-_RENDERERS: dict[str, Callable[[GraphModule], str]] = {
-    "code": _code,
-    "table": _table,
-    "dot": _dot,
-    "json": _json,
-}
+_RENDERERS = {"code": _code, "table": _table, "dot": _dot, "json": _json}

@@ -62,9 +62,8 @@ def _suite(reports: Sequence[Report]) -> Iterator[str]:
 
 
 def _has_more_than_a_row(report: Report) -> bool:
-    remarks = report.findings or report.notes or report.declarations
     failing = status(report) in (Status.FAILED, Status.NOT_VERIFIED)
-    return failing or bool(remarks) or any(step.findings for step in report.steps)
+    return failing or bool(summary.all_findings(report) or report.notes or report.declarations)
 
 
 def _report(report: Report, heading: str) -> Iterator[str]:
@@ -72,7 +71,7 @@ def _report(report: Report, heading: str) -> Iterator[str]:
     name = _text(f"{report.check} {report.name}".strip())
     yield _block(f"{heading} {_MARKS[result]} {name}: {result} ({report.verdict})")
     yield _block(f"Run with {_text(', '.join(summary.settings(report)))}.")
-    idle = [step for step in report.steps if summary.is_idle(step)]
+    idle = summary.idle_steps(report)
     hide_idle = len(idle) > 8
     steps = [step for step in report.steps if not (hide_idle and summary.is_idle(step))]
     rows = [

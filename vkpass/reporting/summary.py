@@ -23,10 +23,6 @@ class Status(Word):
     KNOWN_FAILURE = "known failure"
     OK = "ok"
 
-    @property
-    def rank(self) -> int:
-        return list(Status).index(self)
-
 
 def as_list(reports: Report | Sequence[Report]) -> list[Report]:
     return [reports] if isinstance(reports, Report) else list(reports)
@@ -43,13 +39,13 @@ def status(report: Report) -> Status:
 
 def overall(reports: Iterable[Report]) -> Status:
     """Failed, not verified or ok. A suite that skipped a case, or has none, is not verified."""
-    lowest = min(map(status, reports), key=lambda each: each.rank, default=Status.SKIPPED)
+    lowest = min(map(status, reports), key=list(Status).index, default=Status.SKIPPED)
     counts_as = {Status.SKIPPED: Status.NOT_VERIFIED, Status.KNOWN_FAILURE: Status.OK}
     return counts_as.get(lowest, lowest)
 
 
 def worst_first(reports: Iterable[Report]) -> list[Report]:
-    return sorted(reports, key=lambda report: status(report).rank)
+    return sorted(reports, key=lambda report: list(Status).index(status(report)))
 
 
 def tally(reports: Sequence[Report]) -> str:
@@ -63,6 +59,10 @@ def step_tally(steps: Iterable[Step]) -> str:
     """Count the steps by verdict, as in "1 tested, 2 proved"."""
     counts = Counter(step.verdict for step in steps)
     return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
+
+
+def all_findings(report: Report) -> list[Finding]:
+    return [*report.findings, *(finding for step in report.steps for finding in step.findings)]
 
 
 def title(report: Report) -> str:
@@ -127,6 +127,10 @@ def evidence(finding: Finding) -> list[tuple[str, str]]:
 def is_idle(step: Step) -> bool:
     """True for a pass that changed nothing and has no finding or note."""
     return step.verdict == Verdict.UNCHANGED and not step.findings and not step.notes
+
+
+def idle_steps(report: Report) -> list[Step]:
+    return list(filter(is_idle, report.steps))
 
 
 def op_totals(step: Step) -> str:

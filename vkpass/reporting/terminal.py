@@ -75,6 +75,11 @@ def show_totals(reports: Sequence[Report]) -> None:
     _print([Text(), *lines, Text(summary.tally(reports), _COLOURS[summary.overall(reports)])])
 
 
+def say(text: str) -> None:
+    """Print plain text to stdout, with control characters escaped."""
+    _write(printable(text) + "\n")
+
+
 def show_diff(diff: Diff) -> None:
     _print(map(_coloured, diff_lines(diff)))
 
@@ -98,11 +103,15 @@ def _print(lines: Iterable[Text]) -> None:
     console = Console(soft_wrap=True)
     with console.capture() as captured:
         console.print(Text("\n").join(lines))
-    text = captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding)
+    _write(captured.get())
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
     bar = _bar.get()
     if bar:  # stdout may share the bar's terminal
         bar.stop()
-    print(text, end="", flush=True)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
     if bar:
         bar.start()
 

@@ -23,14 +23,7 @@ def _add_check(name: str, help: str, *own_flags: flags.Flag) -> None:
         return run_one(flags.case_from(name, model, values), output)
 
 
-_out_arguments = click.option(
-    "--out-argument",
-    "out_arguments",
-    metavar="INPUT",
-    multiple=True,
-    help="An input, by name or position, whose every element must be written. May be repeated.",
-)
-_add_check("memory", "Find accesses out of bounds, and unwritten outputs.", _out_arguments)
+_add_check("memory", "Find accesses out of bounds, and unwritten outputs.", flags.out_arguments)
 _add_check("triton", "Check that a kernel behaves the same when launched, wrapped and traced.")
 _add_check("determinism", "Check that results repeat bit for bit.")
 

@@ -93,6 +93,9 @@ backward = click.option(
 state = _repeated(
     "--state", metavar="file.py:name", help="Tensors outside the arguments that ops read or write."
 )
+out_arguments = _repeated(
+    "--out-argument", "out_arguments", metavar="INPUT", help="An input that must be fully written."
+)
 jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Worker processes. Default: 1."
 )

@@ -17,7 +17,6 @@ from vkpass.integrations.cli.output import (
     check_writable,
     prints_to_stderr,
     remove_old_output,
-    say,
     working_directory_restored,
 )
 from vkpass.integrations.suite.case import Case
@@ -25,7 +24,7 @@ from vkpass.integrations.suite.running import load_torch
 from vkpass.reporting import progress_bar
 from vkpass.reporting.files import write_atomically
 from vkpass.reporting.summary import one_line
-from vkpass.reporting.terminal import show_diff
+from vkpass.reporting.terminal import say, show_diff
 from vkpass.results import Diff, Expectation, UsageError
 from vkpass.results.serial import to_plain
 
@@ -192,7 +191,13 @@ def diff(subjects: tuple[str, ...], json_path: str | None, **values: Any) -> int
         for expectation in unmet:
             say(f"unmet expectation: {expectation.text}; found {expectation.found}")
     if json_path is not None:
-        _write_diffs(diffs, expectations, json_path)
+        named = [{"name": title, **to_plain(difference)} for title, difference in diffs]
+        document = {"diffs": named, "expectations": to_plain(expectations)}
+        text = json.dumps({"format": "vkpass-diff", "version": 1, **document}, indent=1)
+        if json_path == "-":
+            say(text)
+        else:
+            write_atomically(json_path, text + "\n")
     return 1 if _report_crashes(tops) or unmet else 0
 
 
@@ -203,17 +208,3 @@ def _diff_saved(before: str, after: str) -> Diff:
     from vkpass.reporting.graphs import load_graph
 
     return vkpass.diff(load_graph(before), load_graph(after))
-
-
-def _write_diffs(diffs: list[tuple[str, Diff]], expectations: list[Expectation], path: str) -> None:
-    document = {
-        "format": "vkpass-diff",
-        "version": 1,
-        "diffs": [{"name": title, **to_plain(difference)} for title, difference in diffs],
-        "expectations": to_plain(expectations),
-    }
-    text = json.dumps(document, indent=1)
-    if path == "-":
-        say(text)
-    else:
-        write_atomically(path, text + "\n")

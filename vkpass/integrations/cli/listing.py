@@ -6,15 +6,12 @@ import click
 from tabulate import tabulate
 
 from vkpass.capture import registry
-from vkpass.integrations.cli.output import prints_to_stderr, say
+from vkpass.integrations.cli.output import prints_to_stderr
 from vkpass.integrations.specs import GROUPS
+from vkpass.reporting.terminal import say
 from vkpass.results import brief
 
-_SECTIONS = {
-    "passes": GROUPS["pass"],
-    "models": GROUPS["model"],
-    "comparisons": GROUPS["comparison"],
-}
+_SECTIONS = {group.removeprefix("vkpass."): group for group in GROUPS.values()}
 
 
 @click.command("list", short_help="List the passes and models that have a name.")

@@ -22,7 +22,6 @@ import click
 from vkpass import reporting
 from vkpass.integrations.cli.flags import flags
 from vkpass.reporting.files import write_atomically
-from vkpass.reporting.summary import printable
 from vkpass.results import Finding, Kind, Report, UsageError, Verdict
 
 INTERRUPTED = 130
@@ -97,12 +96,6 @@ def _is_old_output(path: str) -> bool:
     if path == "-" or not os.path.isfile(path) or path.startswith(("/dev/std", "/dev/fd/")):
         return False
     return os.path.realpath(path) != os.path.realpath(os.environ.get("GITHUB_STEP_SUMMARY", ""))
-
-
-def say(text: str) -> None:
-    """Print to stdout, escaping control characters and any that its encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def check_writable(path: str | Path) -> None:

@@ -7,13 +7,12 @@ from vkpass.integrations.cli.output import (
     INTERRUPTED,
     Output,
     prints_to_stderr,
-    say,
     working_directory_restored,
 )
 from vkpass.integrations.suite.case import Case
 from vkpass.integrations.suite.running import case_pool, exit_code, load_torch, not_run, run_cases
 from vkpass.reporting import progress_bar
-from vkpass.reporting.terminal import show_totals
+from vkpass.reporting.terminal import say, show_totals
 from vkpass.results import Report
 from vkpass.results.progress import INTERRUPTION, announce
 

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import click
+from tabulate import tabulate
 
 from vkpass.capture import registry
 from vkpass.integrations.cli import flags
-from vkpass.integrations.cli.output import Output, reported, say
+from vkpass.integrations.cli.output import Output, reported
 from vkpass.integrations.cli.runs import finish_suite, run_one, run_suite
-from vkpass.integrations.cli.table import suite_table
 from vkpass.integrations.suite.case import Case
 from vkpass.integrations.suite.config import read_suite, select
-from vkpass.results import UsageError
+from vkpass.reporting.summary import all_findings, overall, plural, step_tally
+from vkpass.reporting.terminal import say
+from vkpass.results import Report, UsageError
 
-SUITES = "vkpass.suites"
 _SUITE_FLAGS = {"device", "seed", "dynamic", "exact", "reproducers"}
 
 
@@ -54,11 +55,22 @@ def verify(
 
 
 def _run_as_table(cases: list[Case], output: Output, jobs: int | None) -> int:
-    """Print the full report only for a case that is not ok."""
+    """Print a row for all the variants of each case, and a full report only if it is not ok."""
     reports = run_suite(cases, replace(output, quiet_if_ok=True), jobs=jobs)
+    groups: dict[str, list[Report]] = {}
+    for case, report in zip(cases, reports, strict=True):
+        groups.setdefault(case.group, []).append(report)
+    rows = [(name, len(group), overall(group), _verdicts(group)) for name, group in groups.items()]
     with output.text():
-        say(f"{suite_table(cases, reports)}\n\nFor full reports, add -k CASE or -v.")
+        say(tabulate(rows, ("Case", "Variants", "Result", "Verdicts of its steps")))
+        say("\nFor full reports, add -k CASE or -v.")
     return finish_suite(reports, output)
+
+
+def _verdicts(reports: list[Report]) -> str:
+    steps = [step for report in reports for step in report.steps]
+    warnings = sum(f.verdict is None for report in reports for f in all_findings(report))
+    return step_tally(steps) + (f" ({plural(warnings, 'warning')})" if warnings else "")
 
 
 def _run_passes(check: str, model: str, values: dict[str, Any], output: Output) -> int:
@@ -69,7 +81,7 @@ def _run_passes(check: str, model: str, values: dict[str, Any], output: Output) 
 
 
 def _shipped_cases(model: str | None) -> list[Case]:
-    cases = read_suite(Path(registry.load(SUITES, "shipped"))).cases
+    cases = read_suite(Path(registry.load("vkpass.suites", "shipped"))).cases
     return [case for case in cases if model in (None, case.model)]
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import random
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import SkipTest
 
-import numpy
 import torch
 
 import vkpass
@@ -19,6 +17,7 @@ from vkpass.integrations.importing import collection_paused
 from vkpass.integrations.specs import load, load_passes, suggestion, users_code
 from vkpass.integrations.suite.case import CHECKS, Case
 from vkpass.results import Finding, Kind, Report, UsageError, Verdict
+from vkpass.values.seeds import random_state_kept, seed_generators
 
 _COMPARISON_KEYS = ("reference", "candidate", "args")
 
@@ -107,20 +106,15 @@ def _state(specs: Iterable[str], case: Case) -> Iterator[tuple[str, Any]]:
 def _seeded_and_restored(seed: int) -> Iterator[None]:
     """Seed every generator, so that earlier cases cannot change the inputs. Restore all after."""
     dtype, device = torch.get_default_dtype(), torch.get_default_device()
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**63)
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        with random_state_kept(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            seed_generators(seed % 2**63)
+            torch.manual_seed(seed % 2**63)  # This also seeds a GPU that is not yet in use.
             yield
     finally:
         torch.set_default_dtype(dtype)
         if torch.get_default_device() != device:
             torch.set_default_device(None if device.type == "cpu" else device)
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def _build(function: Any, case: Case) -> Any:

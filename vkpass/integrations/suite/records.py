@@ -1,6 +1,5 @@
 """What a baseline keeps of a report, and how a later report differs from that."""
 
-import difflib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -174,14 +173,8 @@ def _explanation(old: PassRecord, new: PassRecord, step: Step) -> str:
         before, after = describe(old), describe(new)
         if before != after:
             lines.append(f"@@ {title}, in the baseline (-) and now (+)")
-            lines += _changed_lines(before, after)
+            lines += [f"- {line}" for line in before if line not in after]
+            lines += [f"+ {line}" for line in after if line not in before]
     if step.diff:
         lines += ["What the pass does now:", *hunk_lines(step.diff, whole=False)]
     return "\n".join(lines)
-
-
-def _changed_lines(before: list[str], after: list[str]) -> Iterator[str]:
-    for tag, i, j, k, m in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
-        if tag != "equal":
-            yield from (f"- {line}" for line in before[i:j])
-            yield from (f"+ {line}" for line in after[k:m])

@@ -9,6 +9,7 @@ from typing import Any
 
 from vkpass.integrations.importing import collection_paused
 from vkpass.integrations.suite.case import Case
+from vkpass.reporting.summary import all_findings
 from vkpass.results import Finding, Kind, Report, UsageError, Verdict
 from vkpass.results.progress import announce, listening
 from vkpass.workers import Failure, Pool, fork_is_safe
@@ -76,8 +77,7 @@ def _exit_code(report: Report) -> int:
 
 def _error_code(report: Report) -> int | None:
     """The exit code, if the fault lies with vkpass or the request and not with a pass."""
-    findings = [*report.findings, *(finding for s in report.steps for finding in s.findings)]
-    if any(finding.kind == Kind.INTERNAL and finding.verdict for finding in findings):
+    if any(finding.kind == Kind.INTERNAL and finding.verdict for finding in all_findings(report)):
         return FAULT
     return USAGE if report.options.items() >= _BAD_CASE.items() else None
 

@@ -59,7 +59,3 @@ def opened(cells: list[Cell]) -> list[int]:
     """The positions of the steps that start out expanded."""
     troubled = [cell for cell in cells if not cell.step.verdict.clean]
     return [cell.position for cell in (troubled or cells)[:OPEN_STEPS]]
-
-
-def idle(report: Report) -> list[Step]:
-    return [step for step in report.steps if is_idle(step)]
