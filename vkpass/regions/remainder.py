@@ -144,7 +144,8 @@ def _dependencies(side: Side) -> Iterator[tuple[int, int]]:
 
 
 def _in_order(needs: dict[int, set[int]], rank: Callable[[int], int]) -> Iterator[int]:
-    order = networkx.DiGraph(needs).reverse(copy=False)
+    edges: Any = needs
+    order: Any = networkx.DiGraph(edges).reverse(copy=False)
     try:
         yield from networkx.lexicographical_topological_sort(order, lambda step: (rank(step), step))
     except networkx.NetworkXUnfeasible:
