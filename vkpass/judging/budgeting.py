@@ -4,19 +4,25 @@ A small graph gets every trial on its real inputs. Any other is decided without 
 proof or region by region, and then run once on the real inputs.
 """
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import inf
+from typing import Any
 
+from torch.fx import GraphModule, Node
+
+from vkpass.compat.core import storage_id
 from vkpass.judging import effects
-from vkpass.judging.judgement import Judgement, not_checked
-from vkpass.judging.methods import decide
-from vkpass.judging.screening import screen_step, size_in_bytes
+from vkpass.judging.methods import Judgement, decide, not_checked
 from vkpass.numeric.inputs.recipes import FEW_TRIALS, TrialKind
+from vkpass.numeric.running.conditions import Conditions
+from vkpass.numeric.screening import Screen, screen
 from vkpass.numeric.settings import Budget
+from vkpass.ops.nodes import written_inputs
 from vkpass.ops.observing import traced_value
-from vkpass.results import Step, Verdict
+from vkpass.results import Label, Step, Verdict
 from vkpass.values.example import Example, traced_size
-from vkpass.values.tensors import tensors_in
+from vkpass.values.tensors import by_storage, is_strided, tensors_in
 
 _TOO_LARGE = (
     "the results differ on the call's inputs, which are too large for a full comparison; "
@@ -42,7 +48,7 @@ def within_budget(judgement: Judgement) -> Step:
     weightless = replace(example, values=Example.without_data(edit.before, at).values)
     step = decide(replace(judgement, example=weightless))
     # A proof trusts each op's schema, which only a custom op is likely to break.
-    trusted = not any(map(effects.custom_ops, judgement.graphs))
+    trusted = not effects.custom_ops(*judgement.graphs)
     settled = step.verdict == Verdict.PROVED and trusted and not is_small
     if settled or not may_run or step.verdict == Verdict.REFUTED:
         return step
@@ -86,3 +92,42 @@ def _passes_screening(judgement: Judgement) -> bool:
     # Proofs and regions have checked the strides and aliasing of a graph, but of nothing else.
     ignored = judgement.settings.contract.ignore
     return judgement.candidate is None or all(m.kind in ignored for m in seen.layouts)
+
+
+def screen_step(judgement: Judgement) -> Screen | None:
+    """Run each side once, with no weight copied. None if a side raises, or must not run."""
+    example, settings = judgement.example, judgement.settings
+    if not effects.may_run(judgement.graphs, settings.declarations):
+        return None
+    everything, subjects = set(range(len(example.values))), judgement.subjects(gradients=False)
+    graphs = judgement.graphs[: 1 if judgement.candidate else 2]
+    written = set().union(*(written_inputs(side.graph) for side in graphs))
+    # A later write could change an output that was summarised and freed early.
+    unkept = set() if written else _finished_outputs(graphs, settings.contract.internal_outputs)
+    if size_in_bytes(example.values) <= settings.budget.input_bytes:
+        written = everything
+    elif judgement.candidate:  # generated code may reuse an input's memory
+        written |= everything - example.weights
+    shared = frozenset(everything - with_aliases(example.values, written))
+    return screen(*subjects, example, settings, Conditions(settings.seed, shared=shared), unkept)
+
+
+def size_in_bytes(values: Sequence[Any]) -> int:
+    return sum(group[0].untyped_storage().nbytes() for group in by_storage(values).values())
+
+
+def with_aliases(values: Sequence[Any], positions: set[int]) -> set[int]:
+    """These positions, and those of the tensors that share a storage with one of them."""
+    strided = {i: storage_id(value) for i, value in enumerate(values) if is_strided(value)}
+    storages = {storage for i, storage in strided.items() if i in positions}
+    return positions | {i for i, storage in strided.items() if storage in storages}
+
+
+def _finished_outputs(modules: Sequence[GraphModule], internal: Collection[Label]) -> set[Node]:
+    """Internal outputs that no node reads. Keeping every gradient would double the memory."""
+    found: set[Node] = set()
+    for module in modules if internal else ():
+        results: Any = module.graph.output_node().args[0]
+        kept = {node for i, node in enumerate(results) if Label.output(i) not in internal}
+        found |= {n for n in results if isinstance(n, Node) and len(n.users) == 1} - kept
+    return found

@@ -1,37 +1,37 @@
-"""Ops whose effects reach beyond the graph. A check of a real compile must not run them again."""
+"""The ops that graphs call: which must not run again, and which declarations they use."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import WITH_EFFECTS
 from vkpass.compat.operators import is_registered
-from vkpass.ops.declarations import Declarations
+from vkpass.ops.declarations import Declarations, names_op
 from vkpass.ops.effects import is_custom, is_operator
 from vkpass.ops.ordering import may_communicate
-from vkpass.results import Undecidable
+from vkpass.results import Report, Undecidable
 
 
-def _calls(module: GraphModule) -> Iterator[tuple[Node, Any]]:
-    """Each call of an op in a graph and its subgraphs, also inside a wrapper."""
+def all_nodes(module: GraphModule) -> Iterator[Node]:
+    """The nodes of a graph and of its subgraphs."""
     for part in module.modules():
-        for node in part.graph.nodes if isinstance(part, GraphModule) else ():
-            yield from ((node, op) for op in (node.target, *node.args[:2]) if is_operator(op))
+        yield from part.graph.nodes if isinstance(part, GraphModule) else ()
 
 
-def operators(module: GraphModule) -> set[Any]:
-    """Every op that the graph calls, and the target of each other call."""
-    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    targets = {
-        node.target for graph in graphs for node in graph.nodes if node.op == "call_function"
-    }
-    return targets | {op for _, op in _calls(module)}
+def _called_by(node: Node) -> list[Any]:
+    """The target of a call, and the op that it wraps."""
+    wrapped = filter(is_operator, node.args[:2])
+    return [node.target, *wrapped] if node.op == "call_function" else []
 
 
-def custom_ops(module: GraphModule) -> set[Any]:
-    return {op for _, op in _calls(module) if is_custom(op)}
+def operators(*modules: GraphModule) -> set[Any]:
+    return {op for module in modules for node in all_nodes(module) for op in _called_by(node)}
+
+
+def custom_ops(*modules: GraphModule) -> set[Any]:
+    return set(filter(is_custom, operators(*modules)))
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class Refusal:
         raise Undecidable(f"{self.op} {reach}; give a stand-in in `references`")
 
 
-def refusals(modules: Iterable[GraphModule], declared: Declarations) -> dict[Any, Refusal]:
+def refusals(modules: Collection[GraphModule], declared: Declarations) -> dict[Any, Refusal]:
     """For each op that would hang other ranks, corrupt a cache or print, or has no kernel left."""
-    calls = [call for module in modules for call in _calls(module)]
-    found = {op for node, op in calls if node.target is WITH_EFFECTS}
-    for op in filter(is_custom, {op for _, op in calls}):
+    ordered = (node for m in modules for node in all_nodes(m) if node.target is WITH_EFFECTS)
+    found = {op for node in ordered for op in _called_by(node)[1:]}
+    for op in custom_ops(*modules):
         if may_communicate(op) or declared.is_stateful(op) or not is_registered(op):
             found.add(op)
     return {op: Refusal(op) for op in found if not declared.reference_for(op)}
@@ -59,4 +59,24 @@ def refusals(modules: Iterable[GraphModule], declared: Declarations) -> dict[Any
 
 def may_run(modules: Iterable[GraphModule], declared: Declarations) -> bool:
     refused = {op for op, function in declared.references.items() if isinstance(function, Refusal)}
-    return not refused or refused.isdisjoint(op for m in modules for _, op in _calls(m))
+    return not refused or refused.isdisjoint(operators(*modules))
+
+
+def used_declarations(declared: Declarations, report: Report) -> Declarations:
+    """Leave out the ops that no graph calls, and the waivers that met no finding.
+
+    Declarations about inputs and state stay, as they change what every run is given or compares.
+    """
+    graphs = {side for step in report.steps for side in (step.before, step.after) if side}
+    called = operators(*graphs) if declared.stateful or declared.references else set()
+    waived = {finding.kind.value for finding in report.all_findings if finding.waived is not None}
+
+    def is_called(name: Any) -> bool:
+        return any(names_op(name, op) for op in called)
+
+    return replace(
+        declared,
+        stateful=tuple(filter(is_called, declared.stateful)),
+        references={op: run for op, run in declared.references.items() if is_called(op)},
+        waive={kind: reason for kind, reason in declared.waive.items() if kind in waived},
+    )

@@ -45,8 +45,8 @@ def unguarded_write(
                 inputs, owner = after.graph.find_nodes(op="placeholder"), write.owner
                 name = inputs[owner] if isinstance(owner, int) else owner
                 message = (
-                    f"{name} is now written before the "
-                    f"check {new}, so a call that fails the check would leave it changed"
+                    f"{name} is now written before the check {new}, so a call that fails the "
+                    "check would leave it changed"
                 )
                 return Finding(Kind.MUTATION, message, Verdict.UNKNOWN, new.name, source_line(new))
     return None

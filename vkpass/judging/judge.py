@@ -7,17 +7,19 @@ the inputs, and `methods` proves and runs.
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+import sympy
 from torch.fx import GraphModule
 
 from vkpass.capture.edit import Edit
 from vkpass.differ import diff
 from vkpass.differ.liveness import changed_only_dead_nodes
-from vkpass.judging.judgement import Judgement, not_checked
 from vkpass.judging.layouts import despite_restored_layouts
-from vkpass.judging.size_guards import guard_finding
-from vkpass.numeric.running.subjects import Subject
+from vkpass.judging.methods import Judgement, not_checked
+from vkpass.numeric.inputs.resizing import resized
+from vkpass.numeric.running.conditions import Conditions
+from vkpass.numeric.running.subjects import GraphSubject, Subject
 from vkpass.numeric.settings import Settings
-from vkpass.results import Finding, Kind, Label, Step, Verdict
+from vkpass.results import Counterexample, Finding, Kind, Label, Step, Verdict
 from vkpass.values.example import Example
 from vkpass.values.snapshot import CALLERS_OUTPUTS
 
@@ -49,7 +51,9 @@ class Judge:
             step.diff = diff(edit.before, edit.after)
         unchecked = edit.new_guards and not self.settings.contract.guards_are_checked
         if unchecked and step.verdict != Verdict.REFUTED:
-            step.add(self.settings.declarations.waived(guard_finding(edit, example, self.settings)))
+            step.add(
+                self.settings.declarations.waived(_guard_finding(edit, example, self.settings))
+            )
         for finding in step.findings:
             if finding.kind in (Kind.VALUE, Kind.PRECISION) and edit.graph.startswith("backward"):
                 finding.kind = Kind.GRADIENT
@@ -109,3 +113,29 @@ def _changed_nothing_live(edit: Edit) -> bool:
     if edit.own or edit.removes_dead_code or edit.after is None:
         return False
     return changed_only_dead_nodes(edit.before, edit.after)
+
+
+def _guard_finding(edit: Edit, example: Example, settings: Settings) -> Finding:
+    """A guard that pins a size refutes, if the original runs at another size. Any other warns."""
+    sizes = edit.sizes
+    assert sizes is not None
+    example, original = (
+        replace(example, sizes=sizes),
+        GraphSubject(edit.before, settings.declarations),
+    )
+    equations = [guard for guard in edit.new_guards if isinstance(guard, sympy.Eq)]
+    pinned = {eq.lhs for eq in equations if eq.lhs.is_Symbol and eq.rhs.is_Integer}
+    for symbol in (symbol for symbol in sizes.symbols if symbol in pinned):
+        name = sizes.name(symbol, example.names)
+        for other in sizes.neighbours(symbol):
+            values = resized(example, other) if example.has_data else None
+            if values is None or original.run(values, Conditions()).error is None:
+                message = (
+                    f"the pass pinned {name} to {sizes.traced[symbol]}: torch.compile recompiles "
+                    "for every other size, and a runtime that drops guards runs code that was "
+                    "made for this one"
+                )
+                trial = Counterexample(f"{name} = {other[symbol]}", settings.seed)
+                return Finding(Kind.PINNED_SIZE, message, counterexample=trial)
+    guards = ", ".join(map(str, edit.new_guards))
+    return Finding(Kind.NEW_GUARD, f"the pass added the guard {guards}", verdict=None)

@@ -7,9 +7,8 @@ from torch.fx.node import map_arg
 
 from vkpass.capture.invocation import label_outputs
 from vkpass.compat.core import storage_id
-from vkpass.judging.budgeting import within_budget
-from vkpass.judging.judgement import Judgement, not_checked
-from vkpass.judging.screening import screen_step
+from vkpass.judging.budgeting import screen_step, within_budget
+from vkpass.judging.methods import Judgement, not_checked
 from vkpass.numeric.comparing.counterexample import counterexample
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.screening import LAYOUT

@@ -1,17 +1,60 @@
 """The methods that decide a step, in the order in which they are tried."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+from torch.fx import GraphModule
+
+from vkpass.capture.edit import Edit
 from vkpass.judging.guarded_writes import dropped_check, unguarded_write
-from vkpass.judging.judgement import Judgement, not_checked
 from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import FEW_TRIALS
-from vkpass.prover import prove
+from vkpass.numeric.running.subjects import GraphSubject, Subject
+from vkpass.numeric.settings import Settings
+from vkpass.prover import Proof, prove
 from vkpass.regions.checking import check_regions
-from vkpass.results import Step, Verdict, new_findings
+from vkpass.results import Finding, Kind, Step, Verdict, new_findings
+from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
+from vkpass.values.snapshot import OWN_CODE
+
+
+@dataclass
+class Judgement:
+    """`dataclasses.replace` starts a new attempt, with an empty step."""
+
+    edit: Edit
+    example: Example
+    settings: Settings
+    inherited: list[Finding]
+    """Collects the faults that the graph had before the step."""
+    candidate: Subject | None = None
+    """What runs in place of `edit.after`."""
+    step: Step = field(init=False)
+    proof: Proof = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.step, self.proof = Step(self.edit.name, Verdict.TESTED), Proof(False)
+
+    @property
+    def graphs(self) -> tuple[GraphModule, GraphModule]:
+        assert self.edit.after is not None
+        return self.edit.before, self.edit.after
+
+    @property
+    def only_graphs(self) -> bool:
+        """True if the two graphs are all that runs. Proofs and regions see nothing else."""
+        return self.candidate is None and not any(OWN_CODE in side.meta for side in self.graphs)
+
+    def subjects(self, *, gradients: bool) -> tuple[Subject, Subject]:
+        declared = self.settings.declarations
+        old, new = (GraphSubject(side, declared, differentiate=gradients) for side in self.graphs)
+        return old, self.candidate or new
+
+
+def not_checked(reason: str) -> Finding:
+    return Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)
 
 
 def decide(judgement: Judgement) -> Step:
@@ -52,7 +95,8 @@ def _run_whole(judgement: Judgement) -> None:
     example, settings = judgement.example, judgement.settings
     if not example.has_data:
         return
-    subjects, proved = judgement.subjects(), judgement.step.verdict == Verdict.PROVED
+    subjects = judgement.subjects(gradients=settings.contract.gradients)
+    proved = judgement.step.verdict == Verdict.PROVED
     trials = [trial for trial in settings.budget.trials if not proved or trial in FEW_TRIALS]
     evidence = examine(*subjects, example, settings.with_trials(trials))
     if proved and not _proof_survives(judgement, evidence):

@@ -9,9 +9,9 @@ from vkpass.capture.capturing import Capture
 from vkpass.capture.editing import Edit, History
 from vkpass.capture.invocation import differentiable
 from vkpass.differ import Count
+from vkpass.judging.effects import used_declarations
 from vkpass.judging.judge import Judge
 from vkpass.judging.trace import captured
-from vkpass.judging.used_declarations import used_declarations
 from vkpass.judging.whole_model import compare_with_model
 from vkpass.judging.why_not import why_not
 from vkpass.numeric.running.conditions import Conditions

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-from torch.fx import GraphModule
-
 from vkpass.capture.capturing import Capture
+from vkpass.judging.effects import operators
 from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import TrialKind
@@ -21,7 +19,8 @@ def compare_with_model(capture: Capture, options: Options, *, final: bool) -> It
     ignore = set()
     if capture.stage.restores_strides:
         ignore.add(Kind.STRIDES)
-    if any(_uses_inductor_random(graph.history.untouched) for graph in capture.graphs):
+    called = operators(*(graph.history.untouched for graph in capture.graphs))
+    if any("inductor_seed" in str(op) for op in called):
         ignore.add(Kind.RANDOM_STREAM)
     contract = Contract(ignore=ignore, may_be_empty=True)
     # Decompositions round differently, so `exact` cannot hold against the model.
@@ -47,8 +46,3 @@ def compare_with_model(capture: Capture, options: Options, *, final: bool) -> It
         for finding in new_findings(against(True).findings, untouched.findings):
             message = f"after the last pass, against the uncompiled model: {finding.message}"
             yield replace(finding, message=message)
-
-
-def _uses_inductor_random(module: GraphModule) -> bool:
-    graphs = [m.graph for m in module.modules() if isinstance(m, torch.fx.GraphModule)]
-    return any("inductor_seed" in str(node.target) for graph in graphs for node in graph.nodes)

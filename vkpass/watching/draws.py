@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.operators import inductor_prims
+from vkpass.judging.effects import all_nodes
 from vkpass.ops.effects import bind, draws_random
 from vkpass.ops.observing import traced_value
 from vkpass.values.seeds import random_state_kept, seed_generators
@@ -53,8 +54,7 @@ def _consumes(node: Node) -> bool:
 
 
 def is_random(module: GraphModule) -> bool:
-    graphs = (m.graph for m in module.modules() if isinstance(m, GraphModule))
-    return any(_consumes(n) or n.target in REFERENCES for graph in graphs for n in graph.nodes)
+    return any(_consumes(node) or node.target in REFERENCES for node in all_nodes(module))
 
 
 def moves_the_stream(before: GraphModule, after: GraphModule) -> bool:

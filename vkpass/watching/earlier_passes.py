@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from vkpass.capture.edit import Edit
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.differ import op_label
+from vkpass.ops.nodes import nodes_in
 from vkpass.results import Step, Verdict
 
 _MOST_NODES = 8  # a pass that rewrote more overlaps with nearly every earlier pass
@@ -33,10 +33,8 @@ def _by_name(module: GraphModule) -> dict[str, Node]:
     return {node.name: node for node in module.graph.nodes}
 
 
-def _operands(node: Node) -> list[str]:
-    names: list[str] = []
-    map_arg((node.args, node.kwargs), lambda operand: names.append(operand.name))
-    return names
+def _neighbourhood(node: Node) -> set[str]:
+    return {near.name for near in (node, *node.users, *node.all_input_nodes)}
 
 
 def _rewritten(before: GraphModule, after: GraphModule, step: Step) -> list[str]:
@@ -51,22 +49,16 @@ def _rewritten(before: GraphModule, after: GraphModule, step: Step) -> list[str]
     ]
     if len(changed) > _MOST_NODES:
         blamed = [new.get(finding.node_name or "") for finding in step.findings]
-        near = {
-            n.name for node in blamed if node for n in (node, *node.users, *node.all_input_nodes)
-        }
-        changed = [
-            node
-            for node in changed
-            if near & {n.name for n in (node, *node.users, *node.all_input_nodes)}
-        ]
+        near = set().union(*(_neighbourhood(node) for node in blamed if node))
+        changed = [node for node in changed if near & _neighbourhood(node)]
     return [node.name for node in changed]
 
 
 def _describe(old: Node | None, new: Node) -> str | None:
     if old is None:
         return f"made {new.name} ({op_label(new)})"
-    for was, now in zip(_operands(old), _operands(new), strict=False):
-        if was != now:
+    for was, now in zip(*(nodes_in((n.args, n.kwargs)) for n in (old, new)), strict=False):
+        if was.name != now.name:
             return f"made {new.name} read {now} in place of {was}"
     if old.meta.get(CLONED_ARGUMENTS_KEY) != new.meta.get(CLONED_ARGUMENTS_KEY):
         return f"chose which arguments of {new.name} to copy"

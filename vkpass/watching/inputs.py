@@ -11,8 +11,8 @@ from torch.fx import GraphModule, Node
 from vkpass.capture.recording import Recorder
 from vkpass.compat import pipeline
 from vkpass.compat.core import storage_id
+from vkpass.judging.budgeting import size_in_bytes, with_aliases
 from vkpass.judging.effects import custom_ops
-from vkpass.judging.screening import size_in_bytes, with_aliases
 from vkpass.numeric.inputs.inventing import noise_for
 from vkpass.numeric.running.subjects import fresh_copies
 from vkpass.ops.declarations import Declarations, is_under
@@ -87,7 +87,7 @@ class CallInputs:
             dict(zip(values, kept, strict=True)),
             known,
             copied_bytes=size_in_bytes(copies),
-            origins=origins if any(map(custom_ops, graphs)) else {},
+            origins=origins if custom_ops(*graphs) else {},
         )
 
     def again(
@@ -100,13 +100,8 @@ class CallInputs:
         if self is first:
             return replace(later, names=self.names, at=at)
         sizes = DynamicSizes.of(module)
-        dynamic = {
-            node.name
-            for node, layout in zip(
-                placeholders(module), sizes.inputs if sizes else (), strict=False
-            )
-            if layout is not None
-        }
+        layouts = zip(placeholders(module), sizes.inputs if sizes else (), strict=False)
+        dynamic = {node.name for node, layout in layouts if layout is not None}
         values = {key: value for key, value in self.values.items() if key not in dynamic}
         given = {name: later.values[key] for key, name in first.names.items()}
         values |= {key: given[name] for key, name in self.names.items() if name in given}
@@ -157,9 +152,8 @@ def example_for(
     noise = noise_for([traced_value(nodes[i]) for i in missing], call.at)
     made = dict(zip(missing, noise, strict=True))
     values = [made[i] if i in made else real[node.name] for i, node in enumerate(nodes)]
-    known, origins = call.names, call.origins
     kept = {i: node.name for i, node in enumerate(nodes) if i not in made}
-    names = [known.get(node.name, node.name) for node in nodes]
+    names = [call.names.get(node.name, node.name) for node in nodes]
 
     def named(declared: Any) -> list[int]:
         return [i for i, name in enumerate(names) if is_under(name, declared)]
@@ -170,7 +164,7 @@ def example_for(
         frozenset(i for i, value in enumerate(values) if isinstance(value, torch.nn.Parameter)),
         donated.union(*map(named, declarations.donated)),
         {i: domain for name, domain in declarations.domains.items() for i in named(name)},
-        origins={i: origins[key] for i, key in kept.items() if key in origins},
+        origins={i: call.origins[key] for i, key in kept.items() if key in call.origins},
     )
 
 

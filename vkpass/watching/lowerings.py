@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
 
 from vkpass.compat.patterns import is_lowering
 from vkpass.ops.effects import is_operator, written_arguments
+from vkpass.ops.nodes import nodes_in
 from vkpass.values.snapshot import snapshot
 
 
@@ -23,16 +23,10 @@ def _items_of_updates(module: GraphModule) -> list[Node]:
     return [user for node in updates for user in node.users if user.target is operator.getitem]
 
 
-def _operands(args: Any, kwargs: Any) -> list[Node]:
-    found: list[Node] = []
-    map_arg((tuple(args), dict(kwargs)), found.append)
-    return found
-
-
 def matched_part(match: Any, last: Node) -> Graph | None:
     """The matched nodes, as a function of what the lowering gets. None if they need more."""
     graph = Graph()
-    operands = _operands(match.args, match.kwargs)
+    operands = nodes_in((tuple(match.args), dict(match.kwargs)))
     twins = {operand: graph.placeholder(f"operand{i}") for i, operand in enumerate(operands)}
     for node in sorted(set(match.nodes) - twins.keys()):
         if any(operand not in twins for operand in node.all_input_nodes):
@@ -52,7 +46,7 @@ def without_lowerings(module: GraphModule, stand_ins: Mapping[Any, Graph | None]
         for node in lowering_nodes(part):
             if stand_in := stand_ins.get(node.target):
                 inputs = stand_in.find_nodes(op="placeholder")
-                twins = dict(zip(inputs, _operands(node.args, node.kwargs), strict=True))
+                twins = dict(zip(inputs, nodes_in((node.args, node.kwargs)), strict=True))
                 with part.graph.inserting_before(node):
                     result: Any = part.graph.graph_copy(stand_in, twins)
                 node.replace_all_uses_with(result)

@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from vkpass.capture.edit import Edit
 from vkpass.capture.invocation import label_outputs
-from vkpass.judging.screening import screen_graph, size_in_bytes
-from vkpass.numeric.harness import examine
+from vkpass.judging.budgeting import screen_step
+from vkpass.judging.judge import Judge
+from vkpass.judging.methods import Judgement
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
-from vkpass.numeric.running.subjects import GraphSubject, Subject
+from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.screening import LAYOUT
 from vkpass.numeric.settings import Settings
-from vkpass.results import Finding, Kind, Label, Results, Role, Verdict
+from vkpass.results import Finding, Kind, Label, Results, Role, Step, Verdict
 from vkpass.values.example import Example
+from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import snapshot
 from vkpass.watching import draws
 from vkpass.watching.graphs import Phase, WatchedGraph
@@ -32,7 +35,7 @@ class Shown(Enum):
 
     YES = "the fault also shows in the compiled result"
     NOT_ON_THE_CALL = "the fault does not show in the compiled result on the call's inputs"
-    NOT_ON_THE_COUNTEREXAMPLE = "the fault does not show in the compiled result on these inputs"
+    NOT_ON_THESE_INPUTS = "the fault does not show in the compiled result on these inputs"
     UNSAFE = "the compiled code was not run on these inputs, as it might not survive them"
     RANDOM = "the compiled result draws other random numbers, so it was not compared"
     AWAITS_BACKWARD = "the backward graph was not compiled, so its result was not compared"
@@ -67,30 +70,31 @@ class CompiledResult:
     ) -> None:
         self._graph, self._untouched, self._example = graph, untouched, example
         # Generated code rounds differently, and Inductor chooses the strides of its results.
-        self.settings = settings.with_options(exact=False).ignoring(Kind.STRIDES)
+        self._settings = settings.with_options(exact=False).ignoring(Kind.STRIDES)
 
-    def subject(self) -> Subject:
-        return GeneratedCode(self._graph)
+    def judge(self, module: GraphModule, sizes: DynamicSizes | None) -> Step:
+        """Compare the code with `module`."""
+        edit = replace(self._edit(module), sizes=sizes)
+        return Judge(self._settings)(edit, self._example, GeneratedCode(self._graph))
 
-    def reference(self, module: GraphModule) -> GraphModule:
-        """`module` without the outputs that the code lacks until the backward graph is compiled."""
-        if self._graph.compared is None:
-            return module
-        module = snapshot(module)
-        output: Any = module.graph.output_node()
-        output.args = (output.args[0][: self._graph.compared],)
-        return module
+    def _edit(self, module: GraphModule) -> Edit:
+        """Until the backward graph is compiled, the code lacks the last outputs of `module`."""
+        if self._graph.compared is not None:
+            module = snapshot(module)
+            output: Any = module.graph.output_node()
+            output.args = (output.args[0][: self._graph.compared],)
+        return Edit("code generation", "code", module, module, own=True)
 
     @cached_property
     def layout_changes(self) -> set[tuple[Kind, Label | None]] | None:
         """The strides and aliases that differ from the untouched graph's. None if unknown."""
-        reference = self.reference(self._untouched)
-        seen = screen_graph(reference, self.subject(), self._example, self.settings)
+        edit, code = self._edit(self._untouched), GeneratedCode(self._graph)
+        seen = screen_step(Judgement(edit, self._example, self._settings, [], code))
         return {(mismatch.kind, mismatch.label) for mismatch in seen.layouts} if seen else None
 
     def shows(self, finding: Finding, before: GraphModule) -> tuple[Shown, str]:
         """Compare the code with the graph that the refuted step started from."""
-        compared, settings = self._graph.compared, self.settings
+        compared = self._graph.compared
         if finding.kind in LAYOUT and self.layout_changes:
             return Shown.YES.noted()
         if finding.kind in _UNSAFE_TO_RUN:
@@ -99,22 +103,16 @@ class CompiledResult:
             return Shown.RANDOM.noted()
         if compared is not None and finding.label and _is_gradient(finding.label, compared):
             return Shown.AWAITS_BACKWARD.noted()
-        example, before = self._inputs_for(finding), self.reference(before)
-        on_the_call = example is self._example
-        hidden = Shown.NOT_ON_THE_CALL if on_the_call else Shown.NOT_ON_THE_COUNTEREXAMPLE
-        if size_in_bytes(example.values) > settings.budget.input_bytes:
-            if (seen := screen_graph(before, self.subject(), example, settings)) is None:
-                return Shown.FAILED.noted()
-            return (hidden if seen.values_agree else Shown.YES).noted()
-        reference = GraphSubject(before, settings.declarations)
-        evidence = examine(
-            reference, self.subject(), example, settings.with_trials([TrialKind.GIVEN])
+        example, judge = (
+            self._inputs_for(finding),
+            Judge(self._settings.with_trials([TrialKind.GIVEN])),
         )
-        for found in evidence.findings:
+        step = judge(self._edit(before), example, GeneratedCode(self._graph))
+        for found in step.findings:
             if found.verdict == Verdict.REFUTED and found.kind != Kind.EXCEPTION:
                 return Shown.YES.noted(found.message)
-        is_clean = evidence.runs and not any(found.verdict for found in evidence.findings)
-        return (hidden if is_clean else Shown.FAILED).noted()
+        hidden = Shown.NOT_ON_THE_CALL if example is self._example else Shown.NOT_ON_THESE_INPUTS
+        return (hidden if step.verdict.clean else Shown.FAILED).noted()
 
     def _inputs_for(self, finding: Finding) -> Example:
         """The counterexample, or the call's inputs if the counterexample is for a region alone."""

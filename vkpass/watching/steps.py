@@ -15,7 +15,7 @@ from vkpass.compat import pipeline
 from vkpass.differ import diff
 from vkpass.judging import effects
 from vkpass.judging.judge import Judge, internal_outputs
-from vkpass.judging.judgement import not_checked
+from vkpass.judging.methods import not_checked
 from vkpass.judging.why_not import why_not
 from vkpass.numeric.inputs.inventing import with_varied_integers
 from vkpass.numeric.inputs.recipes import TrialKind
@@ -142,7 +142,7 @@ class GraphSteps:
                 self.awaiting.append((step, len(step.notes)))
             step.notes.append(note)
         elif len(lowerings.lowering_nodes(edited)) > len(lowerings.lowering_nodes(edit.before)):
-            self._add_generated_code(step, edit)
+            self._add_generated_code(step)
         return step
 
     def _prepared(self, edit: Edit, edited: GraphModule) -> tuple[Edit, Mapping[Kind, str]]:
@@ -239,7 +239,7 @@ class GraphSteps:
         except Exception:  # the refutation stands without it
             return Shown.FAILED.noted()
 
-    def _add_generated_code(self, step: Step, edit: Edit) -> None:
+    def _add_generated_code(self, step: Step) -> None:
         """Judge a lowering pattern, whose effect exists only in the generated code."""
         final, result = self._graph.recorder.latest, self._result
         step.assumptions.clear()
@@ -250,9 +250,7 @@ class GraphSteps:
             step.add(not_checked(f"{deferred}, and that code {why}"))
             return
         step.notes.append(f"{deferred}, so that code was compared")
-        module = result.reference(self._runnable(final))
-        last = Edit(edit.name, edit.graph, module, module, self._sizes(final), own=True)
-        judged = Judge(result.settings)(last, self._example, result.subject())
+        judged = result.judge(self._runnable(final), self._sizes(final))
         step.runs += [f"generated code, {run}" for run in judged.runs]
         step.add(*judged.findings)
         if judged.verdict == Verdict.REFUTED:

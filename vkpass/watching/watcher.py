@@ -10,8 +10,7 @@ from typing import Any
 
 from vkpass.capture.edit import Edit, internal_fault
 from vkpass.compat import pipeline
-from vkpass.judging.effects import custom_ops
-from vkpass.judging.used_declarations import used_declarations
+from vkpass.judging.effects import custom_ops, used_declarations
 from vkpass.ops.declarations import Domain, State
 from vkpass.options import Options
 from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, new_findings
@@ -281,9 +280,8 @@ def _precedes(earlier: Edit, edit: Edit) -> bool:
 
 
 def _calls_custom_ops(graph: WatchedGraph) -> bool:
-    modules = (graph.recorder.first, graph.recorder.latest)
     try:
-        return any(custom_ops(module) for module in modules if module is not None)
+        return bool(custom_ops(*filter(None, (graph.recorder.first, graph.recorder.latest))))
     except Exception:  # judging will meet this fault again, and report it
         return False
 
