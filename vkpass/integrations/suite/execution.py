@@ -12,6 +12,7 @@ from unittest import SkipTest
 import torch
 
 import vkpass
+from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.inductor_config import inductor_settings
 from vkpass.integrations.importing import collection_paused
 from vkpass.integrations.specs import load, load_passes, suggestion, users_code
@@ -58,7 +59,10 @@ def prepared(case: Case) -> Iterator[CheckArguments]:
             passes = load_passes(case.passes, case.folder)
             options = _live_options(case, passes)
             function = load(case.model, check.role, case.folder)  # Make its folder current again.
-            with _seeded_and_restored(case.options.get("seed", 0)):
+            # Earlier cases must not change this one's inputs, nor this one the settings of torch.
+            with settings_kept(), random_state_kept():
+                seed_generators(seed := case.options.get("seed", 0) % 2**63)
+                torch.manual_seed(seed)  # This also seeds a GPU that is not yet in use.
                 built = _build(function, case)
                 call = _comparison(built, case) if case.check == "compare" else _model(built, case)
                 args = (*call.args, passes) if check.takes_passes else call.args
@@ -100,21 +104,6 @@ def _state(specs: Iterable[str], case: Case) -> Iterator[tuple[str, Any]]:
             yield from ((f"{spec}[{key!r}]", member) for key, member in members)
         else:
             yield spec, value
-
-
-@contextmanager
-def _seeded_and_restored(seed: int) -> Iterator[None]:
-    """Seed every generator, so that earlier cases cannot change the inputs. Restore all after."""
-    dtype, device = torch.get_default_dtype(), torch.get_default_device()
-    try:
-        with random_state_kept(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            seed_generators(seed % 2**63)
-            torch.manual_seed(seed % 2**63)  # This also seeds a GPU that is not yet in use.
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
-        if torch.get_default_device() != device:
-            torch.set_default_device(None if device.type == "cpu" else device)
 
 
 def _build(function: Any, case: Case) -> Any:
