@@ -6,9 +6,9 @@ from typing import Any
 
 from vkpass.capture.calling import resolve_passes
 from vkpass.differ import Count
-from vkpass.judging.passes import verify as verify_whole
-from vkpass.judging.passes import wants_backward
-from vkpass.ops.declarations import Declarations, Domain, InputName, State
+from vkpass.judging.passes import judge_passes
+from vkpass.ops.declarations import Domain, InputName, State
+from vkpass.options import Options
 from vkpass.programs.folder import checked_folder
 from vkpass.results import Report, Verdict
 
@@ -37,13 +37,19 @@ def verify(
 ) -> Report:
     """Give a verdict on each pass, for each graph that `model(*args, **kwargs)` makes at `stage`.
 
-    The model, its tensors and the random state are left as they were. docs/first-test.md
-    describes the options, and docs/verdicts.md the declarations from `donated` to `waive`.
-    With `shrink`, a refutation also gets a small program that shows it, and with `reproducers`
-    a pytest file in that folder. Neither changes a verdict.
+    The model, its tensors and the random state are left as they were. With `shrink`, a refutation
+    also gets a small program that shows it, and with `reproducers` a pytest file in that folder.
+    Neither changes a verdict. docs/reference/verify.md describes the options.
     """
     folder, members = checked_folder(reproducers), resolve_passes(passes)
-    declarations = Declarations.checked(
+    options = Options.checked(
+        args,
+        kwargs,
+        stage=stage,
+        dynamic=dynamic,
+        backward=backward,
+        exact=exact,
+        seed=seed,
         donated=donated,
         domains=domains,
         stateful=stateful,
@@ -51,16 +57,14 @@ def verify(
         references=references,
         waive=waive,
     )
-    backward = wants_backward(backward, stage, args, kwargs)
-    options: dict[str, Any] = {"stage": stage, "dynamic": dynamic, "backward": backward}
-    options |= {"exact": exact, "expect": expect, "allow_unchanged": allow_unchanged, "seed": seed}
-    report = verify_whole(model, args, members, kwargs=kwargs, **options, **vars(declarations))
+    report = judge_passes(
+        model, args, members, options, kwargs=kwargs, expect=expect, allow_unchanged=allow_unchanged
+    )
     verdicts = {finding.verdict for step in report.steps for finding in step.findings}
     if folder or (shrink and Verdict.REFUTED in verdicts):
         # Most calls have nothing to shrink, so the shrinker is imported only here.
         from vkpass.programs.counterexamples import add_counterexamples
         from vkpass.programs.job import Job
 
-        job = Job(model, members, stage, dynamic, backward, exact, seed, declarations)
-        add_counterexamples(report, job, args, kwargs, folder)
+        add_counterexamples(report, Job(model, members, options), args, kwargs, folder)
     return report

@@ -30,6 +30,7 @@ from types import ModuleType
 from typing import Any, Generic, Literal, TypeVar
 
 from vkpass.compat.forking import gpu_is_broken, prepare_worker
+from vkpass.ops.origin import frames_in, is_engine_file
 from vkpass.results import Finding, Kind, UsageError, Verdict, brief, progress
 
 Task = TypeVar("Task")
@@ -284,12 +285,12 @@ def cause_of_death(code: int | None) -> str:
 
 def _tidy_stack(dump: str, shown: int = 12) -> str:
     """The innermost frames of a faulthandler dump, in the order of a traceback."""
-    frames = [line for line in dump.splitlines() if line.startswith("  File ")]
-    frames = list(takewhile(lambda frame: f'"{__file__}"' not in frame, frames))
-    engine = (f'  File "{Path(__file__).parents[1]}{os.sep}', f'  File "{contextlib.__file__}')
+    frames = list(takewhile(lambda frame: frame.filename != __file__, frames_in(dump)))
     # Hide vkpass's own frames, except for the innermost one.
-    frames = [*frames[:1], *(frame for frame in frames[1:] if not frame.startswith(engine))][:shown]
-    return "\n".join(["Stack (most recent call last):", *reversed(frames)]) if frames else ""
+    outer = (f for f in frames[1:] if not is_engine_file(f.filename))
+    frames = [*frames[:1], *(f for f in outer if f.filename != contextlib.__file__)][:shown]
+    lines = [f'  File "{f.filename}", line {f.lineno} in {f.name}' for f in reversed(frames)]
+    return "\n".join(["Stack (most recent call last):", *lines]) if lines else ""
 
 
 def _attempt(work: Callable[[Any], Any], task: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from tests.rewriting import randn
 from vkpass.capture.calling import resolve_passes
 from vkpass.fuzzing import mutations
-from vkpass.ops.declarations import Declarations
+from vkpass.options import Options
 from vkpass.programs.job import Job
 from vkpass.programs.origins import programs_of, with_touched_calls
 from vkpass.programs.printing import annotated_source
@@ -70,12 +70,12 @@ MODELS[storing] = randn(4, 8), torch.tensor([1, 2]), randn(2, 8)
 
 @cache
 def near_misses(model):
-    job = Job(model, resolve_passes(["cleanup"]), "aten", False, False, False, 0, Declarations())
+    job = Job(model, resolve_passes(["cleanup"]), Options())
     [program] = programs_of(job, MODELS[model], None, largest=1000)
-    program, sources = with_touched_calls(run(program, job.declarations)), []
+    program, sources = with_touched_calls(run(program, job.options.declarations)), []
     for mutant in mutations.systematic(program, job.custom_ops([program])):
         with suppress(Invalid):
-            sources.append(annotated_source(run(mutant, job.declarations)))
+            sources.append(annotated_source(run(mutant, job.options.declarations)))
     return sources
 
 

@@ -1,14 +1,15 @@
 """The first part of a search: verify the model itself, and choose where the rest will run."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from vkpass.capture.calling import name_of
 from vkpass.capture.invocation import Invocation
 from vkpass.compat.forking import NO_AUTOGRAD_AFTER_FORK
-from vkpass.judging.passes import verify
+from vkpass.judging.passes import judge_passes
 from vkpass.judging.trace import captured
 from vkpass.programs import placement
 from vkpass.programs.failures import FATAL, fatal_symptom, is_long_enough
@@ -36,41 +37,38 @@ class Baseline:
     moved_to_the_cpu: bool = False
 
 
-def verify_the_model(
-    job: Job, args: Sequence[Any], options: dict[str, Any], timeout: float, until: float
-) -> Baseline:
-    """`options` are those of `verify`, and this checks them."""
-    on_a_gpu = placement.uses_a_gpu(Invocation(job.model, args, options["kwargs"]).tensors)
+def verify_the_model(check: "ModelCheck") -> Baseline:
+    job = check.job
+    on_a_gpu = placement.uses_a_gpu(Invocation(job.model, check.args, check.kwargs).tensors)
     announce("verifying the model")
-    model = _Model(job, args, options, timeout, until)
     try:
         if on_a_gpu or not placement.can_fork(job):
-            return _in_a_spawned_worker(model, on_a_gpu)
-        placement.warm_up(job.stage)
+            return _in_a_spawned_worker(check, on_a_gpu)
+        placement.warm_up(job.options.stage)
         forked = Placement(job, "fork")
-        return model.baseline(forked, model.verified(forked))
+        return check.baseline(forked, check.verified(forked))
     except OutOfTime:
         message = "the time ran out while the model itself was being verified; raise seconds"
-        return Baseline(model.unverified(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)), None)
+        return Baseline(check.unverified(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)), None)
 
 
-def _in_a_spawned_worker(model: "_Model", on_a_gpu: bool) -> Baseline:
+def _in_a_spawned_worker(check: "ModelCheck", on_a_gpu: bool) -> Baseline:
     """The worker imports the user's code again, so check that its copy acts like the original."""
-    here, report = Placement(model.job, "inline"), None
+    here, report = Placement(check.job, "inline"), None
     try:
-        spawned = Placement(model.job, "spawn")
-        copy = model.verified(spawned)
+        spawned = Placement(check.job, "spawn")
+        copy = check.verified(spawned)
         if isinstance(copy, Failure) and copy.kind in FATAL:
-            return model.baseline(spawned, copy)
+            return check.baseline(spawned, copy)
         if isinstance(copy, Failure):
             raise NotPortable(copy.message)
-        report = model.verified(here)
+        report = check.verified(here)
         if isinstance(report, Report) and _rewrites(report) != _rewrites(copy):
             raise NotPortable("the passes act differently there")
-        return model.baseline(spawned, report)
+        return check.baseline(spawned, report)
     except NotPortable as error:
         cause = _NOT_PORTABLE.format(why=error)
-    baseline = model.baseline(Placement.for_the_cpu(model.job), report or model.verified(here))
+    baseline = check.baseline(Placement.for_the_cpu(check.job), report or check.verified(here))
     if on_a_gpu:
         message = _ONLY_ON_THE_CPU.format(cause=cause)
         baseline.report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
@@ -84,20 +82,21 @@ def _rewrites(report: Report) -> list[Any]:
 
 
 @dataclass
-class _Model:
+class ModelCheck:
+    """The user's own call of `verify`, to be run in a worker."""
+
     job: Job
     args: Sequence[Any]
-    options: dict[str, Any]
+    kwargs: Mapping[str, Any] | None
+    expect: Any
+    allow_unchanged: Any
     timeout: float
     until: float
 
     def verified(self, where: Placement) -> Report | Failure:
-        # The closure pickles all three together, since they may share tensors.
-        job, args, options = self.job, self.args, self.options
-
         def work(*_: Any) -> Any:
             try:
-                return verify(job.model, args, job.passes, **options).to_dict()
+                return self._verify(self.job.passes, self.allow_unchanged).to_dict()
             except UsageError as error:
                 return str(error)
 
@@ -106,7 +105,7 @@ class _Model:
             return Failure(Kind.INTERNAL, outcome)
         if isinstance(outcome, str) and NO_AUTOGRAD_AFTER_FORK in outcome and where.start == "fork":
             # The model calls autograd itself. Its programs do not, so they can still be forked.
-            return self.verified(Placement(job, "inline"))
+            return self.verified(Placement(self.job, "inline"))
         if isinstance(outcome, str):
             raise UsageError(outcome)
         return outcome if isinstance(outcome, Failure) else Report.from_dict(outcome)
@@ -127,25 +126,25 @@ class _Model:
         return Baseline(self.unverified(finding), None)
 
     def unverified(self, *findings: Finding) -> Report:
-        job, options = self.job, {"stage": self.job.stage}
-        return Report("", name_of(job.model), findings=[*findings], options=options, seed=job.seed)
+        name, options = name_of(self.job.model), self.job.options
+        return Report("", name, findings=[*findings], options=options.shown(), seed=options.seed)
+
+    def _verify(self, passes: Any, allow_unchanged: Any) -> Report:
+        judge = partial(judge_passes, self.job.model, self.args, passes, self.job.options)
+        return judge(kwargs=self.kwargs, expect=self.expect, allow_unchanged=allow_unchanged)
 
     def _passes_caused(self, where: Placement, failure: Failure) -> bool:
         """Compare with a harmless pass. Judging can be slow, so a hang must show without it."""
-        job, args, options = self.job, self.args, self.options
-        tracing = {name: options[name] for name in ("kwargs", "stage", "dynamic", "backward")}
-        lenient: dict[str, Any] = {**options, "allow_unchanged": True}
+        job = self.job
 
         def seconds_with(passes: Any) -> Work:
             def work(*_: Any) -> float:
                 started = time.monotonic()
                 if failure.kind == Kind.HANG:
-                    with captured(
-                        job.model, args, passes, declarations=job.declarations, **tracing
-                    ):
+                    with captured(job.model, self.args, passes, job.options, kwargs=self.kwargs):
                         pass
                 else:
-                    verify(job.model, args, passes, **lenient)
+                    self._verify(passes, allow_unchanged=True)
                 return time.monotonic() - started
 
             return work

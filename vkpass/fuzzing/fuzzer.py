@@ -9,10 +9,10 @@ from typing import Any
 
 from vkpass.capture.calling import resolve_passes
 from vkpass.differ import Count
-from vkpass.fuzzing.baseline import verify_the_model
+from vkpass.fuzzing.baseline import ModelCheck, verify_the_model
 from vkpass.fuzzing.search import GRACE, Limits, Results, Search
-from vkpass.judging.passes import wants_backward
-from vkpass.ops.declarations import Declarations, Domain, InputName, State
+from vkpass.ops.declarations import Domain, InputName, State
+from vkpass.options import Options
 from vkpass.programs.failures import attach
 from vkpass.programs.folder import checked_folder
 from vkpass.programs.job import Job
@@ -66,7 +66,14 @@ def fuzz(
     """
     limits = _checked_limits(programs, seconds, jobs, timeout, keep_going)
     folder = checked_folder(reproducers)
-    declarations = Declarations.checked(
+    options = Options.checked(
+        args,
+        kwargs,
+        stage=stage,
+        dynamic=dynamic,
+        backward=backward,
+        exact=exact,
+        seed=seed,
         donated=donated,
         domains=domains,
         stateful=stateful,
@@ -74,13 +81,9 @@ def fuzz(
         references=references,
         waive=waive,
     )
-    backward = wants_backward(backward, stage, args, kwargs)
-    members = resolve_passes(passes)
-    job = Job(model, members, stage, dynamic, backward, exact, seed, declarations)
-    options: dict[str, Any] = {"kwargs": kwargs, "expect": expect, "seed": seed}
-    options |= {"stage": stage, "dynamic": dynamic, "backward": backward, "exact": exact}
-    options |= {"allow_unchanged": allow_unchanged, **vars(declarations)}
-    baseline = verify_the_model(job, args, options, timeout, limits.deadline + GRACE)
+    job = Job(model, resolve_passes(passes), options)
+    check = ModelCheck(job, args, kwargs, expect, allow_unchanged, timeout, limits.deadline + GRACE)
+    baseline = verify_the_model(check)
     report, placement, results = baseline.report, baseline.placement, Results()
     report.check = "fuzz"
     try:

@@ -96,7 +96,9 @@ class Search:
         starts = list(self._starting_points(programs))
         starts = [(program, start) for program, start in starts if start.judged] or starts
         custom_ops = self._job.custom_ops(programs)
-        corpus = Corpus([p for p, _ in starts], custom_ops, self._preconditions, self._job.seed)
+        corpus = Corpus(
+            [p for p, _ in starts], custom_ops, self._preconditions, self._job.options.seed
+        )
         for _, start in starts:
             corpus.learn(start)
         self._large_elements = MOST_GROWTH * max((p.most_elements for p, _ in starts), default=0)
@@ -243,7 +245,7 @@ class Search:
                 message = _UNCONFIRMED.format(**vars(symptom))
                 self._add(Finding(Kind.NOT_CHECKED, message, None), program)
             return
-        if program.dynamic and not self._job.dynamic:
+        if program.dynamic and not self._job.options.dynamic:
             self._add(Finding(symptom.kind, _ONLY_DYNAMIC.format(**vars(symptom)), None), program)
             return
         failing[symptom] = found

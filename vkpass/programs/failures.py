@@ -128,7 +128,7 @@ class Shrinker:
 
 
 def show_program(finding: Finding, program: Program, job: Job) -> Counterexample:
-    example = finding.counterexample or Counterexample(TrialKind.GIVEN.value, job.seed)
+    example = finding.counterexample or Counterexample(TrialKind.GIVEN.value, job.options.seed)
     finding.counterexample, example.program = example, annotated_source(program)
     return example
 

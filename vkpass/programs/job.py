@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from vkpass.capture.calling import NamedPass, OnModule
 from vkpass.compat.operators import namespace_of, operators_in
-from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import BUILT_IN_NAMESPACES, is_collective, is_custom
+from vkpass.options import Options
 from vkpass.programs.program import Program
 from vkpass.programs.slots import declared_slots, operator_of
 
@@ -20,34 +20,20 @@ _MOST_CUSTOM_OPS = 32
 class Job:
     model: Any
     passes: Sequence[NamedPass]
-    stage: str
-    dynamic: bool
-    backward: bool
-    exact: bool
-    seed: int
-    declarations: Declarations
+    options: Options
 
     @property
     def name(self) -> str:
         """The names of all the passes, for a finding that cannot be traced to one of them."""
         return ", ".join(dict.fromkeys(member.name for member in self.passes))
 
-    def options_for(self, program: Program) -> dict[str, Any]:
-        """The keywords of `verify`, with the declarations moved to the program's own inputs."""
+    def options_for(self, program: Program) -> Options:
+        """The options, with the declarations about inputs taken from the program's own."""
         inputs = program.inputs.items()
-        return {
-            "stage": self.stage,
-            "dynamic": program.dynamic,
-            "backward": self.backward,
-            "exact": self.exact,
-            "seed": self.seed,
-            "donated": [name for name, given in inputs if given.donated],
-            "domains": {name: given.domain for name, given in inputs if given.domain},
-            "stateful": self.declarations.stateful,
-            "state": self.declarations.state,
-            "references": self.declarations.references,
-            "waive": self.declarations.waive,
-        }
+        return replace(self.options, dynamic=program.dynamic).declaring(
+            donated=tuple(name for name, given in inputs if given.donated),
+            domains={name: given.domain for name, given in inputs if given.domain},
+        )
 
     def modules(self) -> list[Any]:
         """The modules that define the passes and the model."""
@@ -67,7 +53,8 @@ class Job:
     def _callable_ops(self, namespaces: Sequence[str]) -> Iterator[Any]:
         for op in (op for namespace in namespaces for op in operators_in(namespace)):
             takes_tensors = any(slot.type == "Tensor" for slot in declared_slots(op))
-            if takes_tensors and not is_collective(op) and not self.declarations.is_stateful(op):
+            stateful = self.options.declarations.is_stateful(op)
+            if takes_tensors and not is_collective(op) and not stateful:
                 yield op
 
 

@@ -7,7 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from vkpass import kernels
+from vkpass.capture.dynamo import PreGrad
 from vkpass.capture.invocation import Invocation
+from vkpass.capture.make_fx import Aten
+from vkpass.capture.stage import Stage
 from vkpass.judging.trace import captured
 from vkpass.programs.editing import subprogram
 from vkpass.programs.job import Job
@@ -34,21 +37,22 @@ def programs_of(
     if (elements := sum(tensor.numel() for tensor in tensors)) > largest:
         raise UsageError(f"the model has {elements:,} elements, over {largest:,}; {advice}")
     # A pre-grad pass looks for torch functions and methods, which an aten trace has lost.
+    stage = job.options.stage
     try:
-        return _transcribed(job, args, kwargs, "pre_grad" if job.stage == "pre_grad" else "aten")
+        return _transcribed(job, args, kwargs, stage if stage.before_autograd else Aten())
     except UsageError:
-        if job.stage != "post_grad":
+        if stage.before_autograd or not stage.uses_dynamo:
             raise
-        return _transcribed(job, args, kwargs, "pre_grad")  # Dynamo handles graph breaks
+        return _transcribed(job, args, kwargs, PreGrad())  # Dynamo handles graph breaks
 
 
-def _transcribed(job: Job, args: Any, kwargs: Any, stage: str) -> list[Program]:
-    options: dict[str, Any] = {"kwargs": kwargs, "stage": stage, "dynamic": job.dynamic}
-    with captured(job.model, args, declarations=job.declarations, **options) as capture:
+def _transcribed(job: Job, args: Any, kwargs: Any, stage: Stage) -> list[Program]:
+    options = replace(job.options, stage=stage, backward=False)
+    with captured(job.model, args, (), options, kwargs=kwargs) as capture:
         graphs = [(g.history.untouched, g.example) for g in capture.graphs if g.example]
     with random_state_kept(), kernels.cpu_triton():
-        programs = [transcribe(*graph, job.declarations) for graph in graphs]
-    return [replace(p, dynamic=job.dynamic) for p in programs if p.calls and p.inputs]
+        programs = [transcribe(*graph, options.declarations) for graph in graphs]
+    return [replace(p, dynamic=options.dynamic) for p in programs if p.calls and p.inputs]
 
 
 def with_touched_calls(program: Program) -> Program:

@@ -18,8 +18,10 @@ from typing import Any
 
 import torch
 
+from vkpass.capture.stage import Stage
 from vkpass.compat.forking import gpu_is_broken
-from vkpass.judging.passes import verify
+from vkpass.judging.passes import judge_passes
+from vkpass.options import Options
 from vkpass.programs.job import Job
 from vkpass.programs.portable import NotPortable, Portable
 from vkpass.programs.probing import harmless_pass
@@ -39,7 +41,7 @@ def uses_a_gpu(tensors: Iterable[torch.Tensor]) -> bool:
 
 def can_fork(job: Job) -> bool:
     """True if a forked worker can run the job on CPU tensors."""
-    return (sys.platform == "linux" and not job.backward) or fork_is_safe()
+    return (sys.platform == "linux" and not job.options.backward) or fork_is_safe()
 
 
 def on_the_cpu(program: Program) -> Program:
@@ -101,7 +103,7 @@ def places_to_shrink(
 
 
 def _portable(value: Any, job: Job) -> Portable:
-    return Portable(value, job.modules(), job.declarations.state.values())
+    return Portable(value, job.modules(), job.options.declarations.state.values())
 
 
 def received(result: Any) -> Any:
@@ -130,7 +132,7 @@ class _Spawned:
             _mute()
         try:
             self._loaded = self._copies[0].load(), self._copies[1].load()
-            warm_up(self._loaded[0].stage)
+            warm_up(self._loaded[0].options.stage)
         except (Exception, SystemExit) as error:
             self._loaded = Failure(Kind.INTERNAL, brief(error))
 
@@ -142,10 +144,11 @@ class _Spawned:
 
 
 @cache
-def warm_up(stage: str) -> None:
+def warm_up(stage: Stage) -> None:
     """Trigger torch's lazy imports, so that forked workers share them and no timeout pays."""
     with quiet():
-        verify(lambda x: x.sin(), [torch.ones(2, device="cpu")], [harmless_pass], stage=stage)
+        args = [torch.ones(2, device="cpu")]
+        judge_passes(lambda x: x.sin(), args, [harmless_pass], Options(stage=stage))
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import math
 import operator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,13 +10,12 @@ from torch.fx import Graph
 
 from vkpass import kernels
 from vkpass.capture.calling import resolve_passes
-from vkpass.compat.inductor import compile_without_dynamo
-from vkpass.judging.passes import judge_capture, verify
+from vkpass.capture.dynamo import PostGrad, PostGradWithoutDynamo
+from vkpass.judging.passes import judge_capture, judge_passes
 from vkpass.judging.trace import captured
-from vkpass.numeric.harness import Settings
 from vkpass.numeric.inputs.recipes import TrialKind
-from vkpass.numeric.settings import Budget
-from vkpass.ops.declarations import Declarations
+from vkpass.numeric.settings import Budget, Settings
+from vkpass.options import Options
 from vkpass.programs.coverage import Line, TracedPass
 from vkpass.programs.job import Job
 from vkpass.programs.printing import call_behind, function_of, module_of
@@ -98,7 +96,7 @@ def symptoms_in(report: Report) -> dict[Symptom, tuple[Step, Any]]:
 def probe(job: Job, program: Program, plan: ProbePlan) -> Probe:
     """Judge quickly, to guide the search and the shrinker. A failure still needs `confirm`."""
     try:
-        program = run(program, job.declarations, plan.most_elements)
+        program = run(program, job.options.declarations, plan.most_elements)
         if program.changes and not program.reads_an_input:
             raise Invalid("no call that reads an input is left")
     except Invalid as error:
@@ -153,35 +151,23 @@ def _blame_the_passes(job: Job, report: Report) -> None:
 
 
 def _judged(job: Job, program: Program, passes: list[Any], plan: ProbePlan) -> Report:
-    options = job.options_for(program)
-    inputs = {"donated": tuple(options["donated"]), "domains": options["domains"]}
-    declarations: Declarations = replace(job.declarations, **inputs)
-    tracing = {name: options[name] for name in ("stage", "dynamic", "backward")}
-    if _can_skip_dynamo(job, program):
-        tracing["frontend"] = partial(compile_without_dynamo, module_of(program))
-    report, function = Report("fuzz"), function_of(program)
-    with captured(
-        function, program.tensors, passes, declarations=declarations, **tracing
-    ) as graphs:
-        for edit in (edit for graph in graphs.graphs for edit in graph.history.edits):
-            edit.matchers = []  # explaining why a pattern did not match costs more than the rest
-        settings = Settings(job.exact, job.seed, declarations, plan.budget.trials)
-        # Skip the final comparison with the model if no AOTAutograd wrapper runs here, since
-        # it would repeat the steps.
-        bare = not job.backward and job.stage in ("aten", "functional")
-        judge_capture(
-            report, graphs, settings, job.stage, proofs=plan.budget.proofs, final=not bare
-        )
+    options, report = job.options_for(program), Report("fuzz")
+    if _can_skip_dynamo(options, program):
+        options = replace(options, stage=PostGradWithoutDynamo(module_of(program)))
+    # With no AOTAutograd wrapper, a final comparison with the model would only repeat the steps.
+    final = options.backward or options.stage.uses_dynamo
+    with captured(function_of(program), program.tensors, passes, options) as capture:
+        judge_capture(report, capture, Settings(options, budget=plan.budget), final=final)
     return report
 
 
-def _can_skip_dynamo(job: Job, program: Program) -> bool:
+def _can_skip_dynamo(options: Options, program: Program) -> bool:
     """True if Dynamo would do nothing but copy the calls into a graph."""
     plain = all(":" not in call.op and call.stem != "size" for call in program.calls)
     apart = len(by_storage(program.tensors)) == len(program.tensors)
     tensors = all(isinstance(program.values[name], Tensor) for name in program.outputs)
-    static_inference = not (program.dynamic or job.backward)
-    return job.stage == "post_grad" and static_inference and plain and apart and tensors
+    static_inference = not (options.dynamic or options.backward)
+    return isinstance(options.stage, PostGrad) and static_inference and plain and apart and tensors
 
 
 def _touched_calls(step: Step) -> set[int]:
@@ -199,17 +185,16 @@ def confirm(job: Job, program: Program) -> Confirmation | None:
     function, options = function_of(program), job.options_for(program)
     try:
         # An op that keeps state can make a graph differ from its own copy.
-        if not verify(function, program.tensors, [harmless_pass], **options).verdict.clean:
+        if not judge_passes(function, program.tensors, [harmless_pass], options).verdict.clean:
             return None
-        report = verify(function, program.tensors, job.passes, allow_unchanged=True, **options)
+        report = judge_passes(function, program.tensors, job.passes, options, allow_unchanged=True)
     except (UsageError, Undecidable):
         return None
     _blame_the_passes(job, report)
     witnesses = {}
     for symptom, (_, finding) in symptoms_in(report).items():
-        if (example := finding.counterexample) and len(example.described) == len(example.inputs):
-            names = (line.partition(": ")[0] for line in example.described)
-            witnesses[symptom] = dict(zip(names, example.inputs, strict=True))
+        if (example := finding.counterexample) and example.names:
+            witnesses[symptom] = dict(zip(example.names, example.inputs, strict=True))
     return Confirmation(report.to_dict(), witnesses)
 
 
@@ -235,7 +220,7 @@ class StateLeakCheck:
         if self._original is None:
             return True
         try:
-            values = run(self._original, job.declarations).values
+            values = run(self._original, job.options.declarations).values
             now = [values.get(name) for name in self._original.outputs]
         except Invalid:
             now = []

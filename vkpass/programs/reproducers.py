@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vkpass.compat.inductor_config import changed_inductor_settings
-from vkpass.ops.declarations import Declarations
+from vkpass.ops.declarations import op_name
 from vkpass.ops.effects import is_custom
 from vkpass.programs.imports import Imports
 from vkpass.programs.job import Job
@@ -134,9 +134,10 @@ class _Writer:
         return "\n".join([*lines, f"    return {', '.join(names)}{',' * (len(names) == 1)}"])
 
     def _test(self, title: str) -> str:
-        options = {k: v for k, v in self._job.options_for(self._program).items() if v}
-        if self._job.stage == "pre_grad":  # there the default depends on the inputs
-            options["backward"] = self._job.backward
+        chosen = self._job.options_for(self._program)
+        options = {name: value for name, value in chosen.keywords().items() if value}
+        if chosen.stage.before_autograd:  # there the default depends on the inputs
+            options["backward"] = chosen.backward
         arguments, incomplete = ["program", "inputs()", "PASSES"], []
         for name, value in options.items():
             known_gaps = len(self.gaps)
@@ -157,9 +158,11 @@ class _Writer:
 
     def _option(self, name: str, value: Any) -> str:
         if name == "stateful":
-            return repr([_op_name(op) for op in value])
+            return repr([op_name(op) for op in value])
+        if name == "donated":
+            return literal(list(value))
         if name == "references":
-            return self._table({_op_name(op): f for op, f in value.items()}, "the reference for")
+            return self._table({op_name(op): f for op, f in value.items()}, "the reference for")
         return self._table(value, "the state") if name == "state" else literal(value)
 
     def _table(self, objects: dict[str, Any], role: str) -> str:
@@ -169,11 +172,6 @@ class _Writer:
             self.gaps += [f"{role} {key}"] * (spelt is None)
             entries.append(f"{key!r}: {spelt or '...'}")
         return "{" + ", ".join(entries) + "}"
-
-
-def _op_name(declared: Any) -> str:
-    """An op in any spelling that a declaration takes, as the string that it also takes."""
-    return Declarations(stateful=(declared,)).lines()[0].partition(" ")[0]
 
 
 def _stored(tensor: Tensor) -> Tensor:
