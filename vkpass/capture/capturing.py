@@ -13,7 +13,7 @@ from vkpass.capture.calling import NamedPass
 from vkpass.capture.editing import History, PassRunner
 from vkpass.capture.failures import tracing_errors
 from vkpass.capture.invocation import Invocation, gradients
-from vkpass.capture.stage import Stage, stage_named
+from vkpass.capture.stage import Stage
 from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
 from vkpass.ops.declarations import Declarations
@@ -125,18 +125,12 @@ def capture(
     passes: Sequence[NamedPass],
     runtime: Runtime,
     *,
-    stage: Stage | str,
+    stage: Stage,
     dynamic: bool = False,
     backward: bool = False,
     one_graph: bool = False,
-    frontend: Any = None,
 ) -> Iterator[Capture]:
     """Trace the model, run the passes on each graph, and run the original graphs once."""
-    stage = stage_named(stage)
-    if frontend is not None:
-        from vkpass.capture.dynamo import PostGradWithoutDynamo
-
-        stage = PostGradWithoutDynamo(frontend.args[0])
     if backward:
         example = _with_gradients(example)
     result = Capture(stage, invocation, example, passes, runtime, dynamic, backward, one_graph)

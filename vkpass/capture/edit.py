@@ -16,6 +16,7 @@ from vkpass.values.snapshot import OWN_CODE, InvalidGraph, placeholders, same_gr
 class Edit:
     name: str
     graph: str
+    """The name of the graph, such as "forward" or "backward 2"."""
     before: GraphModule
     after: GraphModule | None
     """`before` itself if the pass did not fire, and None if it crashed."""

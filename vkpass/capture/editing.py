@@ -16,8 +16,6 @@ from vkpass.results.progress import announce
 from vkpass.values.footprint import Footprint
 from vkpass.values.snapshot import snapshot, subgraphs
 
-__all__ = ["Edit", "History", "PassRunner", "refuse_if_huge"]
-
 LARGEST_GRAPH = 1_000_000
 
 
