@@ -62,7 +62,7 @@ class PostGradWithoutDynamo(PostGrad):
     module: GraphModule
 
     def compiling(self, capture: Capture, backend: Any) -> AbstractContextManager[Any]:
-        return inductor.compile_without_dynamo(self.module, None, backend=backend)
+        return inductor.compile_without_dynamo(self.module, backend)
 
     def prepare(self, capture: Capture) -> None:
         """A graph has no globals to find."""

@@ -231,11 +231,7 @@ def generalized_scatters() -> tuple[Any, ...]:
 
 @contextmanager
 def compile_without_dynamo(
-    module: GraphModule,
-    _model: Any,
-    *,
-    backend: Callable[..., Any],
-    **_: Any,
+    module: GraphModule, backend: Callable[..., Any]
 ) -> Iterator[Callable[..., Any]]:
     """Like `private_compile`, but skip Dynamo and give `module` to the backend as its graph."""
     compiled: list[Callable[..., Any]] = []
