@@ -9,13 +9,8 @@ import torch
 from vkpass.capture import invocation
 from vkpass.compat.core import has_internal_overlap
 from vkpass.ops.origin import describe_frame, is_users_file
-from vkpass.results import Finding, Kind, Verdict
 
 NOTHING_COMPARED = "nothing was compared: there is no result, and no tensor among the arguments"
-
-
-def not_checked(reason: str) -> Finding:
-    return Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)
 
 
 def device_label(devices: Iterable[torch.device], *, interpreted: bool) -> str:

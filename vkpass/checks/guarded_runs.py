@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.checks.calls import device_label, not_checked, raised_at
+from vkpass.checks.calls import device_label, raised_at
 from vkpass.checks.checked_function import CheckedFunction
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.triton_nodes import last_words
@@ -25,6 +25,7 @@ from vkpass.results import (
     UsageError,
     Verdict,
     brief,
+    not_checked,
 )
 from vkpass.values.seeds import random_state_kept
 

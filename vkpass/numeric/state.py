@@ -19,7 +19,7 @@ from vkpass.numeric.inputs.recipes import REDRAWN, TrialKind
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import Setup, Subject
 from vkpass.numeric.settings import Settings
-from vkpass.results import Finding, Kind, Verdict
+from vkpass.results import Finding, Kind, Verdict, not_checked
 from vkpass.values.example import Example
 from vkpass.values.tensors import is_strided, is_uniform, same_tensor_contents
 
@@ -198,4 +198,4 @@ def _uncompared_state(sides: tuple[Subject, Subject], found: list[_State]) -> It
             f"{', '.join(blind)} is a new stateful op, and none of its state was found, so what it "
             "leaves behind was not compared; give the tensors that it writes in state="
         )
-        yield Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)
+        yield not_checked(message)

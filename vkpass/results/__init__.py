@@ -10,7 +10,7 @@ from vkpass.results.errors import (
     VkpassError,
     brief,
 )
-from vkpass.results.finding import Counterexample, Finding, new_findings, of_new_kinds
+from vkpass.results.finding import Counterexample, Finding, new_findings, not_checked, of_new_kinds
 from vkpass.results.kinds import Kind
 from vkpass.results.labels import Label, Place, Results, Role
 from vkpass.results.report import Expectation, Report, Step
@@ -39,6 +39,7 @@ __all__ = [
     "VkpassError",
     "brief",
     "new_findings",
+    "not_checked",
     "of_new_kinds",
     "worst",
 ]

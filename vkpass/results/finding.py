@@ -87,6 +87,11 @@ class Finding:
         return "\n".join(finding_lines(self))
 
 
+def not_checked(reason: str) -> Finding:
+    """The finding that makes a verdict `unknown`, and says why."""
+    return Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)
+
+
 def new_findings(findings: Iterable[Finding], known: Iterable[Finding]) -> list[Finding]:
     """The findings that repeat neither a known one nor each other."""
     seen = {finding.identity for finding in known}

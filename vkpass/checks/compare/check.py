@@ -10,7 +10,7 @@ import torch
 
 from vkpass import kernels
 from vkpass.capture.calling import name_of
-from vkpass.checks.calls import NOTHING_COMPARED, not_checked, raised_at
+from vkpass.checks.calls import NOTHING_COMPARED, raised_at
 from vkpass.checks.compare.sides import Sides
 from vkpass.checks.compare.sweeps import Point, label, points
 from vkpass.kernels.escaping import escaping_table
@@ -18,11 +18,21 @@ from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.harness import ONLY_EMPTY_RESULTS, examine
 from vkpass.numeric.inputs.recipes import RECIPES, TrialKind
 from vkpass.numeric.settings import Contract, Settings
-from vkpass.ops.declarations import Declarations, Domain, InputName, State
+from vkpass.ops.declarations import Domain, InputName, State
 from vkpass.options import Options
-from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, brief, of_new_kinds
+from vkpass.results import (
+    Finding,
+    Kind,
+    Report,
+    Step,
+    UsageError,
+    Verdict,
+    brief,
+    not_checked,
+    of_new_kinds,
+)
 from vkpass.results.progress import announce
-from vkpass.values.seeds import check_seed, random_state_kept, seed_generators
+from vkpass.values.seeds import random_state_kept, seed_generators
 
 # These leave out negative and repeated indices, which `x[i]` accepts but a kernel need not.
 HARD_TRIALS = (*(recipe.kind for recipe in RECIPES), TrialKind.THRESHOLDS, TrialKind.SPECIALS)
@@ -55,21 +65,19 @@ def compare(
     for name, side in (("reference", reference), ("candidate", candidate)):
         if not callable(side):
             raise UsageError(f"the {name} should be a function or a module, not {side!r}")
-    check_seed(seed)
-    grid = _grid(args, sweep)
-    declarations = Declarations.checked(donated=donated, domains=domains, state=state, waive=waive)
+    declared: Any = {"donated": donated, "domains": domains, "state": state, "waive": waive}
+    chosen, grid = Options.checked(exact=exact, seed=seed, **declared), _grid(args, sweep)
     options = {"exact": exact or None, "backward": backward}
     step = Step(f"{name_of(candidate)} against {name_of(reference)}", Verdict.TESTED)
     report = Report(
         "compare",
         name_of(candidate),
         steps=[step],
-        declarations=declarations.lines(),
+        declarations=chosen.declarations.lines(),
         options={name: str(value) for name, value in options.items() if value is not None},
         seed=seed,
     )
     factory = (lambda: args) if sweep is None else args
-    chosen = Options(exact=exact, seed=seed, declarations=declarations)
     settings = Settings(chosen, Contract(may_be_empty=len(grid) > 1))
     comparison = _Comparison(reference, candidate, factory, kwargs, settings, backward)
     try:

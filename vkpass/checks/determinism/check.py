@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.checks.calls import NOTHING_COMPARED, device_label, not_checked, raised_at
+from vkpass.checks.calls import NOTHING_COMPARED, device_label, raised_at
 from vkpass.checks.checked_function import CheckedFunction
 from vkpass.checks.determinism.log import (
     Entry,
@@ -40,6 +40,7 @@ from vkpass.results import (
     UsageError,
     Verdict,
     brief,
+    not_checked,
 )
 from vkpass.results.progress import announce
 from vkpass.values.seeds import random_state_kept
@@ -271,11 +272,10 @@ class _Check:
         )
 
     def _failure(self, error: BaseException, *, compiled: bool) -> Finding:
+        reason = str(error).split(", but")[0]
         if isinstance(error, OutOfBounds):
             finding = self._finding(Kind.OUT_OF_BOUNDS, str(error))
-        elif isinstance(error, RuntimeError) and ALERT.search(
-            reason := str(error).split(", but")[0]
-        ):
+        elif isinstance(error, RuntimeError) and ALERT.search(reason):
             finding = self._finding(Kind.NONDETERMINISM, reason.splitlines()[0])
             finding.node = reason.split()[0]
         elif isinstance(error, Undecidable):

@@ -1,5 +1,6 @@
 """Check that a function stays inside its tensors, and writes all of its outputs."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from vkpass import kernels
-from vkpass.checks.calls import NOTHING_COMPARED, not_checked
+from vkpass.checks.calls import NOTHING_COMPARED
 from vkpass.checks.differences import Difference, run_difference
 from vkpass.checks.guarded_runs import GuardedFunction
 from vkpass.checks.memory.lanes import lanes_filled, undefined_lanes
@@ -29,6 +30,7 @@ from vkpass.results import (
     Undecidable,
     UsageError,
     Verdict,
+    not_checked,
     of_new_kinds,
     progress,
 )
@@ -174,19 +176,10 @@ def _poisoned_byte(
 
     if not base.guards or not matters(len(base.guards)):
         return None
-    number = _first(len(base.guards), lambda n: matters(n + 1))
+    number = bisect_left(range(len(base.guards) - 1), True, key=lambda n: matters(n + 1))
     guard = base.guards[number]
-    byte = _first(len(guard.buffer), lambda n: matters(number, n + 1))
+    byte = bisect_left(range(len(guard.buffer) - 1), True, key=lambda n: matters(number, n + 1))
     return guard, (byte + guard.band) % len(guard.buffer)
-
-
-def _first(count: int, holds: Callable[[int], bool]) -> int:
-    """A number at which `holds` turns true, given that it is true for `count - 1`."""
-    low, high = 0, count - 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle + 1, high)
-    return low
 
 
 def _dependence(

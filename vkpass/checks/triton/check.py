@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.checks.calls import not_checked
 from vkpass.checks.differences import run_difference
 from vkpass.checks.guarded_runs import Function, GuardedFunction
 from vkpass.checks.triton import tracing
@@ -31,6 +30,7 @@ from vkpass.results import (
     Undecidable,
     Verdict,
     brief,
+    not_checked,
     progress,
 )
 from vkpass.values.seeds import seed_generators
@@ -229,9 +229,8 @@ class _Check:
             message = f"kernel {name} does not compile for {target}: {last_words(error)}"
             finding = self.checked.refutation(Kind.KERNEL_COMPILE, message, trial)
             finding.source = triton_compiler.error_source(build.kernel, error)
-            if isinstance(error, OSError) or "Cannot find" in str(
-                error
-            ):  # no compiler, or no cache
+            # The machine has no compiler, or no cache.
+            if isinstance(error, OSError) or "Cannot find" in str(error):
                 finding.kind, finding.verdict = Kind.NOT_CHECKED, Verdict.UNKNOWN
         self._record(COMPILE, finding, f"{name} for {target}, {trial}")
 

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.checks.calls import not_checked
 from vkpass.checks.guarded_runs import GuardedFunction
 from vkpass.compat.core import TRITON_MUTATION, no_dispatch_modes, storage_id
 from vkpass.compat.triton_analysis import writes_known_to_torch
 from vkpass.compat.triton_nodes import read_launch
 from vkpass.kernels.pointer_writes import writes_unseen
-from vkpass.results import Finding, Kind, Undecidable
+from vkpass.results import Finding, Kind, Undecidable, not_checked
 from vkpass.values.layouts import overlap
 from vkpass.values.tensors import same_bits
 

@@ -13,9 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import storage_id
-from vkpass.numeric.elements import (
-    as_real,
-)
+from vkpass.numeric.elements import as_real
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.effects import ALLOCATORS, draws_random

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from vkpass.numeric.comparing.metrics import CHUNK, distance
-from vkpass.numeric.elements import (
-    as_pairs,
-    as_real,
-)
+from vkpass.numeric.elements import as_pairs, as_real
 
 POOLED_WIDTH = 64
 # In these dtypes, correct library kernels differ by several ulps. A real fault is far larger.

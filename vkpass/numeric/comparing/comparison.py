@@ -25,7 +25,6 @@ _STABILITY_FACTOR = 10
 _GROSS = 0.1
 _LEAST_GROSS = 1e-4  # On tiny inputs, a smaller error may be the rounding of a value near 1.
 _CANCELLED, _CANCELLED_SLACK = 16, 4
-_FAR_BEYOND = 16
 _MOST_EXPLAINED = 0.25
 
 
@@ -113,6 +112,9 @@ class Comparison:
             # With infinite inputs, a sound rewrite can turn one non-finite value into another.
             return lost & (b.wide != b.oracle) & (b.wide.isfinite() | finite_inputs)
 
+        def wide_is_finite(b: Block) -> Tensor:
+            return b.wide.isfinite()
+
         def where(test: Callable[[Block], Tensor]) -> Tensor:
             return runs.each_element(lambda b: b.where_defined(test(b)))
 
@@ -123,7 +125,7 @@ class Comparison:
         )
         for kind, message, test in cases:
             if (mask := where(test)).any():
-                in_float64_too = test is not new or (mask & ~where(_wide_is_finite)).any()
+                in_float64_too = test is not new or (mask & ~where(wide_is_finite)).any()
                 certain = bool(in_float64_too) and runs.wide is not None
                 finite = not (mask & ~where(lambda b: b.candidate.isfinite())).any()
                 message = f"{message} in {share(mask)}"
@@ -305,7 +307,3 @@ class Comparison:
         message = f"changes {amount}, as a rounding is gone; 16-bit rounding explains less"
         gap = self.runs.each_element(lambda b: b.native_gap)
         return Fault(Kind.PRECISION, message, gap, False, Cause.ROUNDING)
-
-
-def _wide_is_finite(block: Block) -> Tensor:
-    return block.wide.isfinite()

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d
 
-from vkpass.numeric.elements import (
-    as_real,
-    comparable,
-)
+from vkpass.numeric.elements import as_real, comparable
 from vkpass.results import Counterexample, Label
 from vkpass.values.example import describe
 from vkpass.values.tensors import is_strided

@@ -13,13 +13,7 @@ from torch import Tensor
 from vkpass.numeric.comparing.criteria import Criterion, ResultPair
 from vkpass.numeric.comparing.metrics import Fault, relative_gap, share
 from vkpass.numeric.comparing.paired_run import CANDIDATE, REFERENCE, Pair, PairedRun, Rerun
-from vkpass.numeric.elements import (
-    as_pairs,
-    as_tensor,
-    comparable,
-    tensor_or_none,
-    unequal_bits,
-)
+from vkpass.numeric.elements import as_pairs, as_tensor, comparable, tensor_or_none, unequal_bits
 from vkpass.numeric.inputs.trials import Trial
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.ties import (
@@ -140,10 +134,9 @@ def _poisoned(first: Results, again: list[Rerun], label: Label) -> Tensor | None
         return None
     if len({(run.shape, run.dtype) for run in (original, same, other)}) > 1:
         return None
-    moved = unequal_bits(same, other) & ~unequal_bits(original, same)
-    if unequal_bits(
-        original, same
-    ).any():  # The result varies anyway, so only a large change counts.
+    varies = unequal_bits(original, same)
+    moved = unequal_bits(same, other) & ~varies
+    if varies.any():  # The result varies anyway, so only a large change counts.
         a, b = as_pairs(same).double(), as_pairs(other).double()
         moved &= ~torch.isclose(a, b, rtol=0.5, atol=1.0)
     return moved

@@ -16,11 +16,7 @@ from torch import Tensor
 from vkpass.compat.memory import is_out_of_memory
 from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.metrics import relative_gap
-from vkpass.numeric.elements import (
-    as_tensor,
-    tensor_or_none,
-    unequal_bits,
-)
+from vkpass.numeric.elements import as_tensor, tensor_or_none, unequal_bits
 from vkpass.numeric.inputs.drawing import Change, InputGenerator, activations, is_float
 from vkpass.numeric.running.conditions import FLOAT64, NATIVE, Conditions, Outcome
 from vkpass.numeric.running.poison import POISONS
