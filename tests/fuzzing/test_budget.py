@@ -89,7 +89,7 @@ def test_a_program_that_is_slow_without_the_pass_is_no_hang(monkeypatch):
 
 
 def test_slow_judging_of_the_model_is_no_hang(monkeypatch):
-    monkeypatch.setattr(baseline, "verify", lambda *_, **__: time.sleep(3600))
+    monkeypatch.setattr(baseline, "judge_passes", lambda *_, **__: time.sleep(3600))
     report = fuzz_centre(s.add_to_sub, timeout=2)
     assert report.verdict == "unknown" and not report.steps
 

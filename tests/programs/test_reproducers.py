@@ -1,5 +1,6 @@
 import functools
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from vkpass.numeric.inputs.variants import LAYOUTS
 from vkpass.programs.imports import Imports
 from vkpass.programs.printing import literal
 from vkpass.programs.reproducers import _tensor_source
-from vkpass.programs.transport import pack, unpack
+from vkpass.programs.transport import pack
 from vkpass.verifying import verify
 
 aten = torch.ops.aten
@@ -128,7 +129,7 @@ def test_a_tensor_survives_source_and_transport(layout, dtype):
     data = randn(3, 4) * 3
     data[0, :2] = torch.tensor([-torch.inf, -0.0])
     tensor = LAYOUTS[layout](data.to(dtype))
-    for copy in (eval(_tensor_source(tensor)), unpack(pack(tensor))):
+    for copy in (eval(_tensor_source(tensor)), pickle.loads(pack(tensor))):
         assert torch.equal(copy, tensor) and copy.dtype == dtype
         assert (copy.stride(), copy.storage_offset()) == (tensor.stride(), tensor.storage_offset())
 

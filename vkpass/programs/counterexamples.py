@@ -9,7 +9,7 @@ from vkpass.programs.origins import programs_of
 from vkpass.programs.placement import places_to_shrink
 from vkpass.programs.pool import DEFAULT_TIMEOUT, ProgramPool
 from vkpass.programs.preconditions import Preconditions
-from vkpass.programs.probing import Probe, Symptom, symptoms_in
+from vkpass.programs.probing import Probe, ProbePlan, Symptom, symptoms_in
 from vkpass.programs.program import Program
 from vkpass.results import Report, Verdict, VkpassError, brief
 
@@ -59,7 +59,7 @@ def _smallest(
     attempts, seconds = (_ATTEMPTS_FOR_A_FILE, None) if thorough else (_ATTEMPTS, _SECONDS)
     for placement, placed in places_to_shrink(job, program, may_spawn=thorough):
         with ProgramPool(placement, placed, jobs=1, timeout=DEFAULT_TIMEOUT) as pool:
-            first = pool.probe(placed)
+            first = pool.probe(placed, ProbePlan())
             if isinstance(first, Probe) and first.program and symptom in first.symptoms:
                 shrinker = Shrinker(pool, Preconditions([placed]), symptom, attempts, seconds)
                 return shrinker.smallest(first.program)

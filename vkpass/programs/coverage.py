@@ -23,10 +23,6 @@ _INDUCTORS_PASSES = os.path.join(os.path.dirname(torch.__file__), "_inductor", "
 class TracedPass(NamedPass):
     lines: set[Line] = field(default_factory=set)
 
-    @classmethod
-    def of(cls, member: NamedPass, lines: set[Line]) -> "TracedPass":
-        return cls(**vars(member), lines=lines)
-
     def run(self, module: GraphModule, is_inference: bool) -> GraphModule:
         def on_line(frame: FrameType, event: str, _: Any) -> Callable[..., Any]:
             self.lines.add((frame.f_code.co_filename, frame.f_lineno))

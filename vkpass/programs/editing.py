@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vkpass.numeric.inputs.resizing import in_layout_of, refitted
 from vkpass.numeric.inputs.variants import similar
-from vkpass.programs.program import Call, Input, Program, Ref, map_refs, unused_name
+from vkpass.programs.program import Call, Input, Program, Ref, map_refs, new_name
 from vkpass.programs.slots import Slot, has_effects, slots, with_argument
 
 _NEVER_A_SIZE = ("Tensor", "number", "float", "bool")
@@ -89,9 +89,7 @@ class Editor:
         self._taken = program.names
 
     def name(self, wanted: str) -> str:
-        name = unused_name(wanted, self._taken)
-        self._taken.add(name)
-        return name
+        return new_name(wanted, self._taken)
 
     def _add(self, calls: list[Call], op: str, args: Any, kwargs: Any) -> Ref:
         call = Call(op, args, kwargs, edited=True)
@@ -106,11 +104,6 @@ class Editor:
 
     def add_last(self, op: str, *args: Any, **kwargs: Any) -> Ref:
         return self._add(self.later, op, args, kwargs)
-
-    def add_input(self, tensor: Tensor, wanted: str = "extra") -> Ref:
-        name = self.name(wanted)
-        self.inputs[name] = Input(tensor)
-        return Ref(name)
 
     def add_input_like(self, ref: Ref, shape: Sequence[int] | None = None) -> Ref:
         """Add an input like `ref` with new values. One that has a domain keeps its values."""

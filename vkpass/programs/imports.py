@@ -13,7 +13,7 @@ from torch import Tensor
 from vkpass.capture.calling import OnModule
 from vkpass.compat.custom_ops import defining_module
 from vkpass.compat.inductor_config import is_literal
-from vkpass.programs.program import unused_name
+from vkpass.programs.program import new_name
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 """The folders that a reproducer or a worker can import from without being told."""
@@ -65,8 +65,8 @@ class Imports:
         if (path := self.path_of(module)) is None:
             return None
         if (path, name) not in self._names:
-            free = exactly or (name not in self._taken and unused_name(name, ()) == name.strip("_"))
-            local = self._names[path, name] = name if free else unused_name(name, self._taken)
+            free = exactly or (name not in self._taken and new_name(name, set()) == name.strip("_"))
+            local = self._names[path, name] = name if free else new_name(name, self._taken)
             self._taken.add(local)
         return self._names[path, name]
 

@@ -8,6 +8,7 @@ import gc
 import logging
 import math
 import os
+import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +27,7 @@ from vkpass.programs.job import Job
 from vkpass.programs.portable import NotPortable, Portable
 from vkpass.programs.probing import harmless_pass
 from vkpass.programs.program import Program, map_leaves
-from vkpass.programs.transport import pack, unpack
+from vkpass.programs.transport import pack
 from vkpass.results import Kind, brief, progress
 from vkpass.workers import Failure, Pool, Start, fork_is_safe
 
@@ -55,7 +56,7 @@ def on_the_cpu(program: Program) -> Program:
         replace(call, args=map_leaves(call.args, moved), kwargs=map_leaves(call.kwargs, moved))
         for call in program.calls
     ]
-    inputs = unpack(pack(program.inputs, device="cpu"))
+    inputs = pickle.loads(pack(program.inputs, device="cpu"))
     return replace(program, inputs=inputs, calls=tuple(calls), values={})
 
 
@@ -107,7 +108,7 @@ def _portable(value: Any, job: Job) -> Portable:
 
 
 def received(result: Any) -> Any:
-    return unpack(result) if isinstance(result, bytes) else result
+    return pickle.loads(result) if isinstance(result, bytes) else result
 
 
 def _packed(work: Work, job: Job, task: Any) -> bytes | Failure:

@@ -1,6 +1,7 @@
 """Probes and confirms programs in worker processes."""
 
 import math
+import pickle
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -10,14 +11,13 @@ from vkpass.programs.job import Job
 from vkpass.programs.placement import Placement, quiet, received
 from vkpass.programs.probing import Confirmation, Probe, ProbePlan, StateLeakCheck, confirm, probe
 from vkpass.programs.program import Program
-from vkpass.programs.transport import pack, unpack
+from vkpass.programs.transport import pack
 from vkpass.results import Kind
 from vkpass.workers import Failure
 
 DEFAULT_TIMEOUT = 60.0
 
 _SHORTEST_TIMEOUT = 2.0
-_IN_FULL = ProbePlan()
 
 Request = tuple[Program, ProbePlan]
 
@@ -58,7 +58,7 @@ class ProgramPool:
         for completion in self._pool.run(tasks, until=until):
             result = received(completion.result)
             if isinstance(result, _StateLeaked):  # the pool has replaced that worker
-                program, plan = unpack(completion.task)
+                program, plan = pickle.loads(completion.task)
                 result = self.probe(program, plan, until)
             if isinstance(result, Probe):
                 self.slowest = max(self.slowest, result.seconds)
@@ -67,9 +67,7 @@ class ProgramPool:
                 yield early.pop(due)
                 due += 1
 
-    def probe(
-        self, program: Program, plan: ProbePlan = _IN_FULL, until: float = math.inf
-    ) -> Probe | Failure:
+    def probe(self, program: Program, plan: ProbePlan, until: float = math.inf) -> Probe | Failure:
         [result] = self.probes([(program, plan)], until)
         return result
 
@@ -101,5 +99,5 @@ def _probe(leak_check: StateLeakCheck, job: Job, task: bytes) -> Probe | Failure
     with quiet():
         if not leak_check.is_clean(job):
             return _StateLeaked(Kind.INTERNAL, "an earlier program changed the state of an op")
-        result = probe(job, *unpack(task))
+        result = probe(job, *pickle.loads(task))
     return replace(result, seconds=time.monotonic() - started)

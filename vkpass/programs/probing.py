@@ -114,7 +114,7 @@ def probe(job: Job, program: Program, plan: ProbePlan) -> Probe:
 def _probe(job: Job, program: Program, plan: ProbePlan) -> Probe:
     lines: set[Line] = set()
     members = job.passes if plan.with_passes else resolve_passes([harmless_pass])
-    passes = [TracedPass.of(member, lines) for member in members]
+    passes = [TracedPass(**vars(member), lines=lines) for member in members]
     try:
         report = _judged(job, program, passes, plan)
     except (UsageError, Undecidable) as error:
@@ -194,7 +194,8 @@ def confirm(job: Job, program: Program) -> Confirmation | None:
     witnesses = {}
     for symptom, (_, finding) in symptoms_in(report).items():
         if (example := finding.counterexample) and example.names:
-            witnesses[symptom] = dict(zip(example.names, example.inputs, strict=True))
+            # Outside state comes last in `names`, and has no entry in `inputs`.
+            witnesses[symptom] = dict(zip(example.names, example.inputs, strict=False))
     return Confirmation(report.to_dict(), witnesses)
 
 

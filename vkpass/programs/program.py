@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from importlib import import_module
@@ -120,13 +120,15 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def unused_name(wanted: str, taken: Container[str]) -> str:
+def new_name(wanted: str, taken: set[str]) -> str:
+    """Return an identifier like `wanted` that is not in `taken`, and add it there."""
     stem = re.sub(r"\W+", "_", wanted, flags=re.ASCII).strip("_")
     stem = stem if stem[:1].isalpha() else f"t{stem}"
     name, number = stem, 0
     while name in taken or name in RESERVED or keyword.iskeyword(name):
         number += 1
         name = f"{stem}_{number}"
+    taken.add(name)
     return name
 
 

@@ -15,7 +15,7 @@ from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.subjects import Subject
 from vkpass.ops.declarations import Declarations
-from vkpass.programs.program import Call, Program, callee, is_kernel, map_refs, unused_name
+from vkpass.programs.program import Call, Program, callee, is_kernel, map_refs, new_name
 from vkpass.programs.slots import is_opaque, written_by
 from vkpass.results import Label, Results, Role, brief
 from vkpass.values.seeds import random_state_kept
@@ -130,10 +130,8 @@ def _check_sizes(tensors: Any, most_elements: float) -> None:
 
 
 def _fitted(call: Call, count: int, taken: set[str]) -> Call:
-    names = list(call.results[:count])
-    while len(names) < count:
-        names.append(unused_name("part", {*taken, *names}))
-    return replace(call, results=tuple(names))
+    added = (new_name("part", taken) for _ in range(len(call.results), count))
+    return replace(call, results=(*call.results[:count], *added))
 
 
 def _if_number(value: Any) -> Any:

@@ -150,10 +150,6 @@ def _resized(program: Program, sizes: Mapping[int, int]) -> Iterator[Program]:
             yield in_shapes
 
 
-def _ones(tensor: Tensor) -> Tensor:
-    return torch.ones_like(tensor)
-
-
 def _counting(tensor: Tensor) -> Tensor:
     return (torch.arange(tensor.numel(), device=tensor.device) % 9 + 1).reshape(tensor.shape)
 
@@ -174,7 +170,7 @@ def simpler_values(program: Program) -> Iterator[Program]:
         for name, given in program.inputs.items()
         if given.tensor.is_floating_point() and given.tensor.numel() and not given.domain
     ]
-    simplifications = (_ones, _only_specials, _counting, _one_digit)
+    simplifications = (torch.ones_like, _only_specials, _counting, _one_digit)
     open_to: dict[str, list[Any]] = {name: [] for name in floats}
     for name in floats:
         tensor = program.inputs[name].tensor

@@ -17,7 +17,7 @@ from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_operator
 from vkpass.ops.observing import traced_value
 from vkpass.programs.printing import Unprintable, literal
-from vkpass.programs.program import Call, Input, Program, Ref, map_refs, spell_operator, unused_name
+from vkpass.programs.program import Call, Input, Program, Ref, map_refs, new_name, spell_operator
 from vkpass.results import UsageError, brief
 from vkpass.values.example import Example
 from vkpass.values.snapshot import attribute, placeholders
@@ -71,11 +71,6 @@ class _Writer:
                 self._spelt[node] = self._as_inputs(node.name, value)
         return value
 
-    def _name(self, wanted: str) -> str:
-        name = unused_name(wanted, self._taken)
-        self._taken.add(name)
-        return name
-
     def _placeholder(self, position: int, value: Any) -> Any:
         example = self._example
         if not isinstance(value, Tensor):
@@ -83,7 +78,7 @@ class _Writer:
         tensor = example.values[position]
         if position in example.weights and not isinstance(tensor, torch.nn.Parameter):
             tensor = torch.nn.Parameter(tensor, requires_grad=False)  # its sizes stay static
-        name = self._name(example.names[position].removeprefix("self."))
+        name = new_name(example.names[position].removeprefix("self."), self._taken)
         self.inputs[name] = Input(
             tensor, example.domains.get(position), position in example.donated
         )
@@ -94,7 +89,7 @@ class _Writer:
             return [self._as_inputs(wanted, item) for item in value]
         if not is_strided(value):
             return value
-        name = self._name(wanted)
+        name = new_name(wanted, self._taken)
         self.inputs[name] = Input(copy_values([value.detach()])[0])
         return Ref(name)
 
@@ -108,7 +103,7 @@ class _Writer:
             for other in self._positions:
                 sizes = list(map(str, getattr(traced_value(other), "shape", ())))
                 if size in sizes and other in self._spelt:
-                    name = self._name("size")
+                    name = new_name("size", self._taken)
                     self.calls.append(
                         Call(".size", (self._spelt[other], sizes.index(size)), {}, (name,))
                     )
@@ -128,7 +123,7 @@ class _Writer:
             self._taken.add(op.partition(":")[2])
         unpacks = isinstance(value, list | tuple)
         count = len(value) if unpacks else int(value is not None)
-        names = tuple(self._name(node.name if not unpacks else "part") for _ in range(count))
+        names = tuple(new_name("part" if unpacks else node.name, self._taken) for _ in range(count))
         self.calls.append(Call(op, args, kwargs, names, unpacks))
         refs = [Ref(name) for name in names]
         return refs if unpacks else next(iter(refs), None)

@@ -1,4 +1,4 @@
-"""Pickle programs and results for another process.
+"""Pickle programs and results for another process. `pickle.loads` reads them.
 
 Tensors keep their strides and their shared storage. The pickler of `multiprocessing` is not used,
 since it would move the user's tensors into shared memory.
@@ -59,8 +59,3 @@ def pack(value: Any, device: str | None = None) -> bytes:
     buffer = io.BytesIO()
     TensorPickler(buffer, device).dump(value)
     return buffer.getvalue()
-
-
-def unpack(packed: bytes) -> Any:
-    """Use this only on bytes that `pack` made in this process or in its workers."""
-    return pickle.loads(packed)
