@@ -22,6 +22,7 @@ from vkpass.results import Results, Role, UsageError
 from vkpass.results.progress import announce
 from vkpass.values.example import Example, meta_twin
 from vkpass.values.footprint import Footprint
+from vkpass.values.layouts import view_key
 from vkpass.values.snapshot import name_inputs, placeholders
 from vkpass.values.tensors import is_strided, whole_storage
 
@@ -161,7 +162,7 @@ class _InputRecorder:
 
     def __init__(self, capture: Capture, tensors: Sequence[Tensor]) -> None:
         self._capture, self._runtime = capture, capture.runtime
-        self._positions = {_place(t): i for i, t in enumerate(tensors) if is_strided(t)}
+        self._positions = {view_key(t): i for i, t in enumerate(tensors) if is_strided(t)}
         self._known = {storage_id(tensor) for tensor in tensors if is_strided(tensor)}
 
     def __call__(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Any:
@@ -186,12 +187,12 @@ class _InputRecorder:
         outside = [v for v in inputs if is_strided(v) and storage_id(v) not in self._known]
         # Dynamo makes an input of each global that the model reads.
         state = [(name, tensor) for tensor in outside if (name := footprint.name(tensor))]
-        positions |= {_place(t): i for i, (_, t) in enumerate(state, start=len(whole.values))}
+        positions |= {view_key(t): i for i, (_, t) in enumerate(state, start=len(whole.values))}
         whole = whole.with_state(state, self._runtime.declarations)
         origins = {
-            position: positions[_place(value)]
+            position: positions[view_key(value)]
             for position, value in enumerate(inputs)
-            if is_strided(value) and _place(value) in positions
+            if is_strided(value) and view_key(value) in positions
         }
         return Example(
             self._runtime.copy(inputs),
@@ -204,10 +205,6 @@ class _InputRecorder:
             {i: whole.domains[origin] for i, origin in origins.items() if origin in whole.domains},
             origins={i: whole.values[origin] for i, origin in origins.items()},
         )
-
-
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _stand_in_outputs(module: GraphModule, device: Any) -> Any:

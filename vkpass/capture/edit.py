@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from vkpass.ops.origin import is_engine_file, users_frame
-from vkpass.results import Finding, Kind, Undecidable, Verdict, brief
+from vkpass.results import Finding, Kind, Undecidable, Verdict, brief, not_checked
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import OWN_CODE, InvalidGraph, placeholders, same_graph, snapshot
 
@@ -65,7 +65,7 @@ def finish_edit(edit: Edit, live: GraphModule, sort: bool, new_code: bool = Fals
 def raised(error: BaseException) -> Finding:
     """The finding for an exception that came out of a pass."""
     if isinstance(error, Undecidable):
-        return Finding(Kind.NOT_CHECKED, str(error), Verdict.UNKNOWN)
+        return not_checked(str(error))
     frames = list(traceback.extract_tb(error.__traceback__))
     frames = [frame for frame in frames if not is_engine_file(frame.filename)] or frames[-1:]
     own = users_frame(frame for frame in frames if frame.line)

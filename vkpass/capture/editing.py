@@ -11,7 +11,7 @@ from vkpass.capture.managers import is_manager, members_recorded
 from vkpass.capture.recording import Recorder
 from vkpass.capture.stage import Framework
 from vkpass.compat.patterns import matches_routed
-from vkpass.results import Finding, Kind, UsageError, Verdict
+from vkpass.results import Finding, UsageError, not_checked
 from vkpass.results.progress import announce
 from vkpass.values.footprint import Footprint
 from vkpass.values.snapshot import snapshot, subgraphs
@@ -105,4 +105,4 @@ def _edited_inputs(names: list[str]) -> Finding:
         "takes that as an input, so the two graphs alone do not show what the pass did; compute "
         "the new value in the graph, or compare the model before and after with vkpass.compare"
     )
-    return Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)
+    return not_checked(message)

@@ -141,9 +141,7 @@ class _Annotator:
             if node.stack_trace and (not self._paths or "nn_module_stack" in node.meta):
                 return
             frame = frame.f_back
-        if (
-            frame is None
-        ):  # the node was made outside the model, so the line is that of vkpass's caller
+        if frame is None:  # The node was made outside the model, so its line is not the user's.
             node.meta.pop("stack_trace", None)
 
 

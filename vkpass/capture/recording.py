@@ -18,7 +18,7 @@ from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.inductor import is_pattern_pass
 from vkpass.compat.module_code import added_code
 from vkpass.compat.tracing import graph_identity, write_count
-from vkpass.results import Finding, Kind, Undecidable, Verdict
+from vkpass.results import Undecidable, not_checked
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import attribute, attribute_paths, snapshot
 
@@ -133,7 +133,7 @@ class Recorder:
         try:
             edit.after = make(edit.before)
         except Undecidable as reason:
-            edit.crash = Finding(Kind.NOT_CHECKED, str(reason), Verdict.UNKNOWN)
+            edit.crash = not_checked(str(reason))
         except Exception as error:
             edit.crash = internal_fault(error)
         self.edits.append(edit)
@@ -216,7 +216,7 @@ class Recorder:
         new_code = not _same_objects(code, known)
         finish_edit(edit, self.module, self._sort, new_code)
         if new_code and self._sort and module is self.module:
-            edit.doubts.append(Finding(Kind.NOT_CHECKED, _CODE_IGNORED, Verdict.UNKNOWN))
+            edit.doubts.append(not_checked(_CODE_IGNORED))
         self._code = self.module, code
         self.latest, self._identity = edit.after, identity
         self._sizes = self._sizes and DynamicSizes.of(edit.before)

@@ -11,11 +11,7 @@ from typing import Any
 import torch
 
 from vkpass.compat import patched, require
-from vkpass.compat.core import (
-    KERNEL_TABLE,
-    KERNEL_WRAP,
-    no_dispatch_modes,
-)
+from vkpass.compat.core import KERNEL_TABLE, KERNEL_WRAP, no_dispatch_modes
 from vkpass.compat.triton_nodes import (
     frozen,
     gpu_target,

@@ -8,10 +8,7 @@ from typing import Any
 from vkpass.compat import require
 from vkpass.compat.core import KERNEL_WRAP
 from vkpass.compat.triton_launches import KernelCall
-from vkpass.compat.triton_nodes import (
-    default_target,
-    gpu_target,
-)
+from vkpass.compat.triton_nodes import default_target, gpu_target
 
 
 @cache

@@ -14,12 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from vkpass.compat import patched, require
 from vkpass.compat.core import KERNEL_WRAP, TRITON_FUNCTIONAL, TRITON_MUTATION, FakeTensor
 from vkpass.compat.triton_analysis import writes_known_to_torch
-from vkpass.compat.triton_nodes import (
-    gpu_target,
-    jit_function,
-    omitted_defaults,
-    raw_triton_launch,
-)
+from vkpass.compat.triton_nodes import gpu_target, jit_function, omitted_defaults, raw_triton_launch
 from vkpass.compat.triton_tuning import best_configs_kept, publish, run_tuned
 from vkpass.results import Undecidable
 

@@ -10,11 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from vkpass.compat import optional, patched, require
-from vkpass.compat.core import (
-    KERNEL_TABLE,
-    TRITON_FUNCTIONAL,
-    TRITON_MUTATION,
-)
+from vkpass.compat.core import KERNEL_TABLE, TRITON_FUNCTIONAL, TRITON_MUTATION
 
 COPIES_DROP_OFFSET = bool(optional("torch._higher_order_ops.user_kernel_hop:clone_mutated_arg"))
 """Whether `TRITON_FUNCTIONAL` puts its copy of a dense argument at the start of a storage."""

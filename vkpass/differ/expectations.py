@@ -13,12 +13,7 @@ from torch.fx import GraphModule, Node
 from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from vkpass.compat.custom_ops import overload_of
 from vkpass.compat.triton_nodes import is_launch, jit_function, raw_triton_launch, read_launch
-from vkpass.differ.labels import (
-    PUBLIC_HOMES,
-    aten_packet,
-    op_label,
-    target_label,
-)
+from vkpass.differ.labels import PUBLIC_HOMES, aten_packet, op_label, target_label
 from vkpass.ops.observing import attribute
 from vkpass.ops.ordering import is_kernel
 from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS, wrapped_op

@@ -7,11 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from vkpass.compat.core import (
-    HigherOrderOperator,
-    OpOverload,
-    OpOverloadPacket,
-)
+from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from vkpass.compat.triton_nodes import is_launch, read_launch
 from vkpass.ops.observing import attribute
 from vkpass.ops.wrappers import wrapped_op

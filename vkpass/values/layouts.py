@@ -20,6 +20,11 @@ def significant_strides(tensor: Tensor) -> tuple[int | None, ...]:
     return tuple(step if size > 1 else None for size, step in pairs)
 
 
+def view_key(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that view the same part of one storage in the same way."""
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 def _span(tensor: Tensor) -> tuple[int, int]:
     start, width = int(tensor.storage_offset()), tensor.element_size()
     return start * width, extent(tensor.shape, tensor.stride(), start) * width
