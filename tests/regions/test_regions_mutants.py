@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tests.prover import programs
 from vkpass.numeric.settings import Settings
 from vkpass.regions import checking as regions
-from vkpass.regions import replay
+from vkpass.regions import confirming
 from vkpass.values.example import Example
 from vkpass.values.snapshot import InvalidGraph, snapshot
 
@@ -41,7 +41,7 @@ def judged_mutant(seed):
 
 
 def test_no_wrong_mutant_passes_and_no_right_one_is_refuted(monkeypatch):
-    monkeypatch.setattr(replay, "_LARGEST_WHOLE_GRAPH", 0)
+    monkeypatch.setattr(confirming, "_LARGEST_WHOLE_GRAPH", 0)
     outcomes = Counter(map(judged_mutant, range(60, 110)))
     assert not outcomes[False, "tested"]
     assert not outcomes[True, "refuted"]

@@ -14,14 +14,18 @@ from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.settings import Settings
-from vkpass.regions.confirming import MOST_CONTEXTS, Confirmer, Suspect
-from vkpass.regions.evidence import RegionEvidence, is_clean, undecided
+from vkpass.regions.confirming import (
+    MOST_CONTEXTS,
+    Confirmer,
+    RegionEvidence,
+    Suspect,
+    runnable_example,
+)
 from vkpass.regions.interfaces import RegionInterface
 from vkpass.regions.linear_layers import find_linear_layers
 from vkpass.regions.partition import Partition
 from vkpass.regions.remainder import why_rest_is_unproved
-from vkpass.regions.replay import runnable_example
-from vkpass.regions.runner import RegionRunner, subjects_for
+from vkpass.regions.runner import RegionRunner, is_clean, subjects_for, undecided
 from vkpass.regions.subgraph_pairs import SubgraphPair
 from vkpass.results import Undecidable, Verdict
 from vkpass.results.progress import announce

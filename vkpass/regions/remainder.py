@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -128,7 +128,14 @@ def _schedule(
             needs[reader[which]].add(size + number)
     needs[size - 1] = needs.keys() - {size - 1}  # the output
     ranks = [start_of(region, which, default=size) for region in marked]
-    return _in_order(needs, lambda step: step if step < size else ranks[step - size])
+    edges: Any = needs
+    try:
+        yield from networkx.lexicographical_topological_sort(
+            networkx.DiGraph(edges).reverse(copy=False),
+            key=lambda step: (step if step < size else ranks[step - size], step),
+        )
+    except networkx.NetworkXUnfeasible:
+        raise Undecidable("the changes are interleaved with nodes that they depend on") from None
 
 
 def _dependencies(side: Side) -> Iterator[tuple[int, int]]:
@@ -141,12 +148,3 @@ def _dependencies(side: Side) -> Iterator[tuple[int, int]]:
         if entry.reads and side.writers:
             for operand in entry.operands:
                 readers[side.buffers[operand]].append(position)
-
-
-def _in_order(needs: dict[int, set[int]], rank: Callable[[int], int]) -> Iterator[int]:
-    edges: Any = needs
-    order: Any = networkx.DiGraph(edges).reverse(copy=False)
-    try:
-        yield from networkx.lexicographical_topological_sort(order, lambda step: (rank(step), step))
-    except networkx.NetworkXUnfeasible:
-        raise Undecidable("the changes are interleaved with nodes that they depend on") from None

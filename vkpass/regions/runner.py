@@ -16,16 +16,17 @@ from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.numeric.screening import screen
 from vkpass.numeric.settings import Settings
 from vkpass.prover import prove
-from vkpass.regions.evidence import is_clean, undecided
 from vkpass.regions.partition import Partition
 from vkpass.regions.subgraph_pairs import SubgraphPair, extract, signature
 from vkpass.regions.tokens import FEW_TOKENS, with_fewer_tokens
 from vkpass.regions.values import largest_tensor, stored_elements
 from vkpass.results import (
+    Finding,
     Kind,
     Label,
     Role,
     Undecidable,
+    Verdict,
 )
 from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
@@ -38,6 +39,14 @@ _LARGEST_OPTIONAL_SUBGRAPH = 8_000_000  # when the whole graph has been run alre
 _WORTH_SHRINKING = 1 << 21
 _WORTH_SCREENING = 1 << 24
 _LARGEST_SCREENED_SUBGRAPH = 1 << 29
+
+
+def undecided(reason: object) -> Evidence:
+    return Evidence([Finding(Kind.NOT_CHECKED, str(reason), Verdict.UNKNOWN)])
+
+
+def is_clean(evidence: Evidence) -> bool:
+    return not any(finding.verdict for finding in evidence.findings)
 
 
 def subjects_for(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -48,22 +47,14 @@ def activations(example: Example) -> list[int]:
     return floats
 
 
-@dataclass(frozen=True)
-class _Scale:
-    typical: float | None
-    """The median magnitude, leaving out zeros and mask values. None if that leaves nothing."""
-    positive: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Scale":
-        flat = without_repeats(tensor).flatten()
-        sample = flat[:: 1 + flat.numel() // _SAMPLE]
-        sample = sample.abs() if sample.is_complex() else sample.double()
-        sizes = sample.abs()
-        sizes = sizes[(sizes != 0) & (sizes < _LARGEST_TYPICAL)]
-        if not sizes.numel():
-            return cls(None, False)
-        return cls(float(sizes.median()), bool((sample > 0).all()))
+def _scale_of(tensor: Tensor) -> tuple[float | None, bool]:
+    """The median magnitude apart from zeros and mask values, and whether all are positive."""
+    flat = without_repeats(tensor).flatten()
+    sample = flat[:: 1 + flat.numel() // _SAMPLE]
+    sample = sample.abs() if sample.is_complex() else sample.double()
+    sizes = sample.abs()
+    sizes = sizes[(sizes != 0) & (sizes < _LARGEST_TYPICAL)]
+    return float(sizes.median()) if sizes.numel() else None, bool((sample > 0).all())
 
 
 class InputGenerator:
@@ -72,7 +63,7 @@ class InputGenerator:
     def __init__(self, example: Example, seed: int) -> None:
         self._example, self._seed = example, seed
         self._activations = cache(lambda: activations(example))
-        self._scale = cache(lambda position: _Scale.of(example.values[position]))
+        self._scale = cache(lambda position: _scale_of(example.values[position]))
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def reseeded(self, seed: int) -> "InputGenerator":
@@ -125,7 +116,7 @@ class InputGenerator:
             if recipe.activations and position in self._activations():
                 drawn = recipe.activations(self._noise(target), generator)
             else:
-                drawn = self._like(self._scale(position), target, recipe.any_sign)
+                drawn = self._like(position, target, recipe.any_sign)
                 if recipe.exact_scales:
                     drawn = drawn.sign() * drawn.abs().log2().round().exp2()
             if target.is_complex():
@@ -153,13 +144,13 @@ class InputGenerator:
 
         return self._fill(values, draw)
 
-    def _like(self, scale: _Scale, target: Tensor, any_sign: bool) -> Tensor:
-        noise = self._noise(target)
-        if scale.typical is None:
+    def _like(self, position: int, target: Tensor, any_sign: bool) -> Tensor:
+        noise, (typical, positive) = self._noise(target), self._scale(position)
+        if typical is None:
             return noise
-        if scale.positive and not any_sign:
-            return noise.mul_(0.4).exp_().mul_(scale.typical)
-        return noise.mul_(scale.typical * 1.5)  # the median of |randn| is 0.67
+        if positive and not any_sign:
+            return noise.mul_(0.4).exp_().mul_(typical)
+        return noise.mul_(typical * 1.5)  # the median of |randn| is 0.67
 
     def _uniform(self, target: Tensor) -> Tensor:
         generator = self._generator(target)

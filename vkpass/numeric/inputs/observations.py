@@ -17,11 +17,6 @@ class Observations:
     unreached: list[str] = field(default_factory=list)
     """A message for each boundary that the candidate moved, and that no trial could reach."""
 
-    @classmethod
-    def before_any_run(cls, inputs: int) -> "Observations":
-        """Until a run shows how an integer input is used, it must keep its values."""
-        return cls(IntegerRoles(fixed=set(range(inputs))))
-
     def learn(self, reference: Outcome, candidate: Outcome) -> None:
         self.reference, self.candidate = reference.uses, candidate.uses
         old, new = reference.integers, candidate.integers

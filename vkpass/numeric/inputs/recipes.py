@@ -61,10 +61,6 @@ class Recipe:
     """So far from the usual scale that only a difference in float64 counts."""
 
 
-def _chosen(noise: Tensor, share: float, generator: torch.Generator) -> Tensor:
-    return torch.rand(noise.shape, generator=generator, device=noise.device) < share
-
-
 def _rows(noise: Tensor) -> Tensor:
     return noise.view(-1, noise.shape[-1] if noise.dim() else 1)
 
@@ -80,7 +76,7 @@ def _outliers(noise: Tensor, generator: torch.Generator) -> Tensor:
 def _zeros(noise: Tensor, generator: torch.Generator) -> Tensor:
     rows = _rows(noise)
     height, width = rows.shape
-    rows[_chosen(rows, 0.1, generator)] = -0.0
+    rows[torch.rand(rows.shape, generator=generator, device=rows.device) < 0.1] = -0.0
     rows[height // 2, : (width + 1) // 2] = 0.0
     if height > 1:
         rows[0] = 0.0

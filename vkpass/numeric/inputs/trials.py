@@ -13,7 +13,7 @@ from vkpass.numeric.inputs.observations import Observations
 from vkpass.numeric.inputs.other_sizes import SizeChooser
 from vkpass.numeric.inputs.recipes import RECIPES, REDRAWN, Recipe, TrialKind
 from vkpass.numeric.inputs.resizing import resized
-from vkpass.numeric.running.indices import is_integer
+from vkpass.numeric.running.indices import IntegerRoles, is_integer
 from vkpass.numeric.running.subjects import Subject
 from vkpass.values.example import Example
 from vkpass.values.sizes import Assignment, DynamicSizes, holds
@@ -50,7 +50,8 @@ class Trials:
     """The trials for one example. Call `seen.learn` on the first, before asking for the next."""
 
     def __init__(self, example: Example, seed: int, subjects: Sequence[Subject] = ()) -> None:
-        self.seen = Observations.before_any_run(len(example.values))
+        # Until a run shows how an integer input is used, it must keep its values.
+        self.seen = Observations(IntegerRoles(fixed=set(range(len(example.values)))))
         self._example, self._seed, self._subjects = example, seed, subjects
         self._first = InputGenerator(example, seed)
 

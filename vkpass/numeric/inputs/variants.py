@@ -28,37 +28,13 @@ def similar(tensor: Tensor, shape: Sequence[int] | None = None, seed: int = 0) -
     return ((noise * 0.4).exp() if positive else noise).to(device, tensor.dtype)
 
 
-def _transposed(tensor: Tensor) -> Tensor:
-    return packed(tensor.transpose(0, -1)).transpose(0, -1)
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return packed(tensor.movedim(1, -1)).movedim(-1, 1)
-
-
-def _sliced(tensor: Tensor) -> Tensor:
-    return refitted(tensor, (*tensor.shape[:-1], tensor.shape[-1] + 3))[..., : tensor.shape[-1]]
-
-
-def _stepped(tensor: Tensor) -> Tensor:
-    return packed(tensor.unsqueeze(-1).expand(*tensor.shape, 2))[..., 0]
-
-
-def _offset(tensor: Tensor) -> Tensor:
-    return packed(tensor.expand(2, *tensor.shape))[1]
-
-
-def _expanded(tensor: Tensor) -> Tensor:
-    return packed(tensor[:1]).expand(tensor.shape)
-
-
 LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
-    "transposed": _transposed,
-    "channels last": _channels_last,
-    "expanded": _expanded,
-    "sliced": _sliced,
-    "offset": _offset,
-    "stepped": _stepped,
+    "transposed": lambda t: packed(t.transpose(0, -1)).transpose(0, -1),
+    "channels last": lambda t: packed(t.movedim(1, -1)).movedim(-1, 1),
+    "expanded": lambda t: packed(t[:1]).expand(t.shape),
+    "sliced": lambda t: refitted(t, (*t.shape[:-1], t.shape[-1] + 3))[..., : t.shape[-1]],
+    "offset": lambda t: packed(t.expand(2, *t.shape))[1],
+    "stepped": lambda t: packed(t.unsqueeze(-1).expand(*t.shape, 2))[..., 0],
 }
 """Each gives a tensor another layout. All but "expanded" keep its values."""
 

@@ -50,23 +50,19 @@ def _classes(a: Mapping[str, Any]) -> Bounds:
         yield target[target != a["ignore_index"]], 0, classes
 
 
-def _for_each(names: str, rule: Callable[..., Bounds]) -> dict[str, Callable[..., Bounds]]:
-    return dict.fromkeys(names.split(), rule)
-
-
 # Keyed by op name, without leading and trailing underscores. These ops often index weights or
 # caches, which are too large to copy to the host, so only their indices are checked.
-_BOUNDS = {
-    **_for_each("gather scatter scatter_add scatter_reduce", _along_dim),
-    **_for_each("index_select index_add index_copy index_reduce", _along_dim),
-    **_for_each("index_fill", partial(_along_dim, wraps=True)),
-    **_for_each("index index_put index_put_impl unsafe_index unsafe_index_put", _advanced),
-    **_for_each("take put", _flat),
-    **_for_each("embedding embedding_bag embedding_bag_forward_only embedding_renorm", _rows),
-    **_for_each("nll_loss nll_loss_nd nll_loss2d cross_entropy_loss", _classes),
-    **_for_each("nll_loss_forward nll_loss_backward", _classes),
-    **_for_each("nll_loss2d_forward nll_loss2d_backward", _classes),
+_RULES: dict[str, Callable[..., Bounds]] = {
+    "gather scatter scatter_add scatter_reduce": _along_dim,
+    "index_select index_add index_copy index_reduce": _along_dim,
+    "index_fill": partial(_along_dim, wraps=True),
+    "index index_put index_put_impl unsafe_index unsafe_index_put": _advanced,
+    "take put": _flat,
+    "embedding embedding_bag embedding_bag_forward_only embedding_renorm": _rows,
+    "nll_loss nll_loss_nd nll_loss_forward nll_loss_backward cross_entropy_loss": _classes,
+    "nll_loss2d nll_loss2d_forward nll_loss2d_backward": _classes,
 }
+_BOUNDS = {name: rule for names, rule in _RULES.items() for name in names.split()}
 # These assert something else about their operands. They are first run on copies on the host.
 _TRIED_ON_HOST = frozenset(
     {"assert_async", "functional_assert_async", "bernoulli", "multinomial", "poisson"}
@@ -80,7 +76,7 @@ def check_before_launch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     """Raise, as a CPU would, if a built-in op would fail an assertion on a GPU."""
     if _asserting_name(op):
         tensors = list(tensors_in((args, kwargs)))
-        if any(map(_is_on_a_gpu, tensors)) and all(map(is_strided, tensors)):
+        if not all(t.is_cpu or t.is_meta for t in tensors) and all(map(is_strided, tensors)):
             check_operands(op, args, kwargs)
 
 
@@ -97,10 +93,6 @@ def check_operands(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> N
 def index_bounds(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bounds:
     if rule := _BOUNDS.get(_asserting_name(op) or ""):
         yield from rule(bind(op, args, kwargs))
-
-
-def _is_on_a_gpu(tensor: Tensor) -> bool:
-    return not (tensor.is_cpu or tensor.is_meta)
 
 
 @cache

@@ -87,9 +87,16 @@ class Demoted(Exception):
     """An op failed at its precision. The run must start again, with that op at a lower one."""
 
 
-class Machine(TorchDispatchMode):
+class RunMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Eager `cond` compiles itself, and Dynamo skips frames under any other mode."""
+        return True
+
+
+class Machine(RunMode):
     def __init__(
         self,
         conditions: Conditions,
@@ -114,11 +121,6 @@ class Machine(TorchDispatchMode):
         self._outermost: Any = None
         self._widening = conditions.wide
         self._launching = False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Eager `cond` compiles itself, and Dynamo skips frames under any other mode."""
-        return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = (args, kwargs or {})

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from vkpass.compat.core import COND, TorchDispatchMode
+from vkpass.compat.core import COND
+from vkpass.numeric.running.machine import RunMode
 from vkpass.ops.effects import is_operator, written_arguments
 from vkpass.ops.observing import traced_value
 from vkpass.values.example import describe, meta_twin
@@ -15,14 +16,8 @@ from vkpass.values.layouts import significant_strides
 from vkpass.values.tensors import copy_values, is_strided
 
 
-class OpObserver(TorchDispatchMode):
+class OpObserver(RunMode):
     """Entered around `Subject.run`, it sees each op that runs, also inside a custom op."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

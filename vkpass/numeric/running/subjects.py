@@ -269,11 +269,7 @@ def _autocast_kept() -> Iterator[None]:
 class CallSubject(Subject):
     """A function from the flat inputs to labelled results, such as `Invocation.call`."""
 
-    def __init__(
-        self,
-        function: ModelCall,
-        declarations: Declarations = _NOTHING_DECLARED,
-    ) -> None:
+    def __init__(self, function: ModelCall, declarations: Declarations = _NOTHING_DECLARED) -> None:
         super().__init__(declarations)
         self._function = function
 
