@@ -21,12 +21,11 @@ from vkpass.regions.subgraph_pairs import SubgraphPair, extract, signature
 from vkpass.regions.tokens import FEW_TOKENS, with_fewer_tokens
 from vkpass.regions.values import largest_tensor, stored_elements
 from vkpass.results import (
-    Finding,
     Kind,
     Label,
     Role,
     Undecidable,
-    Verdict,
+    not_checked,
 )
 from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
@@ -42,7 +41,7 @@ _LARGEST_SCREENED_SUBGRAPH = 1 << 29
 
 
 def undecided(reason: object) -> Evidence:
-    return Evidence([Finding(Kind.NOT_CHECKED, str(reason), Verdict.UNKNOWN)])
+    return Evidence([not_checked(str(reason))])
 
 
 def is_clean(evidence: Evidence) -> bool:
