@@ -5,6 +5,7 @@ from torch.fx.passes.dialect.common.cse_pass import CSEPass
 
 from vkpass.compat import require
 from vkpass.judging.trace import captured
+from vkpass.options import Options
 from vkpass.prover import prove
 
 inductor_config = require("torch._inductor.config")
@@ -75,7 +76,7 @@ PIPELINES = {
 
 def edits(model, args, passes, **options):
     """Each edit that the passes make, with the example inputs of its graph."""
-    with torch.no_grad(), captured(model, args, passes, **options) as capture:
+    with torch.no_grad(), captured(model, args, passes, Options.checked(**options)) as capture:
         return [
             (edit, graph.example)
             for graph in capture.graphs

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import vkpass
 from tests.regions.region_models import WIDE, aten, replacing, rms_norm, stack
 from vkpass.judging import methods
-from vkpass.numeric.harness import Evidence
+from vkpass.numeric.evidence import Evidence
 
 
 def only_step(case, graph_pass, **options):

@@ -53,25 +53,13 @@ def judge_passes(
     return report
 
 
-# BEGIN TRANSITION
-def verify(model, args, passes, *, kwargs=None, expect=(), allow_unchanged=False, **flat):  # type: ignore
-    rest = {"kwargs": kwargs, "expect": expect, "allow_unchanged": allow_unchanged}
-    return judge_passes(model, args, passes, Options.checked(args, kwargs, **flat), **rest)
-
-
-def wants_backward(option: bool | None, stage: str, args: Any, kwargs: Any) -> bool:
-    return Options.checked(args, kwargs, stage=stage, backward=option).backward
-
-
-# END TRANSITION
 def judge_capture(
-    report: Report, capture: Capture, settings: Settings, *_: Any, final: bool = True, **flat: Any
+    report: Report, capture: Capture, settings: Settings, *, final: bool = True
 ) -> None:
     """Add a step for each edit, and the comparison with the uncompiled model.
 
     Without `final`, that comparison leaves out the graphs that the last pass made.
     """
-    settings = replace(settings, **flat)  # TRANSITION
     gradients = capture.backward and capture.stage.before_autograd
     judge = Judge(settings.with_contract(gradients=gradients))
     work = [

@@ -12,7 +12,6 @@ from vkpass.capture.capturing import Capture, capture
 from vkpass.capture.invocation import Invocation
 from vkpass.capture.signature import with_models_signature
 from vkpass.numeric.running.subjects import PlainRuntime
-from vkpass.ops.declarations import Declarations
 from vkpass.options import Options
 from vkpass.results import UsageError
 from vkpass.values.seeds import random_state_kept
@@ -22,21 +21,16 @@ from vkpass.values.seeds import random_state_kept
 def captured(
     model: Any,
     args: Sequence[Any],
-    passes: Any = (),
-    options: Options | None = None,
+    passes: Any,
+    options: Options,
     *,
     kwargs: Mapping[str, Any] | None = None,
     one_graph: bool = False,
-    **flat: Any,  # TRANSITION
 ) -> Iterator[Capture]:
     """The model's graphs before and after each pass, not yet judged."""
-    more = {"frontend": flat.pop("frontend")} if "frontend" in flat else {}  # TRANSITION
-    flat |= vars(flat.pop("declarations", None) or Declarations())  # TRANSITION
-    options = options or Options.checked(**{"backward": False} | flat)  # TRANSITION
     invocation, members = Invocation(model, args, kwargs), resolve_passes(passes)
     example, runtime = invocation.example(options.declarations), PlainRuntime(options.declarations)
     flags = {"dynamic": options.dynamic, "backward": options.backward, "one_graph": one_graph}
-    flags |= more  # TRANSITION
     with (
         random_state_kept(),
         kernels.cpu_triton(),

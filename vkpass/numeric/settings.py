@@ -90,23 +90,3 @@ class Settings:
 
     def ignoring(self, *kinds: Kind) -> "Settings":
         return self.with_contract(ignore=(*self.contract.ignore, *kinds))
-
-    # BEGIN TRANSITION: the flat spelling keeps working until its last user has moved.
-    def __init__(self, options=None, contract=None, budget=None, *rest, **flat):  # type: ignore
-        if isinstance(options, bool):
-            names = ("exact", "seed", "declarations", "trials")
-            given = zip(names, (options, contract, budget, *rest), strict=False)
-            flat |= {name: value for name, value in given if value is not None}
-            options = contract = budget = None
-        parts = {"options": options or Options(), "contract": contract or Contract()}
-        for name, part in (parts | {"budget": budget or Budget()}).items():
-            own = {key: flat.pop(key) for key in list(flat) if hasattr(part, key)}
-            object.__setattr__(self, name, replace(part, **own))
-        assert flat.keys() <= {"in_reference"}, flat
-
-    trials = property(lambda self: self.budget.trials)
-    ignore = property(lambda self: self.contract.ignore)
-    internal_outputs = property(lambda self: self.contract.internal_outputs)
-    new_guards = property(lambda self: self.contract.new_guards)
-    may_be_empty = property(lambda self: self.contract.may_be_empty)
-    # END TRANSITION

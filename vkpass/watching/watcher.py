@@ -72,10 +72,6 @@ def watch_options(**keywords: Any) -> Options:
     return options
 
 
-def checked_settings(seed: int, **declared: Any) -> Options:  # TRANSITION
-    return watch_options(seed=seed, **declared)  # TRANSITION
-
-
 @dataclass(eq=False)
 class _Waiting:
     """A graph that has been through its passes and is not judged yet."""
@@ -97,7 +93,6 @@ class Watcher:
         on_steps: Callable[[Report], None] | None = None,
     ) -> None:
         """`on_steps` gets a report on each graph at its first call, and may raise."""
-        options = getattr(options, "options", options)  # TRANSITION
         self._options, self._names, self._select = options, names, select
         self._on_steps = on_steps
         self._report = self._new_report()
