@@ -110,6 +110,17 @@ def test_a_report_lists_only_the_declarations_that_were_used():
     assert len(listed(references={aten.cos: torch.cos}, waive=["value"], donated=[0])) == 3
 
 
+def test_a_waiver_is_listed_when_its_finding_is_shown_as_a_wrong_gradient():
+    def cos_to_tanh(graph):
+        for node in graph.find_nodes(op="call_function", target=aten.cos.default):
+            node.target = aten.tanh.default
+
+    args = [ramp().requires_grad_()]
+    report = vkpass.verify(torch.sin, args, [cos_to_tanh], backward=True, waive=["value"])
+    assert any(f.kind == Kind.GRADIENT and f.waived for f in report.all_findings)
+    assert len(report.declarations) == 1
+
+
 def test_options_survive_the_keywords_of_verify():
     options = Options.checked(
         stage="functional", exact=True, seed=3, donated=[0], waive=["strides"]

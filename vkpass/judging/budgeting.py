@@ -1,7 +1,8 @@
 """Which inputs a step is decided on, so that it stays within the `Budget`.
 
 A small graph gets every trial on its real inputs. Any other is decided without its weights, by a
-proof or region by region, and then run once on the real inputs.
+proof or region by region, and then run once on the real inputs, unless it is large, proved and
+free of custom ops.
 """
 
 from collections.abc import Collection, Sequence
@@ -13,14 +14,14 @@ from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import storage_id
 from vkpass.judging import effects
-from vkpass.judging.methods import Judgement, decide, not_checked
+from vkpass.judging.methods import Judgement, decide
 from vkpass.numeric.inputs.recipes import FEW_TRIALS, TrialKind
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.screening import Screen, screen
 from vkpass.numeric.settings import Budget
 from vkpass.ops.nodes import written_inputs
 from vkpass.ops.observing import traced_value
-from vkpass.results import Label, Step, Verdict
+from vkpass.results import Label, Step, Verdict, not_checked
 from vkpass.values.example import Example, traced_size
 from vkpass.values.tensors import by_storage, is_strided, tensors_in
 
@@ -32,15 +33,15 @@ _TOO_LARGE = (
 
 def within_budget(judgement: Judgement) -> Step:
     edit, example, settings = judgement.edit, judgement.example, judgement.settings
-    budget, has_regions = settings.budget, judgement.candidate is None
+    budget, is_graph = settings.budget, judgement.candidate is None
     at = example.sizes.traced if example.sizes else None
     may_run = effects.may_run(judgement.graphs, settings.declarations)
     is_small = _has_small_tensors(judgement, budget)
-    is_deep = has_regions and len(edit.before.graph.nodes) > budget.whole_nodes
+    is_deep = is_graph and len(edit.before.graph.nodes) > budget.whole_nodes
     if may_run and is_small and not is_deep:
         return decide(judgement)
-    if may_run and not has_regions:
-        return _run_once(judgement, judgement.step, is_small)
+    if may_run and not is_graph:
+        return _add_real_run(judgement, judgement.step, is_small)
     screen_first = budget.screen_inductor_first and edit.own and not settings.contract.gradients
     if screen_first and _passes_screening(judgement):
         return Step(edit.name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
@@ -48,13 +49,13 @@ def within_budget(judgement: Judgement) -> Step:
     weightless = replace(example, values=Example.without_data(edit.before, at).values)
     step = decide(replace(judgement, example=weightless))
     # A proof trusts each op's schema, which only a custom op is likely to break.
-    trusted = not effects.custom_ops(*judgement.graphs)
-    settled = step.verdict == Verdict.PROVED and trusted and not is_small
-    if settled or not may_run or step.verdict == Verdict.REFUTED:
+    no_custom_ops = not effects.custom_ops(*judgement.graphs)
+    proof_suffices = step.verdict == Verdict.PROVED and no_custom_ops and not is_small
+    if proof_suffices or not may_run or step.verdict == Verdict.REFUTED:
         return step
-    if is_small and (step.verdict == Verdict.UNKNOWN or not trusted):
+    if is_small and (step.verdict == Verdict.UNKNOWN or not no_custom_ops):
         return decide(judgement)
-    return _run_once(judgement, step, is_small)
+    return _add_real_run(judgement, step, is_small)
 
 
 def _has_small_tensors(judgement: Judgement, budget: Budget) -> bool:
@@ -67,7 +68,7 @@ def _has_small_tensors(judgement: Judgement, budget: Budget) -> bool:
     return size_in_bytes(example.values) <= budget.input_bytes and largest <= budget.tensor_bytes
 
 
-def _run_once(judgement: Judgement, step: Step, is_small: bool) -> Step:
+def _add_real_run(judgement: Judgement, step: Step, is_small: bool) -> Step:
     """Add a run on the real inputs to `step`. Only a difference earns a full comparison."""
     settings = judgement.settings
     if _passes_screening(judgement):

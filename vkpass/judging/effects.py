@@ -69,7 +69,8 @@ def used_declarations(declared: Declarations, report: Report) -> Declarations:
     """
     graphs = {side for step in report.steps for side in (step.before, step.after) if side}
     called = operators(*graphs) if declared.stateful or declared.references else set()
-    waived = {finding.kind.value for finding in report.all_findings if finding.waived is not None}
+    # A finding can change its kind after it is waived, so its reason identifies the waiver.
+    reasons = {finding.waived for finding in report.all_findings}
 
     def is_called(name: Any) -> bool:
         return any(names_op(name, op) for op in called)
@@ -78,5 +79,5 @@ def used_declarations(declared: Declarations, report: Report) -> Declarations:
         declared,
         stateful=tuple(filter(is_called, declared.stateful)),
         references={op: run for op, run in declared.references.items() if is_called(op)},
-        waive={kind: reason for kind, reason in declared.waive.items() if kind in waived},
+        waive={kind: reason for kind, reason in declared.waive.items() if reason in reasons},
     )

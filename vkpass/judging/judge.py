@@ -1,7 +1,7 @@
 """The verdict on one pass on one graph. `verify`, `fuzz` and `watch` all get it here.
 
-Read on in this order: `layouts` sets aside the changes that a compile undoes, `budgeting` chooses
-the inputs, and `methods` proves and runs.
+`layouts` sets aside the changes that a compile undoes, `budgeting` chooses the inputs, and
+`methods` proves and runs. Under `verify` the first two change nothing, so read `methods` first.
 """
 
 from collections.abc import Collection
@@ -14,12 +14,12 @@ from vkpass.capture.edit import Edit
 from vkpass.differ import diff
 from vkpass.differ.liveness import changed_only_dead_nodes
 from vkpass.judging.layouts import despite_restored_layouts
-from vkpass.judging.methods import Judgement, not_checked
+from vkpass.judging.methods import Judgement
 from vkpass.numeric.inputs.resizing import resized
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import GraphSubject, Subject
 from vkpass.numeric.settings import Settings
-from vkpass.results import Counterexample, Finding, Kind, Label, Step, Verdict
+from vkpass.results import Counterexample, Finding, Kind, Label, Step, Verdict, not_checked
 from vkpass.values.example import Example
 from vkpass.values.snapshot import CALLERS_OUTPUTS
 

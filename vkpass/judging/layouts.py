@@ -8,14 +8,14 @@ from torch.fx.node import map_arg
 from vkpass.capture.invocation import label_outputs
 from vkpass.compat.core import storage_id
 from vkpass.judging.budgeting import screen_step, within_budget
-from vkpass.judging.methods import Judgement, not_checked
+from vkpass.judging.methods import Judgement
 from vkpass.numeric.comparing.counterexample import counterexample
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.screening import LAYOUT
 from vkpass.numeric.settings import Settings
 from vkpass.regions.partition import Partition
 from vkpass.regions.values import layout_key
-from vkpass.results import Finding, Kind, Label, Step, Undecidable, Verdict
+from vkpass.results import Finding, Kind, Label, Step, Undecidable, Verdict, not_checked
 from vkpass.values.tensors import is_strided
 
 _NOT_RUN = (

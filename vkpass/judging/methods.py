@@ -14,7 +14,7 @@ from vkpass.numeric.running.subjects import GraphSubject, Subject
 from vkpass.numeric.settings import Settings
 from vkpass.prover import Proof, prove
 from vkpass.regions.checking import check_regions
-from vkpass.results import Finding, Kind, Step, Verdict, new_findings
+from vkpass.results import Finding, Step, Verdict, new_findings, not_checked
 from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import OWN_CODE
@@ -22,7 +22,7 @@ from vkpass.values.snapshot import OWN_CODE
 
 @dataclass
 class Judgement:
-    """`dataclasses.replace` starts a new attempt, with an empty step."""
+    """One attempt to decide a step. `dataclasses.replace` starts another, with an empty step."""
 
     edit: Edit
     example: Example
@@ -51,10 +51,6 @@ class Judgement:
         declared = self.settings.declarations
         old, new = (GraphSubject(side, declared, differentiate=gradients) for side in self.graphs)
         return old, self.candidate or new
-
-
-def not_checked(reason: str) -> Finding:
-    return Finding(Kind.NOT_CHECKED, reason, Verdict.UNKNOWN)
 
 
 def decide(judgement: Judgement) -> Step:

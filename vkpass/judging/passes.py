@@ -72,9 +72,9 @@ def judge_capture(
         announce(f"judging {edit.name} on {edit.graph}", done, len(work))
         steps.append(judge(edit, example))
     report.steps += steps
-    never_fired = report.never_fired
+    never_fired = report.never_fired  # a pass manager's steps are named "manager: member"
     for step, (edit, _example) in zip(steps, work, strict=True):
-        if step.name in never_fired:
+        if step.name.partition(": ")[0] in never_fired or step.name in never_fired:
             step.notes += why_not(edit)
     if not capture.backward and _asks_for_gradients(capture):
         report.notes.append("gradients were not compared; backward=True does that")

@@ -15,7 +15,7 @@ from vkpass.capture.edit import internal_fault
 from vkpass.capture.managers import members_recorded
 from vkpass.capture.recording import Recorder
 from vkpass.compat import patterns, pipeline
-from vkpass.results import Finding, Kind, Verdict
+from vkpass.results import Finding, not_checked
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import placeholders
 from vkpass.watching import lowerings
@@ -150,7 +150,7 @@ class Compilation:
         """Post-grad passes and code generation. For a backward graph that may be much later."""
         backward = options.get("is_backward", False)
         for absent in (subscriber for subscriber in self._subscribers if not subscriber.listening):
-            absent.failed(Finding(Kind.NOT_CHECKED, _LATE_BACKWARD, Verdict.UNKNOWN))
+            absent.failed(not_checked(_LATE_BACKWARD))
         if not self._active():
             return inner(module, inputs, **options)
         self.awaits_backward = not (backward or options.get("is_inference"))

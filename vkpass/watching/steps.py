@@ -15,7 +15,6 @@ from vkpass.compat import pipeline
 from vkpass.differ import diff
 from vkpass.judging import effects
 from vkpass.judging.judge import Judge, internal_outputs
-from vkpass.judging.methods import not_checked
 from vkpass.judging.why_not import why_not
 from vkpass.numeric.inputs.inventing import with_varied_integers
 from vkpass.numeric.inputs.recipes import TrialKind
@@ -23,7 +22,17 @@ from vkpass.numeric.running.indices import is_integer
 from vkpass.numeric.screening import LAYOUT
 from vkpass.numeric.settings import Budget, Contract, Settings
 from vkpass.options import Options
-from vkpass.results import Finding, Kind, Label, Step, Undecidable, Verdict, worst
+from vkpass.results import (
+    Finding,
+    Kind,
+    Label,
+    Step,
+    Undecidable,
+    Verdict,
+    not_checked,
+    of_new_kinds,
+    worst,
+)
 from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.tensors import tensors_in
@@ -54,7 +63,7 @@ class GraphSteps:
     ) -> None:
         self._graph, self._stand_ins, self._options = graph, stand_ins, options
         self._runnable = cache(lambda module: lowerings.without_lowerings(module, stand_ins))
-        self._at = graph.call.at if graph.call else None
+        self._later_sizes = graph.call.at if graph.call else None
         self._caller = graph.parent and GraphSteps(graph.parent, stand_ins, options)
         self._tested: list[tuple[Edit, Step]] = []
         self.awaiting: list[tuple[Step, int]] = []
@@ -64,7 +73,7 @@ class GraphSteps:
 
     def steps(self, wanted: Callable[[Edit], bool]) -> Iterator[tuple[Edit, Step]]:
         for edit in filter(wanted, self._graph.recorder.edits):
-            step = self._contained_step(edit)
+            step = self._guarded_step(edit)
             if step.verdict == Verdict.TESTED:
                 self._tested.append((edit, step))
             yield edit, step
@@ -75,15 +84,18 @@ class GraphSteps:
         return any(step.verdict == Verdict.TESTED for _, step in self._tested)
 
     def judge_call(self, call: CallInputs) -> Iterator[Step]:
-        """Run the tested steps on a later call, at other sizes. Yields those that fail there."""
+        """Run the tested steps on a call at other sizes. Yields those with new findings."""
         later = GraphSteps(replace(self._graph, call=call), self._stand_ins, self._options)
         later._caller = self._caller
         for edit, step in self._tested:
             if step.verdict != Verdict.TESTED:
                 continue
-            again = later._contained_step(edit)
+            again = later._guarded_step(edit)
             if again.verdict.clean:
                 step.runs.append(_LATER_CALL)
+                if waived := of_new_kinds([f for f in again.findings if f.waived], step.findings):
+                    step.add(*waived)
+                    yield step
             else:
                 step.add(*(finding for finding in again.findings if finding.verdict))
                 step.notes += [note for note in again.notes if note not in step.notes]
@@ -95,9 +107,9 @@ class GraphSteps:
         del self._outermost._result
         with pipeline.plain_eager():
             for step, position in self.awaiting:
-                step.notes[position] = self._whether_it_shows(step)[1]
+                _, step.notes[position] = self._whether_it_shows(step)
 
-    def _contained_step(self, edit: Edit) -> Step:
+    def _guarded_step(self, edit: Edit) -> Step:
         """An error inside vkpass makes the step `unknown`, and the user's program goes on."""
         try:
             with pipeline.plain_eager():
@@ -159,7 +171,11 @@ class GraphSteps:
     def _sizes(self, module: GraphModule) -> DynamicSizes | None:
         """The sizes under every guard so far. Dynamo also checks those that later passes added."""
         sizes = DynamicSizes.of(module)
-        return replace(sizes, traced={**sizes.traced, **self._at}) if sizes and self._at else sizes
+        return (
+            replace(sizes, traced={**sizes.traced, **self._later_sizes})
+            if sizes and self._later_sizes
+            else sizes
+        )
 
     @property
     def _untouched(self) -> GraphModule:
@@ -179,7 +195,7 @@ class GraphSteps:
         return Settings(
             self._options.declaring(references=references),
             Contract(internal_outputs=internal, guards_are_checked=True),
-            BUDGET if self._at is None else later,
+            BUDGET if self._later_sizes is None else later,
         )
 
     @property
@@ -189,7 +205,9 @@ class GraphSteps:
     @cached_property
     def _example(self) -> Example:
         graph, settings = self._graph, self._settings
-        call = CallInputs({}, {}, self._at) if graph.parent or not graph.call else graph.call
+        call = (
+            CallInputs({}, {}, self._later_sizes) if graph.parent or not graph.call else graph.call
+        )
         example = example_for(self._untouched, call, settings.declarations, graph.donated)
         if not call.values and self._may_run:
             with suppress(Undecidable), kernels.cpu_triton():

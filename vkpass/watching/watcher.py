@@ -13,7 +13,15 @@ from vkpass.compat import pipeline
 from vkpass.judging.effects import custom_ops, used_declarations
 from vkpass.ops.declarations import Domain, State
 from vkpass.options import Options
-from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, new_findings
+from vkpass.results import (
+    Finding,
+    Report,
+    Step,
+    UsageError,
+    Verdict,
+    new_findings,
+    not_checked,
+)
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.sizes import DynamicSizes
 from vkpass.watching.compilation import Compilation
@@ -128,7 +136,7 @@ class Watcher:
         self.listening = False
         self._stack.close()
         if kind is not None and issubclass(kind, KeyboardInterrupt):
-            self.failed(Finding(Kind.NOT_CHECKED, "the watch was interrupted", Verdict.UNKNOWN))
+            self.failed(not_checked("the watch was interrupted"))
         else:
             self._judge(self._waiting)
         self._close_report()
@@ -163,15 +171,15 @@ class Watcher:
         self._judge_if_safe(graphs, entries)
 
     def follows(self, graphs: Sequence[WatchedGraph]) -> bool:
-        judges = (self._dynamic[graph] for graph in graphs if graph in self._dynamic)
+        known = (self._dynamic[graph] for graph in graphs if graph in self._dynamic)
         waiting = any(entry.graph in graphs for entry in self._waiting)
-        return waiting or any(judge.rests_on_runs for judge in judges)
+        return waiting or any(steps.rests_on_runs for steps in known)
 
     def called_again(self, calls: Mapping[WatchedGraph, CallInputs]) -> None:
         with self._lock:
             held = [max((c.copied_bytes for c in e.values()), default=0) for e in self._later_calls]
             if len(held) >= _MOST_WAITING_CALLS or sum(held) > _MOST_WAITING_BYTES:
-                self.failed(Finding(Kind.NOT_CHECKED, _TOO_MANY_SIZES, Verdict.UNKNOWN))
+                self.failed(not_checked(_TOO_MANY_SIZES))
                 return
             self._later_calls.append(calls)
         self._judge_if_safe(list(calls), [])
@@ -237,8 +245,8 @@ class Watcher:
         root, slash, path = graph.recorder.graph.partition("/")
         label = f"{root} {number}{slash}{path}" if number > 1 else graph.recorder.graph
         history = self._history.setdefault(compilation, [])
-        judge = GraphSteps(graph, compilation.stand_ins, self._options)
-        for edit, step in judge.steps(self._wanted):
+        steps = GraphSteps(graph, compilation.stand_ins, self._options)
+        for edit, step in steps.steps(self._wanted):
             step.graph = label
             part.steps.append(step)
             if edit.fired and not (graph.call or graph.parent):
@@ -247,26 +255,26 @@ class Watcher:
                 note_root_causes([pair for pair in history if _precedes(pair[0], edit)], edit, step)
                 self._say_how_to_reproduce(step)
             history.append((edit, step))
-        if judge.rests_on_runs and graph.recorder.first and DynamicSizes.of(graph.recorder.first):
-            self._dynamic[graph] = judge
-        if judge.awaiting:
-            self._awaiting[compilation] = judge
+        if steps.rests_on_runs and graph.recorder.first and DynamicSizes.of(graph.recorder.first):
+            self._dynamic[graph] = steps
+        if steps.awaiting:
+            self._awaiting[compilation] = steps
         elif graph.phase is Phase.BACKWARD and compilation in self._awaiting:
             self._awaiting.pop(compilation).confirm_gradients()
-        part.findings += new_findings(judge.inherited, part.all_findings)
+        part.findings += new_findings(steps.inherited, part.all_findings)
 
     def _close_report(self) -> None:
         report = self._report
         if not self._compilations:
             message = "no graph pass ran: the code compiled nothing with Inductor"
-            report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+            report.findings.append(not_checked(message))
             return
         if count := Counter(c.awaits_backward for c in self._compilations)[True]:
             report.notes.append(f"backward graphs that were not compiled inside the block: {count}")
         for name in self._names:
             if not any(name in step.name for step in report.steps):
                 message = f"no step has {name!r} in its name"
-                report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+                report.findings.append(not_checked(message))
 
 
 def _precedes(earlier: Edit, edit: Edit) -> bool:
