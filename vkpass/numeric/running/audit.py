@@ -111,11 +111,11 @@ def contradicted_fake(op: Any, arguments: Mapping[str, Any], result: Any) -> Ite
     if len(promised) != len(real):
         yield Kind.FAKE, f"returns {len(real)} tensors, but its fake returns {len(promised)}"
     for fake, tensor in zip(promised, real, strict=False):
-        if _layout(fake) != _layout(tensor):
+        if layout_of(fake) != layout_of(tensor):
             yield Kind.FAKE, f"returns {describe(tensor)}, but its fake promises {describe(fake)}"
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, significant_strides(tensor)
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import COND
+from vkpass.numeric.running.audit import layout_of
 from vkpass.numeric.running.machine import RunMode
 from vkpass.ops.effects import is_operator, written_arguments
 from vkpass.ops.observing import traced_value
 from vkpass.values.example import describe, meta_twin
-from vkpass.values.layouts import significant_strides
 from vkpass.values.tensors import copy_values, is_strided
 
 
@@ -39,7 +39,7 @@ class StaleMetadata:
         value = evaluate()
         recorded = traced_value(node)
         comparable = is_strided(value) and is_strided(recorded) and not _is_symbolic(recorded)
-        if comparable and _layout(recorded) != _layout(value):
+        if comparable and layout_of(recorded) != layout_of(value):
             twin = meta_twin(recorded, {})
             self._stale[node.name] = f"records {describe(twin)}, but is {describe(value)}"
         return value
@@ -47,10 +47,6 @@ class StaleMetadata:
 
 def _is_symbolic(tensor: Tensor) -> bool:
     return not all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, significant_strides(tensor)
 
 
 class RoundedConstants:
