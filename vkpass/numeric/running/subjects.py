@@ -78,7 +78,7 @@ def _moved_alike(first: Tensor, usual: Tensor, second: Tensor) -> Tensor:
 
 
 class Subject(ABC):
-    """ModelCall `run` inside `random_state_kept` and `kernels.cpu_triton`."""
+    """Call `run` inside `random_state_kept` and `kernels.cpu_triton`."""
 
     can_widen = True
     can_repeat = False
