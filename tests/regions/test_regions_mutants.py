@@ -36,7 +36,7 @@ def judged_mutant(seed):
     except (IndexError, ValueError, InvalidGraph):  # the mutation does not apply
         return None
     evidence = regions.check_regions(before, after, Example.without_data(before), Settings())
-    verdict = "refuted" if evidence.refuted else "tested" if regions.is_clean(evidence) else None
+    verdict = "refuted" if evidence.refuted else "tested" if evidence.clean else None
     return observed(before, layouts) == observed(after, layouts), verdict
 
 

@@ -42,7 +42,7 @@ def compare_with_model(capture: Capture, options: Options, *, final: bool) -> It
             )
         else:
             yield replace(finding, message=f"comparing with the model: {finding.message}")
-    if final and not any(finding.verdict for finding in untouched.findings):
+    if final and untouched.clean:
         for finding in new_findings(against(True).findings, untouched.findings):
             message = f"after the last pass, against the uncompiled model: {finding.message}"
             yield replace(finding, message=message)

@@ -23,3 +23,8 @@ class Evidence:
     @property
     def refuted(self) -> bool:
         return any(finding.verdict == Verdict.REFUTED for finding in self.findings)
+
+    @property
+    def clean(self) -> bool:
+        """True if there is nothing but warnings."""
+        return not any(finding.verdict for finding in self.findings)

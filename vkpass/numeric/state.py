@@ -53,7 +53,7 @@ def with_state(
         extended, setups = _as_inputs(found, example, settings)
         with patched(sides[0], "setup", setups[0]), patched(sides[1], "setup", setups[1]):
             evidence = examine(extended, settings)
-            if not any(finding.verdict for finding in evidence.findings):
+            if evidence.clean:
                 _call_twice(examine, sides, extended, settings, evidence)
             for side in sides:  # It takes a second run to tell state from a temporary tensor.
                 if any(touched.runs == 1 for touched in side.footprint.storages.values()):

@@ -25,7 +25,7 @@ from vkpass.regions.interfaces import RegionInterface
 from vkpass.regions.linear_layers import find_linear_layers
 from vkpass.regions.partition import Partition
 from vkpass.regions.remainder import why_rest_is_unproved
-from vkpass.regions.runner import RegionRunner, is_clean, subjects_for, undecided
+from vkpass.regions.runner import RegionRunner, subjects_for, undecided
 from vkpass.regions.subgraph_pairs import SubgraphPair
 from vkpass.results import Undecidable, Verdict
 from vkpass.results.progress import announce
@@ -58,7 +58,7 @@ def check_regions(
             if example.has_data:
                 return Evidence()
             evidence = undecided(f"not proved, and not cut into regions: {reason}")
-        is_decided = evidence.refuted or is_clean(evidence)
+        is_decided = evidence.refuted or evidence.clean
         if not is_decided and (whole := runnable_example(modules, example, settings)):
             evidence = examine(*subjects_for(modules, settings), whole, settings)
             evidence.notes.append("the whole graph is small, and ran on drawn weights")
@@ -102,7 +102,7 @@ class _RegionCheck:
             announce("testing regions", done, len(distinct))
             suspects += self._test(alike)
         Confirmer(runner, self.layers, self._evidence).confirm(suspects)
-        if is_clean(self._evidence):
+        if self._evidence.clean:
             counts = f"{len(interfaces)} changed, {len(distinct)} distinct"
             self._evidence.notes.insert(0, f"regions: {counts}; the rest of the graph is proved")
         return self._evidence
@@ -122,7 +122,7 @@ class _RegionCheck:
         """Run one of some equal regions. Returns those that the run does not clear."""
         runner, doubt = self._runner, alike[0].doubt
         alone = runner.run(alike[0].subgraphs())
-        if is_clean(alone) and not doubt:
+        if alone.clean and not doubt:
             self._evidence.add_clean(alone, alike)
             return []
         if not doubt and not alone.refuted and self._example.has_data:
@@ -132,7 +132,7 @@ class _RegionCheck:
         suspects = []
         for number, group in enumerate(groups):
             may_run = number < MOST_CONTEXTS and not doubt
-            if may_run and is_clean(evidence := runner.run(self._with_producers(group[0]))):
+            if may_run and (evidence := runner.run(self._with_producers(group[0]))).clean:
                 self._evidence.add_clean(evidence, group)
             else:
                 suspects += [Suspect(interface, alone) for interface in group]

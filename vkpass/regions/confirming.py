@@ -25,7 +25,7 @@ from vkpass.regions.contexts import RegionContext, RegionContexts
 from vkpass.regions.interfaces import RegionInterface
 from vkpass.regions.linear_layers import LinearLayer
 from vkpass.regions.partition import Partition, start_of
-from vkpass.regions.runner import RegionRunner, is_clean, undecided
+from vkpass.regions.runner import RegionRunner, undecided
 from vkpass.regions.values import largest_tensor, stored_elements
 from vkpass.results import Finding, Kind, Place, Undecidable, Verdict, of_new_kinds
 from vkpass.results.progress import announce
@@ -51,7 +51,7 @@ class RegionEvidence(Evidence):
 
     def add_unknown(self, message: str) -> None:
         """Only the first reason is kept."""
-        if is_clean(self):
+        if self.clean:
             self.findings += undecided(message).findings
 
 
@@ -108,7 +108,7 @@ class Confirmer:
         """Record what a context shows. If that decides nothing, returns the reason."""
         runner, total = self.runner, self.evidence
         evidence = runner.run(context.subgraphs)
-        if is_clean(evidence):
+        if evidence.clean:
             total.add_clean(evidence, [suspect.interface])
             return None if context.complete else "the nodes around it showed no difference"
         if not evidence.refuted:

@@ -20,13 +20,7 @@ from vkpass.regions.partition import Partition
 from vkpass.regions.subgraph_pairs import SubgraphPair, extract, signature
 from vkpass.regions.tokens import FEW_TOKENS, with_fewer_tokens
 from vkpass.regions.values import largest_tensor, stored_elements
-from vkpass.results import (
-    Kind,
-    Label,
-    Role,
-    Undecidable,
-    not_checked,
-)
+from vkpass.results import Kind, Label, Role, Undecidable, not_checked
 from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.tensors import by_storage, is_strided
@@ -42,10 +36,6 @@ _LARGEST_SCREENED_SUBGRAPH = 1 << 29
 
 def undecided(reason: object) -> Evidence:
     return Evidence([not_checked(str(reason))])
-
-
-def is_clean(evidence: Evidence) -> bool:
-    return not any(finding.verdict for finding in evidence.findings)
 
 
 def subjects_for(
@@ -116,7 +106,7 @@ class RegionRunner:
         if tokens:
             note = f"regions ran their hard inputs on {FEW_TOKENS} tokens in the place of {tokens}"
             evidence.notes.append(note)
-        if tokens and is_clean(evidence):
+        if tokens and evidence.clean:
             full = self._run_on_all_tokens(subgraphs, settings, tokens, full_size)
             evidence.findings += full.findings
             evidence.inherited += full.inherited

@@ -9,12 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from vkpass.compat.core import (
-    TRITON_FUNCTIONAL,
-    FakeTensor,
-    pytree,
-    storage_id,
-)
+from vkpass.compat.core import TRITON_FUNCTIONAL, FakeTensor, pytree, storage_id
 from vkpass.compat.dispatch import dense_kernel
 from vkpass.compat.fakes import faking
 from vkpass.compat.triton_nodes import is_launch

@@ -19,6 +19,7 @@ from vkpass.ops.declarations import Declarations, is_under
 from vkpass.ops.nodes import written_inputs
 from vkpass.ops.observing import traced_value
 from vkpass.values.example import Example
+from vkpass.values.layouts import view_key
 from vkpass.values.sizes import Assignment, DynamicSizes, SymbolicLayout, evaluate
 from vkpass.values.snapshot import placeholders
 from vkpass.values.tensors import copy_values, is_strided
@@ -31,27 +32,25 @@ def _is_real(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and is_strided(value)
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
 @dataclass
 class InputNames:
     """What the user's code calls the tensors that the compile was given."""
 
-    by_place: dict[tuple[Any, ...], str] = field(default_factory=dict)
+    by_view: dict[tuple[Any, ...], str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, module: Any, inputs: Sequence[Any]) -> "InputNames":
         nodes = placeholders(module) if isinstance(module, GraphModule) else []
         pairs = zip(nodes, inputs, strict=False)
-        return cls({_place(value): pipeline.users_name(n) for n, value in pairs if _is_real(value)})
+        return cls(
+            {view_key(value): pipeline.users_name(n) for n, value in pairs if _is_real(value)}
+        )
 
     def holds_memory_of(self, value: Any) -> bool:
-        return _is_real(value) and any(place[0] == storage_id(value) for place in self.by_place)
+        return _is_real(value) and any(key[0] == storage_id(value) for key in self.by_view)
 
     def find(self, value: Any) -> str | None:
-        return self.by_place.get(_place(value)) if _is_real(value) else None
+        return self.by_view.get(view_key(value)) if _is_real(value) else None
 
 
 @dataclass

@@ -103,10 +103,8 @@ class CompiledResult:
             return Shown.RANDOM.noted()
         if compared is not None and finding.label and _is_gradient(finding.label, compared):
             return Shown.AWAITS_BACKWARD.noted()
-        example, judge = (
-            self._inputs_for(finding),
-            Judge(self._settings.with_trials([TrialKind.GIVEN])),
-        )
+        example = self._inputs_for(finding)
+        judge = Judge(self._settings.with_trials([TrialKind.GIVEN]))
         step = judge(self._edit(before), example, GeneratedCode(self._graph))
         for found in step.findings:
             if found.verdict == Verdict.REFUTED and found.kind != Kind.EXCEPTION:

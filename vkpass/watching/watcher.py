@@ -13,15 +13,7 @@ from vkpass.compat import pipeline
 from vkpass.judging.effects import custom_ops, used_declarations
 from vkpass.ops.declarations import Domain, State
 from vkpass.options import Options
-from vkpass.results import (
-    Finding,
-    Report,
-    Step,
-    UsageError,
-    Verdict,
-    new_findings,
-    not_checked,
-)
+from vkpass.results import Finding, Report, Step, UsageError, Verdict, new_findings, not_checked
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.sizes import DynamicSizes
 from vkpass.watching.compilation import Compilation

@@ -22,7 +22,7 @@ import click
 from vkpass import reporting
 from vkpass.integrations.cli.flags import flags
 from vkpass.reporting.files import write_atomically
-from vkpass.results import Finding, Kind, Report, UsageError, Verdict
+from vkpass.results import Report, UsageError, not_checked
 
 INTERRUPTED = 130
 
@@ -63,7 +63,7 @@ class Output:
 
     def withdraw_old_reports(self, check: str) -> None:
         """Overwrite earlier reports now, so that they cannot be taken for this run's if it dies."""
-        finding = Finding(Kind.NOT_CHECKED, "this run has not finished", Verdict.UNKNOWN)
+        finding = not_checked("this run has not finished")
         unfinished = Report(check, findings=[finding])
         for format, path in self.paths.items():
             if _is_old_output(path):

@@ -16,7 +16,7 @@ from vkpass.integrations.cli import flags
 from vkpass.integrations.cli.output import INTERRUPTED, Output, prints_to_stderr, reported
 from vkpass.integrations.cli.runs import finish_one
 from vkpass.integrations.specs import load
-from vkpass.results import Finding, Kind, UsageError, Verdict, brief
+from vkpass.results import Finding, Kind, UsageError, Verdict, brief, not_checked
 
 _ALSO_AFTER_THE_SCRIPT = ("--json", "--junit", "--markdown", "--html", "--pass", "--waive")
 
@@ -100,7 +100,7 @@ def _run(script: Path, args: tuple[str, ...]) -> BaseException | None:
 
 def _unfinished(error: BaseException) -> Finding:
     if isinstance(error, KeyboardInterrupt):
-        return Finding(Kind.NOT_CHECKED, "the script was interrupted", Verdict.UNKNOWN)
+        return not_checked("the script was interrupted")
     frames = traceback.extract_tb(error.__traceback__)
     while frames and (frames[0].filename == __file__ or "runpy" in frames[0].filename):
         del frames[0]

@@ -10,7 +10,7 @@ from typing import Any
 from vkpass.integrations.importing import collection_paused
 from vkpass.integrations.suite.case import Case
 from vkpass.reporting.summary import all_findings
-from vkpass.results import Finding, Kind, Report, UsageError, Verdict
+from vkpass.results import Kind, Report, UsageError, not_checked
 from vkpass.results.progress import announce, listening
 from vkpass.workers import Failure, Pool, fork_is_safe
 
@@ -64,7 +64,7 @@ def run_cases(pool: CasePool, cases: Sequence[Case]) -> Iterator[Report]:
 
 
 def not_run(case: Case, why: str) -> Report:
-    return Report(case.check, case.name, findings=[Finding(Kind.NOT_CHECKED, why, Verdict.UNKNOWN)])
+    return Report(case.check, case.name, findings=[not_checked(why)])
 
 
 def exit_code(reports: Iterable[Report]) -> int:
