@@ -153,10 +153,7 @@ def _trace(capture: Capture) -> _Trace:
     tangent_nodes: list[Node] = []
     annotator = _Annotator(invocation.model, footprint)
 
-    def flat(*inputs: Tensor) -> tuple[Any, ...]:
-        with random_state_traced():
-            return forward_and_backward(*inputs)
-
+    @random_state_traced()
     def forward_and_backward(*inputs: Tensor) -> tuple[Any, ...]:
         results = invocation.call(inputs)
         labels.extend(results)
@@ -186,7 +183,7 @@ def _trace(capture: Capture) -> _Trace:
     with torch.set_grad_enabled(backward):
         fake_mode, fakes = fake_inputs(tensors, varies)
         with fake_mode, torch.autograd.set_multithreading_enabled(False):
-            joint = trace_fakes(flat, fakes, annotator)
+            joint = trace_fakes(forward_and_backward, fakes, annotator)
     drop_idle_random_state(joint.graph)
     state = _lift(joint.graph, annotator.state(), invocation, footprint, fake_mode)
     _flatten(joint, [*invocation.names, *(name for name, _ in state)])

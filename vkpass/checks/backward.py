@@ -123,7 +123,10 @@ def _gradients(outputs: list[Tensor], tangents: list[Tensor], inputs: dict[str, 
     others = [leaf for leaf in _leaves_of(outputs) if id(leaf) not in known]
     named = {**inputs, **{f"captured tensor {n}": leaf for n, leaf in enumerate(others)}}
     leaves = {name: leaf for name, leaf in named.items() if leaf.is_leaf and leaf.requires_grad}
-    with _gradients_set_aside(list(leaves.values())):
+    with ExitStack() as undo:
+        for leaf in leaves.values():
+            undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
         # A reentrant checkpoint does not work with `autograd.grad`.
         torch.autograd.backward(outputs, tangents)
         return label_gradients((name, leaf.grad) for name, leaf in leaves.items())
@@ -138,15 +141,3 @@ def _leaves_of(outputs: list[Tensor]) -> list[Tensor]:
                 seen.add(parent)
                 nodes.append(parent)
     return [node.variable for node in nodes if hasattr(node, "variable")]
-
-
-@contextmanager
-def _gradients_set_aside(leaves: list[Tensor]) -> Iterator[None]:
-    earlier = [leaf.grad for leaf in leaves]
-    try:
-        for leaf in leaves:
-            leaf.grad = None
-        yield
-    finally:
-        for leaf, gradient in zip(leaves, earlier, strict=True):
-            leaf.grad = gradient

@@ -12,7 +12,7 @@ from vkpass.checks.calls import device_label, raised_at
 from vkpass.checks.checked_function import CheckedFunction
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.triton_nodes import last_words
-from vkpass.kernels.escaping import escaping_table
+from vkpass.kernels.addresses import escaping_table
 from vkpass.numeric.running.guarded import GuardedRun
 from vkpass.numeric.running.poison import Poisoning
 from vkpass.results import (

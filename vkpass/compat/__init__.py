@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from vkpass.results import UnsupportedVersion
@@ -17,14 +17,11 @@ def require(path: str) -> Any:
 
     If the installed version lacks the name, `UnsupportedVersion` says which name it is.
     """
-    module, _, attributes = path.partition(":")
     try:
-        value: Any = import_module(module)
-        for attribute in filter(None, attributes.split(".")):
-            value = getattr(value, attribute)
+        return resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise _missing(path.replace(":", "."), module.partition(".")[0]) from error
-    return value
+        name = path.replace(":", ".")
+        raise _missing(name, name.partition(".")[0]) from error
 
 
 def _missing(name: str, package: str) -> UnsupportedVersion:

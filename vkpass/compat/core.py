@@ -33,6 +33,9 @@ WITH_EFFECTS = require("torch._higher_order_ops.effects:with_effects")
 CLONED_ARGUMENTS_KEY = "only_clone_these_tensors"
 """The key in `node.meta` under which reinplacing lists the operands that a wrapper must clone."""
 
+# On a CPU, torch raises a plain RuntimeError, so only the message identifies it.
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "std::bad_alloc")
+
 
 def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema
@@ -57,3 +60,9 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     """True for a subclass with its own `__torch_dispatch__`, which may have no storage."""
     handler = type(tensor).__torch_dispatch__
     return handler is not torch.Tensor.__torch_dispatch__ and not isinstance(tensor, FakeTensor)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)

@@ -11,14 +11,12 @@ from vkpass.compat import patched, require
 from vkpass.compat.core import TracingContext
 from vkpass.compat.inductor import AOT_AUTOGRAD, COMPILE_FX, autograd_config, config, decompositions
 
-
-def compiler_switches() -> list[tuple[Any, str, bool]]:
-    """The owner, name and deterministic value of each of the compiler's settings."""
-    return [
-        (config, "deterministic", True),
-        # On a GPU, checkpointed dropout otherwise draws from a generator that no seed resets.
-        (autograd_config, "graphsafe_rng_functionalization", False),
-    ]
+COMPILER_SWITCHES = (
+    (config, "deterministic", True),
+    # On a GPU, checkpointed dropout otherwise draws from a generator that no seed resets.
+    (autograd_config, "graphsafe_rng_functionalization", False),
+)
+"""The owner, name and deterministic value of each of the compiler's settings."""
 
 
 def set_switch(owner: Any, name: str, value: bool) -> None:

@@ -133,9 +133,8 @@ def _present_for_dynamo(has_triton: Callable[..., bool], stack: ExitStack) -> Ca
     @wraps(has_triton)
     def replacement(**options: Any) -> bool:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        return bool(active and caller.startswith("torch._dynamo.variables")) or has_triton(
-            **options
-        )
+        for_dynamo = bool(active) and caller.startswith("torch._dynamo.variables")
+        return for_dynamo or has_triton(**options)
 
     return replacement
 

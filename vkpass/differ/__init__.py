@@ -3,11 +3,10 @@
 from vkpass.differ.expectations import Count, absent, count, present
 from vkpass.differ.hunks import diff
 from vkpass.differ.labels import op_label
-from vkpass.differ.outlines import Entry, Listing, Outline, outline, view
+from vkpass.differ.outlines import Listing, Outline, outline, view
 
 __all__ = [
     "Count",
-    "Entry",
     "Listing",
     "Outline",
     "absent",

@@ -15,6 +15,7 @@ from vkpass.ops.observing import attribute, traced_value
 from vkpass.ops.origin import module_path, source_line
 from vkpass.results import NodeView, UsageError
 from vkpass.results.serial import LIVE
+from vkpass.values.snapshot import OWN_CODE, same_nodes
 
 _NOT_OPS = ("placeholder", "get_attr", "output")
 _ALLOCATIONS = frozenset(map(str, ALLOCATORS))
@@ -207,3 +208,20 @@ def _view(entry: Entry, operands: list[str]) -> NodeView:
         value=value_label(traced_value(entry.node)) if entry.node else entry.value,
         source=source_line(entry.node) if entry.node else entry.source,
     )
+
+
+def changed_only_dead_nodes(before: GraphModule, after: GraphModule) -> bool:
+    if OWN_CODE in before.meta or OWN_CODE in after.meta:
+        return False
+    return same_nodes(before, after, _live_nodes(before), _live_nodes(after))
+
+
+def _live_nodes(module: GraphModule) -> list[Node]:
+    """The inputs, the output, the nodes with an effect, and all that those use, in order."""
+    entries = live_outline(module).graphs[0].entries
+    live: set[int] = set()
+    for position, entry in reversed(list(enumerate(entries))):
+        has_effect = entry.writes or entry.ordered
+        if has_effect or position in live or entry.op in ("placeholder", "output"):
+            live.update((position, *entry.operands))
+    return [entries[position].node for position in sorted(live)]

@@ -16,7 +16,7 @@ from torch import Tensor
 from vkpass.checks.calls import leaf_behind
 from vkpass.compat.core import FakeTensor, storage_id
 from vkpass.kernels import Relocation
-from vkpass.kernels.escaping import escaping_table
+from vkpass.kernels.addresses import escaping_table
 from vkpass.numeric.comparing.criteria import BITS, Tolerance
 from vkpass.results import Undecidable, brief
 from vkpass.values.reachable import Reach, Scope
@@ -162,10 +162,8 @@ class DispatchCheck:
         if isinstance(expected, torch.Generator):
             return torch.equal(expected.get_state(), actual.get_state())
         if isinstance(expected, float | complex | np.ndarray | np.generic):
-            if (
-                np.shape(expected) != np.shape(actual)
-                or np.asarray(expected).dtype.kind not in "fc"
-            ):
+            is_float = np.asarray(expected).dtype.kind in "fc"
+            if np.shape(expected) != np.shape(actual) or not is_float:
                 return np.array_equal(expected, actual)
             return np.allclose(actual, expected, self._rtol, self._atol, equal_nan=True)
         # A handle, such as a CUDA event, has no value to compare.
@@ -180,10 +178,8 @@ class DispatchCheck:
 
 def _summary(tensor: Tensor) -> str:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return (
-        f"{dtype}{list(tensor.shape)} on {tensor.device}"
-        + " with a gradient" * tensor.requires_grad
-    )
+    gradient = " with a gradient" if tensor.requires_grad else ""
+    return f"{dtype}{list(tensor.shape)} on {tensor.device}{gradient}"
 
 
 def _sharing(values: dict[str, Any]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from vkpass.capture.edit import Edit
 from vkpass.differ import diff
-from vkpass.differ.liveness import changed_only_dead_nodes
+from vkpass.differ.outlines import changed_only_dead_nodes
 from vkpass.judging.layouts import despite_restored_layouts
 from vkpass.judging.methods import Judgement
 from vkpass.numeric.inputs.resizing import resized

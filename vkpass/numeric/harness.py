@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from vkpass import kernels
-from vkpass.compat.memory import is_out_of_memory
+from vkpass.compat.core import is_out_of_memory
 from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.attribution import attribute
 from vkpass.numeric.comparing.counterexample import counterexample, locate

@@ -32,11 +32,9 @@ def functionalized_version(target: Any) -> int | None:
 
 def wrapped_op(node: Node) -> Any:
     """The operator inside a functional wrapper, or None."""
-    if not isinstance(node.target, HigherOrderOperator):
+    if not isinstance(node.target, HigherOrderOperator) or node.target not in _WRAPPED_POSITION:
         return None
-    position = _WRAPPED_POSITION.get(node.target)
-    if position is None:
-        return None
+    position = _WRAPPED_POSITION[node.target]
     return node.args[position] if position < len(node.args) else node.kwargs.get("_mutable_op")
 
 

@@ -13,6 +13,7 @@ from vkpass.ops.observing import traced_value
 from vkpass.prover.machine import Session
 from vkpass.prover.sizes import SYMBOLIC, Size
 from vkpass.prover.values import Layout, Refusal, Storage, Tensor, byte_offset
+from vkpass.values.tensors import whole_storage
 
 SAME_CONSTANTS = "the pass left the values of these constants, which have no data, as they were"
 
@@ -141,5 +142,4 @@ class Constants:
 
 def _digest(constant: torch.Tensor) -> bytes:
     with no_dispatch_modes():
-        raw = torch.empty(0, dtype=torch.uint8, device=constant.device)
-        return hashlib.sha256(raw.set_(constant.untyped_storage()).cpu().numpy().data).digest()
+        return hashlib.sha256(whole_storage(constant).cpu().numpy().data).digest()

@@ -124,11 +124,8 @@ def call_function(
 def _record(
     machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[_Step], Any]:
-    function, inference, recorder = (
-        _function_for(target, args),
-        machine.session.inference,
-        _Recorder(),
-    )
+    function = _function_for(target, args)
+    inference, recorder = machine.session.inference, _Recorder()
     if kwargs.get("requires_grad"):
         raise Refusal("it makes a tensor that requires a gradient")
     with inference.faking():

@@ -127,9 +127,8 @@ def _relayout(inferred: Inferred) -> Plan:
 def _view_copy(site: CallSite, view: Any) -> Plan:
     def plan(machine: Machine, operands: list[Tensor]) -> Any:
         def packed(tensor: Tensor) -> Tensor:
-            return machine.call(aten.clone.default, tensor, memory_format=packing)
+            return machine.call(aten.clone.default, tensor, memory_format=torch.contiguous_format)
 
-        packing = torch.contiguous_format
         return substitute(machine.call(view, **{**site.bound, "self": operands[0]}), Tensor, packed)
 
     return plan

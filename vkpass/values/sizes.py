@@ -172,8 +172,5 @@ def _describe(value: Any, traced: Assignment) -> Any:
         return None
     if isinstance(value, torch.SymInt):
         return expression_of(value)
-    shape, strides = (
-        tuple(map(expression_of, value.shape)),
-        tuple(map(expression_of, value.stride())),
-    )
+    shape, strides = (tuple(map(expression_of, part)) for part in (value.shape, value.stride()))
     return SymbolicLayout(shape, strides, expression_of(value.storage_offset()))

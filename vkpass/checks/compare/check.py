@@ -13,7 +13,7 @@ from vkpass.capture.calling import name_of
 from vkpass.checks.calls import NOTHING_COMPARED, raised_at
 from vkpass.checks.compare.sides import Sides
 from vkpass.checks.compare.sweeps import Point, label, points
-from vkpass.kernels.escaping import escaping_table
+from vkpass.kernels.addresses import escaping_table
 from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.harness import ONLY_EMPTY_RESULTS, examine
 from vkpass.numeric.inputs.recipes import RECIPES, TrialKind

@@ -59,12 +59,14 @@ class Sides:
         references = frozenset(range(len(given.values))) - set(paired.values())
         # A module or an object may use its own buffers as it likes, but a variable is the caller's.
         private = frozenset(paired[i] for i in own if i in _attributes(second))
+        # Through a table of addresses, either side may reach any tensor.
+        scratch = frozenset() if kernels.address_tables(example.values) else private
         self.example = replace(
             example,
             names=[*given.names, *(f"the candidate's {second.names[i]}" for i in own)],
             weights=example.weights | held,
             pinned=_pinned(example.values, held, references, candidates, private),
-            donated=example.donated | (frozenset() if _has_addresses(example.values) else private),
+            donated=example.donated | scratch,
         )
         option = Backward.of(backward, first)
         shared = {i: example.names[i] for i in range(len(given.values)) if i not in references}
@@ -72,11 +74,6 @@ class Sides:
         self.candidate = Side(
             second, [paired[i] for i in sorted(paired)], shared, option, declarations, roots
         )
-
-
-def _has_addresses(values: Sequence[Any]) -> bool:
-    """Through a table of addresses, either side may reach any tensor."""
-    return bool(kernels.address_tables(values))
 
 
 def _attributes(side: Invocation) -> frozenset[int]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.utils.deterministic
 
-from vkpass.compat.determinism import compiler_switches, set_switch
+from vkpass.compat.determinism import COMPILER_SWITCHES, set_switch
 
 # Each variable gets its first value, unless it already has one of those listed.
 _VARIABLES = {
@@ -32,7 +32,7 @@ def deterministic() -> Iterator[None]:
     """
     with ExitStack() as undo:
         # Inductor reads its variable on import, so its settings are saved before that is set.
-        for owner, name, value in (*_SWITCHES, *compiler_switches()):
+        for owner, name, value in (*_SWITCHES, *COMPILER_SWITCHES):
             undo.callback(set_switch, owner, name, getattr(owner, name))
             set_switch(owner, name, value)
         for name, values in _VARIABLES.items():

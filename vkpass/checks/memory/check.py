@@ -1,7 +1,8 @@
 """Check that a function stays inside its tensors, and writes all of its outputs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -12,7 +13,6 @@ from vkpass import kernels
 from vkpass.checks.calls import NOTHING_COMPARED
 from vkpass.checks.differences import Difference, run_difference
 from vkpass.checks.guarded_runs import GuardedFunction
-from vkpass.checks.memory.lanes import lanes_filled, undefined_lanes
 from vkpass.checks.memory.outputs import partly_written
 from vkpass.numeric.comparing.criteria import BITS, Elementwise
 from vkpass.numeric.elements import comparable
@@ -89,14 +89,14 @@ def _examine_each_config(checked: GuardedFunction, step: Step, *, guess_outputs:
     with kernels.each_config() as configs:
         for _ in configs.rounds("check_memory"):
             loads.clear()
-            with lanes_filled(lambda line: loads.setdefault(line, 0)):
+            with _lanes_filled(lambda line: loads.setdefault(line, 0)):
                 base = checked.run(poisoned_with(0))
             trial = configs.label(TrialKind.GIVEN.value)
             if finding := _examine(checked, step, base, trial):
                 found = [finding]
             else:
                 found = [*partly_written(checked, base, trial)] if guess_outputs else []
-                found += filter(None, [undefined_lanes(checked, base, loads)])
+                found += filter(None, [_undefined_lanes(checked, base, loads)])
                 found += filter(None, [_with_expanded_gradients(checked, step, base, trial)])
             # Configs tend to repeat a finding. Go on after an `unknown`, as a later one may refute.
             step.add(*of_new_kinds(found, step.findings))
@@ -202,3 +202,41 @@ def _dependence(
     else:
         kind, cause = Kind.UNINITIALISED, f"the function reads unwritten memory at {place}"
     return checked.refutation(kind, f"{cause}; {effect}", trial, difference)
+
+
+@contextmanager
+def _lanes_filled(byte_for: Callable[[str], int]) -> Iterator[None]:
+    """Fill the masked-off lanes of each load without `other=`, with a byte chosen by its line."""
+
+    @contextmanager
+    def watch(call: kernels.KernelCall) -> Iterator[None]:
+        call.undefined_lanes = byte_for
+        yield
+
+    with kernels.around_launches(watch):
+        yield
+
+
+def _undefined_lanes(
+    checked: GuardedFunction, base: GuardedRun, loads: Collection[str]
+) -> Finding | None:
+    """A warning for the first of `loads` whose masked-off lanes affect a result.
+
+    It is only a warning because NVIDIA's backend zeroes those lanes, so a real run is right.
+    """
+
+    def effect(chosen: Collection[str], poison: int) -> str | None:
+        with _lanes_filled(lambda line: poison if line in chosen else 0):
+            difference = run_difference(base, checked.run(poisoned_with(0)))
+        return difference.message if difference else None
+
+    for poison in POISONS if loads else ():
+        if together := effect(loads, poison):
+            alone = ((line, effect([line], poison)) for line in loads)
+            line, text = next((pair for pair in alone if pair[1]), (None, together))
+            message = (
+                f"{text} when the masked-off lanes of a load are not zero; Triton leaves them "
+                "undefined, so give it other= (padding_option= for a block pointer)"
+            )
+            return Finding(Kind.UNINITIALISED, message, verdict=None, source=line)
+    return None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.compat.memory import is_out_of_memory
+from vkpass.compat.core import is_out_of_memory
 from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.metrics import relative_gap
 from vkpass.numeric.elements import as_tensor, tensor_or_none, unequal_bits

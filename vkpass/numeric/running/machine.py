@@ -19,6 +19,7 @@ from vkpass.compat.core import (
     COND,
     TRITON_MUTATION,
     TorchDispatchMode,
+    is_out_of_memory,
     no_dispatch_modes,
     pytree,
 )
@@ -29,7 +30,6 @@ from vkpass.compat.dispatch import (
     is_written_in_python,
     launch_keywords,
 )
-from vkpass.compat.memory import is_out_of_memory
 from vkpass.compat.triton_analysis import rounds_narrowly
 from vkpass.kernels import KernelCall, stops_kept
 from vkpass.numeric.running import audit
