@@ -17,6 +17,7 @@ class Edit:
     name: str
     graph: str
     """The name of the graph, such as "forward" or "backward 2"."""
+    """The name of the graph, such as "forward" or "backward 2"."""
     before: GraphModule
     after: GraphModule | None
     """`before` itself if the pass did not fire, and None if it crashed."""
@@ -25,8 +26,7 @@ class Edit:
     """The conditions on dynamic sizes that the pass added."""
     crash: Finding | None = None
     notes: list[str] = field(default_factory=list)
-    own: bool = False
-    """True for one of Inductor's own passes."""
+    by_inductor: bool = False
     matchers: list[Any] = field(default_factory=list)
     """The `PatternMatcherPass` objects that the pass applied."""
     removes_dead_code: bool = False

@@ -87,7 +87,7 @@ class PassRunner:
 
         with matches_routed(recorder):
             try:
-                recorder.run(member.name, call, own=False, adopt=True)
+                recorder.run(member.name, call, by_inductor=False, adopt=True)
             except (Exception, SystemExit):
                 if not (recorder.edits and recorder.edits[-1].crash):
                     raise

@@ -34,7 +34,7 @@ def members_recorded(
             return call()
 
         try:
-            return recorder.run(name_of(member), announced, own=False, adopt=adopt)
+            return recorder.run(name_of(member), announced, by_inductor=False, adopt=adopt)
         finally:
             calling.pop()
 

@@ -34,8 +34,7 @@ class _Pass:
     """A pass that is running now."""
 
     name: str
-    own: bool
-    """True for one of Inductor's own passes."""
+    by_inductor: bool
     has_members: bool = False
     removes_dead_code: bool = False
     notes: list[str] = field(default_factory=list)
@@ -95,10 +94,12 @@ class Recorder:
         except Exception:  # the next edit tries again, and reports it
             self.latest = None
 
-    def run(self, name: str, call: Callable[[], Any], *, own: bool, adopt: bool = False) -> Any:
+    def run(
+        self, name: str, call: Callable[[], Any], *, by_inductor: bool, adopt: bool = False
+    ) -> Any:
         """Call a pass. With `adopt`, a module that it returns takes the place of the graph."""
         self.catch_up(f"before {name}")
-        module, this = self.module, _Pass(name, own)
+        module, this = self.module, _Pass(name, by_inductor)
         if self._running:
             self._running[-1].has_members = True
         # Inside a manager, one member may change a setting for the next.
@@ -142,7 +143,7 @@ class Recorder:
         if not self.follows(subject):
             return call()
         if self.idle:
-            return self.run(patterns.matcher_name(matcher), call, own=True)
+            return self.run(patterns.matcher_name(matcher), call, by_inductor=True)
         self.uses(matcher)
         return call()
 
@@ -179,7 +180,7 @@ class Recorder:
     def _begin(self, name: str) -> Edit:
         latest: Any = self.latest
         edit = Edit(name, self.graph, latest, None, self._sizes)
-        edit.own = all(running.own for running in self._running)
+        edit.by_inductor = all(running.by_inductor for running in self._running)
         if self._running:
             this = self._running[-1]
             edit.matchers, edit.notes = this.matchers, list(this.notes)
@@ -192,7 +193,9 @@ class Recorder:
     def _record(self, name: str, *, even_unchanged: bool) -> None:
         edit = self._begin(name)
         try:
-            self._finish(edit, thorough=bool(self._running) and (self._strict or not edit.own))
+            self._finish(
+                edit, thorough=bool(self._running) and (self._strict or not edit.by_inductor)
+            )
         except Exception as error:
             if self._strict:
                 raise

@@ -17,7 +17,7 @@ from vkpass.programs.job import Job
 from vkpass.programs.placement import Placement, Work
 from vkpass.programs.portable import NotPortable
 from vkpass.programs.probing import harmless_pass
-from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
+from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict, not_checked
 from vkpass.results.progress import announce
 from vkpass.workers import Failure, OutOfTime
 
@@ -49,7 +49,7 @@ def verify_the_model(check: "ModelCheck") -> Baseline:
         return check.baseline(forked, check.verified(forked))
     except OutOfTime:
         message = "the time ran out while the model itself was being verified; raise seconds"
-        return Baseline(check.unverified(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN)), None)
+        return Baseline(check.unverified(not_checked(message)), None)
 
 
 def _in_a_spawned_worker(check: "ModelCheck", on_a_gpu: bool) -> Baseline:
@@ -71,7 +71,7 @@ def _in_a_spawned_worker(check: "ModelCheck", on_a_gpu: bool) -> Baseline:
     baseline = check.baseline(Placement.for_the_cpu(check.job), report or check.verified(here))
     if on_a_gpu:
         message = _ONLY_ON_THE_CPU.format(cause=cause)
-        baseline.report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+        baseline.report.findings.append(not_checked(message))
     else:
         baseline.report.notes.append(_NOT_CONTAINED.format(cause=cause))
     return replace(baseline, moved_to_the_cpu=on_a_gpu)

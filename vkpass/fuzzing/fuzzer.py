@@ -19,7 +19,7 @@ from vkpass.programs.job import Job
 from vkpass.programs.origins import programs_of
 from vkpass.programs.placement import on_the_cpu
 from vkpass.programs.pool import DEFAULT_TIMEOUT, ProgramPool
-from vkpass.results import Finding, Kind, Report, Step, UsageError, Verdict
+from vkpass.results import Report, Step, UsageError, Verdict, not_checked
 from vkpass.results.progress import INTERRUPTION
 
 DEFAULT_PROGRAMS = 300
@@ -95,7 +95,7 @@ def fuzz(
                 Search(job, pool, limits, results).run(originals)
     except KeyboardInterrupt:
         message = f"the search was interrupted after {results.figures['valid']} programs"
-        report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+        report.findings.append(not_checked(message))
         report.options.update(INTERRUPTION)
     _add_results(report, results, job, folder)
     _check_enough_was_compared(report, results, limits)
@@ -124,7 +124,7 @@ def _check_enough_was_compared(report: Report, results: Results, limits: Limits)
         timed_out = time.monotonic() >= limits.deadline
         cause = "raise seconds" if timed_out else "too few valid programs lie near this model"
         message = f"the search compared only {results.nearby} nearby programs; {cause}"
-        report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+        report.findings.append(not_checked(message))
 
 
 def _add_results(report: Report, results: Results, job: Job, folder: Path | None) -> None:
@@ -149,7 +149,7 @@ def _add_results(report: Report, results: Results, job: Job, folder: Path | None
     for name in report.must_fire:
         if name in fired_on_the_model and name not in searched and not results.failing:
             message = f"{name} fired on the model, but was judged on no program near it"
-            report.findings.append(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN))
+            report.findings.append(not_checked(message))
     report.findings += results.findings.values()
     report.notes += dict.fromkeys(results.notes)
     report.figures = dict(results.figures)

@@ -24,7 +24,7 @@ from vkpass.programs.pool import ProgramPool, Request
 from vkpass.programs.preconditions import Preconditions
 from vkpass.programs.probing import OWN_VALUES, Probe, ProbePlan, Symptom
 from vkpass.programs.program import Program
-from vkpass.results import Finding, Kind, Verdict
+from vkpass.results import Finding, Kind, Verdict, not_checked
 from vkpass.results.progress import announce
 from vkpass.workers import Failure, OutOfTime
 
@@ -256,7 +256,7 @@ class Search:
         failing[symptom] = shrinker.smallest(program, too_slow=too_slow) or found
 
     def _unchecked(self, message: str, program: Program | None = None) -> None:
-        self._add(Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN), program)
+        self._add(not_checked(message), program)
 
     def _add(self, finding: Finding, program: Program | None) -> None:
         if program:

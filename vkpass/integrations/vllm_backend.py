@@ -69,7 +69,9 @@ class TestBackend:
             references=references,
             waive=waive,
         )
-        self._watcher = Watcher(options, select=lambda e: not e.own, on_steps=Report.assert_ok)
+        self._watcher = Watcher(
+            options, select=lambda e: not e.by_inductor, on_steps=Report.assert_ok
+        )
         configured, self.range = vllm.current_settings()
         self.inductor_config = {
             "enable_auto_functionalized_v2": False,  # vLLM's passes know only the first version

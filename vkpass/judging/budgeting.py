@@ -42,7 +42,9 @@ def within_budget(judgement: Judgement) -> Step:
         return decide(judgement)
     if may_run and not is_graph:
         return _add_real_run(judgement, judgement.step, is_small)
-    screen_first = budget.screen_inductor_first and edit.own and not settings.contract.gradients
+    screen_first = (
+        budget.screen_inductor_first and edit.by_inductor and not settings.contract.gradients
+    )
     if screen_first and _passes_screening(judgement):
         return Step(edit.name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
 

@@ -47,13 +47,12 @@ class Judge:
             assert edit.crash is not None
             step.add(edit.crash)
             return step
-        if edit.fired or not edit.own:  # Inductor has many passes that change nothing
+        if edit.fired or not edit.by_inductor:  # Inductor has many passes that change nothing
             step.diff = diff(edit.before, edit.after)
         unchecked = edit.new_guards and not self.settings.contract.guards_are_checked
         if unchecked and step.verdict != Verdict.REFUTED:
-            step.add(
-                self.settings.declarations.waived(_guard_finding(edit, example, self.settings))
-            )
+            guard = _guard_finding(edit, example, self.settings)
+            step.add(self.settings.declarations.waived(guard))
         for finding in step.findings:
             if finding.kind in (Kind.VALUE, Kind.PRECISION) and edit.graph.startswith("backward"):
                 finding.kind = Kind.GRADIENT
@@ -75,9 +74,8 @@ class Judge:
         # A graph may hand unwritten memory to the next graph, which may never read it.
         self.inherited += [finding for finding in inherited if finding.kind != Kind.UNINITIALISED]
         if not (candidate or judgement.only_graphs):
-            step.notes.insert(
-                0, "the module runs code besides its graph, so it was called as a whole"
-            )
+            note = "the module runs code besides its graph, so it was called as a whole"
+            step.notes.insert(0, note)
         refuted = [finding.kind for finding in step.findings if finding.verdict == Verdict.REFUTED]
         if refuted and all(kind in contract.inconclusive for kind in refuted):
             step.verdict, step.findings = Verdict.TESTED, []
@@ -110,7 +108,7 @@ def _marked_internal(module: GraphModule) -> list[Label]:
 
 def _changed_nothing_live(edit: Edit) -> bool:
     """Inductor's own passes do not have to fire, so any change of theirs keeps its verdict."""
-    if edit.own or edit.removes_dead_code or edit.after is None:
+    if edit.by_inductor or edit.removes_dead_code or edit.after is None:
         return False
     return changed_only_dead_nodes(edit.before, edit.after)
 
@@ -119,10 +117,8 @@ def _guard_finding(edit: Edit, example: Example, settings: Settings) -> Finding:
     """A guard that pins a size refutes, if the original runs at another size. Any other warns."""
     sizes = edit.sizes
     assert sizes is not None
-    example, original = (
-        replace(example, sizes=sizes),
-        GraphSubject(edit.before, settings.declarations),
-    )
+    example = replace(example, sizes=sizes)
+    original = GraphSubject(edit.before, settings.declarations)
     equations = [guard for guard in edit.new_guards if isinstance(guard, sympy.Eq)]
     pinned = {eq.lhs for eq in equations if eq.lhs.is_Symbol and eq.rhs.is_Integer}
     for symbol in (symbol for symbol in sizes.symbols if symbol in pinned):

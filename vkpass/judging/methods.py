@@ -126,7 +126,7 @@ def _require_runs(judgement: Judgement) -> None:
     if step.verdict != Verdict.TESTED:
         return
     # Regions are cut from the trace, so they share whatever the trace gets wrong.
-    if proof.holds_as_traced and not (judgement.example.has_data or judgement.edit.own):
+    if proof.holds_as_traced and not (judgement.example.has_data or judgement.edit.by_inductor):
         step.add(not_checked(f"{proof.reason}; only real tensors can settle that"))
     elif not step.runs:
         step.add(not_checked("not proved, and nothing ran"))
@@ -136,7 +136,7 @@ def _add_doubts(judgement: Judgement) -> None:
     """Report the changes that no successful run can show."""
     edit, step = judgement.edit, judgement.step
     step.add(*edit.doubts)
-    if step.verdict == Verdict.TESTED and not edit.own:
+    if step.verdict == Verdict.TESTED and not edit.by_inductor:
         early = unguarded_write(*judgement.graphs, judgement.example.donated)
         doubts = filter(None, (early, dropped_check(*judgement.graphs)))
         step.add(*map(judgement.settings.declarations.waived, doubts))

@@ -312,7 +312,9 @@ class Compilation:
         if recorder is None or not recorder.follows(subject):
             return call()
         if hook is None:
-            return recorder.run(name, call, own=True, adopt=self._open[-1].phase is Phase.PRE_GRAD)
+            return recorder.run(
+                name, call, by_inductor=True, adopt=self._open[-1].phase is Phase.PRE_GRAD
+            )
 
         def users_hook() -> Any:
             recorder.calls(hook)
@@ -321,7 +323,9 @@ class Compilation:
                     stack.enter_context(members_recorded(recorder, hook))
                 return call()
 
-        return recorder.run(": ".join(filter(None, [name, name_of(hook)])), users_hook, own=False)
+        return recorder.run(
+            ": ".join(filter(None, [name, name_of(hook)])), users_hook, by_inductor=False
+        )
 
     @_hook
     def partition(self, call: Callable[[], Any]) -> Any:

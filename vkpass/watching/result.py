@@ -83,7 +83,7 @@ class CompiledResult:
             module = snapshot(module)
             output: Any = module.graph.output_node()
             output.args = (output.args[0][: self._graph.compared],)
-        return Edit("code generation", "code", module, module, own=True)
+        return Edit("code generation", "code", module, module, by_inductor=True)
 
     @cached_property
     def layout_changes(self) -> set[tuple[Kind, Label | None]] | None:

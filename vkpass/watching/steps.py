@@ -118,7 +118,7 @@ class GraphSteps:
                 else:
                     contract = Contract(guards_are_checked=True)
                     step = Judge(Settings(self._options, contract))(edit, Example([], []))
-                if step.verdict == Verdict.UNCHANGED and not edit.own:
+                if step.verdict == Verdict.UNCHANGED and not edit.by_inductor:
                     step.notes += why_not(edit)
         except Exception as error:
             step = Step(edit.name, Verdict.UNCHANGED, before=edit.before, after=edit.after)
@@ -160,8 +160,10 @@ class GraphSteps:
     def _prepared(self, edit: Edit, edited: GraphModule) -> tuple[Edit, Mapping[Kind, str]]:
         """The edit with graphs that run eagerly, and the differences that would mean nothing."""
         before, after = self._runnable(edit.before), self._runnable(edited)
-        notes, inconclusive = [], _NO_DATA if edit.own and not self._example.has_data else {}
-        if edit.own and self._graph.own_random_stream and draws.moves_the_stream(before, after):
+        notes = []
+        inconclusive = _NO_DATA if edit.by_inductor and not self._example.has_data else {}
+        may_redraw = edit.by_inductor and self._graph.own_random_stream
+        if may_redraw and draws.moves_the_stream(before, after):
             inconclusive = inconclusive if draws.pairs_up(before, after) else _OTHER_DRAWS
             before, after = draws.with_own_seeds(before, after)
             notes.append("Inductor draws its own random numbers, so both sides got the same seeds")
