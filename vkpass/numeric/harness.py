@@ -75,7 +75,7 @@ class _Examination:
         self.contract = settings.contract
         self._trials = Trials(pair.example, settings.seed, (pair.reference, pair.candidate))
         self._informative = self._nonempty = self._resized = self._ran_in_float64 = False
-        self._opaque: set[str] = set()
+        self._ran_opaque_ops = self._launched = False
         self._always_tied: set[Label] | None = None
         self._known_violations: set[tuple[str, str]] = set()
 
@@ -92,7 +92,7 @@ class _Examination:
             )
             self._undecided(message)
         device = next((t.device.type for t in tensors_in(example.values) if not t.is_cpu), "cpu")
-        interpreted = device == "cpu" and any(name.startswith("Triton") for name in self._opaque)
+        interpreted = device == "cpu" and self._launched
         evidence.device = "cpu, Triton interpreted" if interpreted else device
         return evidence
 
@@ -107,7 +107,7 @@ class _Examination:
                 gc.collect()
         else:
             self._check_coverage()
-        if self._ran_in_float64 and self._opaque:
+        if self._ran_in_float64 and self._ran_opaque_ops:
             # An op may keep state, which a float64 run must not be the last to touch.
             pair.reference.run(pair.example.values, Conditions(settings.seed))
 
@@ -127,7 +127,8 @@ class _Examination:
     def _record(self, trial: Trial, run: JudgedRun) -> bool:
         """Record what one trial shows. False if further trials would be of no use."""
         expected, actual = run.expected, run.actual
-        self._opaque |= expected.opaque | actual.opaque
+        self._ran_opaque_ops |= bool(expected.opaque or actual.opaque)
+        self._launched |= expected.launched or actual.launched
         if expected.error is not None:
             if trial.kind == TrialKind.GIVEN:
                 self._reference_failed(trial, run)

@@ -61,6 +61,8 @@ class Outcome:
     """For each op, the dtypes of the tensors in each of its calls."""
     narrowed: Counter[tuple[str, int]] = field(default_factory=Counter)
     """The calls of a float64 run that were made at less than float64."""
+    launched: bool = False
+    """True if it launched a Triton kernel."""
     opaque: set[str] = field(default_factory=set)
     """The custom ops and kernels that ran."""
     referenced: set[str] = field(default_factory=set)

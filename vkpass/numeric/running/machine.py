@@ -226,6 +226,7 @@ class Machine(RunMode):
     def _launch(self, op: Any, kwargs: Mapping[str, Any]) -> None:
         name = f"Triton kernel {triton_nodes.read_launch(kwargs).name}"
         self.outcome.opaque.add(name)
+        self.outcome.launched = True
         launch = dense_kernel(op) if op is TRITON_MUTATION else op
 
         def invoke(arguments: dict[str, Any]) -> None:
@@ -321,6 +322,7 @@ class Machine(RunMode):
         """Record a kernel that Python code launches, which no dispatch mode sees."""
         if not self._launching:
             self.outcome.opaque.add(f"Triton kernel {call.name}")
+            self.outcome.launched = True
             self.footprint.touch(dict(call.tensors), self._outermost)
             self.indices.see_kernel(call.tensors)
             if self._widening:
