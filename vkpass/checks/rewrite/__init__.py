@@ -1,0 +1,1 @@
+"""`verify_rewrite`: a program before and after a change that no pass made."""
