@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from vkpass.checks.compare.sweeps import boundary_sizes, checkpoint_weights, strided_rows
     from vkpass.checks.determinism.check import check_determinism, deterministic
     from vkpass.checks.memory.check import check_memory
+    from vkpass.checks.rewrite.check import verify_rewrite
     from vkpass.checks.triton.check import check_triton
     from vkpass.differ import absent, count, diff, present
     from vkpass.fuzzing import fuzz
@@ -45,6 +46,7 @@ _HOMES = {
     "checks.memory.check": ("check_memory",),
     "checks.compare.sweeps": ("boundary_sizes", "checkpoint_weights", "strided_rows"),
     "judging.trace": ("trace",),
+    "checks.rewrite.check": ("verify_rewrite",),
     "checks.triton.check": ("check_triton",),
     "differ": ("absent", "count", "diff", "present"),
     "fuzzing": ("fuzz",),
@@ -82,6 +84,7 @@ __all__ = [
     "strided_rows",
     "trace",
     "verify",
+    "verify_rewrite",
     "watch",
 ]
 

@@ -95,7 +95,7 @@ def test_what_no_trace_shows_still_counts():
 
 def test_programs_that_cannot_be_traced_are_run():
     def branching(x):
-        return x.abs() if x.min() < 0 else x.clone()
+        return x.abs() if (x <= 0).any() else x.clone()
 
     (step,) = vkpass.verify_rewrite(branching, lambda x: x.abs(), (draw(8),)).steps
     assert step.verdict == "tested" and step.diff is None

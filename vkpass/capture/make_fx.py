@@ -36,15 +36,18 @@ from vkpass.values.snapshot import (
 from vkpass.values.tensors import copy_values, is_real, whole_storage
 
 
+@dataclass(frozen=True)
 class Aten(Stage):
     """Aten ops, with mutation intact."""
 
     name = "aten"
     lowering: ClassVar[Sequence[str]] = ()
     """The shipped passes that run on the trace before the user's."""
+    fake_mode: Any = None
+    """The fake mode to trace in, if the graph has to share its symbolic sizes with another."""
 
     def trace(self, capture: Capture, cleanup: ExitStack) -> None:
-        trace = _trace(capture)
+        trace = _trace(capture, self.fake_mode)
         if trace.state:
             capture.footprint.note_traced_state()
         capture.example = capture.example.with_state(trace.state, capture.runtime.declarations)
@@ -145,7 +148,7 @@ class _Annotator:
             node.meta.pop("stack_trace", None)
 
 
-def _trace(capture: Capture) -> _Trace:
+def _trace(capture: Capture, fake_mode: Any = None) -> _Trace:
     invocation, footprint, backward = capture.invocation, capture.footprint, capture.backward
     labels: list[Label] = []
     differentiated: list[Label] = []
@@ -181,7 +184,7 @@ def _trace(capture: Capture) -> _Trace:
     tensors = copy_values(capture.example.values, lambda group: whole_storage(group[0]))
     varies = [capture.dynamic and i not in invocation.weights for i in range(len(tensors))]
     with torch.set_grad_enabled(backward):
-        fake_mode, fakes = fake_inputs(tensors, varies)
+        fake_mode, fakes = fake_inputs(tensors, varies, fake_mode)
         with fake_mode, torch.autograd.set_multithreading_enabled(False):
             joint = trace_fakes(forward_and_backward, fakes, annotator)
     drop_idle_random_state(joint.graph)

@@ -16,11 +16,17 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", *MODULE_TABLES}
 
 
-def fake_inputs(tensors: Sequence[torch.Tensor], dynamic: Sequence[bool]) -> tuple[Any, list[Any]]:
+def new_fake_mode() -> Any:
+    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def fake_inputs(
+    tensors: Sequence[torch.Tensor], dynamic: Sequence[bool], mode: Any = None
+) -> tuple[Any, list[Any]]:
     """A fake mode and fakes of `tensors`. Dimensions under `mark_dynamic` are always symbolic."""
     source = require("torch._dynamo.source:ConstantSource")
     kinds = symbolic_shapes.DimDynamic
-    mode = FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
+    mode = mode or new_fake_mode()
     fakes = []
     for position, (tensor, all_dynamic) in enumerate(zip(tensors, dynamic, strict=True)):
         marked = getattr(tensor, "_dynamo_dynamic_indices", ())

@@ -39,7 +39,7 @@ def judge_passes(
     members = resolve_passes(passes)
     if not members:
         raise UsageError("passes is empty, so there is nothing to verify")
-    expectations, must_fire = _checked_expectations(expect), _must_fire(members, allow_unchanged)
+    expectations, must_fire = checked_expectations(expect), _must_fire(members, allow_unchanged)
     report = Report(
         "verify", name_of(model), must_fire=must_fire, options=options.shown(), seed=options.seed
     )
@@ -49,7 +49,7 @@ def judge_passes(
     after = [graph.history.final for graph in result.graphs]
     report.expectations = [expectation.check(before, after) for expectation in expectations]
     report.declarations = used_declarations(options.declarations, report).lines()
-    _say_how_to_reproduce(report)
+    say_how_to_reproduce(report)
     return report
 
 
@@ -113,7 +113,7 @@ def _edits(
         yield edit, example
 
 
-def _checked_expectations(expect: Any) -> list[Count]:
+def checked_expectations(expect: Any) -> list[Count]:
     expectations = list(expect) if isinstance(expect, Iterable) else [expect]
     for expectation in expectations:
         if not isinstance(expectation, Count):
@@ -134,9 +134,9 @@ def _must_fire(members: Sequence[NamedPass], allow_unchanged: Any) -> list[str]:
     return [name for name in dict.fromkeys(m.name for m in members) if name not in exempt]
 
 
-def _say_how_to_reproduce(report: Report) -> None:
+def say_how_to_reproduce(report: Report) -> None:
     options = [f"{k}={v!r}" if k == "stage" else f"{k}={v}" for k, v in report.options.items()]
-    call = f"verify(..., {', '.join(options)}, seed={report.seed})"
+    call = f"{report.check}({', '.join(['...', *options, f'seed={report.seed}'])})"
     for finding in report.all_findings:
         if finding.verdict in (Verdict.REFUTED, Verdict.CRASHED) and not finding.reproduce:
             finding.reproduce = call

@@ -14,6 +14,7 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.invocation import Invocation, label_outputs
 from vkpass.checks.backward import Backward
+from vkpass.compat.subclasses import with_plain_weights
 from vkpass.kernels.pointer_writes import writes_unseen
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
@@ -43,8 +44,9 @@ class Sides:
         declarations: Declarations,
         backward: bool | None = None,
     ) -> None:
-        first = Invocation(reference, args, kwargs)
-        second = Invocation(candidate, args, kwargs, argument_names=first.argument_names)
+        self.models = with_plain_weights(reference), with_plain_weights(candidate)
+        first = Invocation(self.models[0], args, kwargs)
+        second = Invocation(self.models[1], args, kwargs, argument_names=first.argument_names)
         given = first.example(declarations, second)
         roots = _counterparts(first, second)
         paired = _paired_positions(first, second, roots)
@@ -69,6 +71,7 @@ class Sides:
             donated=example.donated | scratch,
         )
         option = Backward.of(backward, first)
+        self.has_gradients = option is not None
         shared = {i: example.names[i] for i in range(len(given.values)) if i not in references}
         self.reference = Side(first, range(len(given.values)), shared, option, declarations)
         self.candidate = Side(
@@ -107,7 +110,7 @@ def _counterparts(first: Invocation, second: Invocation) -> dict[str, str]:
         for root, own in ours.items():
             free = not (other in ours or other in roots or root in theirs or root in roots.values())
             alike = free and own.keys() == held.keys()
-            if alike and all(same_tensor_contents(own[rest], held[rest]) for rest in own):
+            if alike and all(_same_input(own[rest], held[rest]) for rest in own):
                 roots[other] = root
     return roots
 
@@ -122,15 +125,22 @@ def _paired_positions(
     attributes = _attributes(first), _attributes(second)
     for is_match in (
         lambda i, j: first.names[i] == _renamed(second.names[j], roots),
-        lambda i, j: i in attributes[0] and j in attributes[1],
+        lambda i, j: i in attributes[0] and j in attributes[1] and not first.tensors[i].is_meta,
     ):
         for j, tensor in enumerate(second.tensors):
             matches = (i for i in free if j not in paired and is_match(i, j))
-            i = next((i for i in matches if same_tensor_contents(first.tensors[i], tensor)), None)
+            i = next((i for i in matches if _same_input(first.tensors[i], tensor)), None)
             if i is not None:
                 paired[j] = i
                 free.remove(i)
     return paired
+
+
+def _same_input(left: Tensor, right: Tensor) -> bool:
+    """Tensors on the meta device have no bits, so only their layouts can be compared."""
+    if not (left.is_meta or right.is_meta):
+        return same_tensor_contents(left, right)
+    return len({(t.device, t.dtype, t.shape, t.stride()) for t in (left, right)}) == 1
 
 
 def _pinned(
@@ -146,7 +156,8 @@ def _pinned(
     then no held tensor varies. A uniform one, such as a zero bias, is not derived from anything.
     It must vary, or nothing would show that the other side has dropped it.
     """
-    blank = {i for i in references | candidates if is_strided(values[i]) and is_uniform(values[i])}
+    filled = (i for i in references | candidates if is_strided(values[i]) and not values[i].is_meta)
+    blank = {i for i in filled if is_uniform(values[i])}
     return held if private or (references | candidates) - blank else candidates
 
 
@@ -168,7 +179,7 @@ class Side(Subject):
         """
         super().__init__(declarations)
         self.footprint.surround(invocation.surroundings)
-        self._invocation, self._positions, self._backward = invocation, positions, backward
+        self._invocation, self.positions, self._backward = invocation, positions, backward
         self._labels = {
             Label(Role.GRADIENT, name): Label(Role.GRADIENT, shared[position])
             if position in shared
@@ -188,7 +199,7 @@ class Side(Subject):
         """True once a call has given a result or changed an argument."""
 
     def execute(self, machine: Machine, observer: Observer | None) -> Results:
-        tensors = [machine.outcome.inputs[position] for position in self._positions]
+        tensors = [machine.outcome.inputs[position] for position in self.positions]
         try:
             with (
                 self._invocation.lent(tensors),
