@@ -21,6 +21,7 @@ class Options:
     dynamic: bool = False
     backward: bool = False
     exact: bool = False
+    require_proof: bool = False
     seed: int = 0
     declarations: Declarations = field(default_factory=Declarations)
 
@@ -34,6 +35,7 @@ class Options:
         dynamic: bool = False,
         backward: bool | None = None,
         exact: bool = False,
+        require_proof: bool = False,
         seed: int = 0,
         **declared: Any,
     ) -> "Options":
@@ -51,6 +53,7 @@ class Options:
             dynamic=dynamic,
             backward=backward,
             exact=exact,
+            require_proof=require_proof,
             seed=seed,
             declarations=declarations,
         )
@@ -67,7 +70,8 @@ class Options:
 
     def shown(self) -> dict[str, str]:
         """The stage and the flags that are set, for `Report.options`."""
-        flags = (name for name in ("dynamic", "backward", "exact") if getattr(self, name))
+        switches = "dynamic", "backward", "exact", "require_proof"
+        flags = (name for name in switches if getattr(self, name))
         return {"stage": self.stage.name, **dict.fromkeys(flags, "True")}
 
 

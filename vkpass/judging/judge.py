@@ -14,7 +14,7 @@ from vkpass.capture.edit import Edit
 from vkpass.differ import diff
 from vkpass.differ.outlines import changed_only_dead_nodes
 from vkpass.judging.layouts import despite_restored_layouts
-from vkpass.judging.methods import Judgement
+from vkpass.judging.methods import Judgement, require_proof
 from vkpass.numeric.inputs.resizing import resized
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import GraphSubject, Subject
@@ -53,6 +53,7 @@ class Judge:
         if unchecked and step.verdict != Verdict.REFUTED:
             guard = _guard_finding(edit, example, self.settings)
             step.add(self.settings.declarations.waived(guard))
+        require_proof(step, self.settings)
         for finding in step.findings:
             if finding.kind in (Kind.VALUE, Kind.PRECISION) and edit.graph.startswith("backward"):
                 finding.kind = Kind.GRADIENT
@@ -85,7 +86,8 @@ class Judge:
         if passed and not candidate and _changed_nothing_live(edit):
             step.verdict = Verdict.UNCHANGED
             step.notes.append(_ONLY_DEAD_NODES)
-        if step.verdict != Verdict.PROVED:
+        step.equal_over_reals &= step.verdict == Verdict.TESTED
+        if step.verdict != Verdict.PROVED and not step.equal_over_reals:
             step.assumptions.clear()
         return step
 

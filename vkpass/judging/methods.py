@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch.fx import GraphModule
 
@@ -9,10 +10,12 @@ from vkpass.capture.edit import Edit
 from vkpass.judging.guarded_writes import dropped_check, unguarded_write
 from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.harness import examine
-from vkpass.numeric.inputs.recipes import FEW_TRIALS
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS
 from vkpass.numeric.running.subjects import GraphSubject, Subject
 from vkpass.numeric.settings import Settings
+from vkpass.ops.origin import nearest_source_line
 from vkpass.prover import Proof, prove
+from vkpass.reals.steps import prove_over_reals
 from vkpass.regions.checking import check_regions
 from vkpass.results import Finding, Step, Verdict, new_findings, not_checked
 from vkpass.values.example import Example
@@ -33,6 +36,8 @@ class Judgement:
     """What runs in place of `edit.after`."""
     step: Step = field(init=False)
     proof: Proof = field(init=False)
+    stateful: set[Any] = field(init=False, default_factory=set)
+    """The ops that the runs have shown to keep state."""
 
     def __post_init__(self) -> None:
         self.step, self.proof = Step(self.edit.name, Verdict.TESTED), Proof(False)
@@ -142,18 +147,62 @@ def _add_doubts(judgement: Judgement) -> None:
         step.add(*map(judgement.settings.declarations.waived, doubts))
 
 
+def _prove_over_reals(judgement: Judgement) -> None:
+    """This comes last and changes no verdict, since it says nothing about floats or memory."""
+    step, settings = judgement.step, judgement.settings
+    # A search or a watched compile has many steps, and only their verdicts matter.
+    is_thorough = set(settings.budget.trials) == set(ALL_TRIALS) and not judgement.edit.by_inductor
+    is_wanted = settings.options.require_proof or (is_thorough and settings.budget.proofs)
+    if step.verdict != Verdict.TESTED or not is_wanted:
+        return
+    if why := _beyond_real_proofs(judgement):
+        step.obstacle = not_checked(why)
+        return
+    stateful = (*settings.declarations.stateful, *judgement.stateful)
+    settings = replace(settings, options=settings.options.declaring(stateful=stateful))
+    proof = prove_over_reals(judgement.graphs, judgement.example, settings)
+    if proof.obstacle is None:
+        step.equal_over_reals, step.assumptions = True, proof.assumptions
+        return
+    step.obstacle = not_checked(proof.obstacle)
+    if proof.node:
+        step.obstacle.message = f"at {proof.node.name}, {proof.obstacle}"
+        step.obstacle.node, step.obstacle.source = proof.node.name, nearest_source_line(proof.node)
+
+
+def _beyond_real_proofs(judgement: Judgement) -> str | None:
+    sizes = judgement.example.sizes
+    if not judgement.only_graphs:
+        return "code runs besides the graph"
+    if judgement.settings.contract.gradients:
+        return "equal values can have different gradients; backward=False leaves gradients out"
+    if sizes and sizes.symbols:
+        return "some sizes are dynamic, and a proof over the reals holds only at fixed sizes"
+    return None
+
+
+def require_proof(step: Step, settings: Settings) -> None:
+    """With the option of this name, a step that is only tested becomes `unknown`."""
+    is_unproved = step.verdict == Verdict.TESTED and not step.equal_over_reals
+    if settings.options.require_proof and is_unproved:
+        why = step.obstacle or not_checked("the two sides were only run")
+        step.add(replace(why, message=f"a proof is required, and there is none: {why.message}"))
+
+
 METHODS: tuple[Callable[[Judgement], None], ...] = (
     _prove,
     _run_whole,
     _run_regions,
     _require_runs,
     _add_doubts,
+    _prove_over_reals,
 )
 """Each one reads the verdict so far, and adds to the step if it applies."""
 
 
 def _record(judgement: Judgement, evidence: Evidence) -> None:
     step = judgement.step
+    judgement.stateful |= evidence.stateful
     step.runs += evidence.runs
     step.notes += [note for note in evidence.notes if note not in step.notes]
     step.device = evidence.device if evidence.runs else step.device

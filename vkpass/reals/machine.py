@@ -24,11 +24,13 @@ from vkpass.reals import rules
 from vkpass.reals.algebra import Algebra, Range, Real, Sign
 from vkpass.reals.memory import Memory, layout_of
 from vkpass.results import Undecidable
-from vkpass.values.footprint import LIFTS
+from vkpass.values.footprint import LIFTS, Footprint
 from vkpass.values.tensors import is_strided, tensors_in, whole_storage
 
 _CPU = torch.device("cpu")
-_SHAPE_ONLY = frozenset("full_like zeros_like ones_like new_full new_zeros new_ones".split())
+_SHAPE_ONLY = frozenset(
+    ["full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones"]
+)
 _DEPENDS_ON_DATA = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 _MULTIPLICATIONS_PER_ELEMENT = 256  # about as many as take the time of one elementwise result
@@ -53,6 +55,8 @@ class Machine(RunMode):
         super().__init__()
         self.algebra, self.memory = algebra, Memory(algebra)
         self._declarations, self.allowance = declarations, allowance
+        self.footprint = Footprint()
+        """Takes back the tensors that the body of an op stores in the user's variables."""
         self.opened: set[str] = set()
         """The ops that ran as their Python body or their reference."""
         self.failure: Exception | None = None
@@ -77,6 +81,7 @@ class Machine(RunMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
+            self.footprint.touch(())
             return self._dispatch(op, args, kwargs or {})
         except Exception as error:
             self.failure = self.failure or error
@@ -123,9 +128,12 @@ class Machine(RunMode):
     def _call(self, op: Any, args: Any, kwargs: Any) -> Any:
         memory, bound = self.memory, effects.bind(op, args, kwargs)
         name = op.overloadpacket.__name__.removesuffix("_")
-        if effects.is_view(op):
-            return op(*args, **kwargs)
         operands = list(tensors_in(bound))
+        if effects.is_view(op):
+            views = op(*args, **kwargs)
+            if not set(map(storage_id, tensors_in(views))) <= set(map(storage_id, operands)):
+                raise Undecidable(f"{op} made a copy in place of a view")
+            return views
         targets = list(tensors_in([bound[n] for n in effects.written_arguments(op, bound)]))
         if any(storage_id(target) in self.read_only for target in targets):
             raise Undecidable("it writes to a constant of the graph")
@@ -134,7 +142,7 @@ class Machine(RunMode):
             return self._unwritten(op(*args, **kwargs))
         if "as_strided" in name or "empty" in name or "resize" in name:
             raise Undecidable(f"there is no rule for {op}")
-        if name in _SHAPE_ONLY or all(map(memory.is_constant, operands)):
+        if (name in _SHAPE_ONLY and not targets) or all(map(memory.is_constant, operands)):
             return op(*args, **kwargs)
         _require_plain_call(op, name, bound, targets)
         for target in targets:
@@ -147,7 +155,9 @@ class Machine(RunMode):
             raise Undecidable(f"there is no rule for {op}")
         self.allowance.spend(sum(tensor.numel() for tensor in results))
         call = _Call(self.algebra, op, name, bound, values, results)
-        meanings = call.by_rule() or call.as_move(memory) or call.uninterpreted()
+        # Some prims share a name with an aten op, yet mean something else.
+        is_known = op.namespace == "aten" or name in rules.CASTS
+        meanings = (is_known and (call.by_rule() or call.as_move(memory))) or call.uninterpreted()
         for tensor, meaning in zip(results, meanings, strict=True):
             memory.write(tensor, meaning)
         return result
@@ -223,7 +233,8 @@ class _Call:
             table = rules.LOGIC
         else:
             table = rules.ARITHMETIC if made <= rules.FLOATS else {}
-        if self.name not in table:
+        masks = tensors_in([self.bound.get(name) for name in ("condition", "mask")])
+        if self.name not in table or any(mask.dtype != torch.bool for mask in masks):
             return None
         lifted = pytree.tree_map_only(Tensor, lambda tensor: self.values[id(tensor)], self.bound)
         keywords = [each.name for each in schema_of(self.op).arguments if each.kwarg_only]
@@ -253,7 +264,8 @@ class _Call:
         origins = self.op(*numbered, **rest)
 
         def gathered(*parts: Tensor) -> Tensor:
-            return torch.cat([parts[0].new_zeros(1), *(part.reshape(-1) for part in parts)])[origins]
+            flat = (part.reshape(-1) for part in parts)
+            return torch.cat([parts[0].new_zeros(1), *flat])[origins]
 
         moved = self.algebra.move(gathered, *sources)
         return [moved if origins.all() else replace(moved, sign=min(moved.sign, Sign.NOT_NEGATIVE))]

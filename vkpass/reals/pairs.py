@@ -35,6 +35,15 @@ class RealProof:
     def proved(self) -> bool:
         return self.obstacle is None
 
+    @property
+    def assumptions(self) -> list[str]:
+        return [
+            "the inputs are finite, and have the traced shapes",
+            "neither graph divides by zero, overflows or makes a NaN",
+            "floats of 16 bits or more do not round, and constants may move by one part in 2**50",
+            *(f"{op} does what its Python body or reference does" for op in sorted(self.opened)),
+        ]
+
 
 @dataclass
 class Inputs:
@@ -89,7 +98,7 @@ class Run:
         self._storages: dict[int, Tensor] = {}
 
     def execute(self, inputs: Inputs) -> None:
-        with no_dispatch_modes(), torch.no_grad():
+        with no_dispatch_modes(), torch.no_grad(), self.machine.footprint.kept():
             nodes, values = placeholders(self.module), {}
             for number, self.node in enumerate(nodes):
                 values[self.node] = self._input(inputs, number, traced_value(self.node))

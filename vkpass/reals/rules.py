@@ -21,6 +21,7 @@ from vkpass.reals.algebra import Algebra, Range, Real, Sign
 Rule = Callable[..., Any]
 
 _HIGHEST_POWER = 8
+_TOTAL_FUNCTIONS = ("erf", "sin", "cos", "floor", "ceil", "round", "trunc", "sign")
 
 
 def _reduced(r: Algebra, name: str, x: Real, dims: Any = None, keep: bool = True) -> Real:
@@ -217,11 +218,13 @@ ARITHMETIC: dict[str, Rule] = {
     "baddbmm": _add_product,
     "convolution": _convolution,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    **{name: _total_function(name) for name in "erf sin cos floor ceil round trunc sign".split()},
+    **{name: _total_function(name) for name in _TOTAL_FUNCTIONS},
 }
 """For calls whose results are floats. Integer arithmetic wraps, so it stays uninterpreted."""
 
-COMPARISONS: dict[str, Rule] = {name: _comparison(name) for name in "gt ge lt le eq ne".split()}
+COMPARISONS: dict[str, Rule] = {
+    name: _comparison(name) for name in ["gt", "ge", "lt", "le", "eq", "ne"]
+}
 """For calls whose operands are floats."""
 
 LOGIC: dict[str, Rule] = {
@@ -236,11 +239,15 @@ LOGIC: dict[str, Rule] = {
 """For calls on booleans, which count as 0 and 1."""
 
 MOVES: dict[str, int] = {
-    **dict.fromkeys("cat stack flip roll repeat tril triu constant_pad_nd".split(), 1),
-    **dict.fromkeys("index index_select gather embedding".split(), 1),
-    **dict.fromkeys("view_copy permute_copy transpose_copy t_copy expand_copy".split(), 1),
-    **dict.fromkeys("slice_copy select_copy squeeze_copy unsqueeze_copy alias_copy".split(), 1),
-    **dict.fromkeys("slice_scatter select_scatter diagonal_scatter".split(), 2),
+    **dict.fromkeys(
+        ["cat", "stack", "flip", "roll", "repeat", "tril", "triu", "constant_pad_nd"], 1
+    ),
+    **dict.fromkeys(["index", "index_select", "gather", "embedding"], 1),
+    **dict.fromkeys(["view_copy", "permute_copy", "transpose_copy", "t_copy", "expand_copy"], 1),
+    **dict.fromkeys(
+        ["slice_copy", "select_copy", "squeeze_copy", "unsqueeze_copy", "alias_copy"], 1
+    ),
+    **dict.fromkeys(["slice_scatter", "select_scatter", "diagonal_scatter"], 2),
 }
 """Ops that only copy elements or add zeros, with the number of leading arguments that they copy."""
 
@@ -254,4 +261,5 @@ def cast(r: Algebra, x: Real, source: torch.dtype, target: torch.dtype) -> Real:
     """A cast to fp8, to an integer or to bool is meant to round, so only the others are exact."""
     if source == target or target in FLOATS or source == torch.bool:
         return x
-    return r.call(("to", target), x)
+    # An integer wraps where a float of the same value would saturate.
+    return r.call(("cast", "float" if source in FLOATS else source, target), x)

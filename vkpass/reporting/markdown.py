@@ -89,6 +89,8 @@ def _report(report: Report, heading: str) -> Iterator[str]:
 
 
 def _verdict(step: Step) -> str:
+    if step.equal_over_reals:
+        return f"{step.verdict}, equal over the reals"
     return step.verdict.value if step.verdict.clean else f"**{step.verdict}**"
 
 

@@ -46,6 +46,10 @@ class Step:
     notes: list[str] = field(default_factory=list)
     device: str | None = None
     """The device of the runs."""
+    equal_over_reals: bool = False
+    """True for a `tested` step that is proved to keep the same function of real numbers."""
+    obstacle: Finding | None = field(default=None, repr=False, compare=False, metadata=LIVE)
+    """What stood in the way of such a proof, if one was tried."""
     before: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
     after: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
 
@@ -53,6 +57,7 @@ class Step:
         """Record findings. Each makes the verdict at least as bad as its own."""
         self.findings.extend(findings)
         self.verdict = worst([self.verdict, *(f.verdict for f in findings if f.verdict)])
+        self.equal_over_reals &= self.verdict == Verdict.TESTED
 
 
 @dataclass

@@ -55,7 +55,7 @@ def _body(report: Report, verbose: bool) -> Iterator[str]:
 
 def step_lines(step: Step, *, verbose: bool = False) -> Iterator[str]:
     where = f" on {step.graph}" if step.graph else ""
-    facts = []
+    facts = ["equal over the reals"] if step.equal_over_reals else []
     if step.diff is not None and step.verdict != Verdict.UNCHANGED:
         facts.append(f"{sum(step.diff.before.values())} -> {sum(step.diff.after.values())} ops")
     if step.runs and step.verdict.clean:

@@ -87,6 +87,7 @@ def _repeated(*names: str, metavar: str, help: str) -> Flag:
 seed = click.option("--seed", type=click.IntRange(0), metavar="N", help="Default: 0.")
 device = click.option("--device", metavar="NAME", help="Pass device=NAME to the model function.")
 exact = _switch("--exact", "Require the same bits.")
+require_proof = _switch("--require-proof", "Require a proof of each step, exact or over the reals.")
 backward = click.option(
     "--backward/--no-backward", default=None, help="Check the backward pass too, or leave it out."
 )

@@ -17,12 +17,12 @@ from vkpass.reporting.summary import all_findings, overall, plural, step_tally
 from vkpass.reporting.terminal import say
 from vkpass.results import Report, UsageError
 
-_SUITE_FLAGS = {"device", "seed", "dynamic", "exact", "reproducers"}
+_SUITE_FLAGS = {"device", "seed", "dynamic", "exact", "require_proof", "reproducers"}
 
 
 @click.command(short_help="Judge each pass on a model, or run the shipped suite.")
 @click.argument("model", required=False)
-@flags.flags(flags.tracing, flags.judging)
+@flags.flags(flags.require_proof, flags.tracing, flags.judging)
 @click.option("--no-shrink", is_flag=True, help="Do not look for a smaller counterexample.")
 @flags.flags(flags.only, flags.jobs)
 @reported

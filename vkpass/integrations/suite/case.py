@@ -34,7 +34,7 @@ class Check:
 
 
 CHECKS = {
-    "verify": Check("verify", _PASS_OPTIONS, takes_passes=True),
+    "verify": Check("verify", (*_PASS_OPTIONS, "require_proof"), takes_passes=True),
     "fuzz": Check("fuzz", (*_PASS_OPTIONS, "programs", "seconds"), takes_passes=True),
     "memory": Check("check_memory", (*_CALL_OPTIONS, "out_arguments")),
     "triton": Check("check_triton", _CALL_OPTIONS),

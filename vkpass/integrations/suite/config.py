@@ -96,6 +96,7 @@ _OPTION_KEYS: dict[str, Rule] = {
     "dynamic": _FLAG,
     "backward": _FLAG,
     "exact": _FLAG,
+    "require_proof": _FLAG,
     "seed": _WHOLE,
     "allow_unchanged": (lambda v: _FLAG[0](v) or _NAMES[0](v), "true, false or a list of names"),
     "donated": _INPUTS,

@@ -25,6 +25,7 @@ class PassRecord:
     ops: dict[str, int]
     """The number of calls of each op after the pass."""
     copies: int
+    equal_over_reals: bool = False
 
 
 @dataclass
@@ -64,6 +65,7 @@ def _pass_record(step: Step) -> PassRecord:
         delta=diff.delta,
         ops=dict(diff.after),
         copies=diff.copies_after,
+        equal_over_reals=step.equal_over_reals,
     )
 
 
@@ -138,6 +140,9 @@ def _judge(old: PassRecord, new: PassRecord) -> Iterator[tuple[str, bool]]:
         if old.verdict != new.verdict:
             dropped = new.verdict.rank < old.verdict.rank
             yield f"{'drops' if dropped else 'rises'} from {old.verdict} to {new.verdict}", dropped
+        elif old.equal_over_reals != new.equal_over_reals:
+            lost = old.equal_over_reals
+            yield f"is {'no longer' if lost else 'now'} proved equal over the reals", lost
         yield from _judge_firing(old, new)
     if new.copies != old.copies:
         more = new.copies > old.copies
