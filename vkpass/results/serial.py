@@ -13,6 +13,9 @@ T = TypeVar("T")
 LIVE = {"live": True}
 """Marks a field that is not written to JSON."""
 
+SPARSE = {"sparse": True}
+"""Marks a field that is left out while it has its default, so that older files stay as they are."""
+
 
 @cache
 def stored_fields(cls: type) -> dict[str, Any]:
@@ -26,7 +29,10 @@ def to_plain(value: Any) -> Any:
         return value.value
     if dataclasses.is_dataclass(value):
         cls: type = type(value)
-        return {name: to_plain(getattr(value, name)) for name in stored_fields(cls)}
+        sparse = (f for f in dataclasses.fields(cls) if f.metadata.get("sparse"))
+        absent = {f.name for f in sparse if getattr(value, f.name) == f.default}
+        names = (name for name in stored_fields(cls) if name not in absent)
+        return {name: to_plain(getattr(value, name)) for name in names}
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vkpass.results import Diff, NodeView, Report, Step, Verdict
+from vkpass.results.serial import SPARSE
 from vkpass.results.text import hunk_lines
 
 SHOWN_OPS = 12
@@ -25,7 +26,7 @@ class PassRecord:
     ops: dict[str, int]
     """The number of calls of each op after the pass."""
     copies: int
-    equal_over_reals: bool = False
+    equal_over_reals: bool = field(default=False, metadata=SPARSE)
 
 
 @dataclass
