@@ -9,6 +9,7 @@ import torch
 from vkpass.capture.invocation import differentiable
 from vkpass.capture.stage import Stage, stage_named
 from vkpass.ops.declarations import Declarations
+from vkpass.results import UsageError
 from vkpass.values.reachable import Reach
 from vkpass.values.seeds import check_seed
 
@@ -22,6 +23,8 @@ class Options:
     backward: bool = False
     exact: bool = False
     require_proof: bool = False
+    max_error: float | None = None
+    """For a lossy pass, the relative L2 error that each result may have."""
     seed: int = 0
     declarations: Declarations = field(default_factory=Declarations)
 
@@ -36,6 +39,7 @@ class Options:
         backward: bool | None = None,
         exact: bool = False,
         require_proof: bool = False,
+        max_error: float | None = None,
         seed: int = 0,
         **declared: Any,
     ) -> "Options":
@@ -45,6 +49,7 @@ class Options:
         whether any of the model's arguments requires a gradient.
         """
         check_seed(seed)
+        _check_max_error(max_error, exact)
         declarations, stage = Declarations.checked(**declared), stage_named(stage)
         if backward is None:
             backward = stage.before_autograd and _require_gradients(args, kwargs)
@@ -54,6 +59,7 @@ class Options:
             backward=backward,
             exact=exact,
             require_proof=require_proof,
+            max_error=max_error,
             seed=seed,
             declarations=declarations,
         )
@@ -72,7 +78,19 @@ class Options:
         """The stage and the flags that are set, for `Report.options`."""
         switches = "dynamic", "backward", "exact", "require_proof"
         flags = (name for name in switches if getattr(self, name))
-        return {"stage": self.stage.name, **dict.fromkeys(flags, "True")}
+        bound = {} if self.max_error is None else {"max_error": str(self.max_error)}
+        return {"stage": self.stage.name, **dict.fromkeys(flags, "True"), **bound}
+
+
+def _check_max_error(max_error: Any, exact: bool) -> None:
+    if max_error is None:
+        return
+    if isinstance(max_error, bool) or not isinstance(max_error, int | float):
+        raise UsageError(f"max_error should be a number, such as 0.01, not {max_error!r}")
+    if not 0 < max_error < 1:  # A program that returns zeros has an error of 1.
+        raise UsageError(f"max_error is a relative error above 0 and below 1, not {max_error!r}")
+    if exact:
+        raise UsageError("exact=True allows no error, so it cannot go with max_error")
 
 
 def _require_gradients(args: Any, kwargs: Any) -> bool:

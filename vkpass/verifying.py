@@ -24,6 +24,7 @@ def verify(
     backward: bool | None = None,
     exact: bool = False,
     require_proof: bool = False,
+    max_error: float | None = None,
     expect: Iterable[Count] = (),
     allow_unchanged: bool | Iterable[str] = False,
     seed: int = 0,
@@ -51,6 +52,7 @@ def verify(
         backward=backward,
         exact=exact,
         require_proof=require_proof,
+        max_error=max_error,
         seed=seed,
         donated=donated,
         domains=domains,
@@ -63,7 +65,8 @@ def verify(
         model, args, members, options, kwargs=kwargs, expect=expect, allow_unchanged=allow_unchanged
     )
     verdicts = {finding.verdict for step in report.steps for finding in step.findings}
-    if folder or (shrink and Verdict.REFUTED in verdicts):
+    # A smaller program has another relative error, so it says little about a lossy pass.
+    if folder or (shrink and max_error is None and Verdict.REFUTED in verdicts):
         # Most calls have nothing to shrink, so the shrinker is imported only here.
         from vkpass.programs.counterexamples import add_counterexamples
         from vkpass.programs.job import Job

@@ -1,4 +1,4 @@
-"""vLLM and transformers: without them a test is skipped, except in CI, where it fails."""
+"""Optional packages: without them a test is skipped, except in CI, where it fails."""
 
 import importlib
 import os
@@ -22,8 +22,12 @@ def need_vllm():
         _missing(str(error))
 
 
-def need_transformers():
+def need(module):
     try:
-        return importlib.import_module("transformers")
+        return importlib.import_module(module)
     except ImportError as error:
-        _missing(f"transformers cannot be imported: {error}")
+        _missing(f"{module} cannot be imported: {error}")
+
+
+def need_transformers():
+    return need("transformers")

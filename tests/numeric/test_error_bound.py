@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import vkpass
-from tests.cases.optional import require
+from tests.cases.optional import need
 
 aten = torch.ops.aten
 
@@ -59,7 +59,9 @@ def test_a_lossy_pass_is_held_to_its_bound():
 @pytest.mark.parametrize("coarse", [0, 1, 2])
 def test_the_layer_that_adds_most_is_named(check, coarse):
     model, levels = mlp(), [3 if layer == coarse else 127 for layer in range(3)]
-    (step,) = check(model, with_rounded_weights(model, levels), (draw(8, 32),), max_error=0.02).steps
+    (step,) = check(
+        model, with_rounded_weights(model, levels), (draw(8, 32),), max_error=0.02
+    ).steps
     assert step.verdict == "refuted" and next(iter(step.error_by_layer)) == str(2 * coarse)
 
 
@@ -123,14 +125,16 @@ def test_with_no_weights_there_is_no_error_to_measure():
 
 @pytest.mark.parametrize("config", ["Int8WeightOnly", "Int8DynamicActivationInt8Weight"])
 def test_torchao_quantize(config):
-    quantization = require("torchao.quantization")
+    quantization = need("torchao.quantization")
     model = mlp()
     quantized = copy.deepcopy(model)
     quantization.quantize_(quantized, getattr(quantization, f"{config}Config")())
     report = vkpass.verify_rewrite(model, quantized, (draw(8, 32),), max_error=0.03)
     assert report.verdict == "tested" and report.steps[0].diff, report
     assert vkpass.compare(model, quantized, (draw(8, 32),), max_error=0.03).ok
-    assert kinds(vkpass.verify_rewrite(model, quantized, (draw(8, 32),), max_error=1e-4)) == {"value"}
+    assert kinds(vkpass.verify_rewrite(model, quantized, (draw(8, 32),), max_error=1e-4)) == {
+        "value"
+    }
 
 
 @pytest.mark.parametrize("bound", [0, 1, -0.1, float("nan"), True, "0.1"])

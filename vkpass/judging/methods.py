@@ -120,6 +120,8 @@ def _proof_survives(judgement: Judgement, evidence: Evidence) -> bool:
 
 
 def _run_regions(judgement: Judgement) -> None:
+    if judgement.settings.lossy:  # The bound is on the outputs, and says nothing about a region.
+        return
     if judgement.only_graphs and judgement.step.verdict == Verdict.TESTED:
         example, settings = judgement.example, judgement.settings
         _record(judgement, check_regions(*judgement.graphs, example, settings))
@@ -133,6 +135,8 @@ def _require_runs(judgement: Judgement) -> None:
     # Regions are cut from the trace, so they share whatever the trace gets wrong.
     if proof.holds_as_traced and not (judgement.example.has_data or judgement.edit.by_inductor):
         step.add(not_checked(f"{proof.reason}; only real tensors can settle that"))
+    elif judgement.settings.lossy and not judgement.example.has_data:
+        step.add(not_checked("max_error needs the real weights and inputs"))
     elif not step.runs:
         step.add(not_checked("not proved, and nothing ran"))
 
@@ -204,6 +208,7 @@ def _record(judgement: Judgement, evidence: Evidence) -> None:
     step = judgement.step
     judgement.stateful |= evidence.stateful
     step.runs += evidence.runs
+    evidence.report_error(step)
     step.notes += [note for note in evidence.notes if note not in step.notes]
     step.device = evidence.device if evidence.runs else step.device
     for finding in evidence.findings:

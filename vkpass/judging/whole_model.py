@@ -30,7 +30,8 @@ def compare_with_model(capture: Capture, options: Options, *, final: bool) -> It
 
     def against(final: bool) -> Evidence:
         subject = CapturedSubject(capture, settings.declarations, final=final)
-        return examine(model, subject, capture.example, settings)
+        bound = options.max_error if final else None  # Only the passes may be lossy.
+        return examine(model, subject, capture.example, settings.with_options(max_error=bound))
 
     untouched = against(False)
     yield from untouched.inherited

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from vkpass.results import Finding, Verdict
+from vkpass.results import Finding, Step, Verdict
 
 
 @dataclass
@@ -17,8 +17,16 @@ class Evidence:
     device: str = "cpu"
     stateful: set[Any] = field(default_factory=set)
     """The custom ops that were seen to touch state which some run wrote."""
+    error: float | None = None
+    """Under `max_error`, the largest relative error of a result."""
+    error_by_layer: dict[str, float] = field(default_factory=dict)
     empty: bool = False
     """Every result was an empty tensor."""
+
+    def report_error(self, into: "Step | Evidence") -> None:
+        """Give `into` the error that these runs reached, unless it has seen a larger one."""
+        if self.error is not None and (into.error is None or self.error > into.error):
+            into.error, into.error_by_layer = self.error, self.error_by_layer or into.error_by_layer
 
     @property
     def refuted(self) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.attribution import attribute
 from vkpass.numeric.comparing.counterexample import counterexample, locate
 from vkpass.numeric.comparing.faults import JudgedRun
+from vkpass.numeric.comparing.layer_errors import error_by_layer
 from vkpass.numeric.comparing.metrics import Fault
 from vkpass.numeric.comparing.paired_run import Pair, is_large
 from vkpass.numeric.comparing.severity import Severity
@@ -63,6 +65,11 @@ def examine(
             settings.budget.trials,
         )
 
+    if settings.lossy:
+        # A lossy pass is fitted to the weights, and a scale that it computes spreads any NaN.
+        example = replace(example, pinned=example.pinned | example.weights)
+        trials = [kind for kind in settings.budget.trials if kind != TrialKind.SPECIALS]
+        settings = settings.with_trials(trials)
     with random_state_kept(), kernels.cpu_triton():
         return with_state(once, (reference, candidate), example, settings)
 
@@ -73,7 +80,9 @@ class _Examination:
     def __init__(self, pair: Pair, settings: Settings) -> None:
         self.pair, self.settings, self.evidence = pair, settings, Evidence()
         self.contract = settings.contract
-        self._trials = Trials(pair.example, settings.seed, (pair.reference, pair.candidate))
+        subjects = pair.reference, pair.candidate
+        self._trials = Trials(pair.example, settings.seed, subjects, in_range=settings.lossy)
+        self._lossiest: Trial | None = None
         self._informative = self._nonempty = self._resized = self._ran_in_float64 = False
         self._ran_opaque_ops = self._launched = False
         self._always_tied: set[Label] | None = None
@@ -107,6 +116,9 @@ class _Examination:
                 gc.collect()
         else:
             self._check_coverage()
+        if self._lossiest and self.evidence.error:
+            values, conditions = self._lossiest.draw(0), Conditions(settings.seed)
+            self.evidence.error_by_layer = error_by_layer(pair, values, conditions)
         if self._ran_in_float64 and self._ran_opaque_ops:
             # An op may keep state, which a float64 run must not be the last to touch.
             pair.reference.run(pair.example.values, Conditions(settings.seed))
@@ -120,6 +132,10 @@ class _Examination:
         if error is not None and is_out_of_memory(error) and not invalid:
             raise error
         going_on = self._record(trial, run)
+        if self.settings.lossy and run.expected.error is None and run.actual.error is None:
+            reached = max(run.errors.values(), default=0.0)
+            if self.evidence.error is None or reached > self.evidence.error:
+                self.evidence.error, self._lossiest = reached, trial
         self._ran_in_float64 |= run.widened
         self._note(*run.limits())
         return going_on

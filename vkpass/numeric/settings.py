@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 from vkpass.numeric.comparing.criteria import BITS, Criterion
+from vkpass.numeric.comparing.error_bound import ErrorBound
 from vkpass.numeric.comparing.float64 import FLOAT64_METHOD
 from vkpass.numeric.inputs.recipes import ALL_TRIALS, TrialKind
 from vkpass.ops.declarations import Declarations
@@ -72,11 +73,17 @@ class Settings:
         return self.options.exact
 
     @property
+    def lossy(self) -> bool:
+        return self.options.max_error is not None
+
+    @property
     def declarations(self) -> Declarations:
         return self.options.declarations
 
     @property
     def criterion(self) -> Criterion:
+        if self.options.max_error is not None:
+            return ErrorBound(self.options.max_error)
         return BITS if self.options.exact else FLOAT64_METHOD
 
     def with_options(self, **changes: Any) -> "Settings":

@@ -168,7 +168,8 @@ def _call_twice(
     may_repeat = candidate.can_repeat and TrialKind.REDRAWN in settings.budget.trials
     if not (may_repeat and (has_state or candidate.runs_python)):
         return
-    values = InputGenerator(example, settings.seed).by_recipe(REDRAWN)
+    generator = InputGenerator(example, settings.seed)
+    values = generator.resampled() if settings.lossy else generator.by_recipe(REDRAWN)
     second = {
         position: (example.values[position], value)
         for position, value in enumerate(values)

@@ -52,6 +52,7 @@ def under_each_config(
 
 def _add(total: Evidence, later: Evidence, suffix: str) -> None:
     """Add the runs of a later round, and its findings of a new kind."""
+    later.report_error(total)
     total.runs += [run + suffix for run in later.runs]
     total.notes += [note for note in later.notes if note not in total.notes]
     for known, found in ((total.findings, later.findings), (total.inherited, later.inherited)):

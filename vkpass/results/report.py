@@ -50,6 +50,10 @@ class Step:
     """True for a `tested` step that is proved to keep the same function of real numbers."""
     obstacle: Finding | None = field(default=None, repr=False, compare=False, metadata=LIVE)
     """What stood in the way of such a proof, if one was tried."""
+    error: float | None = None
+    """Under `max_error`, the largest relative error that a result reached."""
+    error_by_layer: dict[str, float] = field(default_factory=dict)
+    """The layers that add most of `error`, each with its share."""
     before: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
     after: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
 

@@ -49,6 +49,7 @@ def compare(
     kwargs: Mapping[str, Any] | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     exact: bool = False,
+    max_error: float | None = None,
     backward: bool | None = None,
     seed: int = 0,
     hard_inputs: bool = True,
@@ -66,8 +67,9 @@ def compare(
         if not callable(side):
             raise UsageError(f"the {name} should be a function or a module, not {side!r}")
     declared: Any = {"donated": donated, "domains": domains, "state": state, "waive": waive}
-    chosen, grid = Options.checked(exact=exact, seed=seed, **declared), _grid(args, sweep)
-    options = {"exact": exact or None, "backward": backward}
+    chosen = Options.checked(exact=exact, max_error=max_error, seed=seed, **declared)
+    grid = _grid(args, sweep)
+    options = {"exact": exact or None, "max_error": max_error, "backward": backward}
     step = Step(f"{name_of(candidate)} against {name_of(reference)}", Verdict.TESTED)
     report = Report(
         "compare",
@@ -156,7 +158,8 @@ class _Comparison:
         return examined
 
     def _examine(self, point: Point, hard: Sequence[TrialKind]) -> Evidence:
-        settings = self.settings.with_trials((TrialKind.GIVEN, *hard))
+        fresh = [TrialKind.REDRAWN] if hard and self.settings.lossy else []  # at every point
+        settings = self.settings.with_trials((TrialKind.GIVEN, *fresh, *hard))
         args = self._arguments(point)
         sides = Sides(
             self.reference, self.candidate, args, self.kwargs, settings.declarations, self.backward
@@ -205,6 +208,7 @@ class _Comparison:
 
 def _record(report: Report, step: Step, point: Point, evidence: Evidence) -> None:
     place = f"{label(point)}: " if point else ""
+    evidence.report_error(step)
     step.runs += [place + run for run in evidence.runs]
     step.notes += [note for note in evidence.notes if note not in step.notes]
     step.add(*_placed(evidence.findings, step.findings, report, point))

@@ -212,6 +212,17 @@ class Side(Subject):
             self.error = error
             raise
 
+    def layers(self) -> dict[str, torch.nn.Module]:
+        model = self._invocation.model
+        if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
+            return {}
+        return {
+            path: module
+            for path, module in model.named_modules()
+            if path and not {name for name, _ in module.named_children()} - {"parametrizations"}
+            if "parametrizations" not in path.split(".")
+        }
+
     def _call(self, tensors: Sequence[Tensor], machine: Machine) -> Results:
         invocation, before = self._invocation, self._python_state()
         with machine:

@@ -42,6 +42,7 @@ def verify_rewrite(
     dynamic: bool = False,
     backward: bool | None = None,
     exact: bool = False,
+    max_error: float | None = None,
     expect: Iterable[Count] = (),
     seed: int = 0,
     donated: Iterable[InputName] = (),
@@ -67,6 +68,7 @@ def verify_rewrite(
         dynamic=dynamic,
         backward=backward,
         exact=exact,
+        max_error=max_error,
         seed=seed,
         donated=donated,
         domains=domains,
@@ -146,5 +148,6 @@ def _run_calls(report: Report, sides: Sides, options: Options, trials: Sequence[
     step.add(*of_new_kinds(evidence.findings, step.findings))
     step.runs += [run for run in evidence.runs if run not in step.runs]
     step.notes += [note for note in evidence.notes if note not in step.notes]
+    evidence.report_error(step)
     step.device = step.device or evidence.device
     report.findings += new_findings(evidence.inherited, report.all_findings)

@@ -65,6 +65,8 @@ class PairedRun:
         self._other_poison = POISONS[1 - POISONS.index(conditions.poison)]
         self._cache: dict[Any, list[Rerun]] = {}
         self.widened = False
+        self.errors: dict[Label, float] = {}
+        """The relative error of each result, if the criterion measures one."""
         # The candidate goes first: a run of the reference could leave behind the very state
         # that the candidate fails to write. Unwritten memory holds other bytes in each run.
         self.actual = pair.candidate.run(values, conditions)

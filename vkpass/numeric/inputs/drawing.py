@@ -19,6 +19,7 @@ from vkpass.values.example import Example
 from vkpass.values.tensors import is_packed, is_strided
 
 _SAMPLE = 4096
+_FEWEST_TO_SAMPLE = 4
 _LARGEST_TYPICAL = 1e4  # larger values are taken for an additive mask
 _LARGEST_INTEGER = 2.0**40
 
@@ -55,6 +56,26 @@ def _scale_of(tensor: Tensor) -> tuple[float | None, bool]:
     sizes = sample.abs()
     sizes = sizes[(sizes != 0) & (sizes < _LARGEST_TYPICAL)]
     return float(sizes.median()) if sizes.numel() else None, bool((sample > 0).all())
+
+
+def _resample(given: Tensor, generator: torch.Generator) -> Tensor:
+    """Sample with replacement. A channel with a scale of its own keeps that scale."""
+    given = given.float() if given.is_floating_point() and given.element_size() == 1 else given
+    given = given.unsqueeze(0)  # all values as one channel, if no other dimension will do
+
+    def rows(dim: int) -> Tensor:
+        return given.movedim(dim, 0).reshape(given.shape[dim], -1)
+
+    def spread(dim: int) -> float:
+        return float(rows(dim).abs().double().nan_to_num(0, 0, 0).mean(1).std(correction=0))
+
+    dims = [
+        dim for dim, size in enumerate(given.shape) if given.numel() >= _FEWEST_TO_SAMPLE * size
+    ]
+    dim = 0 if is_integer(given) else max(dims, key=spread, default=0)
+    source = rows(dim)
+    picks = torch.randint(source.shape[1], source.shape, generator=generator, device=given.device)
+    return source.gather(1, picks).view(given.movedim(dim, 0).shape).movedim(0, dim)[0]
 
 
 class InputGenerator:
@@ -133,6 +154,23 @@ class InputGenerator:
             return with_specials(drawn, generator, infinities=position not in factors)
 
         return self._fill(fresh_copies(self._example.values) if values is None else values, draw)
+
+    def resampled(self, roles: IntegerRoles | None = None) -> list[Any]:
+        """Draw each input from its domain, or else from its own given values. Weights stay."""
+
+        def draw(position: int, target: Tensor) -> Tensor | None:
+            if position in self._example.weights:
+                return None
+            if position in self._example.domains:  # `_within` replaces each NaN by a valid value
+                return torch.full_like(target, math.nan, dtype=torch.float64)
+            if is_integer(target):
+                if roles is None or position in roles.fixed:
+                    return None
+                if position in roles.distinct or not target.is_cpu:
+                    return self._shuffled(target, repeats=False)
+            return _resample(target, self._generator(target))
+
+        return self._fill(fresh_copies(self._example.values), draw)
 
     def edited(self, values: list[Any], changes: Mapping[int, Change]) -> list[Any]:
         """Change some of `values` in place."""

@@ -19,6 +19,7 @@ from vkpass.values.example import Example
 from vkpass.values.sizes import Assignment, DynamicSizes, holds
 
 _SPECIALS_ALONE, _NAN_THROUGHOUT = 3, 2
+_DRAWS_IN_RANGE = 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,11 @@ class Trial:
 class Trials:
     """The trials for one example. Call `seen.learn` on the first, before asking for the next."""
 
-    def __init__(self, example: Example, seed: int, subjects: Sequence[Subject] = ()) -> None:
+    def __init__(
+        self, example: Example, seed: int, subjects: Sequence[Subject] = (), in_range: bool = False
+    ) -> None:
+        """With `in_range`, redrawn values and other sizes stay in the range of the given inputs."""
+        self._in_range = in_range
         # Until a run shows how an integer input is used, it must keep its values.
         self.seen = Observations(IntegerRoles(fixed=set(range(len(example.values)))))
         self._example, self._seed, self._subjects = example, seed, subjects
@@ -63,7 +68,13 @@ class Trials:
             cast = (seen.reference.truncated | seen.candidate.truncated) - example.domains.keys()
             self._example = example = replace(example, pinned=example.pinned | cast)
             self._first = InputGenerator(example, self._seed)
-        yield from self._by_recipes(recipe for recipe in RECIPES if recipe.kind in wanted)
+        recipes = [recipe for recipe in RECIPES if recipe.kind in wanted]
+        if self._in_range and REDRAWN in recipes:
+            recipes.remove(REDRAWN)
+            for number in range(1, _DRAWS_IN_RANGE + 1):
+                name = f"fresh inputs {number}, in the given range"
+                yield Trial(TrialKind.REDRAWN, partial(self._resampled, name), name, audit=True)
+        yield from self._by_recipes(recipes)
         first_draw = partial(self._generator, TrialKind.THRESHOLDS, 0)
         for target in targets(example, wanted, seen, self._subjects, first_draw):
             flags = {"large": target.large, "planted": target.planted, "native": target.native}
@@ -143,5 +154,10 @@ class Trials:
         generator = self._generator(salt, number)
         return generator.edited(generator.by_recipe(recipe, roles=self.seen.roles), changes)
 
-    def _resized(self, salt: str, at: Assignment, number: int) -> list[Any]:
+    def _resampled(self, salt: str, number: int) -> list[Any]:
+        return self._generator(salt, number).resampled(self.seen.roles)
+
+    def _resized(self, salt: str, at: Assignment, number: int) -> Any:
+        if self._in_range:
+            return resized(replace(self._example, values=self._resampled(salt, number)), at)
         return self._generator(salt, number).by_recipe(REDRAWN, values=resized(self._example, at))

@@ -103,6 +103,10 @@ class Subject(ABC):
     def inputs(self, machine: Machine) -> list[Any]:
         return machine.outcome.inputs[: self.setup.count]
 
+    def layers(self) -> dict[str, torch.nn.Module]:
+        """By path, the innermost modules that it calls, if it is no graph and they are known."""
+        return {}
+
     def new_storage(self, conditions: Conditions) -> NewStorage:
         return widened_storage if conditions.wide else cloned_storage
 
