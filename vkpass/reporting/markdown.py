@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from vkpass.reporting import summary
 from vkpass.reporting.summary import Status, shorten, status
 from vkpass.results import Finding, Kind, Report, Step
-from vkpass.results.text import SHOWN_INPUTS, hunk_lines
+from vkpass.results.text import SHOWN_INPUTS, hunk_lines, measures
 
 MARKDOWN_VERSION = 1
 SHOWN_DETAIL = 4000
@@ -109,6 +109,8 @@ def _remarks(report: Report) -> Iterator[str]:
     yield from (f"Declared: {_text(declaration)}" for declaration in report.declarations)
     yield from (f"Note: {_text(note)}" for note in report.notes)
     for step in report.steps:
+        for label, text in measures(step):
+            yield f"{label.capitalize()} of {_text(step.name)}: {_text(text)}"
         yield from (f"Note on {_text(step.name)}: {_text(note)}" for note in step.notes)
 
 

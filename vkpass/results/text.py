@@ -65,7 +65,7 @@ def step_lines(step: Step, *, verbose: bool = False) -> Iterator[str]:
     yield f"{step.verdict:10}{step.name}{where}" + (f" ({', '.join(facts)})" if facts else "")
     for finding in step.findings:
         yield from _indent(finding_lines(finding))
-    yield from _indent(measure_lines(step))
+    yield from _indent(f"{label}: {text}" for label, text in measures(step))
     yield from _indent(f"note: {note}" for note in step.notes)
     if verbose:
         yield from _indent(f"assumes: {assumption}" for assumption in step.assumptions)
@@ -74,11 +74,11 @@ def step_lines(step: Step, *, verbose: bool = False) -> Iterator[str]:
         yield from _indent(hunk_lines(step.diff, whole=verbose))
 
 
-def measure_lines(step: Step) -> Iterator[str]:
-    """What was measured about a step, whatever its verdict."""
+def measures(step: Step) -> Iterator[tuple[str, str]]:
+    """What was measured about a step, whatever its verdict, each with its label."""
     if step.error is not None:
         layers = ", ".join(f"{layer} ({part:.0%})" for layer, part in step.error_by_layer.items())
-        yield f"error: {step.error:.3g}" + (f", added mostly by {layers}" if layers else "")
+        yield "error", f"{step.error:.3g}" + (f", added mostly by {layers}" if layers else "")
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:

@@ -11,6 +11,7 @@ from vkpass.capture.calling import name_of
 from vkpass.checks.compare.sides import Sides
 from vkpass.checks.rewrite.graphs import TracedPair, traced_pair
 from vkpass.differ import Count
+from vkpass.judging import methods
 from vkpass.judging.effects import used_declarations
 from vkpass.judging.judge import Judge
 from vkpass.judging.passes import checked_expectations, say_how_to_reproduce
@@ -42,6 +43,7 @@ def verify_rewrite(
     dynamic: bool = False,
     backward: bool | None = None,
     exact: bool = False,
+    require_proof: bool = False,
     max_error: float | None = None,
     expect: Iterable[Count] = (),
     seed: int = 0,
@@ -68,6 +70,7 @@ def verify_rewrite(
         dynamic=dynamic,
         backward=backward,
         exact=exact,
+        require_proof=require_proof,
         max_error=max_error,
         seed=seed,
         donated=donated,
@@ -91,6 +94,11 @@ def verify_rewrite(
                 raise UsageError(f"expect needs two graphs, but {reason}") from None
             _judge_calls(report, name, sides, options, str(reason))
     (step,) = report.steps
+    # Neither proof covers gradients, nor what the runs of the programs themselves have found.
+    step.equal_over_reals &= step.verdict == Verdict.TESTED and not sides.has_gradients
+    methods.require_proof(step, Settings(options))
+    if step.verdict != Verdict.PROVED and not step.equal_over_reals:
+        step.assumptions.clear()
     report.expectations = [each.check([step.before], [step.after]) for each in expectations]
     report.declarations = used_declarations(options.declarations, report).lines()
     say_how_to_reproduce(report)
@@ -125,8 +133,6 @@ def _judge_graphs(report: Report, pair: TracedPair, sides: Sides, options: Optio
         _run_calls(report, sides, options, ALL_TRIALS if sides.has_gradients else [TrialKind.GIVEN])
     if sides.has_gradients and step.verdict == Verdict.PROVED:
         step.verdict = Verdict.TESTED
-    if step.verdict != Verdict.PROVED:
-        step.assumptions.clear()
 
 
 def _judge_calls(report: Report, name: str, sides: Sides, options: Options, reason: str) -> None:

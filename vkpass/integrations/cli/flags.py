@@ -86,8 +86,15 @@ def _repeated(*names: str, metavar: str, help: str) -> Flag:
 
 seed = click.option("--seed", type=click.IntRange(0), metavar="N", help="Default: 0.")
 device = click.option("--device", metavar="NAME", help="Pass device=NAME to the model function.")
+dynamic = _switch("--dynamic", "Trace with dynamic sizes.")
 exact = _switch("--exact", "Require the same bits.")
 require_proof = _switch("--require-proof", "Require a proof of each step, exact or over the reals.")
+max_error = click.option(
+    "--max-error",
+    type=positive,
+    metavar="E",
+    help="For a lossy change, the relative L2 error that each output may have.",
+)
 backward = click.option(
     "--backward/--no-backward", default=None, help="Check the backward pass too, or leave it out."
 )
@@ -126,7 +133,7 @@ tracing = flags(
     click.option(
         "--stage", type=click.Choice(list(STAGES)), help="The graph to start from. Default: aten."
     ),
-    _switch("--dynamic", "Trace with dynamic sizes."),
+    dynamic,
     backward,
     model,
 )

@@ -22,7 +22,7 @@ _SUITE_FLAGS = {"device", "seed", "dynamic", "exact", "require_proof", "reproduc
 
 @click.command(short_help="Judge each pass on a model, or run the shipped suite.")
 @click.argument("model", required=False)
-@flags.flags(flags.require_proof, flags.tracing, flags.judging)
+@flags.flags(flags.require_proof, flags.tracing, flags.judging, flags.max_error)
 @click.option("--no-shrink", is_flag=True, help="Do not look for a smaller counterexample.")
 @flags.flags(flags.only, flags.jobs)
 @reported

@@ -10,12 +10,13 @@ from vkpass.integrations.specs import check_spec
 DEFAULT_TIMEOUT = 600.0
 
 _CALL_OPTIONS = ("seed", "kwargs", "backward")
-_PASS_OPTIONS = (
+_GRAPH_OPTIONS = (
     *_CALL_OPTIONS,
-    *("stage", "dynamic", "exact", "allow_unchanged", "reproducers"),
+    *("dynamic", "exact"),
     *("donated", "domains", "stateful", "state", "references", "waive"),
     *("present", "absent", "count"),
 )
+_PASS_OPTIONS = (*_GRAPH_OPTIONS, "stage", "allow_unchanged", "reproducers")
 
 
 def normal_name(name: str) -> str:
@@ -30,16 +31,29 @@ class Check:
     options: tuple[str, ...]
     takes_passes: bool = False
     role: str = "model"
-    """What a case's `model` key names: a model or a comparison."""
+    """What a case's `model` key names: a model, a comparison or a pair."""
+    sides: tuple[str, ...] = ()
+    """For a check of two programs, the names of the two."""
 
 
 CHECKS = {
-    "verify": Check("verify", (*_PASS_OPTIONS, "require_proof"), takes_passes=True),
+    "verify": Check("verify", (*_PASS_OPTIONS, "require_proof", "max_error"), takes_passes=True),
     "fuzz": Check("fuzz", (*_PASS_OPTIONS, "programs", "seconds"), takes_passes=True),
     "memory": Check("check_memory", (*_CALL_OPTIONS, "out_arguments")),
     "triton": Check("check_triton", _CALL_OPTIONS),
     "determinism": Check("check_determinism", _CALL_OPTIONS),
-    "compare": Check("compare", (*_CALL_OPTIONS, "exact", "state", "sweep"), role="comparison"),
+    "compare": Check(
+        "compare",
+        (*_CALL_OPTIONS, "exact", "max_error", "state", "sweep"),
+        role="comparison",
+        sides=("reference", "candidate"),
+    ),
+    "rewrite": Check(
+        "verify_rewrite",
+        (*_GRAPH_OPTIONS, "require_proof", "max_error"),
+        role="pair",
+        sides=("before", "after"),
+    ),
 }
 
 

@@ -97,6 +97,7 @@ _OPTION_KEYS: dict[str, Rule] = {
     "backward": _FLAG,
     "exact": _FLAG,
     "require_proof": _FLAG,
+    "max_error": (lambda v: type(v) is float and 0 < v < 1, "a number above 0 and below 1"),
     "seed": _WHOLE,
     "allow_unchanged": (lambda v: _FLAG[0](v) or _NAMES[0](v), "true, false or a list of names"),
     "donated": _INPUTS,
@@ -232,6 +233,8 @@ def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
         needs_passes = key in ("passes", "fuzz") and not check.takes_passes
         if needs_passes or (key in _OPTION_KEYS and key not in check.options):
             raise UsageError(f"{key} does not apply to check = {kind!r}")
+    if "max_error" in table and table.get("fuzz"):
+        raise UsageError("fuzz cannot go with max_error, since another program has another error")
     if check.takes_passes and not table.get("passes"):
         raise UsageError('it lists no passes; add passes = ["file.py:name"], or a check')
     if twice := table.get("arguments", {}).keys() & table.get("matrix", {}).keys():

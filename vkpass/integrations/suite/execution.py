@@ -20,8 +20,6 @@ from vkpass.integrations.suite.case import CHECKS, Case
 from vkpass.results import Finding, Kind, Report, UsageError, Verdict
 from vkpass.values.seeds import random_state_kept, seed_generators
 
-_COMPARISON_KEYS = ("reference", "candidate", "args")
-
 
 @dataclass
 class CheckArguments:
@@ -64,7 +62,7 @@ def prepared(case: Case) -> Iterator[CheckArguments]:
                 seed_generators(seed := case.options.get("seed", 0) % 2**63)
                 torch.manual_seed(seed)  # This also seeds a GPU that is not yet in use.
                 built = _build(function, case)
-                call = _comparison(built, case) if case.check == "compare" else _model(built, case)
+                call = _comparison(built, case) if check.sides else _model(built, case)
                 args = (*call.args, passes) if check.takes_passes else call.args
                 if given := options.get("kwargs"):
                     live = {key: _live_value(value) for key, value in given.items()}
@@ -155,8 +153,8 @@ def _live_value(value: Any) -> Any:
 
 
 def _wanted(case: Case) -> str:
-    if case.check == "compare":
-        return f"a dict with {', '.join(_COMPARISON_KEYS)}"
+    if sides := ", ".join(CHECKS[case.check].sides):
+        return f"a dict with {sides}, args, or those three as a tuple"
     return "(model, args) or (model, args, kwargs)"
 
 
@@ -176,15 +174,20 @@ def _model(built: Any, case: Case) -> CheckArguments:
 
 
 def _comparison(built: Any, case: Case) -> CheckArguments:
-    if not isinstance(built, Mapping) or not built.keys() >= set(_COMPARISON_KEYS):
+    check = CHECKS[case.check]
+    keys = (*check.sides, "args")
+    if isinstance(built, tuple) and len(built) == len(keys):
+        built = dict(zip(keys, built, strict=True))
+    if not isinstance(built, Mapping) or not built.keys() >= set(keys):
         raise _bad_return_value(built, case)
-    options = {key: value for key, value in built.items() if key not in _COMPARISON_KEYS}
-    taken = inspect.signature(vkpass.compare).parameters
+    options = {key: value for key, value in built.items() if key not in keys}
+    taken = inspect.signature(getattr(vkpass, check.function)).parameters
     for key in options.keys() - taken.keys():
         hint = suggestion(str(key), taken, "it takes")
-        raise UsageError(f"{case.model} returns {key!r}, which compare does not take{hint}")
+        message = f"{case.model} returns {key!r}, which {check.function} does not take{hint}"
+        raise UsageError(message)
     if sweep := case.options.get("sweep"):  # the axes that it names replace the function's own
         axes = {axis: list(map(_live_value, values)) for axis, values in sweep.items()}
         own = options.get("sweep")
         options["sweep"] = {**own, **axes} if isinstance(own, Mapping) else axes
-    return CheckArguments(tuple(built[key] for key in _COMPARISON_KEYS), options)
+    return CheckArguments(tuple(built[key] for key in keys), options)

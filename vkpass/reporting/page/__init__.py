@@ -13,6 +13,7 @@ from markupsafe import Markup
 from vkpass.reporting import summary
 from vkpass.reporting.page import changes, error_map, pipeline
 from vkpass.results import Report, Verdict
+from vkpass.results.text import measures
 
 HTML_VERSION = 1
 
@@ -58,6 +59,7 @@ def _templates() -> Environment:
     helpers: dict[str, Any] = {
         "summary": summary,
         "pipeline": pipeline,
+        "measures": measures,
         "picture": error_map.picture,
         "MEANINGS": MEANINGS,
         "HTML_VERSION": HTML_VERSION,
