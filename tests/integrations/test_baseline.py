@@ -123,7 +123,7 @@ def test_a_baseline_is_sorted_and_reads_with_a_mark_crlf_and_split_accents(saved
         (lambda text: text[:200], "truncated"),
         (lambda text: "[]", "not a vkpass-baseline"),
         (lambda text: f"<<<<<<< HEAD\n{text}", "merge-conflict"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "newer"),
         (lambda text: text.replace('"copies"', '"copes"'), "did you mean 'copies'"),
         (lambda text: text.replace('"cases"', '"case"'), "did you mean 'cases'"),
         (lambda text: text.replace('"copies": 0,', ""), "copies"),

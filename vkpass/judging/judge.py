@@ -21,6 +21,7 @@ from vkpass.numeric.running.subjects import GraphSubject, Subject
 from vkpass.numeric.settings import Settings
 from vkpass.results import Counterexample, Finding, Kind, Label, Step, Verdict, not_checked
 from vkpass.values.example import Example
+from vkpass.values.inlining import inlined
 from vkpass.values.snapshot import CALLERS_OUTPUTS
 
 _ONLY_DEAD_NODES = (
@@ -37,8 +38,10 @@ class Judge:
 
     def __call__(self, edit: Edit, example: Example, candidate: Subject | None = None) -> Step:
         """Compare `edit.before` with `edit.after`, or with a `candidate` that runs in its place."""
+        flat = edit
         if edit.after is not None and (edit.fired or candidate):
-            step = self._compare(edit, example, candidate)
+            flat = replace(edit, before=inlined(edit.before), after=inlined(edit.after))
+            step = self._compare(edit, flat, example, candidate)
         else:
             step = Step(edit.name, Verdict.UNCHANGED)
         step.graph, step.before, step.after = edit.graph, edit.before, edit.after
@@ -48,7 +51,9 @@ class Judge:
             step.add(edit.crash)
             return step
         if edit.fired or not edit.by_inductor:  # Inductor has many passes that change nothing
-            step.diff = diff(edit.before, edit.after)
+            # Among all the nodes that a split moves, the one that it spoils would be lost.
+            shown = edit if step.verdict.clean else flat
+            step.diff = diff(shown.before, shown.after or edit.after)
         unchecked = edit.new_guards and not self.settings.contract.guards_are_checked
         if unchecked and step.verdict != Verdict.REFUTED:
             guard = _guard_finding(edit, example, self.settings)
@@ -59,7 +64,8 @@ class Judge:
                 finding.kind = Kind.GRADIENT
         return step
 
-    def _compare(self, edit: Edit, example: Example, candidate: Subject | None) -> Step:
+    def _compare(self, edit: Edit, flat: Edit, example: Example, candidate: Subject | None) -> Step:
+        """`flat` is `edit` with its calls of submodules inlined."""
         contract, sizes = self.settings.contract, edit.sizes
         if sizes and contract.guards_are_checked:
             sizes = sizes.also_assuming(edit.new_guards)
@@ -70,7 +76,7 @@ class Judge:
             internal_outputs=[*contract.internal_outputs, *_marked_internal(edit.before)],
         )
         inherited: list[Finding] = []
-        judgement = Judgement(edit, replace(example, sizes=sizes), settings, inherited, candidate)
+        judgement = Judgement(flat, replace(example, sizes=sizes), settings, inherited, candidate)
         step = despite_restored_layouts(judgement)
         # A graph may hand unwritten memory to the next graph, which may never read it.
         self.inherited += [finding for finding in inherited if finding.kind != Kind.UNINITIALISED]

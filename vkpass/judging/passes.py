@@ -9,6 +9,7 @@ from vkpass.capture.capturing import Capture
 from vkpass.capture.editing import Edit, History
 from vkpass.capture.invocation import differentiable
 from vkpass.differ import Count
+from vkpass.judging.costs import add_costs
 from vkpass.judging.effects import used_declarations
 from vkpass.judging.judge import Judge
 from vkpass.judging.trace import captured
@@ -45,6 +46,8 @@ def judge_passes(
     )
     with captured(model, args, members, options, kwargs=kwargs) as result:
         judge_capture(report, result, Settings(options))
+    for step in report.steps:
+        add_costs(step)
     before = [graph.history.untouched for graph in result.graphs]
     after = [graph.history.final for graph in result.graphs]
     report.expectations = [expectation.check(before, after) for expectation in expectations]

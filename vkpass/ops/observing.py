@@ -1,6 +1,6 @@
 """Learns what a call does by running it on fake tensors and watching the operators it reaches."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from vkpass.compat.core import OpOverloadPacket, TorchDispatchMode, pytree, storage_id
+from vkpass.compat.core import OpOverloadPacket, TorchDispatchMode, pytree, schema_of, storage_id
 from vkpass.compat.fakes import fake_mode_for, faking, is_wrapper_subclass, no_autocast
 from vkpass.compat.module_code import has_hooks
 from vkpass.compat.operators import TO_COPY
 from vkpass.compat.shapes import PrivateShapes, size_hint
-from vkpass.ops import effects
+from vkpass.ops import effects, wrappers
 from vkpass.ops.functions import ARITHMETIC, is_tensor_function
 from vkpass.ops.ordering import is_ordered
+from vkpass.results import Undecidable
 
 _REMEMBERED = 8192
 _LONGEST_CHAIN = 32  # How many nodes in a row may lack a traced value.
@@ -46,7 +47,7 @@ class Observation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -78,6 +79,38 @@ def observe(node: Node) -> Observation | None:
         return _observe(node, {}, _LONGEST_CHAIN)
     except _Unobservable:
         return None
+
+
+def propagated(graph: Graph) -> Iterator[tuple[Node, Any, Observation | None]]:
+    """Each node with its value, which has a `Layout` for each tensor, and what its call does.
+
+    Values are worked out from the inputs, because a pass may leave them missing or stale. Only a
+    custom op, or a call that cannot be observed, is taken at its traced value.
+    """
+    known: dict[Node, Any] = {}
+    for node in graph.nodes:
+        seen, traced = None, traced_value(node)
+        if node.op.startswith("call_") and (traced is None or not effects.is_custom(node.target)):
+            with suppress(_Unobservable):
+                seen = _observe(node, known, 0)
+                known[node] = seen.result
+        if node.op.startswith("call_") and seen is None and traced is None and node.users:
+            known[node] = _unrecorded(node, known)
+        with suppress(_Unobservable):
+            _value(node, known, 0)
+        if node not in known and any(isinstance(t, Tensor) for t in pytree.tree_leaves(traced)):
+            raise Undecidable(f"{node.name} has no plain layout")
+        yield node, known.get(node), seen
+
+
+def _unrecorded(node: Node, known: dict[Node, Any]) -> Any:
+    """The value of a functional wrapper that a pass made, if its op returns nothing itself."""
+    op = wrappers.wrapped_op(node)
+    if wrappers.is_functionalized(node.target) and effects.is_operator(op):
+        written = map_arg(list(wrappers.mutable_operands(node).values()), known.get)
+        if not schema_of(op).returns:
+            return (None, *written)
+    raise Undecidable(f"{node.name} has no traced value")
 
 
 def _observe(node: Node, known: dict[Node, Any], depth: int) -> Observation:
@@ -128,7 +161,7 @@ def _layer_state(node: Node) -> dict[str, Tensor]:
 
 
 def _value(node: Node, known: dict[Node, Any], depth: int) -> Any:
-    """The value of an operand, with a `_Layout` for each tensor."""
+    """The value of an operand, with a `Layout` for each tensor."""
     if node not in known:
         value = traced_value(node)
         if value is None and node.op == "get_attr":
@@ -150,7 +183,7 @@ def _describe(value: Any) -> Any:
         if value.layout != torch.strided or value.is_nested or is_wrapper_subclass(value):
             raise _Unobservable
         shape, strides = tuple(map(_describe, value.shape)), tuple(map(_describe, value.stride()))
-        return _Layout(shape, strides, value.dtype, value.device)
+        return Layout(shape, strides, value.dtype, value.device)
     return _check_literal(value)
 
 
@@ -162,7 +195,7 @@ def _check_literal(value: Any) -> Any:
 
 
 def _stand_in(value: Any) -> Any:
-    if not isinstance(value, _Layout):
+    if not isinstance(value, Layout):
         return value
     return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
 

@@ -1,5 +1,6 @@
 """Verdicts, findings, reports and errors: plain data, with no torch."""
 
+from vkpass.results.cost import Cost
 from vkpass.results.diff import Diff, Hunk, NodeView
 from vkpass.results.errors import (
     OutOfBounds,
@@ -17,6 +18,7 @@ from vkpass.results.report import Expectation, Report, Step
 from vkpass.results.verdict import Verdict, worst
 
 __all__ = [
+    "Cost",
     "Counterexample",
     "Diff",
     "Expectation",

@@ -7,10 +7,12 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+from vkpass.results.cost import Cost
 from vkpass.results.diff import Diff
 from vkpass.results.errors import UsageError, VerificationError
 from vkpass.results.finding import Finding
 from vkpass.results.kinds import Kind
+from vkpass.results.notebook import report_html
 from vkpass.results.serial import LIVE, check_format, from_plain, to_plain
 from vkpass.results.text import report_lines
 from vkpass.results.verdict import Verdict, worst
@@ -54,6 +56,8 @@ class Step:
     """Under `max_error`, the largest relative error that a result reached."""
     error_by_layer: dict[str, float] = field(default_factory=dict)
     """The layers that add most of `error`, each with its share."""
+    cost_before: Cost | None = None
+    cost_after: Cost | None = None
     before: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
     after: Any = field(default=None, repr=False, compare=False, metadata=LIVE)
 
@@ -157,6 +161,14 @@ class Report:
 
     def __str__(self) -> str:
         return "\n".join(report_lines(self))
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return report_html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What IPython shows in a terminal."""
+        printer.text(str(self))
 
     def __repr__(self) -> str:
         return f"<Report {self.check} {self.name}: {self.verdict}, {len(self.steps)} steps>"

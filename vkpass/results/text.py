@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from vkpass.results.cost import byte_change
 from vkpass.results.kinds import Kind
 from vkpass.results.verdict import Verdict
 
@@ -20,17 +21,18 @@ SHOWN_NODES = 12
 
 def report_lines(report: Report, *, verbose: bool = False) -> Iterator[str]:
     """The whole report. `verbose` adds every run, assumption and diff."""
-    options = [f"{key}={value}" for key, value in report.options.items()]
-    title = " ".join(filter(None, [report.check, report.name]))
-    yield f"{title}: {report.verdict} ({', '.join([*options, f'seed={report.seed}'])})"
+    yield title_line(report)
     yield from _indent(_body(report, verbose))
 
 
+def title_line(report: Report) -> str:
+    options = [f"{key}={value}" for key, value in report.options.items()]
+    title = " ".join(filter(None, [report.check, report.name]))
+    return f"{title}: {report.verdict} ({', '.join([*options, f'seed={report.seed}'])})"
+
+
 def _body(report: Report, verbose: bool) -> Iterator[str]:
-    if report.skipped:
-        yield f"skipped: {report.skipped}"
-    if report.known_failure:
-        yield f"known failure: {report.known_failure}"
+    yield from preface_lines(report)
     # Most of the passes of a watched compile do nothing, and would bury the rest.
     idle = [s for s in report.steps if s.verdict == Verdict.UNCHANGED and not s.findings]
     hidden = {id(s) for s in idle if not verbose and len(idle) > 8 and not s.notes}
@@ -39,6 +41,18 @@ def _body(report: Report, verbose: bool) -> Iterator[str]:
             yield from step_lines(step, verbose=verbose)
     if hidden:
         yield f"{Verdict.UNCHANGED:10}{len(hidden)} more steps"
+    yield from remark_lines(report, verbose=verbose)
+
+
+def preface_lines(report: Report) -> Iterator[str]:
+    if report.skipped:
+        yield f"skipped: {report.skipped}"
+    if report.known_failure:
+        yield f"known failure: {report.known_failure}"
+
+
+def remark_lines(report: Report, *, verbose: bool = False) -> Iterator[str]:
+    """The findings and notes that belong to no single step."""
     for finding in report.findings:
         yield from finding_lines(finding)
     for expectation in report.expectations:
@@ -79,6 +93,9 @@ def measures(step: Step) -> Iterator[tuple[str, str]]:
     if step.error is not None:
         layers = ", ".join(f"{layer} ({part:.0%})" for layer, part in step.error_by_layer.items())
         yield "error", f"{step.error:.3g}" + (f", added mostly by {layers}" if layers else "")
+    if step.cost_before and step.cost_after and step.verdict != Verdict.UNCHANGED:
+        old, new = step.cost_before.figures(), step.cost_after.figures()
+        yield "cost", ", ".join(f"{name} {byte_change(old[name], new[name])}" for name in old)
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:

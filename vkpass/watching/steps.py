@@ -14,6 +14,7 @@ from vkpass.capture.edit import Edit, internal_fault
 from vkpass.compat import pipeline
 from vkpass.differ import diff
 from vkpass.judging import effects
+from vkpass.judging.costs import add_costs
 from vkpass.judging.judge import Judge, internal_outputs
 from vkpass.judging.why_not import why_not
 from vkpass.numeric.inputs.inventing import with_varied_integers
@@ -115,6 +116,7 @@ class GraphSteps:
             with pipeline.plain_eager():
                 if edit.fired and edit.after is not None:
                     step = self._fired_step(edit, edit.after)
+                    add_costs(step)
                 else:
                     contract = Contract(guards_are_checked=True)
                     step = Judge(Settings(self._options, contract))(edit, Example([], []))

@@ -12,6 +12,7 @@ from vkpass.checks.compare.sides import Sides
 from vkpass.checks.rewrite.graphs import TracedPair, traced_pair
 from vkpass.differ import Count
 from vkpass.judging import methods
+from vkpass.judging.costs import add_costs
 from vkpass.judging.effects import used_declarations
 from vkpass.judging.judge import Judge
 from vkpass.judging.passes import checked_expectations, say_how_to_reproduce
@@ -118,6 +119,7 @@ def _callable(role: str, program: Any) -> Any:
 def _judge_graphs(report: Report, pair: TracedPair, sides: Sides, options: Options) -> None:
     judge = Judge(Settings(options))
     step = judge(pair.edit, pair.example)
+    add_costs(step)
     report.steps = [step]
     report.findings += judge.inherited
     if not sides.example.has_data:

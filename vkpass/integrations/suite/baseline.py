@@ -15,7 +15,7 @@ from vkpass.results import Finding, Kind, Report, UsageError
 from vkpass.results.serial import check_format, from_plain, stored_fields, to_plain
 
 FORMAT = "vkpass-baseline"
-VERSION = 1
+VERSION = 2
 SIZE_LIMIT = 64 * MIB
 
 

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from vkpass.results import Diff, NodeView, Report, Step, Verdict
+from vkpass.results import Cost, Diff, NodeView, Report, Step, Verdict
+from vkpass.results.cost import byte_change
 from vkpass.results.serial import SPARSE
 from vkpass.results.text import hunk_lines
 
@@ -27,6 +28,8 @@ class PassRecord:
     """The number of calls of each op after the pass."""
     copies: int
     equal_over_reals: bool = field(default=False, metadata=SPARSE)
+    cost: Cost | None = field(default=None, metadata=SPARSE)
+    """Of the graph after the pass. A baseline of version 1 has none."""
 
 
 @dataclass
@@ -67,6 +70,7 @@ def _pass_record(step: Step) -> PassRecord:
         ops=dict(diff.after),
         copies=diff.copies_after,
         equal_over_reals=step.equal_over_reals,
+        cost=step.cost_after,
     )
 
 
@@ -117,7 +121,7 @@ def _lost_step(old: PassRecord) -> Change:
 def _pass_change(old: PassRecord | None, new: PassRecord, step: Step) -> Change | None:
     if old is None:
         return Change(f"{_title(new)} is new", worse=False)
-    if old == new:
+    if old == (new if old.cost else replace(new, cost=None)):
         return None
     judged = list(_judge(old, new))
     if worse := [text for text, is_worse in judged if is_worse]:
@@ -148,6 +152,16 @@ def _judge(old: PassRecord, new: PassRecord) -> Iterator[tuple[str, bool]]:
     if new.copies != old.copies:
         more = new.copies > old.copies
         yield f"leaves {'more' if more else 'fewer'} copies ({old.copies} -> {new.copies})", more
+    yield from _judge_cost(old.cost, new.cost)
+
+
+def _judge_cost(old: Cost | None, new: Cost | None) -> Iterator[tuple[str, bool]]:
+    if old and not new:
+        yield "leaves a graph whose cost can no longer be worked out", True
+    for name, was in old.figures().items() if old else ():
+        if new and (now := new.figures()[name]) != was:
+            verb = "raises" if now > was else "lowers"
+            yield f"{verb} {name} ({byte_change(was, now)})", now > was
 
 
 def _judge_firing(old: PassRecord, new: PassRecord) -> Iterator[tuple[str, bool]]:
