@@ -34,7 +34,8 @@ class Options:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
-        stage: str | Stage = "aten",
+        model: Any = None,
+        stage: str | Stage | None = None,
         dynamic: bool = False,
         backward: bool | None = None,
         exact: bool = False,
@@ -50,6 +51,8 @@ class Options:
         """
         check_seed(seed)
         _check_max_error(max_error, exact)
+        if stage is None:
+            stage = "given" if isinstance(model, torch.export.ExportedProgram) else "aten"
         declarations, stage = Declarations.checked(**declared), stage_named(stage)
         if backward is None:
             backward = stage.before_autograd and _require_gradients(args, kwargs)

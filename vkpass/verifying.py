@@ -19,7 +19,7 @@ def verify(
     passes: Any,
     *,
     kwargs: Mapping[str, Any] | None = None,
-    stage: str = "aten",
+    stage: str | None = None,
     dynamic: bool = False,
     backward: bool | None = None,
     exact: bool = False,
@@ -47,6 +47,7 @@ def verify(
     options = Options.checked(
         args,
         kwargs,
+        model=model,
         stage=stage,
         dynamic=dynamic,
         backward=backward,

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from vkpass.capture.calling import NamedPass
 from vkpass.capture.editing import History, PassRunner
 from vkpass.capture.failures import tracing_errors
+from vkpass.capture.form import Form
 from vkpass.capture.invocation import Invocation, gradients
 from vkpass.capture.stage import Stage
 from vkpass.compat import inductor
@@ -67,6 +68,7 @@ class Capture:
     one_graph: bool
     """A graph break is an error."""
     graphs: list[CapturedGraph] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     footprint: Footprint = field(default_factory=Footprint)
     """What the model touches outside its arguments. Run the model only inside `footprint.kept`."""
     run_graph: Callable[[CapturedGraph, Sequence[Any]], Any] = field(init=False)
@@ -89,7 +91,13 @@ class Capture:
         return results
 
     def add_graph(
-        self, module: GraphModule, name: str, *, sort: bool, copies: Sequence[Tensor] = ()
+        self,
+        module: GraphModule,
+        name: str,
+        *,
+        sort: bool,
+        copies: Sequence[Tensor] = (),
+        form: Form | None = None,
     ) -> CapturedGraph:
         """Run the passes on a graph that the stage made.
 
@@ -102,7 +110,7 @@ class Capture:
         inputs.include(dict(zip(names, copies, strict=False)))
         inputs.include({e.name: e.tensor(s) for s, e in list(self.footprint.storages.items())})
         framework = self.stage.framework
-        runner = PassRunner(self.passes, inputs, framework, not self.backward, sort)
+        runner = PassRunner(self.passes, inputs, framework, not self.backward, sort, form or Form())
         history = runner.run(module, name)
         self.graphs.append(CapturedGraph(history, donated=framework.donated_positions()))
         return self.graphs[-1]
@@ -217,7 +225,7 @@ def _stand_in_outputs(module: GraphModule, device: Any) -> Any:
 
     returned = module.graph.output_node().args[0]
     metas = torch.fx.node.map_arg(returned, lambda node: meta_twin(traced_value(node), {}))
-    return pytree.tree_map_only(Tensor, zeros, list(metas))  # type: ignore[arg-type]
+    return pytree.tree_map_only(Tensor, zeros, list(metas) if isinstance(metas, list) else metas)
 
 
 def _number(graphs: Sequence[CapturedGraph]) -> None:

@@ -17,7 +17,6 @@ class Edit:
     name: str
     graph: str
     """The name of the graph, such as "forward" or "backward 2"."""
-    """The name of the graph, such as "forward" or "backward 2"."""
     before: GraphModule
     after: GraphModule | None
     """`before` itself if the pass did not fire, and None if it crashed."""
@@ -57,9 +56,11 @@ def finish_edit(edit: Edit, live: GraphModule, sort: bool, new_code: bool = Fals
         if had != has:
             raise InvalidGraph(f"it takes {has} inputs, and its caller passes {had}")
     except InvalidGraph as error:
-        edit.after = None
-        message = f"the pass left an invalid graph: {error}"
-        edit.crash = Finding(Kind.INVALID_GRAPH, message, Verdict.CRASHED)
+        edit.after, edit.crash = None, invalid_graph(error)
+
+
+def invalid_graph(error: InvalidGraph) -> Finding:
+    return Finding(Kind.INVALID_GRAPH, f"the pass left an invalid graph: {error}", Verdict.CRASHED)
 
 
 def raised(error: BaseException) -> Finding:

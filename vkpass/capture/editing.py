@@ -1,12 +1,13 @@
 """Running passes on a graph and its subgraphs, with a snapshot after each pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import GraphModule
 
 from vkpass.capture.calling import NamedPass
 from vkpass.capture.edit import Edit
+from vkpass.capture.form import Form
 from vkpass.capture.managers import is_manager, members_recorded
 from vkpass.capture.recording import Recorder
 from vkpass.capture.stage import Framework
@@ -47,13 +48,15 @@ class PassRunner:
     is_inference: bool
     sort: bool
     """The compiler sorts the nodes after a pass, so a pass may leave them out of order."""
+    form: Form = field(default_factory=Form)
 
     def run(self, module: GraphModule, name: str) -> History:
         """Subgraphs go first, as in Inductor."""
         refuse_if_huge(len(module.graph.nodes))
-        untouched = current = snapshot(module)
+        form = self.form
+        untouched = current = snapshot(form.judged(module))
         children = {}
-        for path, subgraph in list(subgraphs(module)):
+        for path, subgraph in list(subgraphs(module)) if form.visits_subgraphs else ():
             children[path] = self.run(subgraph, f"{name}/{path}")
             setattr(module, path, snapshot(children[path].final))
         if children:
@@ -64,26 +67,29 @@ class PassRunner:
             if reason := self.framework.reason_to_skip(member.function):
                 edits.append(Edit(member.name, name, current, current, notes=[reason]))
                 continue
+            roll_back = form.checkpoint(module) if done + 1 < len(self.passes) else None
             with self.inputs.kept():
-                recorder = Recorder(module, name, current, sort=self.sort, strict=True)
-                made, module = self._apply(member, recorder)
+                recorder = Recorder(module, name, current, sort=self.sort, strict=True, form=form)
+                made, module = self._apply(member, recorder), recorder.module
                 edited = list(dict.fromkeys(self.inputs.changed()))
             if edited and not any(edit.crash for edit in made):
                 made = [Edit(member.name, name, current, None, crash=_edited_inputs(edited))]
-                module = snapshot(current)
             edits += made
             current = next((edit.after for edit in reversed(made) if edit.after), current)
+            if roll_back and any(edit.crash for edit in made):
+                module = roll_back(current)
+                current = snapshot(form.judged(module))
         return History(name, untouched, current, edits, children)
 
-    def _apply(self, member: NamedPass, recorder: Recorder) -> tuple[list[Edit], GraphModule]:
-        """One edit, or one for each member of a manager, and the module for the next pass."""
+    def _apply(self, member: NamedPass, recorder: Recorder) -> list[Edit]:
+        """One edit, or one for each member of a manager."""
 
         def call() -> GraphModule:
             if not is_manager(member.function, self.framework):
                 recorder.calls(member.function)
-                return member.run(recorder.module, self.is_inference)
+                return self.form.call(member, recorder.module, self.is_inference)
             with members_recorded(recorder, member.function, self.framework):
-                return member.run(recorder.module, self.is_inference)
+                return self.form.call(member, recorder.module, self.is_inference)
 
         with matches_routed(recorder):
             try:
@@ -93,10 +99,10 @@ class PassRunner:
                     raise
         for position, edit in enumerate(recorder.edits):
             if edit.crash:
-                return recorder.edits[: position + 1], snapshot(edit.before)
+                return recorder.edits[: position + 1]
         if any(edit.fired for edit in recorder.edits):
             recorder.module.recompile()
-        return recorder.edits, recorder.module
+        return recorder.edits
 
 
 def _edited_inputs(names: list[str]) -> Finding:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.nn import Parameter
 
-from vkpass.compat import patched
+from vkpass.compat import export, patched
 from vkpass.compat.core import FakeTensor, is_wrapper, no_dispatch_modes, pytree
 from vkpass.ops.declarations import Declarations, InputName, is_under
-from vkpass.results import Label, Results, Role, UsageError
+from vkpass.results import Label, Results, Role, UsageError, brief
 from vkpass.values.example import Example
 from vkpass.values.reachable import Reach, Scope
 from vkpass.values.saving import lending, substitute
@@ -34,6 +35,8 @@ class Invocation:
         *,
         argument_names: list[str] | None = None,
     ) -> None:
+        self.program = model if isinstance(model, ExportedProgram) else None
+        model = self.program.module() if self.program else model
         if not callable(model):
             raise UsageError(f"the model should be a module or a function, not {model!r}")
         if isinstance(args, Tensor):
@@ -43,6 +46,8 @@ class Invocation:
         if not isinstance(kwargs or {}, Mapping):
             raise UsageError(f"kwargs should be a dict, not {type(kwargs).__name__}")
         self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs or {})
+        if self.program:
+            _check_inputs(self.program, self.args, self.kwargs)
         own_names = _argument_names(model, self.args, self.kwargs)
         self.argument_names = argument_names or own_names
         self._call_lent: Callable[[Any], Results] | None = None
@@ -166,6 +171,13 @@ def _set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
         tensor.grad_dtype = None
     if tensor.grad is not gradient:
         tensor.grad = gradient
+
+
+def _check_inputs(program: ExportedProgram, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    try:
+        export.check_inputs(program, args, kwargs)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise UsageError(f"the arguments do not fit the exported program: {brief(error)}") from None
 
 
 def _check_storage(name: str, tensor: Tensor) -> None:

@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from vkpass.capture.calling import removes_dead_code, unwrap_result
-from vkpass.capture.edit import Edit, finish_edit, internal_fault, raised
+from vkpass.capture.edit import Edit, finish_edit, internal_fault, invalid_graph, raised
+from vkpass.capture.form import Form
 from vkpass.compat import patterns, pipeline
 from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.inductor import is_pattern_pass
-from vkpass.compat.module_code import added_code
 from vkpass.compat.tracing import graph_identity, write_count
 from vkpass.results import Undecidable, not_checked
 from vkpass.values.sizes import DynamicSizes
-from vkpass.values.snapshot import attribute, attribute_paths, snapshot
+from vkpass.values.snapshot import InvalidGraph, attribute, attribute_paths, snapshot
 
 _RETURN_IGNORED = "the result that the pass returned was judged; as a hook it has to edit in place"
 _CODE_IGNORED = (
@@ -56,6 +56,7 @@ class Recorder:
         *,
         sort: bool = True,
         strict: bool = False,
+        form: Form | None = None,
     ) -> None:
         """`before` is a snapshot of `module`, if there is one already.
 
@@ -68,7 +69,7 @@ class Recorder:
         self.edits: list[Edit] = []
         self.outside = "between passes"
         """The name for a change that is made while no pass is running."""
-        self._sort, self._strict = sort, strict
+        self._sort, self._strict, self._form = sort, strict, form or Form()
         self._running: list[_Pass] = []
         self._blamed: BaseException | None = None
         self._identity: list[Any] = []
@@ -88,9 +89,10 @@ class Recorder:
     def start_afresh(self, known: GraphModule | None = None) -> None:
         """Take a new snapshot, and record no edit for what has changed."""
         try:
-            self.latest, self._identity = known or snapshot(self.module), _identity(self.module)
+            self.latest = known or snapshot(self._form.judged(self.module))
+            self._identity = _identity(self.module)
             self._sizes = DynamicSizes.of(self.latest) if self._strict else None
-            self._code = self.module, added_code(self.module) if self._strict else []
+            self._code = self.module, self._form.code(self.module) if self._strict else []
         except Exception:  # the next edit tries again, and reports it
             self.latest = None
 
@@ -215,9 +217,15 @@ class Recorder:
         if not thorough and _same_objects(identity, self._identity):
             edit.after = edit.before
             return
-        (module, known), code = self._code, added_code(self.module) if self._strict else []
+        (module, known), code = self._code, self._form.code(self.module) if self._strict else []
         new_code = not _same_objects(code, known)
-        finish_edit(edit, self.module, self._sort, new_code)
+        try:
+            finish_edit(edit, self._form.judged(self.module), self._sort, new_code)
+        except InvalidGraph as error:
+            edit.crash = invalid_graph(error)
+        except Undecidable as reason:
+            edit.crash = not_checked(str(reason))
+        self._form.complete(edit)
         if new_code and self._sort and module is self.module:
             edit.doubts.append(not_checked(_CODE_IGNORED))
         self._code = self.module, code

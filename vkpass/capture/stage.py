@@ -17,6 +17,7 @@ STAGES = {
     "functional": "vkpass.capture.make_fx:Functional",
     "pre_grad": "vkpass.capture.dynamo:PreGrad",
     "post_grad": "vkpass.capture.dynamo:PostGrad",
+    "given": "vkpass.capture.given:Given",
 }
 """The class for each name that users can give. It is imported on first use."""
 
@@ -54,6 +55,8 @@ class Stage(ABC):
 
     Otherwise there is one forward graph, which is called as the model is.
     """
+    traces: ClassVar[bool] = True
+    """The graphs come from running the model, so any small program can take the model's place."""
     framework: ClassVar[Framework] = vllm  # which does nothing unless the user has imported vLLM
 
     def __str__(self) -> str:

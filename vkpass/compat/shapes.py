@@ -1,7 +1,8 @@
 """Symbolic sizes, and the private parts of `ShapeEnv`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -116,6 +117,19 @@ class PrivateShapes:
 
     def assume(self, condition: torch.SymBool) -> None:
         torch._check(condition)
+
+
+@contextmanager
+def shape_env_kept(shape_env: Any) -> Iterator[None]:
+    """Forget, on exit, whatever the block has made the user's `ShapeEnv` assume."""
+    state = vars(shape_env)
+    saved = {k: copy.copy(v) for k, v in state.items() if isinstance(v, dict | list | set)}
+    try:
+        yield
+    finally:
+        state.update(saved)
+        for name in [name for name in state if name.endswith("_version_counter")]:
+            state[name] += 1  # Its caches are keyed by these.
 
 
 def expression_of(scalar: Any) -> Any:

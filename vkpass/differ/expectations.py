@@ -18,6 +18,7 @@ from vkpass.ops.observing import attribute
 from vkpass.ops.ordering import is_kernel
 from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS, wrapped_op
 from vkpass.results import Expectation, UsageError
+from vkpass.values.snapshot import DIALECT_OP
 
 Selector = Callable[[Node], bool]
 
@@ -123,7 +124,7 @@ def _calls(modules: Sequence[GraphModule]) -> Iterator[Node]:
 
 
 def _callees(node: Node) -> tuple[Any, ...]:
-    inner = wrapped_op(node)
+    inner = wrapped_op(node) or node.meta.get(DIALECT_OP)
     return (node.target,) if inner is None else (node.target, inner)
 
 

@@ -45,7 +45,7 @@ def fuzz(
     keep_going: bool = False,
     reproducers: str | os.PathLike[str] | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    stage: str = "aten",
+    stage: str | None = None,
     dynamic: bool = False,
     backward: bool | None = None,
     exact: bool = False,
@@ -69,6 +69,7 @@ def fuzz(
     options = Options.checked(
         args,
         kwargs,
+        model=model,
         stage=stage,
         dynamic=dynamic,
         backward=backward,
@@ -81,6 +82,11 @@ def fuzz(
         references=references,
         waive=waive,
     )
+    if not options.stage.traces:
+        raise UsageError(
+            f"fuzz searches traced programs, so it cannot run at the stage {options.stage}; use "
+            'verify there, or give stage="aten" if the pass also works on a trace'
+        )
     job = Job(model, resolve_passes(passes), options)
     check = ModelCheck(job, args, kwargs, expect, allow_unchanged, timeout, limits.deadline + GRACE)
     baseline = verify_the_model(check)

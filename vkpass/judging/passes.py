@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch.fx import GraphModule
+
 from vkpass.capture.calling import NamedPass, name_of, resolve_passes
 from vkpass.capture.capturing import Capture
 from vkpass.capture.editing import Edit, History
@@ -24,6 +26,11 @@ from vkpass.options import Options
 from vkpass.results import Report, UsageError, Verdict, new_findings
 from vkpass.results.progress import announce
 from vkpass.values.example import Example
+
+_TRACED_AGAIN = (
+    'the model was traced again, which replaces its submodules and ops; with stage="given" the '
+    "pass gets its graph as it is"
+)
 
 
 def judge_passes(
@@ -75,10 +82,12 @@ def judge_capture(
         announce(f"judging {edit.name} on {edit.graph}", done, len(work))
         steps.append(judge(edit, example))
     report.steps += steps
+    traced_again = capture.stage.traces and isinstance(capture.invocation.model, GraphModule)
     never_fired = report.never_fired  # a pass manager's steps are named "manager: member"
     for step, (edit, _example) in zip(steps, work, strict=True):
         if step.name.partition(": ")[0] in never_fired or step.name in never_fired:
-            step.notes += why_not(edit)
+            step.notes += why_not(edit) + [_TRACED_AGAIN] * traced_again
+    report.notes += capture.notes
     if not capture.backward and _asks_for_gradients(capture):
         report.notes.append("gradients were not compared; backward=True does that")
     if not capture.graphs:

@@ -44,7 +44,7 @@ def trace(
     args: Sequence[Any],
     *,
     kwargs: Mapping[str, Any] | None = None,
-    stage: str = "aten",
+    stage: str | None = None,
     dynamic: bool = False,
 ) -> GraphModule:
     """The graph that the first pass would get. A graph break is an error that names it.
@@ -52,11 +52,11 @@ def trace(
     At `aten` and `functional` it is called as the model is. At Inductor's stages it takes the
     flat inputs that Dynamo chose: sizes, parameters and arguments, in the order of first use.
     """
-    options = Options.checked(stage=stage, dynamic=dynamic)
+    options = Options.checked(model=model, stage=stage, dynamic=dynamic)
     with captured(model, args, (), options, kwargs=kwargs, one_graph=True) as result:
         if len(result.graphs) != 1:
             raise UsageError(f"the model makes {len(result.graphs)} graphs at {stage}, not one")
         module = result.graphs[0].history.untouched
-    if not options.stage.uses_dynamo:
+    if options.stage.traces and not options.stage.uses_dynamo:
         return with_models_signature(module, result.invocation, result.example.values)
     return GraphModule(module, module.graph)

@@ -40,6 +40,8 @@ def _shrink_findings(
     wanted = wanted[: _MOST_SYMPTOMS if folder else 1]
     if not wanted:
         return []
+    if not job.options.stage.traces:
+        return [f"a graph at the stage {job.options.stage} is not shrunk, as that would trace it"]
     if any(len(symptoms[symptom][0].before.graph.nodes) > _MOST_NODES for symptom in wanted):
         return [f"the graph has over {_MOST_NODES} nodes"]
     programs, reasons = programs_of(job, args, kwargs, largest=_LARGEST_MODEL), []

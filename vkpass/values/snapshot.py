@@ -33,6 +33,9 @@ The other outputs are saved for backward, or are views that AOTAutograd recreate
 OWN_CODE = "vkpass_own_code"
 """A key of a snapshot's `meta`: a function that runs it with its hooks and other added code."""
 
+DIALECT_OP = "vkpass_dialect_op"
+"""A key of a node's `meta`: the op of a dialect, such as ExecuTorch's, that its target stands for."""
+
 
 class InvalidGraph(Exception):
     """A graph that nothing could run."""
@@ -84,7 +87,7 @@ def snapshot(module: GraphModule, *, sort: bool = True, own_code: bool = False) 
     """
     if (own_code or OWN_CODE in module.meta) and added_code(module):
         return _snapshot_with_code(module, sort)
-    graph = _copy_graph(module.graph, sort)
+    graph = copy_graph(module.graph, sort)
     paths = attribute_paths(graph)
     try:
         values = [attribute(module, path) for path in paths]
@@ -108,7 +111,7 @@ def _snapshot_with_code(module: GraphModule, sort: bool) -> GraphModule:
 
     def copied(source: GraphModule) -> GraphModule:
         with no_dispatch_modes():
-            return copy_with_code(source, functools.partial(_copy_graph, sort=sort), copy_member)
+            return copy_with_code(source, functools.partial(copy_graph, sort=sort), copy_member)
 
     # The inputs of `frozen` get renamed, which would break code that a pass added as text.
     frozen, pristine = copied(module), copied(module)
@@ -122,7 +125,7 @@ def _copy_attribute(value: Any, sort: bool) -> Any:
     return copy.deepcopy(value) if isinstance(value, torch.nn.Module) else value
 
 
-def _copy_graph(source: Graph, sort: bool) -> Graph:
+def copy_graph(source: Graph, sort: bool) -> Graph:
     graph = Graph()
     copies: dict[Node, Node] = {}
     early = []
@@ -180,7 +183,7 @@ def same_nodes(
         arguments = [(each.args, sorted(each.kwargs.items())) for each in (node, other)]
         if node.op != other.op or not _same(arguments[0], arguments[1], paired, runs_python(node)):
             return False
-        if node.meta.get(CLONED_ARGUMENTS_KEY) != other.meta.get(CLONED_ARGUMENTS_KEY):
+        if any(node.meta.get(k) != other.meta.get(k) for k in (CLONED_ARGUMENTS_KEY, DIALECT_OP)):
             return False
         if node.op in ("get_attr", "call_module"):
             try:

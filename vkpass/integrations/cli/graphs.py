@@ -83,7 +83,7 @@ def _capture(case: Case) -> tuple[list[History], list[Expectation]]:
         with prepared(case) as call:
             expect, kwargs = call.options.pop("expect", ()), call.options.pop("kwargs", None)
             model, args, passes = call.args
-            options = Options.checked(**{"backward": False, **call.options})
+            options = Options.checked(model=call.args[0], **{"backward": False, **call.options})
             with captured(model, args, passes, options, kwargs=kwargs) as capture:
                 tops = [graph.history for graph in capture.graphs]
     if not tops:
