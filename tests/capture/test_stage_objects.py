@@ -19,7 +19,7 @@ def test_a_stage_has_its_name_and_can_be_sent_to_a_worker(name):
     assert [other for other in STAGES if stage_named(other) == stage] == [name]
 
 
-@pytest.mark.parametrize("name", ["postgrad", None, ["aten"]])
+@pytest.mark.parametrize("name", ["postgrad", 0, ["aten"]])
 def test_a_wrong_stage_is_refused_with_the_choices(name):
     with pytest.raises(vkpass.UsageError, match="post_grad"):
         verify(lambda x: x.sin(), (randn(4),), [spoil], stage=name)

@@ -250,7 +250,7 @@ class _Transforming:
 
 @dataclass(frozen=True)
 class _BuiltAround:
-    """ExecuTorch builds a pass that needs the weights around the program, and gives it the graph."""
+    """ExecuTorch builds a pass that needs the weights around the program, then gives the graph."""
 
     function: Any
 

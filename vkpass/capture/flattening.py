@@ -157,14 +157,15 @@ class Boundary:
         """The module for `node`, which is made to pass it the live weights that it holds."""
         used = dict(self.held_by(inner, f"{path}.")) if node.op == "call_module" else {}
         used = {name: position for name, position in used.items() if position in weights}
-        if isinstance(inner, GraphModule) and not export.users_code(inner):
-            if not export.packing(inner):
-                graph, attributes = Graph(), {}  # type: ignore[var-annotated]
-                own = {i: graph.placeholder(f"weight_{i}") for i in dict.fromkeys(used.values())}
-                inputs = [graph.node_copy(each) for each in placeholders(inner)]
-                self._copy_body(inner, f"{path}.", graph, inputs, own, attributes)
-                node.args = (*(weights[i] for i in own), *node.args)
-                return GraphModule(attributes, graph)
+        if isinstance(inner, GraphModule) and not (
+            export.users_code(inner) or export.packing(inner)
+        ):
+            graph, attributes = Graph(), {}  # type: ignore[var-annotated]
+            own = {i: graph.placeholder(f"weight_{i}") for i in dict.fromkeys(used.values())}
+            inputs = [graph.node_copy(each) for each in placeholders(inner)]
+            self._copy_body(inner, f"{path}.", graph, inputs, own, attributes)
+            node.args = (*(weights[i] for i in own), *node.args)
+            return GraphModule(attributes, graph)
         if not used or any(tensor.is_meta for tensor in weights_of(inner).values()):
             return inner
         node.args = ([weights[position] for position in used.values()], *node.args)
@@ -184,9 +185,7 @@ def packed(module: GraphModule, results: Any) -> Any:
         return results
     leaves = list(results) if isinstance(results, list | tuple) else [results]
     if len(leaves) != spec.num_leaves:
-        raise InvalidGraph(
-            f"it returns {len(leaves)} values, and its caller takes {spec.num_leaves}"
-        )
+        raise InvalidGraph(f"it returns {len(leaves)} values in place of {spec.num_leaves}")
     return as_plain(pytree.tree_unflatten(leaves, spec))
 
 

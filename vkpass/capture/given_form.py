@@ -23,7 +23,7 @@ from vkpass.compat.module_code import copy_with_code
 from vkpass.compat.shapes import assumed
 from vkpass.ops.observing import traced_value
 from vkpass.results import brief
-from vkpass.values.snapshot import OWN_CODE, InvalidGraph, placeholders
+from vkpass.values.snapshot import OWN_CODE, InvalidGraph, copy_graph, placeholders
 from vkpass.values.tensors import copy_values
 
 
@@ -167,7 +167,7 @@ def _copy_tensor(value: Any) -> Any:
 
 def _copy_graph(source: Graph) -> Graph:
     """Passes add to the dicts and lists in a node's `meta`, so those are copied too."""
-    graph = copy.deepcopy(source)
+    graph = copy_graph(source, sort=False)
     for original, node in zip(source.nodes, graph.nodes, strict=True):
         node.meta = {
             k: copy.copy(v) if type(v) in (dict, list) else v for k, v in node.meta.items()

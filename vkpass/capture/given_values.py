@@ -63,7 +63,7 @@ def _hints(inputs: Sequence[Any], traced: Mapping[int, Any], size: torch.SymInt)
                 (symbol,) = free
                 with suppress(NotImplementedError):
                     roots = sympy.solve(expression_of(symbolic) - real, symbol)
-                    hints.update({symbol: int(r) for r in roots if r.is_Integer and r >= 2})
+                    hints.update((symbol, int(r)) for r in roots if r.is_Integer and r >= 2)
     return hints
 
 

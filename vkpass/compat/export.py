@@ -26,7 +26,9 @@ def copy_program(
     result = copy.copy(program)
     result._graph_module = module
     result._graph_signature = copy.deepcopy(program.graph_signature)
-    result._module_call_graph = copy.deepcopy(program.module_call_graph)
+    calls = [entry.signature for entry in program.module_call_graph if entry.signature]
+    specs = {id(spec): spec for call in calls for spec in (call.in_spec, call.out_spec)}
+    result._module_call_graph = copy.deepcopy(program.module_call_graph, specs)  # Specs are frozen.
     result._range_constraints = dict(program.range_constraints)
     result._verifiers = list(program.verifiers)
     result._state_dict = {name: copy_member(value) for name, value in program.state_dict.items()}

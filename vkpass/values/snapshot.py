@@ -34,7 +34,7 @@ OWN_CODE = "vkpass_own_code"
 """A key of a snapshot's `meta`: a function that runs it with its hooks and other added code."""
 
 DIALECT_OP = "vkpass_dialect_op"
-"""A key of a node's `meta`: the op of a dialect, such as ExecuTorch's, that its target stands for."""
+"""A key of a node's `meta`: the edge op of ExecuTorch's that its target stands for."""
 
 
 class InvalidGraph(Exception):

@@ -120,6 +120,9 @@ class Interpreter:
                 value = widen(value) if self._machine.conditions.wide else value
             elif isinstance(value, torch.nn.Module) and not isinstance(value, GraphModule):
                 value = copy.deepcopy(value)
+                for weight in (*value.parameters(), *value.buffers()):
+                    if self._machine.conditions.wide and is_strided(weight):
+                        weight.data = widen(weight.data)
             if isinstance(value, torch.nn.Module):
                 reach, footprint = Reach.of({"": value}), self._machine.footprint
                 footprint.own(reach.tensors, derived=False)
