@@ -288,7 +288,7 @@ def test_a_false_assumption_is_the_kernels_error():
 
 
 def test_an_error_of_the_interpreter_is_not_blamed_on_the_kernel(monkeypatch):
-    monkeypatch.setattr("vkpass.kernels.builder.Builder.create_fadd", None)
+    monkeypatch.setattr("vkpass.kernels.accesses.load", None)
     with pytest.raises(Undecidable, match="compiles, but the interpreter raised"):
         apply(add, normal(N))
 
@@ -351,6 +351,6 @@ def waiting_kernel(Flag):
 
 
 def test_waiting_for_another_program_does_not_hang(monkeypatch):
-    monkeypatch.setattr("vkpass.kernels.evaluator.MOST_WHILE_ITERATIONS", 50)
+    monkeypatch.setattr("vkpass.kernels.control.MOST_WHILE_ITERATIONS", 50)
     with pytest.raises(Undecidable, match="wait for another program"):
         waiting_kernel[(2,)](torch.zeros(1))

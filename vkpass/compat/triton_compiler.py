@@ -1,5 +1,7 @@
 """Runs Triton's compiler on a launch. No GPU is needed."""
 
+import warnings
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 from vkpass.compat import require
 from vkpass.compat.core import KERNEL_WRAP
 from vkpass.compat.triton_launches import KernelCall
-from vkpass.compat.triton_nodes import default_target, gpu_target
+from vkpass.compat.triton_nodes import default_target, frozen, gpu_target
 
 
 @cache
@@ -40,7 +42,7 @@ class Build:
 
     kernel: Any
     target: Any
-    description: str
+    description: Hashable
     source: Any = field(compare=False)
     options: Any = field(compare=False)
 
@@ -53,18 +55,12 @@ class Build:
             backend_for(target), call.options, call.arguments, entries, call.options
         )
         source = require("triton.compiler.compiler:ASTSource")(call.kernel, *parts)
-        return cls(call.kernel, target, f"{entries} {call.options}", source, options)
+        return cls(call.kernel, target, frozen([entries, call.options]), source, options)
 
     def intermediate(self) -> Any:
         """The kernel's TTIR, or None if the front end rejects the kernel."""
-        ir, backend = require("triton._C.libtriton:ir"), backend_for(self.target)
-        context = ir.context()
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        parts = backend.get_codegen_implementation(self.options), backend.get_module_map()
         try:
-            with gpu_target():
-                return self.source.make_ir(self.target, self.options, *parts, context)
+            return _front_end(self.source, self.target, self.options)
         except require("triton.compiler.errors:CompilationError"):
             return None
 
@@ -75,8 +71,105 @@ class Build:
             triton.compile(self.source, target=self.target, options=vars(self.options))
 
 
-def front_end_accepts(call: KernelCall) -> bool:
-    return Build.of(call).intermediate() is not None
+def _front_end(source: Any, target: Any, options: Any) -> Any:
+    ir, backend = require("triton._C.libtriton:ir"), backend_for(target)
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    parts = backend.get_codegen_implementation(options), backend.get_module_map()
+    with gpu_target(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They are for the compile that the user asks for.
+        return source.make_ir(target, options, *parts, context)
+
+
+@dataclass(frozen=True)
+class KernelIR:
+    """All that decides what a kernel computes on a CPU."""
+
+    text: str
+    """The TTIR before any pass, in MLIR's generic form."""
+    flushes_subnormals: bool
+
+
+def kernel_ir(call: KernelCall) -> KernelIR:
+    """The IR of a launch on a CPU. Raises what the front end raises."""
+    kernel, target = call.kernel, default_target()
+    entries = specialisation(call, target)
+    debug = bool(call.options.get("debug", kernel.debug) or _knobs().runtime.debug)
+    # Outside debug mode, the checks for overflow are dead code.
+    sanitize = debug and call.options.get("sanitize_overflow", True)
+    given = {**call.options, "debug": debug, "sanitize_overflow": sanitize}
+    options = _parsed_options(_Keyed(frozen(given), given))
+    key = kernel.cache_key, frozen([_without_hints(*entry) for entry in entries])
+    values = [scope.get(name) for (name, _), (_, scope) in kernel.used_global_vals.items()]
+    # The key holds the ids of some objects, so keep them alive.
+    known = _texts(kernel, _Keyed((key, frozen(values)), (entries, values)))
+    text = next((text for watched, text in known if watched.agree_with(options)), None)
+    if text is None:
+        _, *parts, _ = kernel._pack_args(backend_for(target), given, call.arguments, entries, given)
+        source = require("triton.compiler.compiler:ASTSource")(kernel, *parts)
+        text = _generic_form(_front_end(source, target, watched := _WatchedOptions(options)))
+        known.append((watched, text))
+    return KernelIR(text, getattr(options, "enable_reflect_ftz", True))
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    key: Hashable
+    value: Any = field(compare=False)
+
+
+@cache
+def _knobs() -> Any:
+    return require("triton:knobs")
+
+
+@lru_cache(maxsize=512)
+def _parsed_options(given: _Keyed) -> Any:
+    return backend_for(default_target()).parse_options(given.value)
+
+
+@lru_cache(maxsize=2048)
+def _texts(kernel: Any, special: _Keyed) -> list[tuple["_WatchedOptions", str]]:
+    """The IR made so far for one specialisation, each with the options that it depends on."""
+    return []
+
+
+def _without_hints(kind: Any, detail: Any) -> Any:
+    """An argument's type, and its value if it is a constant. Only passes read alignments."""
+    if isinstance(kind, tuple):
+        members = [_without_hints(*member) for member in zip(kind, detail, strict=True)]
+        return getattr(kind, "_fields", None), members
+    return (kind, detail) if kind == "constexpr" else kind
+
+
+class _WatchedOptions:
+    """Records the options that the front end reads. Few kernels ask for `num_warps` and such."""
+
+    def __init__(self, options: Any) -> None:
+        self._options, self._read = options, dict[str, Any]()
+
+    def __getattr__(self, name: str) -> Any:
+        self._read[name] = value = getattr(self._options, name)
+        return value
+
+    def agree_with(self, options: Any) -> bool:
+        return all(getattr(options, name) == value for name, value in self._read.items())
+
+
+def _generic_form(module: Any) -> str:
+    """The bindings cannot ask for this form, but MLIR falls back on it for an invalid module."""
+    builder = require("triton._C.libtriton:ir").builder(module.context)
+    kind = builder.get_function_ty([], [])
+    empty = builder.get_or_insert_function(module, "vkpass.empty", kind, "private", False)
+    module.push_back(empty)
+    empty.add_entry_block()
+    return str(module)
+
+
+@cache
+def is_tritons_own(file: str) -> bool:
+    return Path(file).is_relative_to(Path(require("triton").__file__).parent)
 
 
 def error_source(kernel: Any, error: BaseException) -> str | None:

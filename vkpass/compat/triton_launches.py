@@ -1,7 +1,7 @@
 """Patches that intercept every Triton launch, to trace it as a node or to run it."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, wraps
@@ -54,6 +54,11 @@ class KernelCall:
     @property
     def interpreted(self) -> bool:
         return _on_cpu(self.tensors)
+
+    def program(self, position: int) -> tuple[int, int, int]:
+        """The ids of the program at a position in the grid, counted with x fastest."""
+        x, y, _ = (max(size, 1) for size in self.grid)
+        return position % x, position // x % y, position // (x * y)
 
 
 def named_tensors(arguments: Mapping[Any, Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -210,6 +215,16 @@ def _run_jit(
     launch = partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
     if warmup:
         return launch() if torch.cuda.is_available() else None
+    call = bound_call(kernel, args, kwargs, grid)
+    if call.interpreted:
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
+    return run(call, launch)
+
+
+def bound_call(
+    kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any
+) -> KernelCall:
     options = {name: value for name, value in kwargs.items() if name not in kernel.arg_names}
     try:
         bound = kernel.signature.bind(*args, **{k: kwargs[k] for k in kwargs.keys() - options})
@@ -219,11 +234,7 @@ def _run_jit(
     arguments = dict(bound.arguments)
     sizes = tuple(grid(arguments) if callable(grid) else grid)
     x, y, z = (int(size) for size in sizes + (1,) * (3 - len(sizes)))
-    call = KernelCall(kernel, arguments, options, (x, y, z))
-    if call.interpreted:
-        for hook in kernel.pre_run_hooks:
-            hook(*args, **kwargs)
-    return run(call, launch)
+    return KernelCall(kernel, arguments, options, (x, y, z))
 
 
 def _run_tuned(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:

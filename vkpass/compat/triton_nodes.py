@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -123,6 +124,7 @@ def last_words(error: BaseException | None) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+@cache
 def default_target() -> Any:
     """The GPU that kernels are built for when there is none: an H100."""
     return require("triton.backends.compiler:GPUTarget")("cuda", 90, 32)

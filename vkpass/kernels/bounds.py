@@ -5,20 +5,41 @@ that tensor alone, which also catches a jump into another argument or into a gap
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from vkpass.compat.triton_launches import KernelCall
 from vkpass.kernels.addresses import Span, address_candidates, live_spans, reachable_spans
+from vkpass.kernels.formats import Array, unsigned
 from vkpass.results import OutOfBounds, Undecidable
 
-_ADDRESS_BITS = 52
-_SHIFT = np.uint64(_ADDRESS_BITS)
-_ADDRESS_MASK = np.uint64((1 << _ADDRESS_BITS) - 1)
-_HALF = np.uint64(1 << (_ADDRESS_BITS - 1))
-_MOST_EXTENTS = 1 << (64 - _ADDRESS_BITS)
+_ADDRESS_BITS = 51
+_ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
+_HALF = 1 << (_ADDRESS_BITS - 1)
+_MOST_EXTENTS = 1 << (63 - _ADDRESS_BITS)
+
+
+class LaneError(Exception):
+    """Some lanes of a batch did what `error` says. The first of them names the program."""
+
+    def __init__(self, error: Exception, lanes: Array) -> None:
+        self.error = error
+        self.row = int(np.unravel_index(lanes.argmax(), lanes.shape)[0])
+
+
+class Place(NamedTuple):
+    """The part of an access that falls in one tensor."""
+
+    cells: Array
+    """The tensor's memory, as unsigned integers of the access's width."""
+    index: Array
+    """The cell of each lane. It is 0 outside `lanes`."""
+    lanes: Array | None
+    """None stands for all."""
 
 
 @dataclass
@@ -31,15 +52,27 @@ class _Extent:
     The last is a run of bytes."""
     is_argument: bool = True
     writable: bool = True
+    _cells: dict[int, Array] = field(default_factory=dict)
 
-    def outside(self, offsets: np.ndarray, width: int) -> np.ndarray:
-        wrong = (offsets < 0) | (offsets > self.size - width)
-        if self.steps:
-            for stride, length in self.steps[:-1]:
-                index, offsets = np.divmod(offsets, stride)
-                wrong |= index >= length
-            wrong |= offsets > self.steps[-1][1] - width
-        return wrong
+    def cells(self, width: int) -> Array:
+        """The aligned cells of this width that lie wholly inside."""
+        if width not in self._cells:
+            skipped = -self.start % width
+            count = max(self.size - skipped, 0) // width
+            layout = {"shape": (count,), "typestr": f"<u{width}", "version": 3}
+            view = SimpleNamespace(
+                __array_interface__={**layout, "data": (self.start + skipped, False)}
+            )
+            self._cells[width] = np.asarray(view) if count else np.empty(0, f"u{width}")
+        return self._cells[width]
+
+    def in_gap(self, offsets: Array, width: int) -> Array:
+        wrong = np.zeros(offsets.shape, bool)
+        for stride, length in self.steps[:-1]:
+            index = offsets // stride
+            offsets = offsets - index * stride
+            wrong |= index >= length
+        return wrong | (offsets > self.steps[-1][1] - width) if self.steps else wrong
 
 
 def _extent_of(name: str, tensor: torch.Tensor) -> _Extent:
@@ -62,8 +95,9 @@ def _extent_of(name: str, tensor: torch.Tensor) -> _Extent:
 class LaunchMemory:
     """The memory that one launch may access. It records the launch's writes on the call."""
 
-    def __init__(self, call: KernelCall) -> None:
+    def __init__(self, call: KernelCall, *, casts_pointers: bool) -> None:
         self._call = call
+        self._may_misalign = casts_pointers
         self._extents = [_Extent("nothing", 0, 0)]  # number 0 is for pointers of unknown origin
         self._numbers: dict[str | int, int] = {}
         self._spans: list[Span] | None = None
@@ -81,55 +115,93 @@ class LaunchMemory:
         extent = _extent_of(argument, self._call.tensors[argument])
         return self._number(argument, extent) << _ADDRESS_BITS | extent.start
 
-    def addresses_of(self, pointers: np.ndarray) -> np.ndarray:
+    def addresses_of(self, pointers: Array) -> Array:
         return pointers & _ADDRESS_MASK
 
-    def pointers_from(self, addresses: np.ndarray) -> np.ndarray:
+    def pointers_from(self, addresses: Array) -> Array:
         """Tag each address with the number of the storage that it lies in, if that is known."""
         if self._spans is None:
             arguments = (Span.of(name, tensor) for name, tensor in self._call.tensors.items())
             self._spans = [*reachable_spans(), *arguments]
         # An impossibly large address becomes null, so that its top bits are not read as a tag.
-        pointers = np.where(addresses < _HALF, addresses, np.uint64(0))
-        for span in self._spans:
+        pointers = np.where(unsigned(addresses) < _HALF, addresses, 0)
+        low, high = int(pointers.min()), int(pointers.max())
+        for span in (span for span in self._spans if span.start <= high and low < span.end):
             inside = (pointers >= span.start) & (pointers < span.end)
             if inside.any():
                 size = span.end - span.start
                 extent = _Extent(span.name, span.start, size, (), False, span.writable)
-                pointers[inside] |= np.uint64(self._number(span.start, extent)) << _SHIFT
+                pointers[inside] |= self._number(span.start, extent) << _ADDRESS_BITS
         return pointers
 
-    def check(self, pointers: np.ndarray, width: int, *, writing: bool) -> None:
-        for number, group in _by_extent(pointers):
-            if not 0 < number < len(self._extents):
-                self._check_unknown(group, width, writing)
-                continue
-            extent = self._extents[number]
-            offsets = (group - np.uint64(number << _ADDRESS_BITS | extent.start)).view(np.int64)
-            wrong = extent.outside(offsets, width)
-            if wrong.any():
-                raise OutOfBounds(_describe(extent, int(offsets[wrong][0]), width, writing))
-            if writing:
-                call = self._call
-                (call.written if extent.is_argument else call.written_elsewhere).add(extent.name)
-            if writing and not extent.writable:
-                raise Undecidable(
-                    f"it writes through an address to {extent.name}, which is not among the "
-                    "arguments; pass that tensor too, so that it can be copied and compared"
-                )
+    def locate(
+        self, pointers: Array, lanes: Array | None, width: int, *, writing: bool
+    ) -> list[Place]:
+        """Check the pointers of `lanes`, of which there is at least one, and find their cells."""
+        number = (pointers.item(0) + _HALF) >> _ADDRESS_BITS
+        if place := self._within(number, pointers, lanes, width, writing):
+            return [place]
+        pointers, lanes = np.broadcast_arrays(pointers, True if lanes is None else lanes)
+        return list(self._by_tensor(pointers, lanes, width, writing))
 
-    def _check_unknown(self, pointers: np.ndarray, width: int, writing: bool) -> None:
+    def _within(
+        self, number: int, pointers: Array, lanes: Array | None, width: int, writing: bool
+    ) -> Place | None:
+        """The place of an access that lies wholly in the tensor with this number."""
+        if not 0 < number < len(self._extents):
+            return None
+        extent = self._extents[number]
+        cells, skipped = extent.cells(width), -extent.start % width
+        index = pointers - (number << _ADDRESS_BITS | extent.start + skipped)
+        if lanes is not None:
+            index = index * lanes
+        if self._may_misalign and np.bitwise_or.reduce(index, None) % width:
+            return None
+        if extent.steps and extent.in_gap(index + skipped, width).any(where=_or_all(lanes)):
+            return None
+        index >>= width.bit_length() - 1
+        if int(unsigned(index).max()) >= len(cells):
+            return None
+        if writing:
+            call = self._call
+            (call.written if extent.is_argument else call.written_elsewhere).add(extent.name)
+        if writing and not extent.writable:
+            raise Undecidable(
+                f"it writes through an address to {extent.name}, which is not among the "
+                "arguments; pass that tensor too, so that it can be copied and compared"
+            )
+        return Place(cells, index, lanes)
+
+    def _by_tensor(
+        self, pointers: Array, lanes: Array, width: int, writing: bool
+    ) -> Iterator[Place]:
+        numbers = (pointers + _HALF) >> _ADDRESS_BITS
+        for number in np.unique(numbers[lanes]).tolist():
+            group = lanes & (numbers == number)
+            if not 0 < number < len(self._extents):
+                found = self._found(pointers, group, width, writing)
+                yield from self._by_tensor(found, group, width, writing)
+            elif place := self._within(number, pointers, group, width, writing):
+                yield place
+            else:
+                extent = self._extents[number]
+                offsets = pointers - (number << _ADDRESS_BITS | extent.start)
+                raise _stray_access(extent, offsets, group, width, writing)
+
+    def _found(self, pointers: Array, lanes: Array, width: int, writing: bool) -> Array:
+        """Tag pointers of unknown origin."""
         if not self._searched:  # A table may point to a tensor that was not declared.
             self._searched = True
             self.pointers_from(pointers)
             assert self._spans is not None
             self._spans += live_spans(address_candidates(self._call.arguments.values()))
-        placed = self.pointers_from(pointers)
-        lost = placed <= _ADDRESS_MASK
+        placed = self.pointers_from(np.where(lanes, pointers, 0))
+        lost = lanes & (placed <= _ADDRESS_MASK)
         if lost.any():
-            access, address = _access(width, writing), int(pointers[lost][0])
-            raise OutOfBounds(f"{access} at {self._place(address)}")
-        self.check(placed, width, writing=writing)
+            address = int(unsigned(pointers[lost])[0])
+            message = f"{_access(width, writing)} at {self._place(address)}"
+            raise LaneError(OutOfBounds(message), lost)
+        return placed
 
     def _place(self, address: int) -> str:
         def distance(span: Span) -> int:
@@ -142,24 +214,23 @@ class LaunchMemory:
         return f"byte offset {address - nearest.start} of {nearest.name}, which has {size} bytes"
 
 
-def _by_extent(pointers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    if pointers.size == 0:
-        return
-    numbers = (pointers + _HALF) >> _SHIFT
-    if (numbers == numbers[0]).all():
-        yield int(numbers[0]), pointers
-    else:
-        yield from ((int(number), pointers[numbers == number]) for number in np.unique(numbers))
+def _or_all(lanes: Array | None) -> Array | bool:
+    return True if lanes is None else lanes
 
 
 def _access(width: int, writing: bool) -> str:
     return f"{'writes' if writing else 'reads'} {width} byte{'s' * (width > 1)}"
 
 
-def _describe(extent: _Extent, offset: int, width: int, writing: bool) -> str:
+def _stray_access(
+    extent: _Extent, offsets: Array, lanes: Array, width: int, writing: bool
+) -> LaneError:
+    reasons = {
+        f"which has {extent.size} bytes": (offsets < 0) | (offsets > extent.size - width),
+        "in a gap between the elements of that view": extent.in_gap(offsets, width),
+        f"at an address that is not a multiple of {width}": (offsets + extent.start) % width != 0,
+    }
+    why, wrong = next((why, bad & lanes) for why, bad in reasons.items() if (bad & lanes).any())
     name = f"argument {extent.name}" if extent.is_argument else extent.name
-    in_gap = 0 <= offset <= extent.size - width
-    why = (
-        "in a gap between the elements of that view" if in_gap else f"which has {extent.size} bytes"
-    )
-    return f"{_access(width, writing)} at byte offset {offset} of {name}, {why}"
+    message = f"{_access(width, writing)} at byte offset {offsets[wrong][0]} of {name}, {why}"
+    return LaneError(OutOfBounds(message), wrong)

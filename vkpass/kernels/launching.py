@@ -1,8 +1,8 @@
 """Runs Triton launches on a CPU, and lets checks observe them and reorder their programs."""
 
-import itertools
+import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -10,8 +10,7 @@ from threading import Lock
 from typing import Any, TypeVar
 
 from vkpass.compat.triton_launches import KernelCall, launches_routed
-from vkpass.kernels.bounds import LaunchMemory
-from vkpass.results import OutOfBounds, Undecidable
+from vkpass.results import KernelFault, Undecidable
 
 T = TypeVar("T")
 LaunchHook = Callable[[KernelCall], AbstractContextManager[Any]]
@@ -95,7 +94,7 @@ def stops_kept() -> Iterator[None]:
     def keep(call: KernelCall) -> Iterator[None]:
         try:
             yield
-        except (OutOfBounds, Undecidable) as stop:
+        except (KernelFault, Undecidable) as stop:
             stops.append(stop)
             raise
 
@@ -122,13 +121,8 @@ def _run(call: KernelCall, launch_real_kernel: Callable[[], Any]) -> Any:
             return launch_real_kernel()
         from vkpass.kernels.evaluator import interpret  # slow to import, and needs Triton
 
-        return interpret(call, LaunchMemory(call), _programs(call.grid))
-
-
-def _programs(grid: tuple[int, int, int]) -> Iterable[tuple[int, ...]]:
-    programs = (zyx[::-1] for zyx in itertools.product(*map(range, reversed(grid))))
-    if not _shufflers:
-        return programs
-    shuffled = list(programs)
-    _shufflers[-1].shuffle(shuffled)
-    return shuffled
+        if not _shufflers:
+            return interpret(call)
+        programs = list(range(math.prod(call.grid)))
+        _shufflers[-1].shuffle(programs)
+        return interpret(call, programs, in_turn=True)

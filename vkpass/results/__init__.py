@@ -3,8 +3,10 @@
 from vkpass.results.cost import Cost
 from vkpass.results.diff import Diff, Hunk, NodeView
 from vkpass.results.errors import (
+    KernelFault,
     OutOfBounds,
     Undecidable,
+    UndefinedValue,
     UnsupportedVersion,
     UsageError,
     VerificationError,
@@ -24,6 +26,7 @@ __all__ = [
     "Expectation",
     "Finding",
     "Hunk",
+    "KernelFault",
     "Kind",
     "Label",
     "NodeView",
@@ -34,6 +37,7 @@ __all__ = [
     "Role",
     "Step",
     "Undecidable",
+    "UndefinedValue",
     "UnsupportedVersion",
     "UsageError",
     "Verdict",

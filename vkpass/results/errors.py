@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vkpass.results.kinds import Kind
+
 
 class VkpassError(Exception):
     """The base of the errors below."""
@@ -27,12 +29,26 @@ class Undecidable(VkpassError):
     """Something cannot be run or checked on this machine. The verdict becomes `unknown`."""
 
 
-class OutOfBounds(VkpassError):
-    """A kernel was stopped before an access outside its tensors. The verdict is `refuted`."""
+class KernelFault(VkpassError):
+    """A kernel was stopped before it did something wrong. The verdict is `refuted`."""
+
+    kind: Kind
 
     def __init__(self, message: str, source: str | None = None) -> None:
         super().__init__(message)
         self.source = source
+
+
+class OutOfBounds(KernelFault):
+    """It was about to access memory outside its tensors."""
+
+    kind = Kind.OUT_OF_BOUNDS
+
+
+class UndefinedValue(KernelFault):
+    """It was about to store a value that Triton leaves undefined, or to act on one."""
+
+    kind = Kind.UNINITIALISED
 
 
 def brief(error: BaseException) -> str:
