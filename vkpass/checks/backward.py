@@ -17,7 +17,7 @@ from vkpass.capture.invocation import (
 )
 from vkpass.checks.calls import leaf_behind
 from vkpass.compat.core import no_dispatch_modes
-from vkpass.results import OutOfBounds, Results, Undecidable, UsageError, brief
+from vkpass.results import KernelFault, Results, Undecidable, UsageError, brief
 from vkpass.values.reachable import Reach
 
 
@@ -68,7 +68,7 @@ class Backward:
                 raise UsageError("backward=True, but no output of the function has a gradient")
             try:
                 gradients.update(_gradients(outputs, self._tangents(outputs), leaves))
-            except (OutOfBounds, Undecidable):
+            except (KernelFault, Undecidable):
                 raise
             except Exception as error:
                 if self.requested:

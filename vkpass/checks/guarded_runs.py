@@ -17,8 +17,8 @@ from vkpass.numeric.running.guarded import GuardedRun
 from vkpass.numeric.running.poison import Poisoning
 from vkpass.results import (
     Finding,
+    KernelFault,
     Kind,
-    OutOfBounds,
     Results,
     Undecidable,
     UnsupportedVersion,
@@ -83,7 +83,9 @@ class GuardedFunction(CheckedFunction):
             return not_checked(str(error))
         if "not resizable" in str(error):
             return not_checked("the function resizes a tensor, which guard bands do not allow")
-        if isinstance(error, OutOfBounds) or "illegal memory access" in str(error):
+        if isinstance(error, KernelFault):
+            finding = self.refutation(error.kind, str(error), trial)
+        elif "illegal memory access" in str(error):
             finding = self.refutation(Kind.OUT_OF_BOUNDS, str(error).splitlines()[0], trial)
         else:
             reason = last_words(error) if hasattr(error, "src") else brief(error)

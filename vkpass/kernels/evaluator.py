@@ -16,7 +16,7 @@ from vkpass.kernels import accesses, arithmetic, blocks, control, formats, tiles
 from vkpass.kernels.batch import PROGRAMS, Access, Batch, Kernel, Launch
 from vkpass.kernels.bounds import LaneError, LaunchMemory
 from vkpass.kernels.ir import read_functions
-from vkpass.results import KernelFault, Undecidable, UnsupportedVersion, VkpassError, brief
+from vkpass.results import KernelFault, Undecidable, VkpassError, brief
 
 _CompilationError = require("triton.compiler.errors:CompilationError")
 
@@ -88,7 +88,7 @@ def _prepared(ir: KernelIR) -> Kernel:
         functions = read_functions(ir.text)
     except (ValueError, LookupError) as error:
         version = require("triton:__version__")
-        raise UnsupportedVersion(
+        raise Undecidable(
             f"vkpass cannot read the IR of Triton {version} ({brief(error)}); upgrade vkpass, "
             "or install an older Triton"
         ) from error

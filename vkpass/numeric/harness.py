@@ -32,9 +32,9 @@ from vkpass.ops.origin import nearest_source_line
 from vkpass.results import (
     Counterexample,
     Finding,
+    KernelFault,
     Kind,
     Label,
-    OutOfBounds,
     Role,
     Undecidable,
     Verdict,
@@ -270,7 +270,7 @@ class _Examination:
     def _reference_failed(self, trial: Trial, run: JudgedRun) -> None:
         error = run.expected.error
         assert error is not None
-        if isinstance(error, OutOfBounds):
+        if isinstance(error, KernelFault):
             self._inherit(trial, run, _failure(error))
         reason = str(error) if isinstance(error, Undecidable) else brief(error)
         self._undecided(f"the original cannot run here: {reason}", run.expected)
@@ -305,8 +305,8 @@ class _Examination:
 
 
 def _failure(error: Exception) -> Finding:
-    if isinstance(error, OutOfBounds):
-        return Finding(Kind.OUT_OF_BOUNDS, str(error), source=error.source)
+    if isinstance(error, KernelFault):
+        return Finding(error.kind, str(error), source=error.source)
     return Finding(Kind.EXCEPTION, f"it raises where the original does not: {brief(error)}")
 
 

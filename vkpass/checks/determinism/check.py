@@ -30,8 +30,8 @@ from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.poison import HUGE
 from vkpass.results import (
     Finding,
+    KernelFault,
     Kind,
-    OutOfBounds,
     Report,
     Results,
     Role,
@@ -273,8 +273,8 @@ class _Check:
 
     def _failure(self, error: BaseException, *, compiled: bool) -> Finding:
         reason = str(error).split(", but")[0]
-        if isinstance(error, OutOfBounds):
-            finding = self._finding(Kind.OUT_OF_BOUNDS, str(error))
+        if isinstance(error, KernelFault):
+            finding = self._finding(error.kind, str(error))
         elif isinstance(error, RuntimeError) and ALERT.search(reason):
             finding = self._finding(Kind.NONDETERMINISM, reason.splitlines()[0])
             finding.node = reason.split()[0]

@@ -22,8 +22,8 @@ from vkpass.numeric.running.poison import POISONS, Guard, Poisoning, poisoned_wi
 from vkpass.ops.declarations import Declarations, InputName
 from vkpass.results import (
     Finding,
+    KernelFault,
     Kind,
-    OutOfBounds,
     Report,
     Role,
     Step,
@@ -127,7 +127,7 @@ def _examine(checked: GuardedFunction, step: Step, base: GuardedRun, inputs: str
     for fill in _FILLS:
         run = runs[fill] = checked.run(poisoned_with(fill)) if fill else base
         step.runs.append(trials[fill])
-        stopped = isinstance(run.error, OutOfBounds | Undecidable)
+        stopped = isinstance(run.error, KernelFault | Undecidable)
         if run.error and (stopped or "CUDA error" in str(run.error)):
             return checked.failure(run.error, trials[fill])
     pairs = list(combinations(_FILLS, 2))
