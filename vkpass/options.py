@@ -47,7 +47,7 @@ class Options:
         """Build from the keywords of a public call. Raises `UsageError` for a bad one.
 
         A pass that runs before autograd can change gradients. So there, `backward` defaults to
-        whether any of the model's arguments requires a gradient.
+        whether any of the model's arguments requires a gradient. At `joint`, weights count too.
         """
         check_seed(seed)
         _check_max_error(max_error, exact)
@@ -55,7 +55,8 @@ class Options:
             stage = "given" if isinstance(model, torch.export.ExportedProgram) else "aten"
         declarations, stage = Declarations.checked(**declared), stage_named(stage)
         if backward is None:
-            backward = stage.before_autograd and _require_gradients(args, kwargs)
+            counted = (args, kwargs, model if stage.trains else None)
+            backward = (stage.before_autograd or stage.trains) and _require_gradients(counted)
         return cls(
             stage=stage,
             dynamic=dynamic,
@@ -96,6 +97,6 @@ def _check_max_error(max_error: Any, exact: bool) -> None:
         raise UsageError("exact=True allows no error, so it cannot go with max_error")
 
 
-def _require_gradients(args: Any, kwargs: Any) -> bool:
-    arguments = Reach.of({"": (args, kwargs)}).tensors.values()
+def _require_gradients(values: Any) -> bool:
+    arguments = Reach.of({"": values}).tensors.values()
     return torch.is_grad_enabled() and bool(differentiable(arguments))

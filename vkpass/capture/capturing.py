@@ -17,6 +17,7 @@ from vkpass.capture.invocation import Invocation, gradients
 from vkpass.capture.stage import Stage
 from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
+from vkpass.compat.tracing import raised_by_autograd
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.observing import traced_value
 from vkpass.results import Results, Role, UsageError
@@ -68,6 +69,8 @@ class Capture:
     one_graph: bool
     """A graph break is an error."""
     graphs: list[CapturedGraph] = field(default_factory=list)
+    calls_autograd: bool = False
+    """The model calls `backward()` or `autograd.grad` itself, so it needs gradients turned on."""
     notes: list[str] = field(default_factory=list)
     footprint: Footprint = field(default_factory=Footprint)
     """What the model touches outside its arguments. Run the model only inside `footprint.kept`."""
@@ -82,9 +85,26 @@ class Capture:
         )
         return self._compiled(tensors)
 
+    @contextmanager
+    def grad_mode(self) -> Iterator[None]:
+        """The mode to run the model in. A run without gradients shows whether it needs them."""
+        try:
+            with torch.set_grad_enabled(self.backward or self.calls_autograd):
+                yield
+        except RuntimeError as error:
+            self.calls_autograd |= not self.backward and raised_by_autograd(error)
+            raise
+
+    def explore(self, call: ModelCall) -> None:
+        """Run the model through `call`, to learn what it touches."""
+        known = self.calls_autograd
+        self.runtime.explore(call, self.example.values, self.footprint)
+        if self.calls_autograd != known:
+            self.explore(call)
+
     def call_model(self, tensors: Sequence[Tensor], function: Any = None) -> Results:
         """Run the uncompiled model, or `function` in its place."""
-        with torch.set_grad_enabled(self.backward):
+        with self.grad_mode():
             results = self.invocation.call(tensors[: len(self.invocation.tensors)], function)
             if self.backward:
                 results.update(gradients(results, tensors, self.example.names))
@@ -110,7 +130,8 @@ class Capture:
         inputs.include(dict(zip(names, copies, strict=False)))
         inputs.include({e.name: e.tensor(s) for s, e in list(self.footprint.storages.items())})
         framework = self.stage.framework
-        runner = PassRunner(self.passes, inputs, framework, not self.backward, sort, form or Form())
+        is_inference = not (self.backward or self.calls_autograd)
+        runner = PassRunner(self.passes, inputs, framework, is_inference, sort, form or Form())
         history = runner.run(module, name)
         self.graphs.append(CapturedGraph(history, donated=framework.donated_positions()))
         return self.graphs[-1]
@@ -124,7 +145,9 @@ class Capture:
         knows_gradients = self.example.has_data or not self.stage.before_autograd
         has_gradients = any(label.role is Role.GRADIENT for label in results)
         if self.backward and knows_gradients and not has_gradients:
-            raise UsageError("backward=True, but no output has a gradient for any input")
+            if not self.stage.trains:
+                raise UsageError("backward=True, but no output has a gradient for any input")
+            self.notes.append("no output has a gradient, so the passes got no backward ops")
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class InductorHook(Stage):
     def prepare(self, capture: Capture) -> None:
         # Dynamo runs parts of the model for real, so find out first which globals to restore.
         if capture.example.has_data:
-            capture.runtime.explore(capture.call_model, capture.example.values, capture.footprint)
+            capture.explore(capture.call_model)
 
     def trace(self, capture: Capture, cleanup: ExitStack) -> None:
         tensors = capture.runtime.copy(capture.example.values)

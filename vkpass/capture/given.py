@@ -87,7 +87,7 @@ def _live_positions(capture: Capture, model: GraphModule) -> list[int]:
                 live.update(() if unchanged else [i])
         return results
 
-    capture.runtime.explore(call, example.values, capture.footprint)
+    capture.explore(call)
     observers = filter(export.is_observer, model.modules())
     statistics = {id(tensor) for each in observers for tensor in weights_of(each).values()}
     return sorted(i for i in live if id(own[i]) not in statistics and is_strided(own[i]))

@@ -47,7 +47,12 @@ class Aten(Stage):
     """The fake mode to trace in, if the graph has to share its symbolic sizes with another."""
 
     def trace(self, capture: Capture, cleanup: ExitStack) -> None:
-        trace = _trace(capture, self.fake_mode)
+        try:
+            trace = _trace(capture, self.fake_mode)
+        except RuntimeError:
+            if not capture.calls_autograd:
+                raise
+            trace = _trace(capture, self.fake_mode)  # now with gradients turned on
         if trace.state:
             capture.footprint.note_traced_state()
         capture.example = capture.example.with_state(trace.state, capture.runtime.declarations)
@@ -183,7 +188,7 @@ def _trace(capture: Capture, fake_mode: Any = None) -> _Trace:
     # Views of the user's own memory, so that the trace can tell which globals alias an input.
     tensors = copy_values(capture.example.values, lambda group: whole_storage(group[0]))
     varies = [capture.dynamic and i not in invocation.weights for i in range(len(tensors))]
-    with torch.set_grad_enabled(backward):
+    with capture.grad_mode():
         fake_mode, fakes = fake_inputs(tensors, varies, fake_mode)
         with fake_mode, torch.autograd.set_multithreading_enabled(False):
             joint = trace_fakes(forward_and_backward, fakes, annotator)

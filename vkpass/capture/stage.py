@@ -16,6 +16,7 @@ STAGES = {
     "aten": "vkpass.capture.make_fx:Aten",
     "functional": "vkpass.capture.make_fx:Functional",
     "pre_grad": "vkpass.capture.dynamo:PreGrad",
+    "joint": "vkpass.capture.joint:Joint",
     "post_grad": "vkpass.capture.dynamo:PostGrad",
     "given": "vkpass.capture.given:Given",
 }
@@ -55,6 +56,8 @@ class Stage(ABC):
 
     Otherwise there is one forward graph, which is called as the model is.
     """
+    trains: ClassVar[bool] = False
+    """Passes here are about training, so a parameter that requires a gradient gets one."""
     traces: ClassVar[bool] = True
     """The graphs come from running the model, so any small program can take the model's place."""
     framework: ClassVar[Framework] = vllm  # which does nothing unless the user has imported vLLM

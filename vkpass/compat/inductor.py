@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from vkpass.compat import optional, patched, require
+from vkpass.compat import around, optional, patched, require
 from vkpass.compat.core import TracingContext, no_dispatch_modes
 from vkpass.compat.fakes import detect_fake_mode
 from vkpass.results import UsageError
@@ -136,6 +136,40 @@ def post_grad_backend(compiler: GraphCompiler) -> Callable[..., Any]:
         return boxed(compiler(advance, "backward" if kwargs.get("is_backward") else "forward"))
 
     return lambda module, inputs: compile_fx(module, inputs, inner_compile=inner)
+
+
+def joint_backend(
+    copy_graph: Callable[[GraphModule], GraphModule],
+    compiler: Callable[[GraphModule, GraphModule | None, bool], Callable[..., Any]],
+) -> Callable[..., Any]:
+    """A Dynamo backend that calls `compiler(half, joint, is_inference)` after the partitioner.
+
+    `joint` is a copy of what `joint_custom_post_pass` gets, and is None for a backward half.
+    """
+    boxed = require(f"{AOT_AUTOGRAD}:make_boxed_func")
+    if not config.use_joint_graph_passes:
+        raise UsageError("the Inductor settings in force never call joint_custom_post_pass")
+
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        joints: list[GraphModule] = []
+
+        def keep(call: Callable[[], GraphModule], *_: Any, **__: Any) -> GraphModule:
+            joints[:] = [copy_graph(result := call())]  # Subgraphs finish before their parent.
+            return result
+
+        def inner(half: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Callable[..., Any]:
+            joint = None if kwargs.get("is_backward") else joints[0]
+            with no_dispatch_modes(), _V.set_fake_mode(detect_fake_mode(inputs)):
+                return boxed(compiler(half, joint, kwargs.get("is_inference", False)))
+
+        driver = require(COMPILE_FX)
+        with (
+            around(driver, "_recursive_joint_graph_passes", keep),
+            config.patch(joint_custom_post_pass=None),
+        ):
+            return driver.compile_fx(module, inputs, inner_compile=inner)
+
+    return backend
 
 
 def advance_to_post_grad(

@@ -1,5 +1,6 @@
 """Tracing with `make_fx`, and the private attributes of graphs, modules and tensors."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -131,6 +132,12 @@ def trace_real(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) ->
 def graph_identity(nodes: Sequence[Node]) -> list[Any]:
     """Objects that FX replaces when a node changes. Comparing their identities detects an edit."""
     return [part for node in nodes for part in (node, node.target, node._args, node._kwargs)]
+
+
+def raised_by_autograd(error: BaseException) -> bool:
+    """True if `backward()` or `autograd.grad` raised it, and not an op of the forward pass."""
+    engine = require("torch.autograd.graph:_engine_run_backward").__code__
+    return any(frame.f_code is engine for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def write_count(tensor: torch.Tensor) -> int:

@@ -1,4 +1,7 @@
-"""Load objects by spec. A spec is a shipped name, `file.py:name` or `package.module:name`."""
+"""Load objects by spec. A spec is a shipped name, `file.py:name` or `package.module:name`.
+
+A model may also be a file that torch has saved.
+"""
 
 import traceback
 from collections.abc import Iterable, Iterator
@@ -10,6 +13,7 @@ from unittest import SkipTest
 
 from vkpass.capture import registry
 from vkpass.integrations.importing import import_file, import_module
+from vkpass.integrations.saved_models import UnusableFile, is_saved_model, model_function
 from vkpass.results import UnsupportedVersion, UsageError, brief
 
 GROUPS = {
@@ -30,6 +34,9 @@ def suggestion(word: str, choices: Iterable[str], label: str) -> str:
 
 def check_spec(spec: str, role: str, folder: Path) -> None:
     """Raise `UsageError` for the mistakes in `spec` that show without importing anything."""
+    if names_saved_model(spec, role, folder):
+        _check_file(spec, folder)
+        return
     place, colon, name = spec.rpartition(":")
     if spec.endswith(".py") or (colon and not (place and name)):
         _check_file(spec.removesuffix(":"), folder)
@@ -47,8 +54,12 @@ def check_spec(spec: str, role: str, folder: Path) -> None:
     _check_file(place, folder)
 
 
+def names_saved_model(spec: str, role: str, folder: Path) -> bool:
+    return role == "model" and is_saved_model(_path(spec, folder))
+
+
 def _check_file(place: str, folder: Path) -> None:
-    if place.endswith(".py") and not _path(place, folder).is_file():
+    if place.endswith((".py", ".pt2")) and not _path(place, folder).is_file():
         raise UsageError(f"no such file: {place} (looked in {folder})")
 
 
@@ -59,6 +70,8 @@ def _path(place: str, folder: Path) -> Path:
 def load(spec: str, role: str, folder: Path) -> Any:
     """The object that `spec` names. Paths and modules are relative to `folder`."""
     check_spec(spec, role, folder)
+    if names_saved_model(spec, role, folder):
+        return model_function(_path(spec, folder))
     place, _, name = spec.rpartition(":")
     if not place:
         return registry.load(GROUPS[role], spec)
@@ -90,7 +103,7 @@ def users_code(failure: str) -> Iterator[None]:
     """Turn an exception of the user's code into a short error that gives their line."""
     try:
         yield
-    except (SkipTest, MemoryError, UnsupportedVersion):
+    except (SkipTest, MemoryError, UnsupportedVersion, UnusableFile):
         raise
     except (Exception, SystemExit) as error:
         if "can't allocate memory" in str(error) or type(error).__name__ == "OutOfMemoryError":

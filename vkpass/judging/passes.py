@@ -88,7 +88,7 @@ def judge_capture(
         if step.name.partition(": ")[0] in never_fired or step.name in never_fired:
             step.notes += why_not(edit) + [_TRACED_AGAIN] * traced_again
     report.notes += capture.notes
-    if not capture.backward and _asks_for_gradients(capture):
+    if not (capture.backward or capture.calls_autograd) and _asks_for_gradients(capture):
         report.notes.append("gradients were not compared; backward=True does that")
     if not capture.graphs:
         report.notes.append("Dynamo found no tensor operation to compile, so no pass ran")

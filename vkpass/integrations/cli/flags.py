@@ -131,7 +131,9 @@ tracing = flags(
         help="A pass to run. Repeat the flag for more, in the order in which they run.",
     ),
     click.option(
-        "--stage", type=click.Choice(list(STAGES)), help="The graph to start from. Default: aten."
+        "--stage",
+        type=click.Choice(list(STAGES)),
+        help="The graph to start from. Default: aten, or given for an exported program.",
     ),
     dynamic,
     backward,

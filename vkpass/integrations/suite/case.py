@@ -88,8 +88,8 @@ class Case:
     @property
     def files(self) -> list[Path]:
         """The user's files that the case names."""
-        places = (spec.rpartition(":")[0] for spec in (self.model, *self.passes))
-        return [self.folder / place for place in places if place.endswith(".py")]
+        places = (spec.rpartition(":")[0] or spec for spec in (self.model, *self.passes))
+        return [self.folder / place for place in places if place.endswith((".py", ".pt2"))]
 
     def overridden(self, device: str | None = None, **options: Any) -> "Case":
         """A copy that runs on `device`, with each of `options` that is set and applies to it."""

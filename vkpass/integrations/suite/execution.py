@@ -167,8 +167,12 @@ def _bad_return_value(built: Any, case: Case) -> UsageError:
     return UsageError(f"{case.model} should return {_wanted(case)}, not {found}")
 
 
+def _is_model(value: Any) -> bool:
+    return callable(value) or isinstance(value, torch.export.ExportedProgram)
+
+
 def _model(built: Any, case: Case) -> CheckArguments:
-    if not (isinstance(built, tuple | list) and len(built) in (2, 3) and callable(built[0])):
+    if not (isinstance(built, tuple | list) and len(built) in (2, 3) and _is_model(built[0])):
         raise _bad_return_value(built, case)
     return CheckArguments(tuple(built[:2]), {"kwargs": built[2]} if len(built) == 3 else {})
 
