@@ -3,6 +3,7 @@ import operator
 
 import pytest
 import torch
+from torch import nn
 from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
@@ -10,6 +11,7 @@ from torch.fx.passes.split_module import split_module
 
 import vkpass
 from vkpass.models.decoder import llama_70b
+from vkpass.prover import prove
 from vkpass.values.inlining import inlined
 
 aten = torch.ops.aten
@@ -90,6 +92,53 @@ def test_a_hook_on_a_piece_is_not_seen_through():
 def test_a_large_model_with_no_weights_is_proved():
     report = vkpass.verify(*llama_70b(layers=4), [vkpass.on_module(lambda m: split(m, 30))])
     assert report.verdict == "proved"
+
+
+def layers(device):
+    with torch.device(device):
+        inner = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(0.1), nn.Dropout(), nn.Linear(4, 4))
+        model = nn.Sequential(inner, nn.BatchNorm1d(4), nn.LayerNorm(4)).eval()
+    return torch.fx.symbolic_trace(model), inputs(device)[:1]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_split_of_a_graph_that_calls_layers_is_proved(device):
+    assert vkpass.verify(*layers(device), [split], stage="given").verdict == "proved"
+
+
+def other_slope(module):
+    module.submod_1.get_submodule("0_1").negative_slope = 0.2
+
+
+def other_weight(module):
+    module.submod_0.get_submodule("0_0").weight.data[0] += 1
+
+
+def swapped_layers(module):
+    first, last = module.submod_0.get_submodule("0_0"), module.submod_2.get_submodule("0_3")
+    module.submod_0.add_module("0_0", last)
+    module.submod_2.add_module("0_3", first)
+
+
+def spoilt_split(spoil):
+    def spoilt(module: GraphModule):
+        spoil(module := split(module))
+        return module
+
+    return spoilt
+
+
+@pytest.mark.parametrize("spoil", [other_slope, other_weight, swapped_layers])
+def test_a_changed_layer_is_not_proved(spoil):
+    (step,) = vkpass.verify(
+        *layers("cpu"), [spoilt_split(spoil)], stage="given", shrink=False
+    ).steps
+    assert step.verdict == "refuted" and not prove(step.before, inlined(step.after)).proved
+
+
+@pytest.mark.parametrize("spoil", [other_slope, swapped_layers])
+def test_a_changed_layer_with_no_weights_is_refuted(spoil):
+    assert vkpass.verify(*layers("meta"), [spoilt_split(spoil)], stage="given").verdict == "refuted"
 
 
 def caller(function, *args, **kwargs):

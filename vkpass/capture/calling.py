@@ -143,7 +143,7 @@ def unwrap_result(result: Any) -> Any:
     """The module in a `PassResult` or in any object like it, or else `result` itself."""
     if inspect.ismethod(result):  # a Dynamo backend returns `module.forward`
         return result.__self__ if isinstance(result.__self__, GraphModule) else result
-    inner = None if isinstance(result, GraphModule) else getattr(result, "graph_module", None)
+    inner = None if isinstance(result, torch.nn.Module) else getattr(result, "graph_module", None)
     return inner if isinstance(inner, Graph | torch.nn.Module) else result
 
 

@@ -11,24 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import functional_call
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from vkpass.compat import export
 from vkpass.compat.core import pytree
 from vkpass.compat.tracing import lazy_module
+from vkpass.ops.layers import WithWeights, weights_of
 from vkpass.results import Undecidable
 from vkpass.values.layouts import view_key
 from vkpass.values.snapshot import DIALECT_OP, InvalidGraph, attribute, copy_graph, placeholders
 from vkpass.values.tensors import is_strided, same_tensor_contents
 
 _PLAIN = (tuple, list, dict)
-
-
-def weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
-    named = module.named_parameters, module.named_buffers
-    return {path: tensor for each in named for path, tensor in each(remove_duplicate=False)}
 
 
 @dataclass
@@ -66,18 +61,6 @@ class LiveWeights:
                 "give backward=False"
             )
         return position
-
-
-class WithWeights(torch.nn.Module):
-    """Calls a layer with some of its weights replaced by its first argument."""
-
-    def __init__(self, layer: torch.nn.Module, paths: Sequence[str]) -> None:
-        super().__init__()
-        self.layer, self.paths = layer, paths
-
-    def forward(self, weights: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self.paths, weights, strict=True))
-        return functional_call(self.layer, given, args, kwargs, tie_weights=False)
 
 
 @dataclass
@@ -166,7 +149,7 @@ class Boundary:
             self._copy_body(inner, f"{path}.", graph, inputs, own, attributes)
             node.args = (*(weights[i] for i in own), *node.args)
             return GraphModule(attributes, graph)
-        if not used or any(tensor.is_meta for tensor in weights_of(inner).values()):
+        if not used:
             return inner
         node.args = ([weights[position] for position in used.values()], *node.args)
         return WithWeights(inner, list(used))

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from vkpass.capture.capturing import Capture
 from vkpass.capture.editing import History
-from vkpass.capture.flattening import Boundary, LiveWeights, weights_of
+from vkpass.capture.flattening import Boundary, LiveWeights
 from vkpass.capture.given_form import GivenForm
 from vkpass.capture.given_values import declared_sizes, input_fakes, record_values
 from vkpass.capture.stage import Stage
@@ -17,6 +17,7 @@ from vkpass.compat import export
 from vkpass.compat.core import pytree
 from vkpass.compat.shapes import shape_env_kept, shape_env_of
 from vkpass.compat.tracing import write_count
+from vkpass.ops.layers import weights_of
 from vkpass.ops.observing import traced_value
 from vkpass.results import Results, UsageError
 from vkpass.values.snapshot import InvalidGraph, snapshot

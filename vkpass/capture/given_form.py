@@ -14,13 +14,14 @@ from torch.fx import Graph, GraphModule
 
 from vkpass.capture.calling import NamedPass, Takes
 from vkpass.capture.edit import Edit
-from vkpass.capture.flattening import Boundary, as_plain, weights_of
+from vkpass.capture.flattening import Boundary, as_plain
 from vkpass.capture.form import Form
 from vkpass.compat import export, inductor
 from vkpass.compat.core import FakeTensor, no_dispatch_modes, pytree
 from vkpass.compat.fakes import detect_fake_mode
 from vkpass.compat.module_code import copy_with_code
 from vkpass.compat.shapes import assumed
+from vkpass.ops.layers import weights_of
 from vkpass.ops.observing import traced_value
 from vkpass.results import brief
 from vkpass.values.snapshot import OWN_CODE, InvalidGraph, copy_graph, placeholders

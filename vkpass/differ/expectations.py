@@ -14,6 +14,7 @@ from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from vkpass.compat.custom_ops import overload_of
 from vkpass.compat.triton_nodes import is_launch, jit_function, raw_triton_launch, read_launch
 from vkpass.differ.labels import PUBLIC_HOMES, aten_packet, op_label, target_label
+from vkpass.ops.layers import layer_in
 from vkpass.ops.observing import attribute
 from vkpass.ops.ordering import is_kernel
 from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS, wrapped_op
@@ -143,7 +144,9 @@ def _selector(op: Any, nodes: list[Node]) -> Selector:
     if isinstance(op, OpOverloadPacket):
         return lambda n: _calls_packet(n, op) or aten_packet(op_label(n)) is op
     if isinstance(op, type):
-        return lambda n: n.op == "call_module" and type(attribute(n.graph.owning_module, n)) is op
+        return lambda n: (
+            n.op == "call_module" and type(layer_in(attribute(n.graph.owning_module, n))) is op
+        )
     # Tracing turns `torch.relu` into `aten.relu`, which must still count as a call of it.
     label = target_label(op)
     packet, method = aten_packet(label), label.startswith("Tensor.")

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from vkpass.compat.triton_nodes import is_launch, read_launch
+from vkpass.ops.layers import layer_in
 from vkpass.ops.observing import attribute
 from vkpass.ops.wrappers import wrapped_op
 
@@ -31,7 +32,7 @@ def op_label(node: Node) -> str:
         return f"Tensor.{node.target}"
     if node.op == "call_module":
         module = attribute(node.graph.owning_module, node)
-        return "call_module" if module is None else f"nn.{type(module).__name__}"
+        return "call_module" if module is None else f"nn.{type(layer_in(module)).__name__}"
     if node.op != "call_function":
         return node.op
     label = target_label(node.target)

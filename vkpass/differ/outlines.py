@@ -10,6 +10,7 @@ from vkpass.compat.core import OpOverload, storage_id
 from vkpass.differ.arguments import HOLE, code_digest, digest, spell_arguments, tensor_digest
 from vkpass.differ.labels import op_label, value_label
 from vkpass.ops.effects import ALLOCATORS
+from vkpass.ops.layers import layer_in
 from vkpass.ops.nodes import effects_of
 from vkpass.ops.observing import attribute, traced_value
 from vkpass.ops.origin import module_path, source_line
@@ -179,7 +180,7 @@ def _entry(node: Node, positions: dict[Node, int]) -> Entry:
 def _attribute_identity(name: str, target: Any) -> str:
     """Identify a constant by its contents, and a parameter or module by its name."""
     if isinstance(target, torch.nn.Module):
-        return f"{name} {digest(target.extra_repr().encode())}"
+        return f"{name} {digest(layer_in(target).extra_repr().encode())}"
     if not isinstance(target, torch.Tensor):
         return name
     contents = "" if isinstance(target, torch.nn.Parameter) else tensor_digest(target)

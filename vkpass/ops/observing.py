@@ -15,11 +15,11 @@ from torch.fx.node import map_aggregate, map_arg
 
 from vkpass.compat.core import OpOverloadPacket, TorchDispatchMode, pytree, schema_of, storage_id
 from vkpass.compat.fakes import fake_mode_for, faking, is_wrapper_subclass, no_autocast
-from vkpass.compat.module_code import has_hooks
 from vkpass.compat.operators import TO_COPY
 from vkpass.compat.shapes import PrivateShapes, size_hint
 from vkpass.ops import effects, wrappers
 from vkpass.ops.functions import ARITHMETIC, is_tensor_function
+from vkpass.ops.layers import runs_only_torch
 from vkpass.ops.ordering import is_ordered
 from vkpass.results import Undecidable
 
@@ -135,7 +135,7 @@ def _function(node: Node) -> Callable[..., Any]:
     target: Any = node.target
     if node.op == "call_module":
         module = attribute(node.graph.owning_module, node)
-        if isinstance(module, torch.nn.Module) and all(map(_is_torch_layer, module.modules())):
+        if isinstance(module, torch.nn.Module) and runs_only_torch(module):
             return partial(functional_call, module)
     elif node.op == "call_method":
         if is_tensor_function(target):
@@ -145,10 +145,6 @@ def _function(node: Node) -> Callable[..., Any]:
         if is_op or target is getattr or target in ARITHMETIC or is_tensor_function(target):
             return target
     raise _Unobservable
-
-
-def _is_torch_layer(module: torch.nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.modules.") and not has_hooks(module)
 
 
 def _layer_state(node: Node) -> dict[str, Tensor]:

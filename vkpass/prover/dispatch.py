@@ -10,7 +10,7 @@ from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from vkpass.compat.operators import log_api_usage, overload_for
 from vkpass.ops.functions import ARITHMETIC
 from vkpass.prover import higher_order
-from vkpass.prover.lowering import call_function
+from vkpass.prover.lowering import call_function, call_layer
 from vkpass.prover.machine import Machine
 from vkpass.prover.operators import call_operator
 from vkpass.prover.regions import call_region, opaque_region
@@ -38,6 +38,8 @@ def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping
         return rule(machine, *args, **kwargs)
     if isinstance(target, HigherOrderOperator):
         return call_with_subgraphs(machine, target, args, kwargs)
+    if isinstance(target, torch.nn.Module):
+        return call_layer(machine, target, args, kwargs)
     if isinstance(target, OpOverloadPacket):
         return call_operator(machine, _overload(machine, target, args, kwargs), args, kwargs)
     if target in ARITHMETIC and not kwargs and all(map(_is_scalar, args)):

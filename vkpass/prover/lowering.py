@@ -1,4 +1,4 @@
-"""Lowers the torch functions and tensor methods of pre-grad graphs to operators.
+"""Lowers the torch functions, tensor methods and layers of pre-grad graphs to operators.
 
 A call is run once on fake tensors for each set of layouts. The operators that it calls are
 recorded, and then replayed on symbolic tensors.
@@ -16,6 +16,7 @@ from vkpass.compat.core import FakeTensor, TorchDispatchMode
 from vkpass.compat.fakes import no_python_dispatcher
 from vkpass.compat.inductor import generalized_scatters
 from vkpass.ops.functions import is_tensor_function, name_of
+from vkpass.ops.layers import WithWeights, layer_in, runs_only_torch, weights_of
 from vkpass.prover.machine import Machine
 from vkpass.prover.traits import is_factory
 from vkpass.prover.values import Refusal, Tensor, members, signature, substitute
@@ -93,9 +94,33 @@ def _function_for(target: Any, args: Sequence[Any]) -> Any:
     elif target is getattr:
         if args[1] in _ATTRIBUTES:
             return getattr
-    elif is_tensor_function(target) or target in generalized_scatters():
+    elif target is _layer_call or is_tensor_function(target) or target in generalized_scatters():
         return target
     raise Refusal(f"what {name_of(target)} does is not modelled")
+
+
+def call_layer(
+    machine: Machine, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Only torch's innermost layers, since attention chooses its path by more than layouts."""
+    layer, given = layer_in(module), {}
+    has_code = any(map(callable, vars(layer).values())) or any(True for _ in layer.children())
+    if has_code or not runs_only_torch(layer) or isinstance(layer, torch.nn.RNNBase):
+        raise Refusal(f"what a {type(layer).__name__} does is not modelled")
+    if isinstance(module, WithWeights):
+        given, args = dict(zip(module.paths, args[0], strict=True)), args[1:]
+    held = weights_of(layer).items()
+    # Detached, so that a weight is known by its contents: `split_module` renames layers.
+    weights = {
+        name: given[name] if name in given else machine.member(module, name, tensor.detach())
+        for name, tensor in held
+    }
+    return call_function(machine, _layer_call, (layer, weights, *args), kwargs)
+
+
+def _layer_call(layer: Any, weights: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    with no_python_dispatcher() if isinstance(layer, torch.nn.Dropout) else nullcontext():
+        return torch.func.functional_call(layer, weights, args, kwargs, tie_weights=False)
 
 
 def call_function(

@@ -127,13 +127,14 @@ class Machine:
                     if kwargs and node.target not in self.session.literal_keywords:
                         kwargs = {name: load(argument) for name, argument in kwargs.items()}
                     values[node] = dispatch(self, node.target, args, kwargs)
+                elif node.op == "call_module":
+                    layer = self._attribute(module, str(node.target))
+                    values[node] = dispatch(self, layer, load(node.args), load(node.kwargs))
                 elif node.op == "get_attr":
                     values[node] = self._attribute(module, str(node.target))
                 elif node.op == "output":
                     self.node = caller
                     return load(node.args[0])
-                elif node.op != "placeholder":
-                    raise Refusal("calls of submodules are not modelled")
             except Exception as error:
                 refusal = error if isinstance(error, Refusal) else Refusal(brief(error))
                 refusal.node = node.name  # Outer graphs overwrite this with their own node.
@@ -143,9 +144,13 @@ class Machine:
     def _attribute(self, module: Any, path: str) -> Any:
         value = attrgetter(path)(module)
         path = self._paths.get(id(module), "") + path
-        if isinstance(value, GraphModule):
+        if isinstance(value, torch.nn.Module):
             self._paths.setdefault(id(value), f"{path}.")
         return self.constant(path, value) if isinstance(value, torch.Tensor) else value
+
+    def member(self, module: torch.nn.Module, name: str, tensor: torch.Tensor) -> Tensor:
+        """The constant for a tensor in a module that the graph has named."""
+        return self.constant(self._paths[id(module)] + name, tensor)
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.session.dispatch(self, target, args, kwargs)

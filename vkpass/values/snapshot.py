@@ -21,7 +21,7 @@ from vkpass.compat.core import (
 )
 from vkpass.compat.inductor import sort_topologically
 from vkpass.compat.module_code import added_code, copy_with_code
-from vkpass.compat.tracing import lazy_module, rename
+from vkpass.compat.tracing import MODULE_INTERNALS, lazy_module, rename
 from vkpass.values.tensors import copy_values, same_bits
 
 CALLERS_OUTPUTS = "vkpass_callers_outputs"
@@ -224,12 +224,35 @@ def _same(left: Any, right: Any, paired: dict[Node, Node], typed: bool = True) -
             real = not isinstance(left, FakeTensor)
             return real and left.stride() == right.stride() and same_bits(left, right)
     if isinstance(left, torch.nn.Module):
-        settings = [[(repr(m), m.training) for m in top.modules()] for top in (left, right)]
-        return settings[0] == settings[1] and _same(left.state_dict(), right.state_dict(), paired)
+        return _same_state(left, right, {})
     # Use `repr`, because 0.0 == -0.0, and because comparing symbolic sizes would add a guard.
     if isinstance(left, float | complex | torch.SymInt | torch.SymFloat | torch.SymBool):
         return repr(left) == repr(right)
     return (left == right) is True
+
+
+def _same_state(left: Any, right: Any, seen: dict[tuple[int, int], Any]) -> bool:
+    """True if either could be a `deepcopy` of the other. A layer may read any attribute."""
+    if left is right or (id(left), id(right)) in seen:
+        return True
+    seen[id(left), id(right)] = left, right  # This keeps the ids from being used again.
+    if isinstance(left, torch.Tensor | GraphModule | str | bytes | int | float | set):
+        return _same(left, right, {})
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, list | tuple):
+        pairs = zip(left, right, strict=False)
+        return len(left) == len(right) and all(_same_state(a, b, seen) for a, b in pairs)
+    try:
+        return _same_state(_state(left), _state(right), seen)
+    except TypeError:  # What cannot be taken apart, such as a function, is shared by a copy.
+        return False
+
+
+def _state(value: Any) -> Any:
+    if isinstance(value, torch.nn.Module):
+        return {name: held for name, held in vars(value).items() if name not in MODULE_INTERNALS}
+    return list(value.items()) if isinstance(value, dict) else value.__reduce_ex__(4)
 
 
 def _sequence_type(sequence: Sequence[Any]) -> type:

@@ -1,0 +1,40 @@
+"""The modules that `call_module` nodes name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from vkpass.compat.module_code import has_hooks
+
+
+class WithWeights(nn.Module):
+    """Calls a layer with some of its weights replaced by its first argument."""
+
+    def __init__(self, layer: nn.Module, paths: Sequence[str]) -> None:
+        super().__init__()
+        self.layer, self.paths = layer, paths
+
+    def forward(self, weights: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(self.paths, weights, strict=True))
+        return functional_call(self.layer, given, args, kwargs, tie_weights=False)
+
+
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    named = module.named_parameters, module.named_buffers
+    return {path: tensor for each in named for path, tensor in each(remove_duplicate=False)}
+
+
+def layer_in(module: nn.Module) -> nn.Module:
+    return module.layer if isinstance(module, WithWeights) else module
+
+
+def runs_only_torch(module: nn.Module) -> bool:
+    """True if it consists of torch's own layers, with no hook and no replaced method."""
+    return all(
+        type(each).__module__.startswith("torch.nn.modules.")
+        and not has_hooks(each)
+        and not any(callable(getattr(type(each), name, None)) for name in vars(each))
+        for each in layer_in(module).modules()
+    )
