@@ -1,0 +1,98 @@
+"""Build the joined graph, and work out the fake value of each node as it is added."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from vkpass.compat.core import TRITON_FUNCTIONAL, FakeTensor
+from vkpass.compat.dispatch import dense_kernel
+from vkpass.compat.shapes import size_hint
+from vkpass.compat.tracing import lazy_module
+from vkpass.compat.triton_nodes import is_launch
+from vkpass.ops.wrappers import clone_keywords
+
+_RANK = "vkpass_rank"
+
+
+def shape_of(tensor: Tensor) -> tuple[str, ...]:
+    """The sizes as text, since comparing symbolic sizes would only compare their traced values."""
+    return tuple(map(str, tensor.shape))
+
+
+def rank_of(node: Node) -> int | None:
+    """The rank that a node of a joined graph comes from. None for the work of a collective."""
+    return node.meta.get(_RANK)
+
+
+class Builder:
+    """Use it inside `faking(mode)`."""
+
+    def __init__(self, mode: Any) -> None:
+        self.mode, self.graph = mode, Graph()
+        self.origin: Mapping[str, Any] = {}
+        """The `meta` for the nodes of a collective, which gives them the user's line."""
+        self._attributes: dict[str, Any] = {}
+
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.call_function(op, args, kwargs)
+        node.meta.update(self.origin)
+        return self._evaluated(node)
+
+    def like(self, source: Node, args: Any, kwargs: Any, rank: int) -> Node:
+        """Make the call that `source` makes on `rank`, with other arguments."""
+        name = f"rank{rank}_{source.name}"
+        node = self.graph.create_node(source.op, source.target, args, kwargs, name)
+        node.meta = {**self.origin, **source.meta, _RANK: rank}
+        node.meta.pop("example_value", None)
+        return self._evaluated(node)
+
+    def placeholder(self, name: str, fake: Any) -> Node:
+        node = self.graph.placeholder(name)
+        node.target, node.meta["val"] = node.name, fake
+        return node
+
+    def constant(self, value: Any, rank: int) -> Node:
+        node = self.graph.get_attr(f"rank{rank}_constant{len(self._attributes)}")
+        self._attributes[str(node.target)] = node.meta["val"] = value
+        if isinstance(value, FakeTensor):
+            node.meta["val"] = torch.empty_like(value, device=value.device)
+        elif isinstance(value, Tensor):
+            node.meta["val"] = self.mode.from_tensor(value, static_shapes=True)
+        return node
+
+    def copy(self, tensor: Node) -> Node:
+        return self(torch.ops.aten.clone.default, tensor, memory_format=torch.contiguous_format)
+
+    def items(self, several: Node) -> list[Node]:
+        return [self(operator.getitem, several, i) for i in range(len(self.value(several)))]
+
+    @staticmethod
+    def value(argument: Any) -> Any:
+        return map_arg(argument, lambda node: node.meta["val"])
+
+    def known(self, size: Any) -> Any:
+        """The traced value of a size or of a node that gives one. None if it depends on data."""
+        return size_hint(self.value(size))
+
+    def module(self, results: Sequence[Any]) -> GraphModule:
+        self.graph.output(tuple(results))
+        for node in self.graph.find_nodes(op="get_attr"):
+            if isinstance(node.meta["val"], GraphModule):
+                del node.meta["val"]
+        return lazy_module(self._attributes, self.graph)
+
+    def _evaluated(self, node: Node) -> Node:
+        target: Any = node.target
+        args, kwargs = self.value((node.args, node.kwargs))
+        if is_launch(target) and target is not TRITON_FUNCTIONAL:
+            node.meta["val"] = None
+        elif keywords := clone_keywords(node):
+            node.meta["val"] = dense_kernel(target)(*args, **{**kwargs, **keywords})
+        else:
+            node.meta["val"] = target(*args, **kwargs)
+        return node

@@ -1,0 +1,217 @@
+"""The graphs that the ranks run side by side, and the inputs that they really get.
+
+A rank is captured alone, where a collective gives it no true values. So its later graphs, such as
+the backward one, take their inputs from a replay in which the joined graphs give the answers.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from vkpass.capture.capturing import Capture, CapturedGraph
+from vkpass.compat import distributed
+from vkpass.compat.core import pytree
+from vkpass.judging.judge import marked_internal
+from vkpass.numeric.running.conditions import Conditions
+from vkpass.numeric.running.subjects import GraphSubject
+from vkpass.ops.observing import traced_value
+from vkpass.options import Options
+from vkpass.ranks.exchanges import Stuck
+from vkpass.ranks.guessing import probably_replicated
+from vkpass.ranks.inputs import JoinedInputs, Symbols
+from vkpass.ranks.joining import Joined, Joiner
+from vkpass.ranks.simulation import Rank
+from vkpass.results import Label, Role, Undecidable, brief
+from vkpass.values.example import Example
+from vkpass.values.sizes import DynamicSizes
+from vkpass.values.snapshot import placeholders
+from vkpass.values.tensors import copy_values, is_strided, same_bits
+
+_MOST_CALLS = 256
+
+
+@dataclass
+class RankCapture:
+    rank: Rank
+    capture: Capture
+    declared: dict[str, bool]
+    """By name, whether an input is declared to be equal on all ranks or to differ."""
+    answers: list["_Answer"] = field(default_factory=list)
+
+
+@dataclass
+class _Answer:
+    returned: Any
+    inputs: list[Any]
+    """As the call left them."""
+    visible: list[Tensor]
+    """The results that the model's caller gets."""
+
+
+class _Reached(BaseException):
+    """Stops a replay at the first call of a graph that has no answer yet."""
+
+
+@dataclass
+class Round:
+    """One graph of each rank. A rank that has finished has None."""
+
+    members: Sequence[RankCapture]
+    graphs: Sequence[CapturedGraph | None]
+    given: Sequence[Example]
+    options: Options
+    inputs: JoinedInputs = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.dtensors = [
+            {i: value for i, value in enumerate(example.values) if distributed.is_dtensor(value)}
+            for example in self.given
+        ]
+        plain = [replace(e, values=[*map(_shard, e.values)]) for e in self.given]
+        self._guessed = [
+            probably_replicated(g.history.untouched) if g and not e.has_data else set()
+            for g, e in zip(self.graphs, plain, strict=True)
+        ]
+        self._tangents = [_tangents(graph) for graph in self.graphs]
+        self.inputs = JoinedInputs.of(plain, self._opinion)
+
+    def joiner(self, sizes: Sequence[DynamicSizes | None]) -> Joiner:
+        if any(own and dtensors for own, dtensors in zip(sizes, self.dtensors, strict=True)):
+            raise Undecidable("a graph that takes DTensors must have static sizes; use post_grad")
+        symbols, ranks = Symbols(sizes), [member.rank for member in self.members]
+        fakes = self.inputs.fakes(symbols, sizes)
+        return Joiner(ranks, self.inputs, symbols, fakes, self.options, self.dtensors)
+
+    def unshare(self, *joined: Joined) -> bool:
+        """Give each rank its own memory for the shared inputs that were written, if any were."""
+        written = set().union(*(each.written for each in joined))
+        self.inputs = self.inputs.written(written)
+        return bool(written)
+
+    def answer(self) -> None:
+        """Run the original graphs together, and tell each rank what its own returned."""
+        modules = [graph and graph.history.untouched for graph in self.graphs]
+        sizes = [module and DynamicSizes.of(module) for module in modules]
+        try:
+            while self.unshare(joined := self.joiner(sizes).original(modules)):
+                pass
+        except Stuck as stuck:
+            raise Undecidable(f"before any pass, {stuck}") from None
+        subject = GraphSubject(joined.module, self.options.declarations)
+        outcome = subject.run(self.inputs.example().values, Conditions(self.options.seed))
+        if outcome.error:
+            raise Undecidable(f"the original cannot run here: {brief(outcome.error)}")
+        results = {key: outcome.outputs.get(Label.output(i)) for i, key in enumerate(joined.labels)}
+        left = {s: v for seats, v in zip(self.inputs.classes, outcome.inputs, strict=True) for s in seats}
+        for rank, (member, module) in enumerate(zip(self.members, modules, strict=True)):
+            if module is None:
+                continue
+            labels = list(map(Label.output, range(joined.structures[rank].num_leaves)))
+            inputs = [
+                results.get((rank, Label(Role.UPDATED, name)), left[rank, position])
+                for position, name in enumerate(self.given[rank].names)
+            ]
+            leaves, internal = [results[rank, label] for label in labels], marked_internal(module)
+            visible = [results[rank, label] for label in labels if label not in internal]
+            member.answers.append(_Answer(leaves, inputs, list(filter(is_strided, visible))))
+
+    def _opinion(self, rank: int, position: int) -> Hashable:
+        example, member = self.given[rank], self.members[rank]
+        value, declared = example.values[position], member.declared.get(example.names[position])
+        if declared is not None or (value.is_meta and position in self._guessed[rank]):
+            return rank if declared is False else "all"
+        if position not in self._tangents[rank]:
+            return None
+        # Every rank is given the same tangents. Real ones are equal only where the outputs are.
+        own = self._outputs_like(member, value)
+        others = (self._outputs_like(other, value) for other in self.members)
+        equal = (len(o) == len(own) and all(map(same_bits, o, own)) for o in others)
+        return next(i for i, same in enumerate(equal) if same) if own else rank
+
+    @staticmethod
+    def _outputs_like(member: RankCapture, tangent: Tensor) -> list[Tensor]:
+        return [t for answer in member.answers for t in answer.visible if t.shape == tangent.shape]
+
+
+def rounds(members: Sequence[RankCapture], options: Options) -> Iterator[Round]:
+    """Each distinct round, in the order in which they run."""
+    captures = [member.capture for member in members]
+    is_one_graph = not options.stage.uses_dynamo and not any(c.graphs[1:] for c in captures)
+    replays = all(capture.example.has_data for capture in captures) and not is_one_graph
+    seen = set()
+    for number in count():
+        if number > _MOST_CALLS:
+            raise Undecidable(f"the model calls compiled graphs more than {_MOST_CALLS} times")
+        calls = [_next_call(m) if replays else _captured_call(m.capture, number) for m in members]
+        graphs = [graph for graph, _ in calls]
+        if not any(graphs):
+            return
+        current = Round(members, graphs, [example for _, example in calls], options)
+        if (key := tuple(map(id, graphs))) not in seen:
+            seen.add(key)
+            yield current
+        if replays:
+            current.answer()
+
+
+def _captured_call(capture: Capture, number: int) -> tuple[CapturedGraph | None, Example]:
+    if number >= len(capture.graphs):
+        return None, Example([], [])
+    graph = capture.graphs[number]
+    return graph, graph.example or Example.without_data(graph.history.untouched)
+
+
+def _next_call(member: RankCapture) -> tuple[CapturedGraph | None, Example]:
+    capture, answers = member.capture, iter(member.answers)
+
+    def execute(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        if (answer := next(answers, None)) is None:
+            raise _Reached(module, capture.runtime.copy(inputs))
+        for value, left in zip(map(distributed.local_part, inputs), answer.inputs, strict=True):
+            if is_strided(value) and not same_bits(value, left):
+                value.data.copy_(left)
+        leaves, structure = pytree.tree_flatten(module.graph.output_node().args[0])
+        values = zip(leaves, copy_values(answer.returned), strict=True)
+        returned = pytree.tree_unflatten([_as_traced(*pair, capture) for pair in values], structure)
+        return list(returned) if isinstance(returned, list) else returned
+
+    try:
+        with member.rank.active(), capture.footprint.kept():
+            capture.run(capture.runtime.copy(capture.example.values), execute, final=False)
+    except _Reached as reached:
+        module, values = reached.args
+        graph = next(graph for graph in capture.graphs if graph.history.untouched is module)
+        return graph, replace(graph.example or Example.without_data(module), values=values)
+    except Exception as error:
+        raise Undecidable(
+            f"on rank {member.rank.number}, the Python between two graphs acts differently once "
+            f"the collectives have their true results ({brief(error)}); remove the graph break"
+        ) from error
+    return None, Example([], [])
+
+
+def _as_traced(node: Any, value: Any, capture: Capture) -> Any:
+    """Before autograd, Dynamo guards on whether a value is a DTensor and requires a gradient."""
+    traced = traced_value(node) if isinstance(node, Node) else None
+    if not (capture.stage.before_autograd and isinstance(traced, Tensor)):
+        return value
+    value = value.requires_grad_().clone() if traced.requires_grad else value
+    return distributed.distributed_like(traced, value) if distributed.is_dtensor(traced) else value
+
+
+def _tangents(graph: CapturedGraph | None) -> set[int]:
+    """Both AOTAutograd and vkpass's own tracer give the tangents this name."""
+    nodes = placeholders(graph.history.untouched) if graph else []
+    return {position for position, node in enumerate(nodes) if node.name.startswith("tangent")}
+
+
+def _shard(value: Any) -> Any:
+    if not distributed.is_dtensor(value):
+        return value
+    return distributed.local_part(value).detach().requires_grad_(value.requires_grad)

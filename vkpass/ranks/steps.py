@@ -1,0 +1,157 @@
+"""The verdict on one pass in one round: the judge's, on the joined graphs, in the ranks' terms."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from graphlib import TopologicalSorter
+from itertools import pairwise
+
+from vkpass.capture.edit import Edit
+from vkpass.differ import diff
+from vkpass.differ.outlines import changed_only_dead_nodes
+from vkpass.judging.judge import ONLY_DEAD_NODES, Judge
+from vkpass.ranks.builder import rank_of
+from vkpass.ranks.exchanges import Stuck
+from vkpass.ranks.joining import Joined, Joiner
+from vkpass.ranks.rounds import Round
+from vkpass.results import Finding, Kind, Label, Role, Step, Undecidable, Verdict
+from vkpass.results import new_findings, not_checked
+from vkpass.values.sizes import DynamicSizes
+from vkpass.values.snapshot import same_graph
+
+_KIND_BY_ROLE = {Role.GRADIENT: Kind.GRADIENT, Role.UPDATED: Kind.MUTATION}
+_MEANINGS = "the collectives compute what they are documented to, in any order of summation"
+
+
+def aligned_edits(current: Round) -> Iterator[list[Edit | None]]:
+    """For each step, the edit of each rank. A manager may run a member on some ranks only."""
+    tables: list[dict[tuple[str, int], Edit]] = []
+    order: TopologicalSorter[tuple[str, int]] = TopologicalSorter()
+    for graph in current.graphs:
+        seen: Counter[str] = Counter()
+        tables.append(table := {})
+        for edit in graph.history.edits if graph else ():
+            seen[edit.name] += 1
+            table[edit.name, seen[edit.name]] = edit
+            order.add((edit.name, seen[edit.name]))
+        for earlier, later in pairwise(table):
+            order.add(later, earlier)
+    latest = [graph and graph.history.edits[0] for graph in current.graphs]
+    latest = [edit and replace(edit, after=edit.before) for edit in latest]
+    for key in order.static_order():
+        edits = [table.get(key) for table in tables]
+        yield [edit or _idle(last, key[0]) for edit, last in zip(edits, latest, strict=True)]
+        latest = [edit or last for edit, last in zip(edits, latest, strict=True)]
+
+
+def _idle(last: Edit | None, name: str) -> Edit | None:
+    graph = last and (last.after or last.before)
+    return last and graph and Edit(name, last.graph, graph, graph, last.sizes)
+
+
+def judge_step(judge: Judge, current: Round, edits: Sequence[Edit | None]) -> Step:
+    present = {rank: edit for rank, edit in enumerate(edits) if edit}
+    changed = {r: edit for r, edit in present.items() if edit.fired or edit.new_guards}
+    rank, shown = next(iter((changed or present).items()))
+    step = Step(shown.name, Verdict.UNCHANGED)
+    if crashed := [(rank, edit.crash) for rank, edit in present.items() if edit.crash]:
+        rank, crash = crashed[0]
+        step.add(replace(crash, message=f"on rank {rank}, {crash.message}"))
+    elif changed:
+        try:
+            step, blamed = _judge_joined(judge, current, edits, shown)
+            rank = blamed if blamed in changed else rank
+        except Stuck as stuck:
+            step.add(judge.settings.declarations.waived(stuck.finding))
+            step.add(*[not_checked("the ranks do not finish")] * step.verdict.clean)
+        except Undecidable as reason:
+            step.add(not_checked(str(reason)))
+    passed = step.verdict in (Verdict.PROVED, Verdict.TESTED)
+    if passed and all(map(_only_added_dead_nodes, changed.values())):
+        step.verdict, step.assumptions = Verdict.UNCHANGED, []
+        step.notes.append(ONLY_DEAD_NODES)
+    shown = present[rank]
+    step.graph, step.before, step.after = shown.graph, shown.before, shown.after
+    step.diff = shown.after and diff(shown.before, shown.after)
+    step.notes[:0] = dict.fromkeys(note for edit in present.values() for note in edit.notes)
+    step.notes += [f"the diff is that of rank {rank}"] * bool(changed and shown.after)
+    return step
+
+
+def _only_added_dead_nodes(edit: Edit) -> bool:
+    """Removing dead nodes counts as firing, since what is dead differs between ranks."""
+    if edit.removes_dead_code or edit.after is None:
+        return False
+    shrank = len(edit.after.graph.nodes) < len(edit.before.graph.nodes)
+    return not shrank and changed_only_dead_nodes(edit.before, edit.after)
+
+
+def _judge_joined(
+    judge: Judge, current: Round, edits: Sequence[Edit | None], shown: Edit
+) -> tuple[Step, int | None]:
+    """The step, and the rank that its first finding is about."""
+    joiner, before, after = _joined(current, edits)
+    waived = judge.settings.declarations.waived
+    races = [waived(race) for race in new_findings(after.races, before.races)[:1]]
+    own = [race for race in before.races if race.identity[-1] is None][:1]  # type: ignore[index]
+    judge.inherited += [waived(replace(r, message=f"before {shown.name}, {r.message}")) for r in own]
+    if any(race.verdict for race in races):
+        return Step(shown.name, Verdict.REFUTED, races), races[0].identity[1]  # type: ignore[index]
+    for rank, pair in enumerate(zip(before.structures, after.structures, strict=True)):
+        if pair[0].num_leaves != pair[1].num_leaves:
+            message = f"rank {rank} returns {pair[1].num_leaves} values, not {pair[0].num_leaves}"
+            raise Stuck(Finding(Kind.STRUCTURE, message))
+    ranked = [(rank, edit) for rank, edit in enumerate(edits) if edit]
+    guards = (joiner.symbols.renamed(r, guard) for r, edit in ranked for guard in edit.new_guards)
+    sizes = DynamicSizes.of(before.module)
+    edit = Edit(
+        shown.name,
+        shown.graph,
+        before.module,
+        after.module,
+        sizes and sizes.also_assuming(joiner.symbols.conditions),
+        list(dict.fromkeys(guards)),
+        removes_dead_code=True,
+        doubts=new_findings((doubt for _, edit in ranked for doubt in edit.doubts), ()),
+    )
+    step = judge(edit, current.inputs.example())
+    step.add(*races)
+    step.assumptions += [_MEANINGS] * bool(step.verdict == Verdict.PROVED or step.assumptions)
+    ranks = [_name_rank(finding, before, after) for finding in step.findings]
+    return step, next(iter(ranks), None)
+
+
+def _joined(current: Round, edits: Sequence[Edit | None]) -> tuple[Joiner, Joined, Joined]:
+    while True:
+        joiner = current.joiner([edit and edit.sizes for edit in edits])
+        try:
+            before = joiner.original([edit and edit.before for edit in edits])
+        except Stuck as stuck:
+            detail = f"\n{stuck.finding.detail}" if stuck.finding.detail else ""
+            raise Undecidable(f"even before this pass, {stuck}{detail}") from None
+        after = joiner.join([edit and edit.after for edit in edits], blocking=before.blocking)
+        if not current.unshare(before, after):
+            return joiner, before, after
+
+
+def _name_rank(finding: Finding, before: Joined, after: Joined) -> int | None:
+    """Replace each output of the joined graph by that of its rank. Returns the rank at fault."""
+    names = {
+        str(Label.output(position)): f"{label} on rank {rank}"
+        for position, (rank, label) in enumerate(before.labels)
+    }
+    known = "|".join(map(re.escape, names))
+    position, found = finding.label and finding.label.output_position, None
+    if names:
+        finding.message = re.sub(known, lambda match: names[match[0]], finding.message)
+    if position is not None and finding.counterexample:
+        found, label = before.labels[position]
+        finding.counterexample.where = names[str(Label.output(position))]
+        if finding.kind in (Kind.VALUE, Kind.PRECISION, Kind.BITS):
+            finding.kind = _KIND_BY_ROLE.get(label.role, finding.kind)
+    nodes = (node for node in after.module.graph.nodes if node.name == finding.node_name)
+    blamed = next(map(rank_of, nodes), None)
+    if blamed is not None and found is None:
+        finding.message = f"on rank {blamed}, {finding.message}"
+    return found if blamed is None else blamed
