@@ -50,13 +50,11 @@ class GroupState:
             native._register_process_group(name, group)
         c10d._update_default_pg(c10d._world.default_pg)
 
-    def groups(self) -> dict[str, tuple[int, ...]]:
-        """The members of each group by its name, in the order of creation. Call it outside `active`."""
-        members, names = self._globals["_pg_group_ranks"], self._globals["_pg_names"]
-        return {
-            name: tuple(sorted(members[group], key=members[group].get))
-            for group, name in names.items()
-        }
+
+def current_groups() -> dict[str, tuple[int, ...]]:
+    """The members of each of this rank's groups, by name and in the order of creation."""
+    names = require(f"{_C10D}:_pg_names")
+    return {name: tuple(dist.get_process_group_ranks(group)) for group, name in names.items()}
 
 
 @contextmanager
@@ -189,7 +187,9 @@ class Muted(TorchDispatchMode):
         group = group_named(value) if isinstance(value, str) else unboxed(value)
         name = f"vkpass muted {group.group_name}"
         if name not in self._twins:
-            self._twins[name] = twin = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+            self._twins[name] = twin = dist.ProcessGroup(
+                dist.HashStore(), group.rank(), group.size()
+            )
             fake = require(f"{_NATIVE}:FakeProcessGroup")._create_internal(twin.rank(), twin.size())
             for device in ("cpu", "cuda"):
                 twin._register_backend(torch.device(device), twin.BackendType.CUSTOM, fake)

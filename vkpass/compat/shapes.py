@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from vkpass.compat import require
 
@@ -85,6 +85,11 @@ class PrivateShapes:
     def pin(self, equation: Any) -> None:
         self.env.evaluate_expr(equation)
         self.pinned = dict(self.env.replacements)
+
+    def new_symbol(self, hint: int) -> Any:
+        """A backed size that is independent of all others."""
+        source = require("torch._dynamo.source:ConstantSource")(f"size{len(self.hints)}")
+        return self.env.create_symbol(hint, source, DimDynamic.DYNAMIC)
 
     def scalar(self, expression: Any, kind: type = int) -> Any:
         """The SymInt, SymFloat or SymBool for a sympy expression."""

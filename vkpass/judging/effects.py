@@ -10,7 +10,7 @@ from vkpass.compat.core import WITH_EFFECTS
 from vkpass.compat.operators import is_registered
 from vkpass.ops.declarations import Declarations, names_op
 from vkpass.ops.effects import is_custom, is_operator
-from vkpass.ops.ordering import may_communicate
+from vkpass.ops.ordering import may_communicate, not_sent
 from vkpass.results import Report, Undecidable
 
 
@@ -41,10 +41,10 @@ class Refusal:
     op: Any
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
-        reach = "has effects outside the graph"
         if may_communicate(self.op):
-            reach = "may communicate with other ranks"
-        raise Undecidable(f"{self.op} {reach}; give a stand-in in `references`")
+            raise not_sent(self.op)
+        message = f"{self.op} has effects outside the graph; give a stand-in in `references`"
+        raise Undecidable(message)
 
 
 def refusals(modules: Collection[GraphModule], declared: Declarations) -> dict[Any, Refusal]:

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from vkpass.capture.edit import Edit
 from vkpass.differ import diff
 from vkpass.differ.outlines import changed_only_dead_nodes
+from vkpass.judging import peers
 from vkpass.judging.layouts import despite_restored_layouts
 from vkpass.judging.methods import Judgement, require_proof
 from vkpass.numeric.inputs.resizing import resized
@@ -24,7 +25,7 @@ from vkpass.values.example import Example
 from vkpass.values.inlining import inlined
 from vkpass.values.snapshot import CALLERS_OUTPUTS
 
-_ONLY_DEAD_NODES = (
+ONLY_DEAD_NODES = (
     "did not fire: it changed only nodes that nothing uses; if that is its job, "
     "give the pass the attribute removes_dead_code = True"
 )
@@ -73,8 +74,9 @@ class Judge:
             sizes = replace(sizes, guards_are_checked=False)
         settings = self.settings.with_contract(
             new_guards=() if contract.guards_are_checked else edit.new_guards,
-            internal_outputs=[*contract.internal_outputs, *_marked_internal(edit.before)],
+            internal_outputs=[*contract.internal_outputs, *marked_internal(edit.before)],
         )
+        settings = peers.without_sending(settings, flat)
         inherited: list[Finding] = []
         judgement = Judgement(flat, replace(example, sizes=sizes), settings, inherited, candidate)
         step = despite_restored_layouts(judgement)
@@ -87,11 +89,12 @@ class Judge:
         if refuted and all(kind in contract.inconclusive for kind in refuted):
             step.verdict, step.findings = Verdict.TESTED, []
             step.add(not_checked(f"values cannot be compared: {contract.inconclusive[refuted[0]]}"))
+        peers.doubt_changed_collectives(step, flat, settings.declarations)
         # Dead nodes are judged like any others, since one may have a hidden effect.
         passed = step.verdict in (Verdict.PROVED, Verdict.TESTED)
         if passed and not candidate and _changed_nothing_live(edit):
             step.verdict = Verdict.UNCHANGED
-            step.notes.append(_ONLY_DEAD_NODES)
+            step.notes.append(ONLY_DEAD_NODES)
         step.equal_over_reals &= step.verdict == Verdict.TESTED
         if step.verdict != Verdict.PROVED and not step.equal_over_reals:
             step.assumptions.clear()
@@ -106,7 +109,8 @@ def internal_outputs(module: GraphModule, visible: Collection[int] | None) -> li
     return [Label.output(position) for position in range(len(results)) if position not in visible]
 
 
-def _marked_internal(module: GraphModule) -> list[Label]:
+def marked_internal(module: GraphModule) -> list[Label]:
+    """The outputs that the graph itself says only its backward graph reads."""
     meta = module.graph.output_node().meta
     visible = meta.get(CALLERS_OUTPUTS)
     if visible is None:

@@ -11,6 +11,7 @@ from vkpass.capture.capturing import Capture
 from vkpass.capture.editing import Edit, History
 from vkpass.capture.invocation import differentiable
 from vkpass.differ import Count
+from vkpass.judging import peers
 from vkpass.judging.costs import add_costs
 from vkpass.judging.effects import used_declarations
 from vkpass.judging.judge import Judge
@@ -47,7 +48,8 @@ def judge_passes(
     members = resolve_passes(passes)
     if not members:
         raise UsageError("passes is empty, so there is nothing to verify")
-    expectations, must_fire = checked_expectations(expect), _must_fire(members, allow_unchanged)
+    expectations = checked_expectations(expect)
+    must_fire = passes_that_must_fire(members, allow_unchanged)
     report = Report(
         "verify", name_of(model), must_fire=must_fire, options=options.shown(), seed=options.seed
     )
@@ -94,6 +96,8 @@ def judge_capture(
         report.notes.append("Dynamo found no tensor operation to compile, so no pass ran")
     elif not capture.example.has_data:
         report.notes.append("with no weights, nothing is compared with the uncompiled model")
+    elif peers.would_send(capture, settings.declarations):
+        report.notes.append("the model has collectives, so it was not run for a comparison")
     else:
         announce("comparing with the uncompiled model", len(work), len(work))
         # After a refuted step, the final graph would only show the same fault again.
@@ -114,6 +118,14 @@ def _edits(
 ) -> Iterator[tuple[Edit, Example]]:
     """Each edit with inputs for its graph. A graph that never ran is judged with no weights."""
     example = example or Example.without_data(history.untouched)
+    yield from subgraph_edits(history, example, declarations)
+    yield from ((edit, example) for edit in history.edits)
+
+
+def subgraph_edits(
+    history: History, example: Example, declarations: Declarations
+) -> Iterator[tuple[Edit, Example]]:
+    """The edits of a graph's subgraphs, with the inputs that each gets when the graph runs."""
     observer = SubgraphInputs()
     if history.children and example.has_data:
         GraphSubject(history.untouched, declarations).run(example.values, Conditions(), observer)
@@ -121,8 +133,6 @@ def _edits(
         inputs = observer.found.get(getattr(history.untouched, path))
         blank = Example.without_data(child.untouched)
         yield from _edits(child, replace(blank, values=inputs) if inputs else blank, declarations)
-    for edit in history.edits:
-        yield edit, example
 
 
 def checked_expectations(expect: Any) -> list[Count]:
@@ -133,7 +143,7 @@ def checked_expectations(expect: Any) -> list[Count]:
     return expectations
 
 
-def _must_fire(members: Sequence[NamedPass], allow_unchanged: Any) -> list[str]:
+def passes_that_must_fire(members: Sequence[NamedPass], allow_unchanged: Any) -> list[str]:
     if isinstance(allow_unchanged, bool):
         return [] if allow_unchanged else list(dict.fromkeys(member.name for member in members))
     listed = isinstance(allow_unchanged, Iterable) and not isinstance(allow_unchanged, str)

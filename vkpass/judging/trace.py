@@ -11,6 +11,7 @@ from vkpass.capture.calling import resolve_passes
 from vkpass.capture.capturing import Capture, capture
 from vkpass.capture.invocation import Invocation
 from vkpass.capture.signature import with_models_signature
+from vkpass.judging import peers
 from vkpass.numeric.running.subjects import PlainRuntime
 from vkpass.options import Options
 from vkpass.results import UsageError
@@ -34,6 +35,7 @@ def captured(
     with (
         random_state_kept(),
         kernels.cpu_triton(),
+        peers.muted(),
         capture(invocation, example, members, runtime, stage=options.stage, **flags) as result,
     ):
         yield result

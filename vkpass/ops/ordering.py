@@ -8,6 +8,8 @@ unless its source shows that it cannot.
 import builtins
 import dis
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -25,6 +27,7 @@ from vkpass.ops.effects import (
     is_operator,
     written_arguments,
 )
+from vkpass.results import Undecidable
 
 _LOCAL_PACKAGES = frozenset(
     {"builtins", "math", "operator", "_operator", "numpy", "torch", "triton"}
@@ -34,6 +37,7 @@ _INDIRECT_ACCESS = frozenset(
 )
 """Attributes and builtins through which code can reach a function that it does not name."""
 _CONSTANTS = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.Tensor)
+_is_simulated = ContextVar("vkpass_simulated_peers", default=False)
 
 
 def is_ordered(op: Any, bound: Mapping[str, Any]) -> bool:
@@ -52,6 +56,28 @@ def _schema_shows_state(op: Any) -> bool:
 
 def has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def has_live_peers() -> bool:
+    """True in the user's own group, real or fake. A check must send nothing there."""
+    return has_peers() and not _is_simulated.get()
+
+
+@contextmanager
+def simulated_peers(simulated: bool = True) -> Iterator[None]:
+    """Say that the process group is one of `verify_ranks`, in which a collective may run."""
+    token = _is_simulated.set(simulated)
+    try:
+        yield
+    finally:
+        _is_simulated.reset(token)
+
+
+def not_sent(op: Any) -> Undecidable:
+    return Undecidable(
+        f"{op} may communicate with other ranks; check all ranks with vkpass.verify_ranks, or "
+        "give a stand-in in `references`"
+    )
 
 
 def may_communicate(op: Any) -> bool:

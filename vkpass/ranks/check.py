@@ -174,7 +174,10 @@ def _capture(
     passes: Sequence[NamedPass],
     options: Options,
 ) -> Capture:
-    example, runtime = invocation.example(options.declarations, *everyone), PlainRuntime(options.declarations)
+    example, runtime = (
+        invocation.example(options.declarations, *everyone),
+        PlainRuntime(options.declarations),
+    )
     flags = {"dynamic": options.dynamic, "backward": options.backward}
     with rank.active():
         try:
@@ -194,7 +197,9 @@ def _judge(report: Report, captures: Sequence[RankCapture], options: Options) ->
                 first_edits.append((len(report.steps), first := next(filter(None, edits))))
                 announce(f"judging {first.name} on {first.graph}")
                 report.steps.append(judge_step(judge, current, edits))
-            report.declarations += [x for x in _equal_inputs(current) if x not in report.declarations]
+            report.declarations += [
+                x for x in _equal_inputs(current) if x not in report.declarations
+            ]
     except Undecidable as reason:
         report.findings.append(not_checked(f"later graphs may be unchecked: {reason}"))
     never_fired = report.never_fired
@@ -220,7 +225,9 @@ def _judge_subgraphs(report: Report, judge: Judge, current: Round) -> None:
             continue
         with member.rank.active(simulated=False):
             for edit, inputs in subgraph_edits(graph.history, example, judge.settings.declarations):
-                step = judge(replace(edit, graph=f"{edit.graph} of rank {member.rank.number}"), inputs)
+                step = judge(
+                    replace(edit, graph=f"{edit.graph} of rank {member.rank.number}"), inputs
+                )
                 report.steps.append(step)
 
 

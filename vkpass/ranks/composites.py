@@ -61,7 +61,9 @@ def _shard_dim_alltoall(tensor: Tensor, gather_dim: int, shard_dim: int, group: 
 def _vllm(name: str, world_size: int | None = None) -> str:
     """The group in torch behind one of vLLM's names. With no vLLM set up, "tp" is all ranks."""
     is_default = name.partition(":")[0] == "tp"
-    group = distributed.vllm_group_name(name) or (dist.group.WORLD.group_name if is_default else name)  # type: ignore[union-attr]
+    group = distributed.vllm_group_name(name) or (
+        dist.group.WORLD.group_name if is_default else name
+    )  # type: ignore[union-attr]
     if world_size not in (None, _size(group)):
         raise ValueError(f"world_size is {world_size}, but the group has {_size(group)} ranks")
     return group

@@ -78,7 +78,9 @@ class Exchanges:
         if key not in self._queues:
             self._queues[key] = [deque() for _ in range(seats)]
         self._queues[key][seat].append(flight)
-        return self._meet([q.popleft() for q in self._queues[key]]) if all(self._queues[key]) else []
+        return (
+            self._meet([q.popleft() for q in self._queues[key]]) if all(self._queues[key]) else []
+        )
 
     def check_finished(self, waiting: Sequence[Flight]) -> None:
         """Call this when no rank can go on. `waiting` holds what the unfinished ones wait for."""

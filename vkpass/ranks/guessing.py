@@ -11,7 +11,7 @@ from vkpass.ops.effects import is_collective
 from vkpass.ops.observing import traced_value
 from vkpass.ops.wrappers import callee
 from vkpass.ranks.calls import WAITS, qualified
-from vkpass.values.example import Example, traced_size
+from vkpass.values.example import traced_size
 from vkpass.values.snapshot import placeholders
 
 _PRODUCTS = ("mm", "matmul", "linear", "convolution")

@@ -65,7 +65,9 @@ class Symbols:
             return self.mode.from_tensor(value, static_shapes=True) if is_tensor else value
         if not isinstance(layout, SymbolicLayout):
             return self.size(rank, layout)
-        sizes, strides = ([self.size(rank, n) for n in part] for part in (layout.sizes, layout.strides))
+        sizes, strides = (
+            [self.size(rank, n) for n in part] for part in (layout.sizes, layout.strides)
+        )
         with faking(self.mode):
             fake = torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
             base, offset = bases.setdefault(storage_id(value), fake), self.size(rank, layout.offset)
@@ -108,7 +110,9 @@ class JoinedInputs:
 
     def written(self, shared: Collection[int]) -> "JoinedInputs":
         """These inputs, once the graphs are known to write to some that are `shared`."""
-        result = replace(self, classes=[*self.classes], pinned={*self.pinned}, copied={*self.copied})
+        result = replace(
+            self, classes=[*self.classes], pinned={*self.pinned}, copied={*self.copied}
+        )
         for number in shared:
             (rank, position), *others = seats = self.classes[number]
             values = self.examples[rank].values

@@ -69,7 +69,10 @@ class Joiner:
         walkers = [Walker(add, exchanges, e, self.symbols, seed, blocking) for e in self._expanders]
         with faking(self.symbols.mode):
             given, kept = self._placeholders(add)
-            walks = {w.rank: self._walk(w, m, given[w.rank]) for w, m in zip(walkers, modules, strict=True)}
+            walks = {
+                w.rank: self._walk(w, m, given[w.rank])
+                for w, m in zip(walkers, modules, strict=True)
+            }
             returned = _in_turn(walks, exchanges)
         if any(walker.draws for walker in walkers):  # the final state shows how often each drew
             add.graph.call_function(reseed, (seed, *(walker.draws for walker in walkers)))
@@ -88,7 +91,9 @@ class Joiner:
         storages = set().union(*(walker.written for walker in walkers))
         written = {
             number
-            for number, (fake, seats) in enumerate(zip(self.fakes, self.inputs.classes, strict=True))
+            for number, (fake, seats) in enumerate(
+                zip(self.fakes, self.inputs.classes, strict=True)
+            )
             if seats[1:] and is_strided(fake) and storage_id(fake) in storages
         }
         races = [race for walker in walkers for race in walker.races]
@@ -155,7 +160,10 @@ class _WholeCall:
 
     def __call__(self, *inputs: Any) -> tuple[Any, dict[str, Tensor]]:
         example, wanted, given = self.example, {}, list(inputs)
-        with torch.set_grad_enabled(self.gradients), torch.autograd.set_multithreading_enabled(False):
+        with (
+            torch.set_grad_enabled(self.gradients),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             for position, value in enumerate(example.values):
                 if self.gradients and differentiable([value]):
                     given[position] = inputs[position].detach().requires_grad_()
@@ -167,7 +175,9 @@ class _WholeCall:
             tangents = [self._tangent(number, output) for number, output in enumerate(outputs)]
             found: Sequence[Any] = [None] * len(wanted)
             if outputs and wanted:
-                found = torch.autograd.grad(local(outputs), [*wanted.values()], tangents, allow_unused=True)
+                found = torch.autograd.grad(
+                    local(outputs), [*wanted.values()], tangents, allow_unused=True
+                )
             return local(results), {
                 name: (torch.zeros_like(value) if grad is None else grad).contiguous().clone()
                 for (name, value), grad in zip(wanted.items(), found, strict=True)
@@ -175,7 +185,9 @@ class _WholeCall:
 
     def _tangent(self, number: int, output: Tensor) -> Tensor:
         """Irregular values of any size. They differ between ranks, unless a DTensor is replicated."""
-        is_common = distributed.is_dtensor(output) and not all(p.is_shard() for p in output.placements)  # type: ignore[attr-defined]
+        is_common = distributed.is_dtensor(output) and not all(
+            p.is_shard() for p in output.placements
+        )  # type: ignore[attr-defined]
         output = distributed.local_part(output)
         steps = torch.arange(output.numel(), device=output.device) * 7919 + 31 * number
         codes = (steps + (0 if is_common else 613 * self.rank)) % 4093 - 2046

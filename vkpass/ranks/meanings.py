@@ -106,7 +106,10 @@ def _reduce_scatter(add: Builder, requests: Requests) -> Results:
         return add(aten.unflatten.int, total, 0, [count, -1])
 
     return [
-        [add(aten.select.int, in_parts(t, requests[rank].into is not None), 0, rank) for t in totals]
+        [
+            add(aten.select.int, in_parts(t, requests[rank].into is not None), 0, rank)
+            for t in totals
+        ]
         for rank, totals in enumerate(_all_reduce(add, requests))
     ]
 

@@ -4,15 +4,13 @@ A rank is captured alone, where a collective gives it no true values. So its lat
 the backward one, take their inputs from a replay in which the joined graphs give the answers.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from vkpass.capture.capturing import Capture, CapturedGraph
 from vkpass.compat import distributed
@@ -108,7 +106,11 @@ class Round:
         if outcome.error:
             raise Undecidable(f"the original cannot run here: {brief(outcome.error)}")
         results = {key: outcome.outputs.get(Label.output(i)) for i, key in enumerate(joined.labels)}
-        left = {s: v for seats, v in zip(self.inputs.classes, outcome.inputs, strict=True) for s in seats}
+        left = {
+            s: v
+            for seats, v in zip(self.inputs.classes, outcome.inputs, strict=True)
+            for s in seats
+        }
         for rank, (member, module) in enumerate(zip(self.members, modules, strict=True)):
             if module is None:
                 continue

@@ -1,7 +1,7 @@
 """One rank at a time: its process groups, its model, and its capture."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from vkpass.compat import distributed
 from vkpass.compat.core import TorchDispatchMode, pytree
 from vkpass.ops.effects import bind
 from vkpass.ops.ordering import simulated_peers
-from vkpass.ranks.calls import READERS, WAITS, Pattern, Request, qualified
+from vkpass.ranks.calls import READERS, Pattern, Request, qualified
 from vkpass.results import Results, UsageError
 from vkpass.values.reachable import Reach
 from vkpass.values.saving import lending, substitute
@@ -34,10 +34,13 @@ class Rank:
             distributed.join_fake_world(self.number, self.world_size)
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Be this rank's process. Its groups are fake ones, which send nothing."""
+    def active(self, *, simulated: bool = True) -> Iterator[None]:
+        """Be this rank's process. Its groups are fake ones, which send nothing.
+
+        Unless they count as `simulated`, a judge treats them as it would the user's own.
+        """
         distributed.forget_meshes()
-        with self._state.active(), simulated_peers():
+        with self._state.active(), simulated_peers(simulated):
             try:
                 yield
             finally:
@@ -49,8 +52,9 @@ class Rank:
 
     def _note_groups(self) -> None:
         for name, members in distributed.current_groups().items():
-            earlier = sum(known == members for known, _ in self._groups.values())
-            self._groups.setdefault(name, (members, earlier))
+            if name not in self._groups:
+                earlier = sum(known == members for known, _ in self._groups.values())
+                self._groups[name] = members, earlier
 
 
 class Building(TorchDispatchMode):
@@ -119,13 +123,12 @@ class RankInvocation(Invocation):
                 for own, tensor in zip(self.tensors, tensors, strict=True)
                 if id(own) in self._whole
             }
-            with lending(self._reach(args, kwargs), (), wrapped):
+            with lending(self._reach(args, kwargs), (), wrapped) if wrapped else nullcontext():
                 kwargs = {name: substitute(value, wrapped.get) for name, value in kwargs.items()}
                 return local(called(*substitute(args, wrapped.get), **kwargs))
 
         called = self.model if function is None else function
-        plain = lambda *args, **kwargs: local(called(*args, **kwargs))  # noqa: E731
-        return super().call(tensors, distributed_call if self._whole else plain)
+        return super().call(tensors, distributed_call)
 
 
 def local(results: Any) -> Any:
@@ -142,11 +145,11 @@ def _shard(tensor: Tensor) -> Tensor:
     return shard.requires_grad_(tensor.requires_grad)
 
 
-def built(build: Callable[[int, int], Any], rank: Rank) -> RankInvocation:
-    made = build(rank.number, rank.world_size)
+def built(made: Any, kwargs: Mapping[str, Any] | None) -> RankInvocation:
+    """The invocation for what `build` has returned. `kwargs` go to the model of every rank."""
     if not (isinstance(made, tuple | list) and len(made) in (2, 3)):
         raise UsageError(
             "build(rank, world_size) should return (model, args) or (model, args, kwargs), "
             f"not {made!r:.80}"
         )
-    return RankInvocation(made[0], made[1], made[2] if made[2:] else None)
+    return RankInvocation(made[0], made[1], {**(made[2] if made[2:] else {}), **(kwargs or {})})

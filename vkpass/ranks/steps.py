@@ -15,10 +15,18 @@ from vkpass.ranks.builder import rank_of
 from vkpass.ranks.exchanges import Stuck
 from vkpass.ranks.joining import Joined, Joiner
 from vkpass.ranks.rounds import Round
-from vkpass.results import Finding, Kind, Label, Role, Step, Undecidable, Verdict
-from vkpass.results import new_findings, not_checked
+from vkpass.results import (
+    Finding,
+    Kind,
+    Label,
+    Role,
+    Step,
+    Undecidable,
+    Verdict,
+    new_findings,
+    not_checked,
+)
 from vkpass.values.sizes import DynamicSizes
-from vkpass.values.snapshot import same_graph
 
 _KIND_BY_ROLE = {Role.GRADIENT: Kind.GRADIENT, Role.UPDATED: Kind.MUTATION}
 _MEANINGS = "the collectives compute what they are documented to, in any order of summation"
@@ -95,7 +103,9 @@ def _judge_joined(
     waived = judge.settings.declarations.waived
     races = [waived(race) for race in new_findings(after.races, before.races)[:1]]
     own = [race for race in before.races if race.identity[-1] is None][:1]  # type: ignore[index]
-    judge.inherited += [waived(replace(r, message=f"before {shown.name}, {r.message}")) for r in own]
+    judge.inherited += [
+        waived(replace(r, message=f"before {shown.name}, {r.message}")) for r in own
+    ]
     if any(race.verdict for race in races):
         return Step(shown.name, Verdict.REFUTED, races), races[0].identity[1]  # type: ignore[index]
     for rank, pair in enumerate(zip(before.structures, after.structures, strict=True)):

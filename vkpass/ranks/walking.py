@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
-from vkpass.compat.core import HigherOrderOperator, pytree, schema_of, storage_id
+from vkpass.compat.core import HigherOrderOperator, no_dispatch_modes, pytree, schema_of, storage_id
 from vkpass.compat.distributed import unboxed
 from vkpass.judging.effects import operators
 from vkpass.ops.effects import bind, draws_random, is_collective, is_custom, is_operator
 from vkpass.ops.nodes import effects_of, nodes_in, subgraphs
 from vkpass.ops.ordering import may_communicate
 from vkpass.ranks.builder import Builder
-from vkpass.ranks.calls import READERS, UNWRAPS, WAITS, Pattern, Request, qualified
+from vkpass.ranks.calls import READERS, UNWRAPS, WAITS, Pattern, qualified
 from vkpass.ranks.composites import COMPOSITES, Expander, Expansion
 from vkpass.ranks.exchanges import Exchanges, Flight, Stuck
 from vkpass.ranks.inputs import Symbols
@@ -26,7 +26,7 @@ from vkpass.values.example import meta_twin
 from vkpass.values.layouts import overlap
 from vkpass.values.seeds import seed_generators
 from vkpass.values.snapshot import attribute
-from vkpass.values.tensors import is_strided, tensors_in
+from vkpass.values.tensors import is_strided, tensors_in, view_like
 
 Pausing = Generator[Flight, None, Any]
 """Yields the flight that it waits for, until that has its results."""
@@ -152,7 +152,9 @@ class Walker:
         if not any(map(is_custom, called)):
             return False
         with self.expander.rank.active():
-            return any(map(is_collective if node.target.name() == "cond" else may_communicate, called))  # type: ignore[union-attr]
+            return any(
+                map(is_collective if node.target.name() == "cond" else may_communicate, called)
+            )  # type: ignore[union-attr]
 
     def _copy(self, node: Node, args: Any, kwargs: Any) -> Pausing:
         does, operands = effects_of(node), nodes_in((args, kwargs))
@@ -175,11 +177,17 @@ class Walker:
         for request in READERS[schema_of(op).name](arguments):
             yield from self._touch((self._caller or node).name, request.sent, request.into or ())
             self.written.update(map(storage_id, self.add.value(request.into or [])))
-            flights.append(flight := Flight(self.expander.rank, self._caller or node, request, self._fused))
+            flights.append(
+                flight := Flight(self.expander.rank, self._caller or node, request, self._fused)
+            )
             self._set_origin(node)
             self.exchanges.start(flight)
             count = len(request.sent)
-            results += request.into if request.into is not None else map(Result, [flight] * count, range(count))
+            results += (
+                request.into
+                if request.into is not None
+                else map(Result, [flight] * count, range(count))
+            )
         self._flights += flights
         if op.namespace != "c10d":
             several = schema_of(op).returns[0].type.kind() == "ListType"
@@ -193,7 +201,9 @@ class Walker:
 
     def _set_origin(self, node: Node) -> None:
         meta = (self._caller or node).meta
-        self.add.origin = {key: meta[key] for key in ("stack_trace", "nn_module_stack") if key in meta}
+        self.add.origin = {
+            key: meta[key] for key in ("stack_trace", "nn_module_stack") if key in meta
+        }
 
     def _wait(self, tensor: Any) -> Pausing:
         if isinstance(tensor, Result):
@@ -252,10 +262,21 @@ class Walker:
 
     def _overlap(self, some: Iterable[Node], others: Sequence[Node]) -> bool:
         return any(
-            storage_id(one) == storage_id(other) and overlap(*meta_twin([one, other], {}))
-            for one in filter(is_strided, tensors_in(self.add.value(list(some))))
+            storage_id(one) == storage_id(other) and _share_bytes(one, other)
+            for one in filter(is_strided, tensors_in, view_like(self.add.value(list(some))))
             for other in self.add.value(others)
         )
+
+
+def _share_bytes(one: Tensor, other: Tensor) -> bool:
+    """For two fakes of one storage, at their traced sizes."""
+    if one is other:
+        return True
+    with no_dispatch_modes():
+        twins = meta_twin([one, other], {})
+        storage = torch.UntypedStorage(twins[0].untyped_storage().nbytes())  # never touched
+        flat = torch.empty(0, dtype=torch.uint8).set_(storage)
+        return overlap(*(view_like(flat, twin) for twin in twins))
 
 
 def _destinations(flight: Flight) -> list[Node]:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.fx import Graph, GraphModule
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -27,7 +28,17 @@ _STATEFUL = (Tensor, torch.nn.Module, torch.Generator, torch.optim.Optimizer, LR
 _NAMESPACES = (types.SimpleNamespace, threading.local, functools.partial)
 _MEMOISED: Any = type(functools.cache(len))
 _SIMPLE = (int, float, complex, str, torch.SymInt, torch.dtype, numpy.ndarray, numpy.generic)
-_NEVER_ENTERED = (logging.Logger, Graph, torch.fx.Node, bytes, bytearray, set, frozenset)
+# A mesh keeps its ranks in a tensor, which is no input of the model.
+_NEVER_ENTERED = (
+    logging.Logger,
+    Graph,
+    torch.fx.Node,
+    DeviceMesh,
+    bytes,
+    bytearray,
+    set,
+    frozenset,
+)
 _MODULE_MACHINERY = {*MODULE_TABLES, *MODULE_INTERNALS}
 _MOST_SURROUNDING_OBJECTS = 5000
 
