@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from vkpass.integrations.vllm_backend import TestBackend
     from vkpass.judging.trace import trace
     from vkpass.kernels import cpu_triton
+    from vkpass.ranks.check import verify_ranks
     from vkpass.verifying import verify
     from vkpass.watching import watch
 
@@ -51,6 +52,7 @@ _HOMES = {
     "differ": ("absent", "count", "diff", "present"),
     "fuzzing": ("fuzz",),
     "verifying": ("verify",),
+    "ranks.check": ("verify_ranks",),
     "integrations.vllm_backend": ("TestBackend",),
     "watching": ("watch",),
     "kernels": ("cpu_triton",),
@@ -84,6 +86,7 @@ __all__ = [
     "strided_rows",
     "trace",
     "verify",
+    "verify_ranks",
     "verify_rewrite",
     "watch",
 ]

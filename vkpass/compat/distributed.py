@@ -82,7 +82,7 @@ def join_fake_world(rank: int, world_size: int) -> None:
 
 
 def forget_meshes() -> None:
-    """DTensor caches by mesh, and the meshes of two ranks are equal although their groups are not."""
+    """DTensor caches by mesh, and the meshes of two ranks are equal, unlike their groups."""
     for name, module in list(sys.modules.items()):
         for key, value in list(vars(module).items()) if name.startswith(_DTENSOR) else ():
             if key == "_planner_cache":

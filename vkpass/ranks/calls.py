@@ -63,7 +63,7 @@ def _flat(value: Any) -> list[Any]:
 
 
 def _reader(pattern: Pattern, sent: str = "", into: str = "", peer: str = "") -> Reader:
-    """`sent`, `into` and `peer` are names of arguments. The others have the same name in all ops."""
+    """`sent`, `into` and `peer` name arguments. The others have the same name in all ops."""
 
     def read(arguments: Arguments) -> list[Request]:
         reduction = arguments.get("reduce_op")

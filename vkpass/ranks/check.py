@@ -251,7 +251,7 @@ def _equal_inputs(current: Round) -> Iterator[str]:
 
 
 def _without_numbers(names: Iterable[str]) -> Iterator[str]:
-    """Each layer of a deep model has the same weights, so "layers.7.norm" becomes "layers.*.norm"."""
+    """The layers of a deep model are alike, so "layers.7.norm" becomes "layers.*.norm"."""
     for name in names:
         yield ".".join("*" if part.isdecimal() else part for part in name.split("."))
 

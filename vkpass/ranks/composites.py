@@ -1,6 +1,6 @@
 """Ops and Python calls that are made of basic collectives, traced down to those.
 
-Each meaning is ordinary code for one rank. A user's meaning, from `references`, is of the same kind.
+Each meaning is ordinary code for one rank. So is a user's meaning, from `references`.
 """
 
 from collections.abc import Callable, Sequence

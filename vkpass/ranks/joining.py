@@ -184,10 +184,9 @@ class _WholeCall:
             }
 
     def _tangent(self, number: int, output: Tensor) -> Tensor:
-        """Irregular values of any size. They differ between ranks, unless a DTensor is replicated."""
-        is_common = distributed.is_dtensor(output) and not all(
-            p.is_shard() for p in output.placements
-        )  # type: ignore[attr-defined]
+        """Irregular values of any size. They differ between ranks, except for a replica."""
+        placements = getattr(output, "placements", ())
+        is_common = not all(placement.is_shard() for placement in placements)
         output = distributed.local_part(output)
         steps = torch.arange(output.numel(), device=output.device) * 7919 + 31 * number
         codes = (steps + (0 if is_common else 613 * self.rank)) % 4093 - 2046

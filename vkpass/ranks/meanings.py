@@ -53,7 +53,7 @@ def _reduced(add: Builder, parts: Sequence[Node], how: str | None) -> Node:
 
 
 def shaped_like(add: Builder, tensor: Node, model: Node) -> Node:
-    """A backend sees only flat memory, so two tensors fit if they have as many of the same elements."""
+    """A backend sees flat memory, so two tensors fit if their dtypes and lengths are equal."""
     have, want = add.value(tensor), add.value(model)
     if have.dtype != want.dtype or traced_size(have.numel()) != traced_size(want.numel()):
         raise Disagreement("sizes" if have.dtype == want.dtype else "dtypes")

@@ -263,7 +263,7 @@ class Walker:
     def _overlap(self, some: Iterable[Node], others: Sequence[Node]) -> bool:
         return any(
             storage_id(one) == storage_id(other) and _share_bytes(one, other)
-            for one in filter(is_strided, tensors_in, view_like(self.add.value(list(some))))
+            for one in filter(is_strided, tensors_in(self.add.value(list(some))))
             for other in self.add.value(others)
         )
 
@@ -294,7 +294,7 @@ def _counterparts(given: Any, made: Any, wanted: Sequence[Node]) -> list[Node]:
 
 
 def _reads_only_layouts(node: Node, args: Any) -> bool:
-    """True for a question about sizes, an op such as `zeros_like`, and a `reshape` that is a view."""
+    """True for a question about sizes, an op like `zeros_like`, and a `reshape` that is a view."""
     name = (qualified(node.target) or "").partition("aten::")[2]
     if name in ("reshape", "flatten"):
         return args[0].is_contiguous()
