@@ -170,7 +170,8 @@ class Muted(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Tensor for kind in types) and any(map(is_dtensor, args)):
             return NotImplemented  # so that this mode sees what the DTensor calls
-        if self._is_collective(op):
+        # A trace sends nothing, and has to record the user's own group.
+        if self._is_collective(op) and not require("torch._guards:detect_fake_mode")(args):
             names = (argument.name for argument in op._schema.arguments)
             args = [self._muted(name, value) for name, value in zip(names, args, strict=False)]
         return op(*args, **(kwargs or {}))

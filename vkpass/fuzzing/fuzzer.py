@@ -12,6 +12,7 @@ from vkpass.differ import Count
 from vkpass.fuzzing.baseline import ModelCheck, verify_the_model
 from vkpass.fuzzing.search import GRACE, Limits, Results, Search
 from vkpass.ops.declarations import Domain, InputName, State
+from vkpass.ops.ordering import silence
 from vkpass.options import Options
 from vkpass.programs.failures import attach
 from vkpass.programs.folder import checked_folder
@@ -33,6 +34,7 @@ class _Default(int):
     """Marks the default of `programs`, which does not apply if `seconds` is given."""
 
 
+@silence()
 def fuzz(
     model: Any,
     args: Sequence[Any],

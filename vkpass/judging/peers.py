@@ -1,6 +1,7 @@
 """Checks inside the user's own process group, where one rank must neither send nor decide alone."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from vkpass.numeric.settings import Settings
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_collective, is_operator, is_torch_collective
 from vkpass.ops.functions import overloads
-from vkpass.ops.ordering import has_live_peers, may_communicate
+from vkpass.ops.ordering import has_live_peers, may_communicate, silence
 from vkpass.ops.wrappers import callee
 from vkpass.results import Step, Verdict, not_checked
 
@@ -26,11 +27,12 @@ _CHANGED = (
 )
 
 
-def muted() -> AbstractContextManager[Any]:
-    """Dynamo runs the Python between two graphs for real, with any collective that it holds."""
-    if not has_live_peers():
-        return nullcontext()
-    return Muted(lambda op: is_operator(op) and is_torch_collective(op))
+@contextmanager
+def muted() -> Iterator[None]:
+    """Send nothing, even from the Python between two graphs, which Dynamo runs for real."""
+    mode = Muted(lambda op: is_operator(op) and is_torch_collective(op))
+    with silence(), mode if has_live_peers() else nullcontext():
+        yield
 
 
 def without_sending(settings: Settings, edit: Edit) -> Settings:

@@ -38,6 +38,7 @@ _INDIRECT_ACCESS = frozenset(
 """Attributes and builtins through which code can reach a function that it does not name."""
 _CONSTANTS = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.Tensor)
 _is_simulated = ContextVar("vkpass_simulated_peers", default=False)
+_is_silent = ContextVar("vkpass_silent", default=False)
 
 
 def is_ordered(op: Any, bound: Mapping[str, Any]) -> bool:
@@ -71,6 +72,20 @@ def simulated_peers(simulated: bool = True) -> Iterator[None]:
         yield
     finally:
         _is_simulated.reset(token)
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """In this block, a run raises at an op that may reach the user's other ranks."""
+    token = _is_silent.set(True)
+    try:
+        yield
+    finally:
+        _is_silent.reset(token)
+
+
+def must_not_run(op: Any) -> bool:
+    return _is_silent.get() and has_live_peers() and may_communicate(op)
 
 
 def not_sent(op: Any) -> Undecidable:

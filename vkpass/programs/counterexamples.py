@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from vkpass.ops.ordering import silence
 from vkpass.programs.failures import FailingProgram, Shrinker, attach
 from vkpass.programs.job import Job
 from vkpass.programs.origins import programs_of
@@ -25,7 +26,8 @@ def add_counterexamples(
 ) -> None:
     """With a `folder`, shrink for longer and write reproducers there. No verdict changes."""
     try:
-        reasons = _shrink_findings(report, job, args, kwargs, folder)
+        with silence():
+            reasons = _shrink_findings(report, job, args, kwargs, folder)
     except Exception as error:  # the verdict stands, whatever goes wrong here
         reasons = [str(error) if isinstance(error, VkpassError) else brief(error)]
     report.notes += [f"no reproducer was written: {why}" for why in reasons if folder]

@@ -57,6 +57,7 @@ from vkpass.ops.effects import (
     returns_alias,
     written_arguments,
 )
+from vkpass.ops.ordering import must_not_run, not_sent
 from vkpass.ops.origin import nearest_source_line
 from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS
 from vkpass.results import Finding, Undecidable
@@ -170,6 +171,8 @@ class Machine(RunMode):
             self.outcome.referenced.add(str(op))
             return self._custom(op, args, kwargs, reference)
         if is_custom(op):
+            if must_not_run(op):
+                raise not_sent(op)
             return self._custom(op, args, kwargs, None)
         if is_seeded_by_argument(op):
             return _with_own_seed(op, args, kwargs)
