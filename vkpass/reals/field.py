@@ -19,6 +19,7 @@ from torch import Tensor
 from vkpass.results import Undecidable
 
 _BITS = 50  # `_multiply` is exact up to here
+_SPAN = 1 << _BITS
 _LIMB, _DIGIT = 17, 7
 _LONGEST_PRODUCT = 1 << 17  # float64 holds a sum of three times this many products of limbs
 
@@ -41,6 +42,9 @@ class Field:
         generator = random.Random(f"point {seed}")
         self._key = generator.getrandbits(62)
         self._base = pow(generator.randrange(2, self.p - 1), 2, self.p)
+        self._rounds = [(generator.getrandbits(_BITS) | 1, self._key >> n) for n in range(3)]
+        inverses = ((pow(a, -1, _SPAN), b) for a, b in reversed(self._rounds))
+        self._inverse_rounds = [(a, -a * b % _SPAN) for a, b in inverses]
 
     def variable(self, name: Hashable, count: int) -> Residues:
         return self._hashed(_mix(torch.arange(count), self._salt(("variable", name))))
@@ -107,6 +111,11 @@ class Field:
         """An unknown function of the last dimension that ignores the order of the elements."""
         return self.call(("reduce", name), self.sum(self.call("element", a)))
 
+    def largest(self, a: Residues) -> Residues:
+        """Like `reduce`, and associative too: a sum, seen through a keyed permutation."""
+        hidden = Residues(_permute(a.p, self._rounds, self.p), None)
+        return self._hashed(_permute(self.sum(hidden).p, self._inverse_rounds, self.p))
+
     def opaque(self, name: Hashable, shape: Sequence[int], *operands: Residues) -> Residues:
         """An unknown function in which each element depends on all of every operand."""
         digests = []
@@ -146,7 +155,7 @@ def _draw_prime(seed: int) -> int:
     """A prime q for which 2q + 1 is prime too. A well-known one could divide a constant."""
     generator = random.Random(f"prime {seed}")
     while True:
-        q = generator.getrandbits(_BITS - 2) | 1 << _BITS - 2 | 1
+        q = generator.getrandbits(_BITS - 5) | 15 << _BITS - 5 | 1  # `_permute` seldom repeats
         if q % 3 == 2 and isprime(q) and isprime(2 * q + 1):
             return q
 
@@ -188,6 +197,16 @@ def _matmul(a: Tensor, b: Tensor, m: int) -> Tensor:
     left, right = ([limb.double() for limb in _limbs(x)] for x in (a, b))
     terms = ([left[i] @ right[k - i] for i in range(3) if 0 <= k - i < 3] for k in range(5))
     return _join([sum(rest, first).long() for first, *rest in terms], m)
+
+
+def _permute(x: Tensor, rounds: Sequence[tuple[int, int]], p: int) -> Tensor:
+    """A permutation of the numbers of 50 bits, repeated on each element until it is below `p`."""
+    x = x ^ x >> _BITS // 2
+    for factor, term in rounds:
+        x = x * factor + term & _SPAN - 1
+        x = x ^ x >> _BITS // 2
+    outside = x >= p
+    return x.masked_scatter(outside, _permute(x[outside], rounds, p)) if outside.any() else x
 
 
 def _mix(x: Tensor, key: int) -> Tensor:

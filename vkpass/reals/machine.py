@@ -21,8 +21,9 @@ from vkpass.numeric.running.machine import RunMode
 from vkpass.ops import effects
 from vkpass.ops.declarations import Declarations
 from vkpass.reals import rules
-from vkpass.reals.algebra import Algebra, Range, Real, Sign
+from vkpass.reals.algebra import Algebra
 from vkpass.reals.memory import Memory, layout_of
+from vkpass.reals.numbers import Range, Real, Sign
 from vkpass.results import Undecidable
 from vkpass.values.footprint import LIFTS, Footprint
 from vkpass.values.tensors import is_strided, tensors_in, whole_storage
@@ -44,9 +45,13 @@ class Allowance:
     limit: int
     spent: int = 0
 
+    @property
+    def is_spent(self) -> bool:
+        return self.spent > self.limit
+
     def spend(self, elements: int) -> None:
         self.spent += elements
-        if self.spent > self.limit:
+        if self.is_spent:
             raise Undecidable(f"the proof needs more than its limit of {self.limit:,} elements")
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from vkpass.compat.core import storage_id
-from vkpass.reals.algebra import Algebra, Real
+from vkpass.reals.algebra import Algebra
+from vkpass.reals.numbers import Real
 from vkpass.results import Undecidable
 from vkpass.values.tensors import whole_storage
 

@@ -14,9 +14,10 @@ from vkpass.compat.dispatch import dense_kernel
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.observing import traced_value
 from vkpass.ops.wrappers import clone_keywords, is_functionalized
-from vkpass.reals.algebra import Algebra, Range, Real
+from vkpass.reals.algebra import Algebra, Style
 from vkpass.reals.field import Field
 from vkpass.reals.machine import Allowance, Machine
+from vkpass.reals.numbers import Range, Real
 from vkpass.results import Undecidable, brief
 from vkpass.values.snapshot import attribute, placeholders
 from vkpass.values.tensors import is_strided, view_like
@@ -28,6 +29,7 @@ class RealProof:
     """Why there is no proof. It says nothing about whether the graphs differ."""
     node: Node | None = None
     """The node at the obstacle."""
+    over_limit: bool = False
     opened: set[str] = field(default_factory=set)
     """The ops that are trusted to match their Python body or their reference."""
 
@@ -38,7 +40,7 @@ class RealProof:
     @property
     def assumptions(self) -> list[str]:
         return [
-            "the inputs are finite, and have the traced shapes",
+            "the inputs are finite, and have the traced shapes, strides and aliasing",
             "neither graph divides by zero, overflows or makes a NaN",
             "floats of 16 bits or more do not round, and constants may move by one part in 2**50",
             *(f"{op} does what its Python body or reference does" for op in sorted(self.opened)),
@@ -63,8 +65,9 @@ def prove_pair(
     seed: int = 0,
 ) -> RealProof:
     """Any error means that there is no proof."""
-    for maximum_by_step in (False, True):
-        algebra = Algebra(Field(seed), maximum_by_step=maximum_by_step)
+    worth_trying, failures = {Style.PLAIN}, []
+    for style in (style for style in Style if style in worth_trying):
+        algebra = Algebra(Field(seed), style)
         runs = [Run(graph, Machine(algebra, declarations, allowance)) for graph in graphs]
         for run in runs:
             try:
@@ -72,12 +75,14 @@ def prove_pair(
             except Exception as raised:
                 error = run.machine.failure or raised
                 why = str(error) if isinstance(error, Undecidable) else f"it raised {brief(error)}"
-                return RealProof(why, run.node)
+                return failures[0] if failures else RealProof(why, run.node, allowance.is_spent)
         with no_dispatch_modes():
             proof = _compare(*runs)
-        if proof.proved or not algebra.wrote_maximum:
-            break
-    return proof
+        if proof.proved:
+            return proof
+        worth_trying |= algebra.other_styles
+        failures.append(proof)
+    return failures[0]
 
 
 @dataclass

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vkpass.reals.algebra import Algebra, Range, Real, Sign
+from vkpass.reals.algebra import Algebra
+from vkpass.reals.numbers import Range, Real, Sign
 
 Rule = Callable[..., Any]
 
-_HIGHEST_POWER = 8
+_HIGHEST_POWER, _LONGEST_SCAN = 8, 512
 _TOTAL_FUNCTIONS = ("erf", "sin", "cos", "floor", "ceil", "round", "trunc", "sign")
 
 
@@ -100,11 +101,44 @@ def _softmax(r: Algebra, x: Real, dim: int, *_: Any) -> Real:
 
 def _log_softmax(r: Algebra, x: Real, dim: int, _: bool) -> Real:
     shifted = x - _reduced(r, "amax", x, dim)
-    return shifted - _log(r, _reduced(r, "sum", r.exp(shifted), dim))
+    return shifted - r.log(_reduced(r, "sum", r.exp(shifted), dim))
 
 
-def _log(r: Algebra, x: Real) -> Real:
-    return (r.call if x.sign == Sign.POSITIVE else r.partial_call)("log", x)
+def _logsumexp(r: Algebra, x: Real, dim: Any, keepdim: bool) -> Real | None:
+    if x.range == Range.INFINITE:
+        return None
+    total = _reduced(r, "sum", r.exp(x - _reduced(r, "amax", x, dim)), dim, keepdim)
+    return r.log(total) + _reduced(r, "amax", x, dim, keepdim)
+
+
+def _norm(r: Algebra, x: Real, order: Any, dim: Any, keepdim: bool, **_: Any) -> Real | None:
+    if order == 2:
+        return r.sqrt(_reduced(r, "sum", x * x, dim, keepdim))
+    name = {1: "sum", math.inf: "amax"}.get(order)
+    return _reduced(r, name, r.abs(x), dim, keepdim) if name else None
+
+
+def _cumsum(r: Algebra, x: Real, dim: int, **_: Any) -> Real | None:
+    if x.range or not x.shape or x.shape[dim] > _LONGEST_SCAN:
+        return None
+    earlier = r.lift(torch.ones(x.shape[dim], x.shape[dim]).triu())
+    last = partial(torch.transpose, dim0=dim, dim1=-1)
+    return r.matmul(x.moved(last), earlier).moved(last)
+
+
+def _glu(r: Algebra, x: Real, dim: int) -> Real:
+    gate = _sigmoid(r, x.moved(lambda t: t.chunk(2, dim)[1]))
+    return x.moved(lambda t: t.chunk(2, dim)[0]) * gate
+
+
+def _batch_norm(r: Algebra, x: Real, *rest: Any) -> tuple[Real, Real, Real] | None:
+    """In inference, the last two results are empty."""
+    *tensors, _, eps = rest
+    if len(tensors) == 5 and tensors.pop():  # training
+        return None
+    shape = [-1] + [1] * (len(x.shape) - 2)
+    weight, bias, mean, variance = (v and v.moved(lambda t: t.reshape(shape)) for v in tensors)
+    return _affine((x - mean) / r.sqrt(variance + eps), weight, bias), r.lift(0), r.lift(0)
 
 
 def _affine(x: Real, weight: Real | None, bias: Real | None) -> Real:
@@ -144,12 +178,15 @@ def _convolution(r: Algebra, x: Real, weight: Real, bias: Real | None, *options:
 
 def _attention(r: Algebra, q: Real, k: Real, v: Real, _: float, causal: bool, **more: Any) -> Any:
     mask, scale = more["attn_mask"], more["scale"]
-    if causal or (mask and mask.range) or k.shape[:2] != q.shape[:2]:
+    # A row that a mask hides whole gives zeros, where a softmax gives NaN.
+    if (mask and (mask.range or causal)) or k.shape[:2] != q.shape[:2]:
         return None
+    if causal:
+        mask = r.lift(torch.full((q.shape[-2], k.shape[-2]), -math.inf).triu(1))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     scores = _affine(r.matmul(q, k.moved(lambda t: t.mT)) * scale, None, mask)
     total = _reduced(r, "sum", r.exp(scores), -1, False)
-    return r.matmul(_softmax(r, scores, -1), v), _log(r, total)
+    return r.matmul(_softmax(r, scores, -1), v), r.log(total)
 
 
 def _total_function(name: str) -> Rule:
@@ -162,6 +199,13 @@ def _comparison(relation: str) -> Rule:
 
 def _extreme(name: str, r: Algebra, x: Real, dim: Any, keepdim: bool) -> Real:
     return _reduced(r, name, x, dim, keepdim)
+
+
+def _extreme_and_place(name: str, r: Algebra, x: Real, *rest: Any) -> Any:
+    if len(rest) != 2:  # no `dim` and `keepdim`
+        return None if rest else _reduced(r, name, x, None, False)
+    extreme = _reduced(r, name, x, *rest)
+    return extreme, r.opaque(("place of", name, x.shape, rest), extreme.shape, x)
 
 
 ARITHMETIC: dict[str, Rule] = {
@@ -181,12 +225,15 @@ ARITHMETIC: dict[str, Rule] = {
     "exp": Algebra.exp,
     "exp2": lambda r, x: r.exp(x * math.log(2)),
     "expm1": lambda r, x: r.exp(x) - 1,
-    "log": _log,
-    "log1p": lambda r, x: _log(r, x + 1),
+    "log": Algebra.log,
+    "log1p": lambda r, x: r.log(x + 1),
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "silu": lambda r, x: x * _sigmoid(r, x),
     "gelu": _gelu,
+    "glu": _glu,
+    "hardsigmoid": lambda r, x: _clamp(r, x + 3, 0, 6) / 6,
+    "hardswish": lambda r, x: x * _clamp(r, x + 3, 0, 6) / 6,
     "abs": Algebra.abs,
     "relu": lambda r, x: _clamp(r, x, 0),
     "leaky_relu": lambda r, x, slope: r.where(r.compare("gt", x, r.lift(0)), x, x * slope),
@@ -206,6 +253,11 @@ ARITHMETIC: dict[str, Rule] = {
     "amin": partial(_extreme, "amin"),
     "var": lambda *args, **options: (_var_mean(*args, **options) or [None])[0],
     "var_mean": _var_mean,
+    "cumsum": _cumsum,
+    "logsumexp": _logsumexp,
+    "linalg_vector_norm": _norm,
+    "native_batch_norm": _batch_norm,
+    "_native_batch_norm_legit_no_training": _batch_norm,
     "_softmax": _softmax,
     "_safe_softmax": lambda r, x, dim, _: None if x.range else _softmax(r, x, dim),
     "_log_softmax": _log_softmax,
@@ -215,6 +267,7 @@ ARITHMETIC: dict[str, Rule] = {
     "mv": Algebra.matmul,
     "dot": Algebra.matmul,
     "addmm": _add_product,
+    "addmv": _add_product,
     "baddbmm": _add_product,
     "convolution": _convolution,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
@@ -223,7 +276,8 @@ ARITHMETIC: dict[str, Rule] = {
 """For calls whose results are floats. Integer arithmetic wraps, so it stays uninterpreted."""
 
 COMPARISONS: dict[str, Rule] = {
-    name: _comparison(name) for name in ["gt", "ge", "lt", "le", "eq", "ne"]
+    **{name: _comparison(name) for name in ["gt", "ge", "lt", "le", "eq", "ne"]},
+    **{name: partial(_extreme_and_place, f"a{name}") for name in ["max", "min"]},
 }
 """For calls whose operands are floats."""
 

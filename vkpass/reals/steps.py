@@ -10,8 +10,8 @@ from torch.fx import GraphModule, Node
 from vkpass.compat.core import no_dispatch_modes, pytree
 from vkpass.numeric.settings import Settings
 from vkpass.ops.nodes import effects_of
-from vkpass.reals.algebra import Range
 from vkpass.reals.machine import Allowance
+from vkpass.reals.numbers import Range
 from vkpass.reals.pairs import Inputs, RealProof, prove_pair
 from vkpass.regions.interfaces import RegionInterface
 from vkpass.regions.partition import Partition
@@ -27,6 +27,7 @@ USUAL_LIMIT, REQUIRED_LIMIT = 1 << 21, 1 << 26
 """The elements that one attempt may compute, without `require_proof` and with it."""
 
 _MOST_NODES_WHOLE_FIRST = 48  # cutting a smaller graph costs more than it saves
+_SOFTMAXES = (torch.ops.aten._softmax.default, torch.ops.aten._safe_softmax.default)
 
 Graphs = tuple[GraphModule, GraphModule]
 
@@ -108,7 +109,7 @@ def _holding_infinities(module: GraphModule) -> set[Node]:
         leaves = pytree.tree_leaves((node.args, node.kwargs))
         leaves = [attribute(module, node.target)] if node.op == "get_attr" else leaves
         reached = not found.isdisjoint(node.all_input_nodes) or any(map(_is_infinite, leaves))
-        if reached and "softmax" not in str(node.target).replace("log_softmax", ""):
+        if reached and node.target not in _SOFTMAXES:
             found.add(node)
             written = list(effects_of(node).writes) if node.op.startswith("call") else []
             for target in written:
