@@ -73,18 +73,24 @@ def _change(rng, node):
 
 
 def mutant(rng):
-    """Both sides of a law with the same operands and context, and then a change to one side."""
+    """A law with random operands and context, and a change to one side or the same one to both."""
+    pair, both = rng.sample(rng.choice(_PAIRS), 2), rng.random() < 0.4
+    if both:
+        leaves = (n for n in ast.walk(ast.parse(pair[0])) if isinstance(n, ast.Name | ast.Constant))
+        leaf = rng.choice(list(leaves))
+        change = {ast.dump(leaf): _change(rng, leaf)}
+        pair = [_replaced(side, lambda node: change.get(ast.dump(node))) for side in pair]
     operands = {name: _expression(rng, rng.choice((0, 0, 1, 1, 2))) for name in "xyz"}
     context = _around(rng, "HOLE", rng.choice("xyz")) if rng.random() < 0.4 else "HOLE"
     filled = (
-        _replaced(side, lambda node: operands.get(getattr(node, "id", None)))
-        for side in rng.sample(rng.choice(_PAIRS), 2)
+        _replaced(side, lambda node: operands.get(getattr(node, "id", None))) for side in pair
     )
     before, after = (_replaced(context.replace("HOLE", f"({x})"), lambda _: None) for x in filled)
-    while True:
+    while not both:
         changed = _replaced(after, lambda node: rng.random() < 0.06 and _change(rng, node))
         if changed not in (before, after):
             return before, changed
+    return before, after
 
 
 class _Noise(TorchDispatchMode):
@@ -134,7 +140,7 @@ def survey(seeds, false_proofs, tally=None):
     for seed in seeds:
         pair = mutant(random.Random(seed))
         try:
-            if len({_run(side, _SAMPLES[0]).shape for side in pair}) > 1:
+            if pair[0] == pair[1] or len({_run(side, _SAMPLES[0]).shape for side in pair}) > 1:
                 continue
         except Exception:
             continue

@@ -1,8 +1,9 @@
 """Call the prover over the reals on two functions, with no tracing and no trials."""
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 
+from vkpass.compat.tracing import lazy_module
 from vkpass.ops.declarations import Declarations
 from vkpass.reals.machine import Allowance
 from vkpass.reals.pairs import Inputs, prove_pair
@@ -12,7 +13,7 @@ def graph_of(function, count):
     graph = Graph()
     inputs = tuple(graph.placeholder(f"x{n}") for n in range(count))
     graph.output(graph.call_function(_named(function), inputs))
-    return GraphModule({}, graph)
+    return lazy_module({}, graph)
 
 
 def _named(function):

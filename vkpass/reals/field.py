@@ -8,7 +8,7 @@ operands, which makes it obey no law except that equal operands give equal resul
 import random
 from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 from math import prod
 
@@ -27,8 +27,14 @@ _LONGEST_PRODUCT = 1 << 17  # float64 holds a sum of three times this many produ
 class Residues:
     def __init__(self, p: Tensor, q: Callable[[], Tensor] | None) -> None:
         self.p = p
-        self.q = q and cache(q)
-        """Computed only if an `exp` asks for it. None for a value that holds an `exp`."""
+        self.has_q, self._q = q is not None, q
+        """False for a value that holds an `exp`."""
+
+    @cached_property
+    def q(self) -> Tensor:
+        """Computed only if an `exp` asks for it."""
+        assert self._q is not None
+        return self._q()
 
     @property
     def shape(self) -> torch.Size:
@@ -85,9 +91,9 @@ class Field:
         return self._both(_matmul, a, b)
 
     def exp(self, a: Residues) -> Residues:
-        if a.q is None:
+        if not a.has_q:
             return self.call("exp", a)
-        exponent, mask = a.q(), (1 << _DIGIT) - 1
+        exponent, mask = a.q, (1 << _DIGIT) - 1
         result = self._powers[0][exponent & mask]
         for place, powers in enumerate(self._powers[1:], 1):
             result = _multiply(result, powers[exponent >> _DIGIT * place & mask], self.p)
@@ -128,13 +134,12 @@ class Field:
 
     def _both(self, function: Callable[..., Tensor], *operands: Residues) -> Residues:
         """Apply `function(*residues, modulus)` for each modulus."""
-        lanes = [operand.q for operand in operands if operand.q]
 
         def modulo_q() -> Tensor:
-            return function(*(lane() for lane in lanes), self.q)
+            return function(*(operand.q for operand in operands), self.q)
 
         modulo_p = function(*(operand.p for operand in operands), self.p)
-        return Residues(modulo_p, modulo_q if len(lanes) == len(operands) else None)
+        return Residues(modulo_p, modulo_q if all(x.has_q for x in operands) else None)
 
     def _hashed(self, state: Tensor) -> Residues:
         return Residues(state % self.p, lambda: _mix(state, self._key) % self.q)
@@ -150,7 +155,9 @@ class Field:
         return [torch.tensor([pow(b, n, self.p) for n in range(1 << _DIGIT)]) for b in bases]
 
 
-@lru_cache(16)
+field_for = lru_cache(16)(Field)
+
+
 def _draw_prime(seed: int) -> int:
     """A prime q for which 2q + 1 is prime too. A well-known one could divide a constant."""
     generator = random.Random(f"prime {seed}")

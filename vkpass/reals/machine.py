@@ -5,8 +5,8 @@ for real on the CPU tensors inside them. That gives the dtypes, shapes and alias
 and the values of constants. The other elements of those tensors mean nothing.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from math import prod
 from typing import Any, NoReturn
@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from vkpass.compat.core import pytree, schema_of, storage_id
+from vkpass.compat.core import pytree, storage_id
 from vkpass.compat.dispatch import call_kernel, is_composite, is_written_in_python
 from vkpass.compat.sealed_tensors import SealedTensor
 from vkpass.numeric.running.machine import RunMode
@@ -22,8 +22,9 @@ from vkpass.ops import effects
 from vkpass.ops.declarations import Declarations
 from vkpass.reals import rules
 from vkpass.reals.algebra import Algebra
+from vkpass.reals.calls import Call, map_tensors
 from vkpass.reals.memory import Memory, layout_of
-from vkpass.reals.numbers import Range, Real, Sign
+from vkpass.reals.numbers import Range, Real
 from vkpass.results import Undecidable
 from vkpass.values.footprint import LIFTS, Footprint
 from vkpass.values.tensors import is_strided, tensors_in, whole_storage
@@ -121,14 +122,14 @@ class Machine(RunMode):
         if effects.is_check(op):  # the judge looks for dropped checks separately
             return None
         sealed = {id(self.unseal(tensor)): tensor for tensor in tensors_in((args, kwargs))}
-        args, kwargs = pytree.tree_map_only(Tensor, self.unseal, (args, kwargs))
+        args, kwargs = map_tensors(self.unseal, (args, kwargs))
         result = self._call(op, args, {**kwargs, "device": _CPU} if "device" in kwargs else kwargs)
         written = sealed if effects.declared_writes(op) else {}
 
         def sealed_result(inner: Tensor) -> Tensor:
             return written[id(inner)] if id(inner) in written else self.seal(inner, device)
 
-        return pytree.tree_map_only(Tensor, sealed_result, result)
+        return map_tensors(sealed_result, result)
 
     def _call(self, op: Any, args: Any, kwargs: Any) -> Any:
         memory, bound = self.memory, effects.bind(op, args, kwargs)
@@ -159,7 +160,7 @@ class Machine(RunMode):
         if not all(map(is_strided, results)) or layouts != list(map(layout_of, targets)):
             raise Undecidable(f"there is no rule for {op}")
         self.allowance.spend(sum(tensor.numel() for tensor in results))
-        call = _Call(self.algebra, op, name, bound, values, results)
+        call = Call(self.algebra, op, name, bound, values, results)
         # Some prims share a name with an aten op, yet mean something else.
         is_known = op.namespace == "aten" or name in rules.CASTS
         meanings = (is_known and (call.by_rule() or call.as_move(memory))) or call.uninterpreted()
@@ -206,85 +207,3 @@ def _require_plain_call(op: Any, name: str, bound: dict[str, Any], targets: list
     is_read = sum(storage_id(tensor) == storage_id(target) for tensor in operands) > 1
     if is_read and torch.Tag.pointwise not in op.tags and name != "copy":
         raise Undecidable(f"{op} writes to memory that it also reads")
-
-
-@dataclass
-class _Call:
-    """One call of a built-in op. Each method gives the meaning of its results, or None."""
-
-    algebra: Algebra
-    op: Any
-    name: str
-    bound: dict[str, Any]
-    values: dict[int, Real]
-    """The contents of each operand before the call, by the operand's id."""
-    results: list[Tensor]
-
-    def __post_init__(self) -> None:
-        self.bound = {name: value for name, value in self.bound.items() if name != "out"}
-
-    def _cast(self, tensor: Any) -> Real:
-        source, target = tensor.dtype, self.results[0].dtype
-        return rules.cast(self.algebra, self.values[id(tensor)], source, target)
-
-    def by_rule(self) -> Sequence[Real] | None:
-        if self.name in rules.CASTS:
-            return [self._cast(list(self.bound.values())[rules.CASTS[self.name]])]
-        given = {tensor.dtype for tensor in tensors_in(self.bound)}
-        made = {tensor.dtype for tensor in self.results}
-        if given <= rules.FLOATS and self.name in rules.COMPARISONS:
-            table = rules.COMPARISONS
-        elif given | made == {torch.bool}:
-            table = rules.LOGIC
-        else:
-            table = rules.ARITHMETIC if made <= rules.FLOATS else {}
-        masks = tensors_in([self.bound.get(name) for name in ("condition", "mask")])
-        if self.name not in table or any(mask.dtype != torch.bool for mask in masks):
-            return None
-        lifted = pytree.tree_map_only(Tensor, lambda tensor: self.values[id(tensor)], self.bound)
-        keywords = [each.name for each in schema_of(self.op).arguments if each.kwarg_only]
-        options = {name: lifted.pop(name) for name in keywords if name in lifted}
-        meaning = table[self.name](self.algebra, *lifted.values(), **options)
-        return [meaning] if isinstance(meaning, Real) else meaning
-
-    def as_move(self, memory: Memory) -> Sequence[Real] | None:
-        """Run the op on the positions of the elements, to learn where each one goes.
-
-        An index must be a constant, since one sample would miss the rare values of any other.
-        """
-        if self.name not in rules.MOVES or self.bound.get("value") or "dtype" in self.bound:
-            return None
-        copied = list(self.bound)[: rules.MOVES[self.name]]
-        rest = {name: value for name, value in self.bound.items() if name not in copied}
-        if effects.declared_writes(self.op) or not all(map(memory.is_constant, tensors_in(rest))):
-            return None
-        sources: list[Real] = []
-
-        def positions(tensor: Tensor) -> Tensor:
-            start = 1 + sum(source.shape.numel() for source in sources)  # 0 is for padding
-            sources.append(self._cast(tensor))
-            return torch.arange(start, start + tensor.numel()).view(tensor.shape)
-
-        numbered = pytree.tree_map_only(Tensor, positions, [self.bound[name] for name in copied])
-        origins = self.op(*numbered, **rest)
-
-        def gathered(*parts: Tensor) -> Tensor:
-            flat = (part.reshape(-1) for part in parts)
-            return torch.cat([parts[0].new_zeros(1), *flat])[origins]
-
-        moved = self.algebra.move(gathered, *sources)
-        return [moved if origins.all() else replace(moved, sign=min(moved.sign, Sign.NOT_NEGATIVE))]
-
-    def uninterpreted(self) -> Sequence[Real]:
-        """The op is some function of its arguments and their dtypes."""
-        operands = [self.values[id(tensor)] for tensor in tensors_in(self.bound)]
-        made = self.results[0].dtype
-        if torch.Tag.pointwise in self.op.tags and len(self.results) == 1:
-            call = self.algebra.partial_call if made.is_floating_point else self.algebra.call
-            return [call(self._key(0), *operands)]
-        results = enumerate(self.results)
-        return [self.algebra.opaque(self._key(n), x.shape, *operands) for n, x in results]
-
-    def _key(self, number: int) -> Hashable:
-        described = pytree.tree_map_only(Tensor, lambda x: (x.dtype, x.shape), self.bound)
-        return self.op.namespace, self.name, repr(described), number, self.results[number].dtype

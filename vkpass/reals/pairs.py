@@ -15,7 +15,7 @@ from vkpass.ops.declarations import Declarations
 from vkpass.ops.observing import traced_value
 from vkpass.ops.wrappers import clone_keywords, is_functionalized
 from vkpass.reals.algebra import Algebra, Style
-from vkpass.reals.field import Field
+from vkpass.reals.field import field_for
 from vkpass.reals.machine import Allowance, Machine
 from vkpass.reals.numbers import Range, Real
 from vkpass.results import Undecidable, brief
@@ -67,7 +67,7 @@ def prove_pair(
     """Any error means that there is no proof."""
     worth_trying, failures = {Style.PLAIN}, []
     for style in (style for style in Style if style in worth_trying):
-        algebra = Algebra(Field(seed), style)
+        algebra = Algebra(field_for(seed), style)
         runs = [Run(graph, Machine(algebra, declarations, allowance)) for graph in graphs]
         for run in runs:
             try:

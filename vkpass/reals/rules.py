@@ -131,11 +131,9 @@ def _glu(r: Algebra, x: Real, dim: int) -> Real:
     return x.moved(lambda t: t.chunk(2, dim)[0]) * gate
 
 
-def _batch_norm(r: Algebra, x: Real, *rest: Any) -> tuple[Real, Real, Real] | None:
+def _batch_norm(r: Algebra, x: Real, *rest: Any) -> tuple[Real, Real, Real]:
     """In inference, the last two results are empty."""
     *tensors, _, eps = rest
-    if len(tensors) == 5 and tensors.pop():  # training
-        return None
     shape = [-1] + [1] * (len(x.shape) - 2)
     weight, bias, mean, variance = (v and v.moved(lambda t: t.reshape(shape)) for v in tensors)
     return _affine((x - mean) / r.sqrt(variance + eps), weight, bias), r.lift(0), r.lift(0)
@@ -256,7 +254,6 @@ ARITHMETIC: dict[str, Rule] = {
     "cumsum": _cumsum,
     "logsumexp": _logsumexp,
     "linalg_vector_norm": _norm,
-    "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,
     "_softmax": _softmax,
     "_safe_softmax": lambda r, x, dim, _: None if x.range else _softmax(r, x, dim),
