@@ -11,7 +11,6 @@ from tests.rewriting import add_dead_clone
 
 CASES = {name: c for name, c in load_cases("passes").items() if hasattr(c, "build_benign")}
 del CASES["autotuned_kernel_overruns_last_heads"]  # interpreting its many programs takes minutes
-del CASES["dequant_fallback_infers_block_height"]  # the search does not find a partial block
 # The search finds a second fault in these first, which their repaired twins also have.
 WRONG_ELSEWHERE = {
     "attention_fusion_drops_cache_write",

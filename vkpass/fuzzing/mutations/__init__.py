@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from vkpass.fuzzing.mutations import arguments, flow, operands, siblings
+from vkpass.fuzzing.mutations import arguments, flow, operands, siblings, sizes
 from vkpass.programs.editing import Site, fewer_outputs
 from vkpass.programs.program import Program
 
@@ -22,6 +22,9 @@ _OF_A_PROGRAM: dict[Mutation, float] = {
     flow.isolated: 8,
     operands.other_dtypes: 4,
     operands.other_sizes: 6,
+    sizes.linked_sizes: 4,
+    sizes.empty_tensors: 1,
+    operands.complex_inputs: 1,
     operands.grown_unit_dimensions: 4,
     operands.other_ranks: 2,
     flow.repeated_pattern: 4,
@@ -50,6 +53,7 @@ _OF_AN_ARGUMENT: dict[Mutation, float] = {
     arguments.dynamic_size: 2,
     arguments.tensor_for_number: 1.5,
     arguments.longer_list: 2,
+    sizes.empty_member: 1,
     siblings.custom_producers: 1,
     arguments.repeated_with_other_values: 0.6,
 }

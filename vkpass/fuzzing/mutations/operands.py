@@ -9,7 +9,7 @@ from itertools import chain, zip_longest
 import torch
 
 from vkpass.numeric.inputs.resizing import TooLarge, packed, refitted
-from vkpass.numeric.inputs.variants import LAYOUTS, LEAST_RANKS, cast
+from vkpass.numeric.inputs.variants import LAYOUTS, LEAST_RANKS, cast, similar
 from vkpass.programs.editing import Editor, Operand, Site, changed, resized, scaled_sizes, sizes_in
 from vkpass.programs.program import Call, Program, Ref
 from vkpass.programs.slots import slots, with_argument
@@ -54,7 +54,23 @@ def other_dtypes(program: Program) -> Iterator[Program]:
                 calls.append(call)
             yield changed(program, f"all {old} is {new}", inputs=editor.inputs, calls=tuple(calls))
 
-    return _in_turn(map(recast, dict.fromkeys(tensor.dtype for tensor in program.tensors)))
+    return in_turn(map(recast, dict.fromkeys(tensor.dtype for tensor in program.tensors)))
+
+
+def complex_inputs(program: Program) -> Iterator[Program]:
+    """Make all inputs of floats complex, and then each one alone. A domain is for real numbers."""
+    inputs = program.inputs.items()
+    names = [n for n, given in inputs if given.tensor.is_floating_point() and not given.domain]
+    for chosen in [names, *([name] for name in names)] if names else ():
+        editor = Editor(program)
+        for name in chosen:
+            editor.change_input(name, _with_imaginary_part)
+        yield editor.done(f"the inputs {', '.join(chosen)} are complex")
+
+
+def _with_imaginary_part(tensor: torch.Tensor) -> torch.Tensor:
+    dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+    return torch.complex(tensor.detach().to(dtype), similar(tensor).to(dtype))
 
 
 def broadcast(site: Site, operand: Operand) -> Iterator[Program]:
@@ -113,7 +129,7 @@ def other_sizes(program: Program) -> Iterator[Program]:
                 yield resized(program, {old: new}, change)
                 yield resized(program, scaled_sizes(program, old, new), change)
 
-    return _in_turn(map(replacing, sizes))
+    return in_turn(map(replacing, sizes))
 
 
 def grown_unit_dimensions(program: Program) -> Iterator[Program]:
@@ -231,5 +247,5 @@ def _in_layout(editor: Editor, operand: Operand, layout: str) -> Ref:
     return add(".select", add("torch.stack", pair, dim), dim, 1)
 
 
-def _in_turn(groups: Iterator[Iterator[Program]]) -> Iterator[Program]:
+def in_turn(groups: Iterator[Iterator[Program]]) -> Iterator[Program]:
     return filter(None, chain.from_iterable(zip_longest(*groups)))
