@@ -244,7 +244,7 @@ def resized(
         if shape != list(data.shape):
             data = refitted(data, shape)
         if data.dtype in _INDEX_TYPES and data.numel() and not given.domain:
-            shrunk = [new for old, new in sizes.items() if new <= int(data.max()) < old]
+            shrunk = [new for old, new in sizes.items() if 0 < new <= int(data.max()) < old]
             data = data % min(shrunk) if shrunk else data  # keep indices in range
         if data is not given.tensor:
             data = in_layout_of(given.tensor, data)
