@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vkpass.compat import patched, require
-from vkpass.compat.core import TorchDispatchMode
+from vkpass.compat.core import FakeTensor, TorchDispatchMode, pytree
+from vkpass.compat.fakes import is_wrapper_subclass
 
 _C10D = "torch.distributed.distributed_c10d"
 _NATIVE = "torch._C._distributed_c10d"
@@ -153,6 +154,12 @@ def distributed_like(example: Any, local: Tensor) -> Any:
     return type(example).from_local(local, example.device_mesh, example.placements, **layout)
 
 
+def is_faking(arguments: Any = ()) -> bool:
+    """True if an op with these arguments would run on fake tensors."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return bool(mode) or any(isinstance(v, FakeTensor) for v in pytree.tree_leaves(arguments))
+
+
 class Muted(TorchDispatchMode):
     """Sends each of torch's collectives to a fake group of the same size, and not to the user's."""
 
@@ -168,10 +175,10 @@ class Muted(TorchDispatchMode):
         self._twins: dict[str, Any] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not Tensor for kind in types) and any(map(is_dtensor, args)):
+        if any(map(is_wrapper_subclass, pytree.tree_leaves(args))) and not is_faking():
             return NotImplemented  # so that this mode sees what the DTensor calls
         # A trace sends nothing, and has to record the user's own group.
-        if self._is_collective(op) and not require("torch._guards:detect_fake_mode")(args):
+        if self._is_collective(op) and not is_faking(args):
             names = (argument.name for argument in op._schema.arguments)
             args = [self._muted(name, value) for name, value in zip(names, args, strict=False)]
         return op(*args, **(kwargs or {}))

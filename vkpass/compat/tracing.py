@@ -129,6 +129,12 @@ def trace_real(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) ->
     return make_fx(function, _error_on_data_dependent_ops=False)(*tensors)
 
 
+def trace_in_place(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
+    """Trace on these very fakes, in their active mode, where `trace_fakes` would make new ones."""
+    with require("torch.fx._lazy_graph_module:_use_lazy_graph_module")(True):
+        return make_fx(function, tracing_mode="real")(*fakes)
+
+
 def graph_identity(nodes: Sequence[Node]) -> list[Any]:
     """Objects that FX replaces when a node changes. Comparing their identities detects an edit."""
     return [part for node in nodes for part in (node, node.target, node._args, node._kwargs)]

@@ -17,7 +17,7 @@ from vkpass.compat import distributed
 from vkpass.compat.core import WITH_EFFECTS, HigherOrderOperator, pytree, schema_of
 from vkpass.compat.dispatch import call_kernel, dense_kernel, is_written_in_python
 from vkpass.compat.inductor import generalized_scatters
-from vkpass.compat.tracing import trace_fakes
+from vkpass.compat.tracing import trace_in_place
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.judging.effects import operators
 from vkpass.ops import wrappers
@@ -156,7 +156,7 @@ class Expander:
             return [None if isinstance(r, torch.ScriptObject) else r for r in results]
 
         with self.rank.active():
-            module = trace_fakes(flat, [fakes[i] for i in positions], lambda node, value: None)
+            module = trace_in_place(flat, [fakes[i] for i in positions])
         return Expansion(module, [leaves[i] for i in positions], structures[0])
 
     def _may_expand(self, op: Any) -> bool:

@@ -179,8 +179,14 @@ def _next_call(member: RankCapture) -> tuple[CapturedGraph | None, Example]:
             if is_strided(value) and not same_bits(value, left):
                 value.data.copy_(left)
         leaves, structure = pytree.tree_flatten(module.graph.output_node().args[0])
-        values = zip(leaves, copy_values(answer.returned), strict=True)
-        returned = pytree.tree_unflatten([_as_traced(*pair, capture) for pair in values], structure)
+        given = zip(placeholders(module), inputs, strict=True)
+        # A forward graph hands objects, such as a device mesh, on to its backward graph.
+        objects = {node: value for node, value in given if not isinstance(value, Tensor)}
+        values = [
+            objects[node] if node in objects else _as_traced(node, value, capture)
+            for node, value in zip(leaves, copy_values(answer.returned), strict=True)
+        ]
+        returned = pytree.tree_unflatten(values, structure)
         return list(returned) if isinstance(returned, list) else returned
 
     try:

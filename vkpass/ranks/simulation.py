@@ -11,6 +11,7 @@ from torch import Tensor
 from vkpass.capture.invocation import Invocation
 from vkpass.compat import distributed
 from vkpass.compat.core import TorchDispatchMode, pytree
+from vkpass.compat.fakes import is_wrapper_subclass
 from vkpass.ops.effects import bind
 from vkpass.ops.ordering import simulated_peers
 from vkpass.ranks.calls import READERS, Pattern, Request, qualified
@@ -70,10 +71,10 @@ class Building(TorchDispatchMode):
         self._counts: dict[Any, int] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not Tensor for kind in types):
-            return NotImplemented  # so that this mode sees what a subclass calls
+        if any(map(is_wrapper_subclass, pytree.tree_leaves(args))):
+            return NotImplemented  # so that this mode sees what a DTensor calls
         result = op(*args, **(kwargs or {}))
-        if reader := READERS.get(qualified(op) or ""):
+        if (reader := READERS.get(qualified(op) or "")) and not distributed.is_faking():
             bound = bind(op, args, kwargs or {})
             for request in reader({name: distributed.unboxed(v) for name, v in bound.items()}):
                 if not self._delivers(request, result):

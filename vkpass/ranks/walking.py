@@ -174,6 +174,9 @@ class Walker:
     def _start(self, node: Node, arguments: dict[str, Any]) -> Pausing:
         op: Any = node.target
         flights, results = [], []
+        for name, value in arguments.items():  # One node may give a whole list, as `split` does.
+            if isinstance(value, Node) and isinstance(self.add.value(value), list | tuple):
+                arguments[name] = self.add.items(value)
         for request in READERS[schema_of(op).name](arguments):
             yield from self._touch((self._caller or node).name, request.sent, request.into or ())
             self.written.update(map(storage_id, self.add.value(request.into or [])))
