@@ -139,6 +139,16 @@ tracing = flags(
     backward,
     model,
 )
+ranks = flags(
+    click.option(
+        "--world-size",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Judge N ranks together. The model function then takes (rank, world_size).",
+    ),
+    _repeated("--replicated", metavar="INPUT", help="An input that is equal on all ranks."),
+    _repeated("--per-rank", metavar="INPUT", help="An input that may differ between the ranks."),
+)
 expectations = flags(
     _repeated("--present", metavar="OP", help="Expect OP after the last pass."),
     _repeated("--absent", metavar="OP", help="Expect no OP after the last pass."),
@@ -205,7 +215,7 @@ def case_from(check: str, model: str, values: dict[str, Any]) -> Case:
         options.setdefault("allow_unchanged", list(optional))
     if options.pop("no_shrink", False):
         options["shrink"] = False
-    for key in options.keys() & {"donated", "out_arguments"}:
+    for key in options.keys() & {"donated", "out_arguments", "replicated", "per_rank"}:
         options[key] = [int(name) if name.isdecimal() else name for name in options[key]]
     on_device = options.pop("device", None)
     case = Case(

@@ -22,7 +22,7 @@ _SUITE_FLAGS = {"device", "seed", "dynamic", "exact", "require_proof", "reproduc
 
 @click.command(short_help="Judge each pass on a model, or run the shipped suite.")
 @click.argument("model", required=False)
-@flags.flags(flags.require_proof, flags.tracing, flags.judging, flags.max_error)
+@flags.flags(flags.require_proof, flags.tracing, flags.judging, flags.max_error, flags.ranks)
 @click.option("--no-shrink", is_flag=True, help="Do not look for a smaller counterexample.")
 @flags.flags(flags.only, flags.jobs)
 @reported
@@ -51,7 +51,18 @@ def verify(
         return _run_as_table(cases, output, jobs)
     if only:
         raise UsageError("-k chooses among the cases of the shipped suite; leave out MODEL")
-    return _run_passes("verify", model, values, output)
+    values["no_shrink"] &= "world_size" not in given  # Nothing is shrunk there.
+    return _run_passes(_check_for(given), model, values, output)
+
+
+def _check_for(given: dict[str, Any]) -> str:
+    if "world_size" not in given:
+        if given.keys() & {"replicated", "per_rank"}:
+            raise UsageError("--replicated and --per-rank need --world-size")
+        return "verify"
+    if "reproducers" in given:
+        raise UsageError("--reproducers cannot go with --world-size, as a reproducer has one rank")
+    return "ranks"
 
 
 def _run_as_table(cases: list[Case], output: Output, jobs: int | None) -> int:
@@ -76,7 +87,8 @@ def _verdicts(reports: list[Report]) -> str:
 def _run_passes(check: str, model: str, values: dict[str, Any], output: Output) -> int:
     case = flags.case_from(check, model, values)
     if not case.passes:
-        raise UsageError(f"name the pass to {check}, with --pass NAME or --pass file.py:name")
+        command = click.get_current_context().command.name
+        raise UsageError(f"name the pass to {command}, with --pass NAME or --pass file.py:name")
     return run_one(case, output)
 
 

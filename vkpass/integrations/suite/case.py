@@ -17,6 +17,7 @@ _GRAPH_OPTIONS = (
     *("present", "absent", "count"),
 )
 _PASS_OPTIONS = (*_GRAPH_OPTIONS, "stage", "allow_unchanged", "reproducers")
+_RANK_OPTIONS = ("world_size", "replicated", "per_rank", "stage", "allow_unchanged")
 
 
 def normal_name(name: str) -> str:
@@ -38,6 +39,11 @@ class Check:
 
 CHECKS = {
     "verify": Check("verify", (*_PASS_OPTIONS, "require_proof", "max_error"), takes_passes=True),
+    "ranks": Check(
+        "verify_ranks",
+        (*_GRAPH_OPTIONS, *_RANK_OPTIONS, "require_proof", "max_error"),
+        takes_passes=True,
+    ),
     "fuzz": Check("fuzz", (*_PASS_OPTIONS, "programs", "seconds"), takes_passes=True),
     "memory": Check("check_memory", (*_CALL_OPTIONS, "out_arguments")),
     "triton": Check("check_triton", _CALL_OPTIONS),

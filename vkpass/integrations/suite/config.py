@@ -62,6 +62,7 @@ def _one_of(*choices: str) -> Rule:
 _TEXT: Rule = (_is_text, "a string that is not empty")
 _FLAG: Rule = (lambda v: isinstance(v, bool), "true or false")
 _WHOLE: Rule = (_is_whole, "a whole number")
+_COUNTING: Rule = (lambda v: _is_whole(v) and v > 0, "a positive whole number")
 _POSITIVE: Rule = (lambda v: type(v) in (int, float) and v > 0, "a positive number")
 _NAMES: Rule = (_list_of(_is_text), "a list of strings")
 _INPUTS: Rule = (_list_of(lambda v: _is_text(v) or _is_whole(v)), "a list of names or positions")
@@ -73,7 +74,7 @@ _AXES: Rule = (
 )
 
 _SUITE_KEYS: dict[str, Rule] = {
-    "version": (lambda v: _is_whole(v) and v > 0, "a positive whole number"),
+    "version": _COUNTING,
     "baseline": _TEXT,
     "timeout": _POSITIVE,
     "case": (_TABLES, "a list of tables, each headed [[case]]"),
@@ -102,6 +103,9 @@ _OPTION_KEYS: dict[str, Rule] = {
     "allow_unchanged": (lambda v: _FLAG[0](v) or _NAMES[0](v), "true, false or a list of names"),
     "donated": _INPUTS,
     "out_arguments": _INPUTS,
+    "world_size": _COUNTING,
+    "replicated": _INPUTS,
+    "per_rank": _INPUTS,
     "domains": (_table_of(lambda v: isinstance(v, list)), "a table of [lowest, highest]"),
     "stateful": _NAMES,
     "state": (_NAMES[0], 'a list of "file.py:name"'),
@@ -120,7 +124,7 @@ _COUNT_KEYS: dict[str, Rule] = {
     "wrapped": _FLAG,
 }
 _FUZZ_KEYS: dict[str, Rule] = {
-    "programs": (lambda v: _is_whole(v) and v > 0, "a positive whole number"),
+    "programs": _COUNTING,
     "seconds": _POSITIVE,
 }
 
@@ -227,12 +231,14 @@ def _cases(suite: dict[str, Any], folder: Path) -> list[Case]:
 
 def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
     _check_keys(table, {**_CASE_KEYS, **_OPTION_KEYS}, "name", "model")
-    kind = table.get("check", "verify")
+    kind = table.get("check", "ranks" if "world_size" in table else "verify")
     check = CHECKS[kind]
     for key in table:
         needs_passes = key in ("passes", "fuzz") and not check.takes_passes
         if needs_passes or (key in _OPTION_KEYS and key not in check.options):
             raise UsageError(f"{key} does not apply to check = {kind!r}")
+    if kind == "ranks" and table.get("fuzz"):
+        raise UsageError("fuzz cannot go with world_size, since it searches on one rank")
     if "max_error" in table and table.get("fuzz"):
         raise UsageError("fuzz cannot go with max_error, since another program has another error")
     if check.takes_passes and not table.get("passes"):

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import SkipTest
 
@@ -61,8 +62,7 @@ def prepared(case: Case) -> Iterator[CheckArguments]:
             with settings_kept(), random_state_kept():
                 seed_generators(seed := case.options.get("seed", 0) % 2**63)
                 torch.manual_seed(seed)  # This also seeds a GPU that is not yet in use.
-                built = _build(function, case)
-                call = _comparison(built, case) if check.sides else _model(built, case)
+                call = _subject(function, case)
                 args = (*call.args, passes) if check.takes_passes else call.args
                 if given := options.get("kwargs"):
                     live = {key: _live_value(value) for key, value in given.items()}
@@ -104,20 +104,28 @@ def _state(specs: Iterable[str], case: Case) -> Iterator[tuple[str, Any]]:
             yield spec, value
 
 
-def _build(function: Any, case: Case) -> Any:
+def _subject(function: Any, case: Case) -> CheckArguments:
+    """What the model function gives. `verify_ranks` calls it itself, once for each rank."""
+    if case.check == "ranks":
+        return CheckArguments((partial(_build, function, case),), {})
+    built = _build(function, case)
+    return _comparison(built, case) if CHECKS[case.check].sides else _model(built, case)
+
+
+def _build(function: Any, case: Case, *rank_and_size: int) -> Any:
     is_module = isinstance(function, type) and issubclass(function, torch.nn.Module)
     if not callable(function) or is_module or isinstance(function, torch.nn.Module):
         found = "a module class" if is_module else f"a {type(function).__name__}"
         raise UsageError(f"{case.model} is {found}; name a function that returns {_wanted(case)}")
-    _check_keywords(function, case)
+    _check_keywords(function, case, rank_and_size)
     if "device" in case.arguments:
         _check_device(case.arguments["device"])
     arguments = {key: _live_value(value) for key, value in case.arguments.items()}
     with users_code(f"{case.model} raised"):
-        return function(**arguments)
+        return function(*rank_and_size, **arguments)
 
 
-def _check_keywords(function: Callable[..., Any], case: Case) -> None:
+def _check_keywords(function: Callable[..., Any], case: Case, args: tuple[int, ...]) -> None:
     try:
         signature = inspect.signature(function)
     except ValueError:  # a builtin
@@ -128,10 +136,11 @@ def _check_keywords(function: Callable[..., Any], case: Case) -> None:
             hint = suggestion(key, parameters, "it takes")
             raise UsageError(f"{case.model} takes no keyword {key!r}{hint}")
     try:
-        signature.bind(**case.arguments)
+        signature.bind(*args, **case.arguments)
     except TypeError as error:
+        job = "take (rank, world_size)" if args else "build"
         raise UsageError(
-            f"cannot call {case.model}: {error}. It should build and return {_wanted(case)}."
+            f"cannot call {case.model}: {error}. It should {job} and return {_wanted(case)}."
         ) from None
 
 

@@ -51,7 +51,7 @@ def record_of(report: Report) -> Record:
 
 def _pass_steps(report: Report) -> list[Step]:
     # The steps of a search or a kernel check depend on the budget and on the device.
-    return report.steps if report.check in ("verify", "verify_rewrite") else []
+    return report.steps if report.check in ("verify", "verify_rewrite", "verify_ranks") else []
 
 
 def _pass_record(step: Step) -> PassRecord:
