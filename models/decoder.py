@@ -34,6 +34,18 @@ class Sizes:
     def head_size(self) -> int:
         return self.width // self.heads
 
+    def check_divisible(self, world_size: int) -> None:
+        fits_kv = self.kv_heads % world_size == 0 or world_size % self.kv_heads == 0
+        if self.heads % world_size or self.mlp_width % world_size or not fits_kv:
+            raise vkpass.UsageError(
+                f"world_size ({world_size}) must divide heads ({self.heads}) and mlp_width "
+                f"({self.mlp_width}), and be a factor or a multiple of kv_heads ({self.kv_heads})"
+            )
+
+
+def _share(size: int, rank: int, world_size: int) -> slice:
+    return slice(size * rank // world_size, size * (rank + 1) // world_size)
+
 
 class Attention(nn.Module):
     """Grouped-query attention of one sequence. A token's position is its slot in the cache."""
@@ -52,6 +64,18 @@ class Attention(nn.Module):
         self.store_kv = parts.op("store_kv")
         self.register_buffer("key_cache", parts.normal(sizes.context, kv_width))
         self.register_buffer("value_cache", parts.normal(sizes.context, kv_width))
+
+    def shard(self, rank: int, world_size: int) -> None:
+        """Keep a share of the heads. With more ranks than KV heads, several ranks hold each."""
+        holders = max(1, world_size // self.kv_heads)
+        own = _share(self.widths[0], rank, world_size)
+        own_kv = _share(self.widths[1], rank // holders, world_size // holders)
+        self.qkv.keep_outputs(self.widths, [own, own_kv, own_kv])
+        self.output.keep_inputs(own)
+        self.key_cache = self.key_cache[:, own_kv].contiguous()
+        self.value_cache = self.value_cache[:, own_kv].contiguous()
+        self.widths = [share.stop - share.start for share in (own, own_kv, own_kv)]
+        self.kv_heads, self.group = self.widths[1] // self.head_size, self.group // holders
 
     def forward(self, x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
         query, key, value = self.qkv(x).split(self.widths, dim=-1)
@@ -77,6 +101,11 @@ class MLP(nn.Module):
         self.gate_up = Fp8Linear(parts, sizes.width, 2 * sizes.mlp_width)
         self.activation = SiluAndMul(parts)
         self.down = Fp8Linear(parts, sizes.mlp_width, sizes.width)
+
+    def shard(self, rank: int, world_size: int) -> None:
+        own = _share(self.down.inputs, rank, world_size)
+        self.gate_up.keep_outputs([self.down.inputs] * 2, [own, own])
+        self.down.keep_inputs(own)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.activation(self.gate_up(x)))
@@ -120,6 +149,8 @@ class Decoder(nn.Module):
 
 
 def build(
+    rank: int = 0,
+    world_size: int = 1,
     *,
     layers: int = 2,
     width: int = 64,
@@ -135,14 +166,22 @@ def build(
     device: Device = "cpu",
     seed: int = 0,
 ) -> Case:
-    """A small Llama-style stack with fp8 linears and a KV cache."""
+    """A small Llama-style stack with fp8 linears and a KV cache.
+
+    With several ranks, this is one rank's tensor-parallel share of the same model.
+    """
     mlp_width = 2 * width if mlp_width is None else mlp_width
     sizes = Sizes(layers, width, mlp_width, heads, kv_heads, vocabulary, context)
     if not 0 < tokens <= context:
         raise vkpass.UsageError(f"tokens must be from 1 to the context ({context}), not {tokens}")
+    sizes.check_divisible(world_size)
     parts = Parts(dtype, kernels, device, seed)
     positions = torch.arange(tokens, device=parts.device) + (context - tokens) // 2
-    return Decoder(parts, sizes, eps), (parts.indices(tokens, vocabulary), positions)
+    model = Decoder(parts, sizes, eps)
+    for module in model.modules():
+        if world_size > 1 and isinstance(module, Attention | MLP):
+            module.shard(rank, world_size)
+    return model, (parts.indices(tokens, vocabulary), positions)
 
 
 _LLAMA_3: dict[str, Any] = {
@@ -155,13 +194,13 @@ _LLAMA_3: dict[str, Any] = {
 }
 
 
-def llama_70b(**options: Any) -> Case:
+def llama_70b(rank: int = 0, world_size: int = 1, **options: Any) -> Case:
     """The decoder at the sizes of Llama 3 70B, with no weights."""
     sizes: dict[str, Any] = {"layers": 80, "width": 8192, "mlp_width": 28672, "heads": 64}
-    return build(**_LLAMA_3 | sizes | options)
+    return build(rank, world_size, **_LLAMA_3 | sizes | options)
 
 
-def llama_405b(**options: Any) -> Case:
+def llama_405b(rank: int = 0, world_size: int = 1, **options: Any) -> Case:
     """The decoder at the sizes of Llama 3.1 405B, with no weights."""
     sizes: dict[str, Any] = {"layers": 126, "width": 16384, "mlp_width": 53248, "heads": 128}
-    return build(**_LLAMA_3 | sizes | options)
+    return build(rank, world_size, **_LLAMA_3 | sizes | options)

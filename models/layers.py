@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 import vkpass
@@ -12,6 +13,8 @@ from vkpass.models.torch_kernels import FP8
 Case = tuple[nn.Module, tuple[Tensor, ...]]
 DType = torch.dtype | str
 Device = torch.device | str
+
+c10d = torch.ops._c10d_functional
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -72,6 +75,7 @@ class Fp8Linear(nn.Module):
         self.weight = parts.weight(outputs, inputs, std=32.0, dtype=FP8)
         self.weight_scale = parts.scale(inputs**-0.5 / 32)
         self.input_scale = parts.scale(0.05)
+        self.group: str | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         """(..., inputs) to (tokens, outputs)."""
@@ -80,7 +84,23 @@ class Fp8Linear(nn.Module):
         rows = quantised.view(-1, self.inputs)
         result = torch.empty((rows.shape[0], self.outputs), dtype=x.dtype, device=x.device)
         self.scaled_mm(result, rows, self.weight.t(), self.input_scale, self.weight_scale)
-        return result
+        if self.group is None:
+            return result
+        return c10d.wait_tensor(c10d.all_reduce(result, "sum", self.group))
+
+    def keep_outputs(self, widths: list[int], shares: list[slice]) -> None:
+        """Become column-parallel. The outputs are blocks of these widths, with a share of each."""
+        blocks = zip(self.weight.split(widths), shares, strict=True)
+        self._keep(torch.cat([block[share] for block, share in blocks]))
+
+    def keep_inputs(self, share: slice) -> None:
+        """Become row-parallel: take a share of the inputs, and sum the products of all ranks."""
+        self._keep(self.weight[:, share].contiguous())
+        self.group = dist.group.WORLD.group_name  # type: ignore[union-attr]
+
+    def _keep(self, weight: Tensor) -> None:
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.outputs, self.inputs = weight.shape
 
 
 class SiluAndMul(nn.Module):

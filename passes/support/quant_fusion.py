@@ -135,7 +135,7 @@ def _input(producer: Wrapped) -> Node:
 
 
 def _is_fusible(fusion: Fusion, producer: Wrapped, quantise: Wrapped) -> bool:
-    if not all(map(_is_plain, (producer, quantise))):
+    if not (producer.is_plain() and quantise.is_plain()):
         return False
     intermediate = quantise.others["input"]
     readers = producer.results().get(producer.mutable[fusion.output].path, [])
@@ -152,17 +152,4 @@ def _is_fusible(fusion: Fusion, producer: Wrapped, quantise: Wrapped) -> bool:
         and layouts.equal(y.shape, (*x.shape[:-1], x.shape[-1] // fusion.width_ratio))
         and layouts.equal(result.shape, y.shape)
         and layouts.surely(scale.numel() == 1)
-    )
-
-
-def _is_plain(call: Wrapped) -> bool:
-    """True if each mutable argument is a whole operand of its own, and the results are unpacked."""
-    results = call.results()
-    return (
-        not call.views()
-        and len(call.operands) == len(call.mutable)
-        and all(user.target is operator.getitem for user in call.node.users)
-        and all(path in call.operands or not n.users for path in results for n in results[path])
-        and all(isinstance(value(n), Tensor) for n in call.operands.values())
-        and all(layouts.has_distinct_elements(value(n)) for n in call.operands.values())
     )

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from vkpass.compat.core import AUTO_FUNCTIONALIZED_V2, TRITON_FUNCTIONAL, schema_of
+from vkpass.passes.support import layouts
 from vkpass.passes.support.effects import WRAPPERS, is_understood, mutable_names, op_of, value
 
 aten = torch.ops.aten
@@ -76,6 +77,18 @@ class Wrapped:
         """The mutable arguments that are only part of an operand."""
         lists = (given if isinstance(given, list) else [given] for given in self.mutable.values())
         return [argument for given in lists for argument in given if argument and argument.view]
+
+    def is_plain(self) -> bool:
+        """True if each mutable argument is a whole operand of its own, with unpacked results."""
+        results, operands = self.results(), self.operands
+        return (
+            not self.views()
+            and len(operands) == len(self.mutable)
+            and all(user.target is operator.getitem for user in self.node.users)
+            and all(path in operands or not n.users for path in results for n in results[path])
+            and all(isinstance(value(n), torch.Tensor) for n in operands.values())
+            and all(layouts.has_distinct_elements(value(n)) for n in operands.values())
+        )
 
     def arguments(self, tensor: Callable[[Argument], Node]) -> dict[str, Any]:
         """All the arguments by name, with `tensor` giving the mutable ones."""
