@@ -18,6 +18,7 @@ from vkpass.results import (
 )
 
 if TYPE_CHECKING:
+    from vkpass.auditing import audit
     from vkpass.capture.calling import on_module
     from vkpass.checks.compare.check import compare
     from vkpass.checks.compare.sweeps import boundary_sizes, checkpoint_weights, strided_rows
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 _install_finder()
 
 _HOMES = {
+    "auditing": ("audit",),
     "capture.calling": ("on_module",),
     "checks.compare.check": ("compare",),
     "checks.determinism.check": ("check_determinism", "deterministic"),
@@ -68,6 +70,7 @@ __all__ = [
     "VerificationError",
     "VkpassError",
     "absent",
+    "audit",
     "boundary_sizes",
     "check_determinism",
     "check_memory",

@@ -11,7 +11,7 @@ from vkpass.capture.form import Form
 from vkpass.capture.managers import is_manager, members_recorded
 from vkpass.capture.recording import Recorder
 from vkpass.capture.stage import Framework
-from vkpass.compat.patterns import matches_routed
+from vkpass.compat.patterns import is_lowering, matches_routed
 from vkpass.results import Finding, UsageError, not_checked
 from vkpass.results.progress import announce
 from vkpass.values.footprint import Footprint
@@ -72,8 +72,9 @@ class PassRunner:
                 recorder = Recorder(module, name, current, sort=self.sort, strict=True, form=form)
                 made, module = self._apply(member, recorder), recorder.module
                 edited = list(dict.fromkeys(self.inputs.changed()))
-            if edited and not any(edit.crash for edit in made):
-                made = [Edit(member.name, name, current, None, crash=_edited_inputs(edited))]
+            obstacle = _edited_inputs(edited) if edited else _new_lowering(current, module)
+            if obstacle and not any(edit.crash for edit in made):
+                made = [Edit(member.name, name, current, None, crash=obstacle)]
             edits += made
             current = next((edit.after for edit in reversed(made) if edit.after), current)
             if roll_back and any(edit.crash for edit in made):
@@ -103,6 +104,15 @@ class PassRunner:
         if any(edit.fired for edit in recorder.edits):
             recorder.module.recompile()
         return recorder.edits
+
+
+def _new_lowering(before: GraphModule, after: GraphModule) -> Finding | None:
+    old, new = (sum(is_lowering(n.target) for n in side.graph.nodes) for side in (before, after))
+    message = (
+        "a lowering pattern matched, and only code generation can run its result; "
+        "vkpass.audit and vkpass.watch judge it through a real compile"
+    )
+    return not_checked(message) if new > old else None
 
 
 def _edited_inputs(names: list[str]) -> Finding:

@@ -46,17 +46,21 @@ def can_fork(job: Job) -> bool:
 
 
 def on_the_cpu(program: Program) -> Program:
-    """Move a program to the CPU. The copied inputs keep their strides and shared storage."""
+    return moved(program, torch.device("cpu"))
 
-    def moved(value: Any) -> Any:
+
+def moved(program: Program, device: torch.device) -> Program:
+    """The copied inputs keep their strides and shared storage."""
+
+    def there(value: Any) -> Any:
         is_device = isinstance(value, torch.device) or str(value).partition(":")[0] == "cuda"
-        return torch.device("cpu") if is_device else value
+        return device if is_device else value
 
     calls = [
-        replace(call, args=map_leaves(call.args, moved), kwargs=map_leaves(call.kwargs, moved))
+        replace(call, args=map_leaves(call.args, there), kwargs=map_leaves(call.kwargs, there))
         for call in program.calls
     ]
-    inputs = pickle.loads(pack(program.inputs, device="cpu"))
+    inputs = pickle.loads(pack(program.inputs, device=str(device)))
     return replace(program, inputs=inputs, calls=tuple(calls), values={})
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.compat.tracing import lazy_module
+from vkpass.ops.effects import is_operator
 from vkpass.ops.origin import frames_in
 from vkpass.programs.program import Call, Program, Ref, callee, is_kernel, map_refs
 from vkpass.values.example import describe
@@ -47,6 +48,8 @@ def literal(value: Any) -> str:
         return f"complex{literal((value.real, value.imag))}"
     if isinstance(value, torch.device):
         return f'torch.device("{value}")'
+    if is_operator(value):  # an argument of `auto_functionalized`
+        return f"torch.ops.{value}"
     if value is None or value is ... or type(value) in (bool, int, float, str, *_NAMED_CONSTANTS):
         return repr(value)
     raise Unprintable(type(value).__name__)

@@ -38,26 +38,14 @@ def write_reproducer(
     folder: Path, job: Job, program: Program, symptom: Symptom, finding: Finding
 ) -> tuple[Path, list[str]]:
     """Return the file, and the names that the user must fill in. An existing file is kept."""
-    writer = _Writer(folder, job, program)
-    subject = f"{symptom.step[:60]}_{symptom.kind}"
-    title = re.sub(r"\W+", "_", subject, flags=re.ASCII).strip("_").lower()
-    text = writer.text(title, f"{symptom.step}: [{symptom.kind}] {finding.message}")
-    path = folder / f"test_{title}_{zlib.crc32(text.encode()):08x}.py"
-    files = {path: text.encode()}
-    if writer.saves_inputs:
-        saved = io.BytesIO()
-        torch.save({**INPUTS_FORMAT, "inputs": program.tensors}, saved)
-        files[path.with_suffix(".pt")] = saved.getvalue()
-    folder.mkdir(parents=True, exist_ok=True)
-    for target, data in reversed(files.items()):
-        if not target.exists():  # the user may have filled it in
-            temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-            temporary.write_bytes(data)
-            temporary.replace(target)
-    return path, writer.gaps
+    return Writer(folder, job, program).write(symptom, finding)
 
 
-class _Writer:
+class Writer:
+    """A subclass may replace the `libraries`, the `passes` and the `test`."""
+
+    first_line = FORMAT_LINE
+
     def __init__(self, folder: Path, job: Job, program: Program) -> None:
         self._folder, self._job, self._program = folder, job, program
         self._imports = Imports(job.modules(), _OWN_NAMES)
@@ -66,21 +54,42 @@ class _Writer:
         shared = len(by_storage(tensors)) < len(tensors)
         self.saves_inputs = shared or any(len(_stored(t)) > _LARGEST_LITERAL for t in tensors)
 
+    def write(self, symptom: Symptom, finding: Finding) -> tuple[Path, list[str]]:
+        subject = f"{symptom.step[:60]}_{symptom.kind}"
+        title = re.sub(r"\W+", "_", subject, flags=re.ASCII).strip("_").lower()
+        text = self.text(title, f"{symptom.step}: [{symptom.kind}] {finding.message}")
+        path = self._folder / f"test_{title}_{zlib.crc32(text.encode()):08x}.py"
+        files = {path: text.encode()}
+        if self.saves_inputs:
+            saved = io.BytesIO()
+            torch.save({**INPUTS_FORMAT, "inputs": self._program.tensors}, saved)
+            files[path.with_suffix(".pt")] = saved.getvalue()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for target, data in reversed(files.items()):
+            if not target.exists():  # the user may have filled it in
+                temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+                temporary.write_bytes(data)
+                temporary.replace(target)
+        return path, self.gaps
+
     def text(self, title: str, summary: str) -> str:
         constants = "\n".join(self._constants())
-        definitions = [source(self._program), self._inputs(), self._test(title)]
+        definitions = [source(self._program), self._inputs(), self.test(title)]
         notes = list(self._registrations())
         # The summary is a comment, since quotes in the user's text could end a docstring.
         header = textwrap.fill(summary, _WIDTH, initial_indent="# ", subsequent_indent="# ")
         header = "".join(c if c.isprintable() or c == "\n" else "?" for c in header)
         top = "\n\n".join(
-            filter(None, [f"{FORMAT_LINE}\n{header}", *self._preamble(notes), constants])
+            filter(None, [f"{self.first_line}\n{header}", *self._preamble(notes), constants])
         )
         return "\n\n\n".join(part.rstrip() for part in (top, *definitions)) + "\n"
 
     def _constants(self) -> Iterator[str]:
         if any(call.op.startswith("aten.") for call in self._program.calls):
             yield "aten = torch.ops.aten"
+        yield from self.passes()
+
+    def passes(self) -> Iterator[str]:
         spelt = [self._imports.spell(member.given) for member in self._job.passes]
         missing = [m.name for m, text in zip(self._job.passes, spelt, strict=True) if text is None]
         self.gaps += missing
@@ -109,10 +118,13 @@ class _Writer:
         standard += ["import sys"] * bool(folders)
         standard += ["from pathlib import Path"] * bool(folders or self.saves_inputs)
         yield "\n".join(standard)
-        settings = ["from torch._inductor import config"] * bool(changed_inductor_settings())
-        yield "\n".join(["import torch", "import vkpass", *settings])
+        yield "\n".join(self.libraries())
         paths = [f"sys.path.insert(0, {self._location(folder)})" for folder in folders]
         yield "\n".join([*paths, *self._imports.lines(), *dict.fromkeys(notes)])
+
+    def libraries(self) -> list[str]:
+        settings = ["from torch._inductor import config"] * bool(changed_inductor_settings())
+        return ["import torch", "import vkpass", *settings]
 
     def _location(self, folder: Path) -> str:
         """Use a relative path if both folders are in one project, so that it can be moved."""
@@ -133,7 +145,7 @@ class _Writer:
         names = list(self._program.inputs)
         return "\n".join([*lines, f"    return {', '.join(names)}{',' * (len(names) == 1)}"])
 
-    def _test(self, title: str) -> str:
+    def test(self, title: str) -> str:
         chosen = self._job.options_for(self._program)
         options = {name: value for name, value in chosen.keywords().items() if value}
         if chosen.stage.before_autograd:  # there the default depends on the inputs

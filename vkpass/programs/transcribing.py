@@ -28,9 +28,18 @@ _HOMES = ("operator", "math", "torch", "torch.nn.functional", "torch.linalg", "t
 _DEFAULT_KEYWORDS = {"pin_memory": False, "layout": torch.strided}
 
 
-def transcribe(module: GraphModule, example: Example, declarations: Declarations) -> Program:
-    """If a node cannot be written as source, such as `cond`, its results become inputs."""
-    writer = _Writer(module, example)
+def transcribe(
+    module: GraphModule,
+    example: Example,
+    declarations: Declarations,
+    *,
+    every_keyword: bool = False,
+) -> Program:
+    """If a node cannot be written as source, such as `cond`, its results become inputs.
+
+    The keywords that only a trace adds, such as `pin_memory=False`, stay with `every_keyword`.
+    """
+    writer = _Writer(module, example, {} if every_keyword else _DEFAULT_KEYWORDS)
     outcome = GraphSubject(module, declarations).run(example.values, Conditions(), writer)
     if outcome.error is not None:
         raise UsageError(f"the model cannot run here: {brief(outcome.error)}")
@@ -43,11 +52,11 @@ def transcribe(module: GraphModule, example: Example, declarations: Declarations
 class _Writer:
     """Observes one run of the graph, and records a call for each node."""
 
-    def __init__(self, module: GraphModule, example: Example) -> None:
+    def __init__(self, module: GraphModule, example: Example, omitted: dict[str, Any]) -> None:
         self.inputs: dict[str, Input] = {}
         self.calls: list[Call] = []
         self.outputs: list[str] = []
-        self._module, self._example = module, example
+        self._module, self._example, self._omitted = module, example, omitted
         self._positions = {node: i for i, node in enumerate(placeholders(module))}
         self._spelt: dict[Any, Any] = {}
         self._taken: set[str] = set()
@@ -114,9 +123,7 @@ class _Writer:
     def _call(self, node: Node, value: Any) -> Any:
         op, args, kwargs = self._parts(node)
         kwargs = {
-            k: v
-            for k, v in kwargs.items()
-            if k not in _DEFAULT_KEYWORDS or v != _DEFAULT_KEYWORDS[k]
+            k: v for k, v in kwargs.items() if k not in self._omitted or v != self._omitted[k]
         }
         literal((args, kwargs))
         if ":" in op:

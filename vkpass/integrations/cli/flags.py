@@ -160,6 +160,17 @@ expectations = flags(
         help="Expect N after the last pass. Also OP=BEFORE:AFTER, OP=+N and OP=-N.",
     ),
 )
+op_declarations = flags(
+    _repeated("--stateful", metavar="OP", help="OP has state outside its arguments."),
+    table(
+        "--reference",
+        "references",
+        metavar="OP=file.py:name",
+        parse=str,
+        help="Run this function in place of OP.",
+    ),
+    table("--waive", metavar="KIND=REASON", parse=str, help="Accept one kind of finding."),
+)
 declarations = flags(
     _repeated(
         "--donated",
@@ -175,15 +186,13 @@ declarations = flags(
         ],
         help="The range of an input's values.",
     ),
-    _repeated("--stateful", metavar="OP", help="OP has state outside its arguments."),
-    table(
-        "--reference",
-        "references",
-        metavar="OP=file.py:name",
-        parse=str,
-        help="Run this function in place of OP.",
-    ),
-    table("--waive", metavar="KIND=REASON", parse=str, help="Accept one kind of finding."),
+    op_declarations,
+)
+reproducers = click.option(
+    "--reproducers",
+    metavar="FOLDER",
+    type=click.Path(file_okay=False),
+    help="Write a pytest file here for each finding.",
 )
 judging = flags(
     exact,
@@ -192,12 +201,7 @@ judging = flags(
     expectations,
     declarations,
     state,
-    click.option(
-        "--reproducers",
-        metavar="FOLDER",
-        type=click.Path(file_okay=False),
-        help="Write a pytest file here for each finding.",
-    ),
+    reproducers,
 )
 
 

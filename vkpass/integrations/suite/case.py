@@ -8,6 +8,8 @@ from typing import Any
 from vkpass.integrations.specs import check_spec
 
 DEFAULT_TIMEOUT = 600.0
+COLLECTIONS = ("inductor", "vllm")
+"""An audit may name one of these as its only pass."""
 
 _CALL_OPTIONS = ("seed", "kwargs", "backward")
 _GRAPH_OPTIONS = (
@@ -32,7 +34,7 @@ class Check:
     options: tuple[str, ...]
     takes_passes: bool = False
     role: str = "model"
-    """What a case's `model` key names: a model, a comparison or a pair."""
+    """What a case's `model` key names: a model, a comparison or a pair. Empty if it has none."""
     sides: tuple[str, ...] = ()
     """For a check of two programs, the names of the two."""
 
@@ -45,6 +47,15 @@ CHECKS = {
         takes_passes=True,
     ),
     "fuzz": Check("fuzz", (*_PASS_OPTIONS, "programs", "seconds"), takes_passes=True),
+    "audit": Check(
+        "audit",
+        (
+            *("only", "programs", "seconds", "baseline", "reproducers", "seed", "dynamic", "exact"),
+            *("require_proof", "stateful", "state", "references", "waive"),
+        ),
+        takes_passes=True,
+        role="",
+    ),
     "memory": Check("check_memory", (*_CALL_OPTIONS, "out_arguments")),
     "triton": Check("check_triton", _CALL_OPTIONS),
     "determinism": Check("check_determinism", _CALL_OPTIONS),
@@ -83,13 +94,19 @@ class Case:
 
     def check_specs(self) -> None:
         """Refuse a missing file or an unknown name before anything slow starts."""
-        check_spec(self.model, CHECKS[self.check].role, self.folder)
-        for spec in self.passes:
+        if role := CHECKS[self.check].role:
+            check_spec(self.model, role, self.folder)
+        for spec in () if self.collection else self.passes:
             check_spec(spec, "pass", self.folder)
         for spec in self.options.get("references", {}).values():
             check_spec(spec, "reference", self.folder)
         for spec in self.options.get("state", ()):
             check_spec(spec, "state", self.folder)
+
+    @property
+    def collection(self) -> str | None:
+        is_named = self.check == "audit" and len(self.passes) == 1 and self.passes[0] in COLLECTIONS
+        return self.passes[0] if is_named else None
 
     @property
     def files(self) -> list[Path]:

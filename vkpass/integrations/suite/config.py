@@ -115,6 +115,10 @@ _OPTION_KEYS: dict[str, Rule] = {
     "absent": _NAMES,
     "count": (_TABLES, 'a list of tables, such as [{ op = "aten.mm", after = 1 }]'),
     "sweep": _AXES,
+    "only": _NAMES,
+    "programs": _WHOLE,
+    "seconds": _POSITIVE,
+    "baseline": _TEXT,
 }
 _COUNT_KEYS: dict[str, Rule] = {
     "op": _TEXT,
@@ -230,12 +234,13 @@ def _cases(suite: dict[str, Any], folder: Path) -> list[Case]:
 
 
 def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
-    _check_keys(table, {**_CASE_KEYS, **_OPTION_KEYS}, "name", "model")
     kind = table.get("check", "ranks" if "world_size" in table else "verify")
+    _check_keys(table, {**_CASE_KEYS, **_OPTION_KEYS}, "name", *["model"] * (kind != "audit"))
     check = CHECKS[kind]
     for key in table:
         needs_passes = key in ("passes", "fuzz") and not check.takes_passes
-        if needs_passes or (key in _OPTION_KEYS and key not in check.options):
+        needs_model = key in ("model", "arguments", "matrix", "fuzz") and not check.role
+        if needs_passes or needs_model or (key in _OPTION_KEYS and key not in check.options):
             raise UsageError(f"{key} does not apply to check = {kind!r}")
     if kind == "ranks" and table.get("fuzz"):
         raise UsageError("fuzz cannot go with world_size, since it searches on one rank")
@@ -253,7 +258,7 @@ def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
     return Case(
         name=normal_name(table["name"]),
         group=normal_name(table["name"]),
-        model=table["model"],
+        model=table.get("model", ""),
         folder=folder,
         check=kind,
         passes=tuple(table.get("passes", ())),

@@ -13,8 +13,10 @@ from unittest import SkipTest
 import torch
 
 import vkpass
+from vkpass.capture.calling import resolve_passes
 from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.inductor_config import inductor_settings
+from vkpass.compat.pattern_trees import examples_kept
 from vkpass.integrations.importing import collection_paused
 from vkpass.integrations.specs import load, load_passes, suggestion, users_code
 from vkpass.integrations.suite.case import CHECKS, Case
@@ -33,7 +35,7 @@ class CheckArguments:
 def run_case(case: Case) -> Report:
     """The case's report. Raises `UsageError` if the case cannot be carried out as written."""
     try:
-        with prepared(case) as call:
+        with (prepared if CHECKS[case.check].role else _prepared_audit)(case) as call:
             report = getattr(vkpass, CHECKS[case.check].function)(*call.args, **call.options)
     except SkipTest as skip:
         report = Report(case.check, skipped=str(skip) or "the model function asked to be skipped")
@@ -70,6 +72,19 @@ def prepared(case: Case) -> Iterator[CheckArguments]:
                 if specs := options.get("state"):  # The model function may have created it.
                     options["state"] = dict(_state(specs, case))
                 yield CheckArguments(args, {**call.options, **options})
+
+
+@contextmanager
+def _prepared_audit(case: Case) -> Iterator[CheckArguments]:
+    """Torch does not keep a pattern's example inputs, so they are caught as the passes load."""
+    with vkpass.cpu_triton(), inductor_settings(case.inductor):
+        with examples_kept():
+            passes = case.collection or resolve_passes(load_passes(case.passes, case.folder))
+        options = _live_options(case, []) | case.arguments
+        if "baseline" in options:
+            options["baseline"] = case.folder / options["baseline"]
+        options["state"] = dict(_state(options.get("state", ()), case))
+        yield CheckArguments((passes,), options)
 
 
 def _live_options(case: Case, passes: list[Any]) -> dict[str, Any]:

@@ -1,0 +1,117 @@
+"""`audit` on a user's own patterns."""
+
+import ctypes
+import runpy
+import time
+
+import pytest
+import torch
+
+import vkpass
+from tests.auditing import patterns
+from tests.auditing.patterns import with_handler
+from vkpass.results import Kind, UsageError
+
+TWINS = [patterns.transposes, patterns.subtractions, patterns.concatenations, patterns.products]
+
+
+@pytest.mark.parametrize("make", TWINS)
+def test_a_planted_fault_is_refuted_with_a_small_program(make):
+    (step,) = vkpass.audit(make(sound=False), programs=10).steps
+    assert step.verdict == "refuted"
+    assert step.name.startswith(f"{make.__name__}: ")
+    assert len(step.findings[0].counterexample.program.splitlines()) <= 10
+
+
+@pytest.mark.parametrize("make", TWINS)
+def test_the_sound_twin_is_tested(make):
+    report = vkpass.audit(make(sound=True), programs=10)
+    assert report.ok
+    assert (report.figures["patterns"], report.figures["fired"]) == (1, 1)
+    assert len(report.steps[0].runs) >= 5
+
+
+def test_the_patterns_that_a_pass_holds_are_found():
+    class Holder:
+        def __init__(self):
+            self.matchers = {"large graphs": patterns.transposes(sound=False)}
+
+        def __call__(self, graph):
+            if len(graph.nodes) > 3:
+                self.matchers["large graphs"].apply(graph)
+
+    (step,) = vkpass.audit([Holder()], programs=0).steps
+    assert (step.name, step.verdict) == ("Holder: cancel", "refuted")
+
+
+def test_the_reproducer_fails_until_the_pass_is_mended(tmp_path, monkeypatch):
+    report = vkpass.audit(patterns.WRONG_PRODUCTS, programs=0, reproducers=tmp_path)
+    path = report.steps[0].findings[0].counterexample.reproducer
+
+    def run():
+        (test,) = (f for name, f in runpy.run_path(path).items() if name.startswith("test_"))
+        test()
+
+    with pytest.raises(vkpass.VerificationError):
+        run()
+    monkeypatch.setattr(patterns, "WRONG_PRODUCTS", patterns.SOUND_PRODUCTS)
+    run()
+
+
+def verdicts(matcher, **options):
+    report = vkpass.audit(matcher, programs=0, **options)
+    return [(str(step.verdict), [f.kind for f in step.findings]) for step in report.steps]
+
+
+@pytest.mark.parametrize(
+    "handler, extra_check, expected",
+    [
+        (lambda: None, lambda match: True, ("unknown", [Kind.NOT_CHECKED])),
+        (lambda: None, lambda match: False, ("unknown", [Kind.NOT_CHECKED])),
+        (lambda: {}["lost"], lambda match: True, ("crashed", [Kind.PASS_RAISED])),
+        (lambda: ctypes.string_at(0), lambda match: True, ("crashed", [Kind.PROCESS_DIED])),
+    ],
+    ids=["declines", "is refused", "raises", "segfaults"],
+)
+def test_a_pattern_that_cannot_be_judged_fails_alone(handler, extra_check, expected):
+    assert verdicts(with_handler(handler, extra_check)) == [expected, ("tested", [])]
+
+
+def test_patterns_that_the_time_does_not_reach_are_unknown():
+    found = verdicts(with_handler(lambda: time.sleep(1000)), seconds=1)
+    assert found == [("unknown", [Kind.NOT_CHECKED])] * 2
+
+
+def test_a_filter_selects_patterns_by_name():
+    assert verdicts(with_handler(lambda: None), only="cosine", jobs=2) == [("tested", [])]
+
+
+@pytest.mark.parametrize("sound", [False, True])
+def test_a_lowering_is_judged_through_a_real_compile(sound):
+    (step,) = vkpass.audit(patterns.lowerings(sound=sound), programs=0).steps
+    assert step.verdict == ("tested" if sound else "refuted")
+
+
+def test_verify_does_not_run_a_lowering():
+    args = torch.randn(4, 4), torch.randn(4, 4)
+    report = vkpass.verify(lambda x, w: -x @ -w, args, [patterns.lowerings(sound=True)])
+    assert [step.verdict for step in report.steps] == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    "passes, options, cause",
+    [
+        ([], {}, "empty"),
+        (lambda graph: None, {}, "no PatternMatcherPass"),
+        (patterns.SOUND_PRODUCTS, {"only": "softmax"}, "no pattern has"),
+        (patterns.SOUND_PRODUCTS, {"only": [3]}, "only"),
+        (patterns.SOUND_PRODUCTS, {"jobs": 0}, "jobs"),
+        (patterns.SOUND_PRODUCTS, {"seconds": -1}, "seconds"),
+        (patterns.SOUND_PRODUCTS, {"device": "abacus"}, "device"),
+        (patterns.SOUND_PRODUCTS, {"baseline": "missing.json"}, "no such baseline"),
+        (patterns.SOUND_PRODUCTS, {"update": True}, "baseline"),
+    ],
+)
+def test_bad_input_names_its_cause(passes, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        vkpass.audit(passes, **options)

@@ -1,0 +1,290 @@
+"""The verdict on one pattern: judge programs on which it fires, and programs near those."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from vkpass import kernels
+from vkpass.auditing import reproducers
+from vkpass.auditing.as_written import AsWrittenJob, graph_of
+from vkpass.auditing.building import Progress, build_programs, try_on
+from vkpass.auditing.catalogue import Pattern
+from vkpass.auditing.compiling import compiled, fault_in
+from vkpass.compat.pattern_trees import calls_in, tree_of
+from vkpass.fuzzing.corpus import Corpus
+from vkpass.numeric.inputs.resizing import MOST_ELEMENTS
+from vkpass.numeric.screening import LAYOUT
+from vkpass.numeric.settings import Budget
+from vkpass.options import Options
+from vkpass.programs.failures import FailingProgram, Shrinker, confirmed, show_program
+from vkpass.programs.placement import Placement, quiet
+from vkpass.programs.pool import DEFAULT_TIMEOUT, ProgramPool
+from vkpass.programs.preconditions import Preconditions
+from vkpass.programs.probing import Probe, ProbePlan, Symptom, probe
+from vkpass.programs.program import Program
+from vkpass.programs.running import Invalid, run
+from vkpass.results import Finding, Kind, Step, Verdict, not_checked
+from vkpass.values.seeds import random_state_kept
+from vkpass.values.tensors import tensors_in
+from vkpass.watching.draws import is_random
+
+_HIDING = (*LAYOUT, Kind.LOST_NAN, Kind.NEW_NAN)
+"""A comparison stops at its first fault. These kinds could hide a wrong value."""
+_TRIES_PER_PROGRAM = 8
+_MOST_CONFIRMATIONS = 3
+_LARGE = 12
+"""A pattern with more calls is slow to judge, so it gets fewer programs."""
+_OTHER_DRAWS = "values cannot be compared, as Inductor draws other random numbers on purpose"
+_NOT_REACHED = (
+    "a real compile of this program does not reach the pattern, but on the graph as written"
+)
+_REPAIRED = "a real compile of this program is right, but directly after the pattern"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an audit holds fixed for all patterns."""
+
+    options: Options
+    device: torch.device
+    programs: int | None = None
+    """The number of nearby programs for each pattern. None chooses by the pattern's size."""
+    folder: Path | None = None
+
+
+@dataclass(frozen=True)
+class _Effort:
+    starts: int
+    nearby: int
+    shrinking: int
+
+
+_EFFORTS = {  # by whether the pattern is a user's, and whether it is large
+    (True, False): _Effort(12, 80, 60),
+    (True, True): _Effort(4, 40, 30),
+    (False, False): _Effort(12, 24, 16),
+    (False, True): _Effort(2, 6, 4),
+}
+_EFFORT_FOR_A_LOWERING = {True: _Effort(6, 4, 0), False: _Effort(3, 0, 0)}
+"""Each of its programs costs a real compile."""
+
+
+@dataclass
+class Outcome:
+    step: Step
+    fired: bool = False
+    programs: int = 0
+
+
+def examine(pattern: Pattern, plan: Plan, deadline: float) -> Outcome:
+    """After `deadline`, finish the program in hand. At least one is judged."""
+    is_users, calls = pattern.owner is not None, calls_in(tree_of(pattern.entry))
+    effort = _EFFORTS[is_users, len(calls) > _LARGE]
+    effort = _EFFORT_FOR_A_LOWERING[is_users] if pattern.is_lowering else effort
+    effort = effort if plan.programs is None else replace(effort, nearby=plan.programs)
+    with quiet(), random_state_kept(), kernels.cpu_triton():
+        built = build_programs(pattern, plan.options, plan.device, effort.starts, deadline)
+        if not built.programs:
+            return Outcome(Step(pattern.name, Verdict.UNKNOWN, [not_checked(built.why_not)]))
+        examination = _Examination(pattern, plan, effort)
+        step = examination.run(built.programs, deadline)
+        return Outcome(step, built.progress is Progress.FIRED, examination.count)
+
+
+class _Examination:
+    def __init__(self, pattern: Pattern, plan: Plan, effort: _Effort) -> None:
+        self._pattern, self._plan, self._effort = pattern, plan, effort
+        self._step, self.count = Step(pattern.name, Verdict.TESTED), 0
+        self._ignored = {Kind.STRIDES} if pattern.place.restores_strides else set()
+        self._attempts: Counter[tuple[Kind, bool]] = Counter()
+        self._doubts: dict[Kind, Finding] = {}
+        """By kind, what is reported unless a fault of that kind is confirmed."""
+        self._why_no_run = "no program that was built for it is valid"
+
+    def run(self, starts: list[Program], deadline: float) -> Step:
+        for program in self._programs(starts):
+            if self.count and time.monotonic() > deadline:
+                self._step.notes.append(
+                    f"its share of the time ran out after {self.count} programs"
+                )
+                break
+            self.count += 1
+            (self._judge_compiled if self._pattern.is_lowering else self._judge)(program)
+        step = self._step
+        found = {finding.kind for finding in step.findings}
+        step.add(*(doubt for kind, doubt in self._doubts.items() if kind not in found))
+        if not step.runs and step.verdict == Verdict.TESTED:
+            step.add(not_checked(f"the pattern fired, but {self._why_no_run}"))
+        return step
+
+    def _programs(self, starts: list[Program]) -> Iterator[Program]:
+        """The starting programs, and then those of `fuzz`'s mutants on which the pattern fires."""
+        options, valid = self._plan.options, []
+        for program in starts:
+            with suppress(Invalid):
+                valid.append(run(program, options.declarations))
+        yield from valid
+        if not valid:
+            return
+        corpus = Corpus(valid, self._job().custom_ops(valid), Preconditions(()), options.seed)
+        wanted = self._effort.nearby
+        largest = max(MOST_ELEMENTS, *(program.most_elements for program in valid))
+        for _ in range(_TRIES_PER_PROGRAM * wanted):
+            mutant = corpus.next_program() if wanted else None
+            if mutant is None:
+                return
+            try:
+                mutant = run(mutant, options.declarations, largest)
+                fires = try_on(self._pattern, mutant) >= Progress.RAISED
+            except Exception:  # a mutant that cannot run, with real or with fake tensors
+                continue
+            if fires and mutant.dynamic == options.dynamic:
+                corpus.learn(Probe(mutant, judged=[self._pattern.name]))
+                wanted -= 1
+                yield mutant
+
+    def _job(self) -> AsWrittenJob:
+        options = self._plan.options
+        waived = {**dict.fromkeys(map(str, self._ignored), ""), **options.declarations.waive}
+        pattern = self._pattern
+        return AsWrittenJob(None, [pattern.as_pass()], options.declaring(waive=waived), pattern)
+
+    def _ran(self, program: Program) -> None:
+        self._step.runs.append("; ".join(program.changes) or f"program {self.count}")
+        self._step.device = self._plan.device.type
+
+    def _judge(self, program: Program) -> None:
+        job, ignored = self._job(), set(self._ignored)
+        plan = ProbePlan(Budget(proofs=job.options.require_proof))
+        result = probe(job, program, plan)
+        if result.program is None:
+            self._why_no_run = f"its programs cannot be judged: {result.why_invalid}"
+        elif result.symptoms:
+            self._follow_up(job, program, result.symptoms[0])
+            if self._ignored != ignored:
+                self._judge(program)
+        elif result.undecided:
+            self._why_no_run = f"its programs cannot be judged: {result.undecided}"
+            control = probe(job, program, replace(plan, with_passes=False))
+            if control.program and not control.undecided:
+                message = f"a program could not be judged after the pattern: {result.undecided}"
+                self._doubt(Kind.NOT_CHECKED, not_checked(message), program)
+        elif result.judged:
+            self._ran(program)
+
+    def _is_wanted(self, kind: Kind, program: Program) -> bool:
+        """Floats and integers tend to fail for different reasons, so report one of each."""
+        self._attempts[_key(kind, program)] += 1
+        if self._attempts[_key(kind, program)] >= _MOST_CONFIRMATIONS and kind in _HIDING:
+            self._ignored.add(kind)
+        return self._attempts[_key(kind, program)] <= _MOST_CONFIRMATIONS
+
+    def _follow_up(self, job: AsWrittenJob, program: Program, symptom: Symptom) -> None:
+        pattern, kind = self._pattern, symptom.kind
+        if not pattern.owner and kind == Kind.RANDOM_STREAM:
+            self._doubts[kind] = not_checked(_OTHER_DRAWS)
+            return
+        if not self._is_wanted(kind, program):
+            return
+        with ProgramPool(
+            Placement(job, "inline"), program, jobs=1, timeout=DEFAULT_TIMEOUT
+        ) as pool:
+            shrinker = Shrinker(pool, Preconditions(()), symptom, self._effort.shrinking, None)
+            found = shrinker.smallest(program) or confirmed(pool, program, symptom, float("inf"))
+        if found is None:
+            message = f"it failed ({kind}) in the quick check, but not under verify"
+            self._doubt(kind, Finding(Kind.NOT_CHECKED, message, None), program)
+        elif pattern.owner:
+            step, finding = found.as_step()
+            self._step.notes += reproducers.for_a_pass(
+                finding, found, pattern, job, self._plan.folder
+            )
+            self._report(finding, program, step)
+        else:
+            self._confirm(found, program)
+
+    def _confirm(self, found: FailingProgram, original: Program) -> None:
+        """One of Inductor's patterns is at fault only if a real compile shows it."""
+        (step, finding), kind = found.as_step(), found.symptom.kind
+        ignored = {*self._ignored, *_HIDING} - {kind}
+        for program in (found.program, original):  # shrinking may have led away from the pattern
+            with compiled(self._pattern, program, self._plan.options) as code:
+                if not code.fired:
+                    continue
+                judged = code.judge(program, ignored)
+                if shown := fault_in(judged):
+                    program, shown = code.showing(program, shown, ignored)
+            if shown and (shown.kind == kind or self._needs_pattern(program, shown, ignored)):
+                self._report_compiled(shown, program, original, step)
+                self._attempts[_key(kind, original)] = _MOST_CONFIRMATIONS
+            elif judged.verdict.clean and not is_random(graph_of(program)):
+                self._ran(original)
+                self._ignored |= {kind} & set(LAYOUT)
+                message = f"{_REPAIRED} {finding.message}"
+                self._doubt(kind, replace(finding, message=message, verdict=None), program)
+            else:
+                message = f"a real compile of this program cannot be judged, but {finding.message}"
+                self._doubt(kind, not_checked(message), program)
+            return
+        self._doubt(kind, not_checked(f"{_NOT_REACHED} {finding.message}"), found.program)
+
+    def _judge_compiled(self, program: Program) -> None:
+        """A lowering has no effect until code is generated."""
+        with compiled(self._pattern, program, self._plan.options) as code:
+            if not code.fired:
+                self._why_no_run = "a real compile of its programs does not reach it"
+                return
+            faults, ignored = [], {*self._ignored, Kind.STRIDES}
+            while shown := fault_in(judged := code.judge(program, ignored)):
+                if self._is_wanted(shown.kind, program):
+                    faults.append((*code.showing(program, shown, ignored), set(ignored)))
+                if shown.kind not in _HIDING:
+                    break
+                ignored.add(shown.kind)
+        for witness, shown, ignored in faults:
+            if self._needs_pattern(witness, shown, ignored):
+                self._report_compiled(shown, witness, program, None)
+        if judged.verdict.clean:
+            self._ran(program)
+        else:
+            why = next(finding.message for finding in judged.findings if finding.verdict)
+            self._why_no_run = f"its compiled programs cannot be judged: {why}"
+
+    def _needs_pattern(self, program: Program, finding: Finding, ignored: set[Kind]) -> bool:
+        """False if the compile is wrong in the same way with the pattern switched off."""
+        with compiled(self._pattern, program, self._plan.options, with_pattern=False) as code:
+            control = fault_in(code.judge(program, ignored))
+        return control is None or control.kind != finding.kind
+
+    def _report_compiled(
+        self, finding: Finding, program: Program, original: Program, step: Step | None
+    ) -> None:
+        finding.message = f"under torch.compile, {finding.message}"
+        show_program(finding, program, self._job())
+        self._step.notes += reproducers.for_a_compile(
+            finding, program, self._pattern, self._plan.folder
+        )
+        self._report(finding, original, step)
+
+    def _report(self, finding: Finding, original: Program, step: Step | None) -> None:
+        self._attempts[_key(finding.kind, original)] = _MOST_CONFIRMATIONS
+        self._ignored |= {finding.kind} & set(_HIDING)
+        self._step.diff = self._step.diff or (step.diff if step else None)
+        self._step.add(finding)
+
+    def _doubt(self, kind: Kind, finding: Finding, program: Program) -> None:
+        show_program(finding, program, self._job())
+        known = self._doubts.get(kind)
+        if known is None or (finding.verdict and not known.verdict):
+            self._doubts[kind] = finding
+
+
+def _key(kind: Kind, program: Program) -> tuple[Kind, bool]:
+    values = tensors_in(list(program.values.values()))
+    integers = any(not t.is_floating_point() and t.dtype != torch.bool for t in values)
+    return kind, integers and kind == Kind.VALUE

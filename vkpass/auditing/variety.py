@@ -1,0 +1,42 @@
+"""Order guessed graphs so that each one tries something that the earlier ones did not."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+
+def traits_of(graph: Graph, tensors: Sequence[Tensor]) -> set[Hashable]:
+    """What a pattern's author may not have thought of."""
+    calls = [node for node in graph.nodes if node.op.startswith("call")]
+    position = {node: number for number, node in enumerate(calls)}
+    traits: set[Hashable] = set()
+    for node in calls:
+        for key, value in (*enumerate(node.args), *node.kwargs.items()):
+            traits.update((node.target, key, trait) for trait in _of_argument(value, position))
+    for number, tensor in enumerate(tensors):
+        square = len(set(tensor.shape)) == 1
+        traits |= {(number, tensor.dtype), (number, tensor.dim()), (number, "square", square)}
+    # Which of the integers are equal matters more than what they are.
+    integers = [a for n in calls for a in (*n.args, *n.kwargs.values()) if type(a) is int]
+    traits.add(tuple(map(integers.index, integers)))
+    traits.add(frozenset(tensor.dtype for tensor in tensors))
+    # Most faults cannot show on a single element.
+    return traits if any(tensor.numel() > 1 for tensor in tensors) or not tensors else set()
+
+
+def _of_argument(value: Any, position: dict[Node, int]) -> Iterator[Hashable]:
+    if isinstance(value, Node):
+        yield value.op
+    elif isinstance(value, list | tuple):
+        yield "length", min(len(value), 4)
+        items = [
+            item.args[-1] if item in position else item
+            for item in value
+            if isinstance(item, Node | int)
+        ]
+        numbers = [item for item in items if type(item) is int]
+        yield "order", numbers == sorted(numbers), len(set(numbers)) == len(numbers), 0 in numbers
+    else:
+        yield repr(value)
