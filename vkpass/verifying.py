@@ -10,9 +10,10 @@ from vkpass.judging.passes import judge_passes
 from vkpass.ops.declarations import Domain, InputName, State
 from vkpass.options import Options
 from vkpass.programs.folder import checked_folder
-from vkpass.results import Report, Verdict
+from vkpass.results import Report, Verdict, progress
 
 
+@progress.shown()
 def verify(
     model: Any,
     args: Sequence[Any],

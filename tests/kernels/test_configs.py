@@ -184,15 +184,46 @@ def test_a_later_config_that_sums_with_atomics_is_nondeterministic(blocks, verdi
     assert vkpass.check_determinism(sums, (torch.randn(32, 16),), inductor=False).verdict == verdict
 
 
-def test_configs_that_differ_only_in_warps_run_once_on_a_cpu():
-    def rounds(kernel):
-        configs = [triton.Config({"BLOCK": 64}, num_warps=warps) for warps in (1, 2, 4)]
-        kernel, x = triton.autotune(configs, key=[])(kernel), torch.ones(4)
-        with kernels.cpu_triton(), kernels.each_config() as chosen:
-            return len([kernel[(1,)](x, x, 4) for _ in chosen.rounds("test")])
+def count_rounds(kernel, grid=(1,), **fixed):
+    configs = [triton.Config(fixed, num_warps=warps) for warps in (1, 2, 4)]
+    kernel, x = triton.autotune(configs, key=[])(kernel), torch.ones(4)
+    with kernels.cpu_triton(), kernels.each_config() as chosen:
+        return len([kernel[grid](x, x, 4) for _ in chosen.rounds("test")])
 
-    assert rounds(double_kernel) == 1
-    assert rounds(triton.heuristics({"BLOCK": lambda a: 16 * a["num_warps"]})(double_kernel)) == 3
+
+@triton.jit
+def ignores_warps_kernel(Out, X, n, num_warps: tl.constexpr):
+    tl.store(Out, tl.load(X))
+
+
+@triton.jit
+def asks_for_warps_kernel(Out, X, n):
+    tl.store(Out, tl.extra.cuda.num_warps())
+
+
+def test_configs_with_the_same_ir_run_once_on_a_cpu():
+    assert count_rounds(double_kernel, BLOCK=64) == 1
+    assert count_rounds(triton.heuristics({"BLOCK": lambda a: 16})(double_kernel)) == 1
+    assert count_rounds(ignores_warps_kernel) == 1
+
+
+def test_warps_count_if_they_reach_the_ir_or_the_grid():
+    by_warps = triton.heuristics({"BLOCK": lambda a: 16 * a["num_warps"]})(double_kernel)
+    assert count_rounds(by_warps) == 3
+    assert count_rounds(asks_for_warps_kernel) == 3
+    assert count_rounds(ignores_warps_kernel, lambda meta: (meta["num_warps"],)) == 3
+
+
+def test_a_config_that_need_not_run_is_still_compiled():
+    configs = [triton.Config({"BLOCK": 64}, num_warps=warps) for warps in (1, 2)]
+    kernel = triton.autotune(configs, key=[])(double_kernel)
+
+    def double(x):
+        kernel[(1,)](out := torch.empty_like(x), x, 64)
+        return out
+
+    runs = {step.name: step.runs for step in vkpass.check_triton(double, (torch.ones(64),)).steps}
+    assert (len(runs["direct launch"]), len(runs["GPU compilation"])) == (1, 2)
 
 
 def test_many_configs_share_the_hard_trials():

@@ -3,11 +3,12 @@ import sys
 import threading
 
 import pytest
+import torch
 from rich.text import Text
 
+import vkpass
 from tests.reporting import examples
 from vkpass import reporting
-from vkpass.reporting import terminal
 from vkpass.results.progress import announce
 
 
@@ -83,13 +84,27 @@ def test_short_work_leaves_a_log_empty_even_with_forced_colour(monkeypatch, caps
 
 
 def test_long_work_shows_life_in_a_log_between_announcements(monkeypatch):
-    monkeypatch.setattr(terminal, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("vkpass.results.progress.HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(sys, "stderr", Log())
     with reporting.progress_bar():
         announce("fuzzing", 12, 300)
         assert sys.stderr.heard.wait(60)
     assert "vkpass: fuzzing 12/300 (" in sys.stderr.getvalue()
     assert not set("\x1b\r") & set(sys.stderr.getvalue())
+
+
+@pytest.mark.parametrize(("setting", "shown"), [("1", True), ("0", False)])
+def test_a_check_shows_life_when_called_from_python(monkeypatch, setting, shown):
+    monkeypatch.setattr("vkpass.results.progress.HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(sys, "stderr", Log())
+    monkeypatch.setenv("VKPASS_PROGRESS", setting)
+
+    def slow(x):
+        sys.stderr.heard.wait(60 if shown else 0.05)
+        return x + 1
+
+    vkpass.check_memory(slow, (torch.ones(2),)).assert_ok()
+    assert sys.stderr.getvalue().startswith("vkpass: ") == shown
 
 
 def test_a_terminal_gets_a_bar_that_leaves_stdout_and_the_cursor_alone(monkeypatch):

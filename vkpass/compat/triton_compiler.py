@@ -36,6 +36,11 @@ def specialisation(call: KernelCall, target: Any) -> list[tuple[Any, Any]]:
     return _binder(call.kernel, target)(**call.arguments)[1]
 
 
+def runtime_arguments(call: KernelCall) -> Hashable:
+    """A key for the arguments that are not compiled into the IR."""
+    return frozen([call.arguments[p.name] for p in call.kernel.params if not p.is_constexpr])
+
+
 @dataclass(frozen=True)
 class Build:
     """The compiler's inputs for one launch. Launches that compile to the same code are equal."""

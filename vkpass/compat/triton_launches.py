@@ -80,7 +80,7 @@ Launcher = Callable[[KernelCall, Callable[[], Any]], Any]
 """Runs a call. Its second argument launches the real kernel."""
 
 
-_overrides = SimpleNamespace(wrap=None)
+_overrides = SimpleNamespace(wrap=None, divert=None)
 
 
 def launches_unwrapped() -> AbstractContextManager[None]:
@@ -91,6 +91,14 @@ def launches_unwrapped() -> AbstractContextManager[None]:
 def launches_wrapped(launch: Callable[[dict[str, Any]], Any]) -> AbstractContextManager[None]:
     """Hand each launch to `launch`, as the keywords that `wrap_triton` gives its operator."""
     return patched(_overrides, "wrap", launch)
+
+
+@contextmanager
+def launches_diverted() -> Iterator[list[KernelCall]]:
+    """Yield a list that gains each launch, also one on fake tensors. None of them runs."""
+    calls: list[KernelCall] = []
+    with patched(_overrides, "divert", calls.append):
+        yield calls
 
 
 @contextmanager
@@ -160,6 +168,8 @@ def _traceable(run: Callable[..., Any]) -> Callable[..., Any]:
     def method(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if hasattr(kernel, "configs"):  # also for a launch that is only traced
             publish(kernel, kernel.configs[0])
+        if _overrides.divert:
+            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         tensors = dict(named_tensors({**dict(enumerate(args)), **kwargs})).values()
         if not warmup and (get_proxy_mode() is not None or any(map(_is_functional, tensors))):
             return raw_triton_launch(**as_node_kwargs(kernel, grid, args, kwargs))
@@ -216,6 +226,8 @@ def _run_jit(
     if warmup:
         return launch() if torch.cuda.is_available() else None
     call = bound_call(kernel, args, kwargs, grid)
+    if _overrides.divert:
+        return _overrides.divert(call)
     if call.interpreted:
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from vkpass.compat import patched, require
-from vkpass.compat.triton_nodes import frozen, jit_function
+from vkpass.compat.triton_nodes import jit_function
 
 
 @dataclass(frozen=True)
@@ -19,24 +19,17 @@ class TunedLaunch:
     configs: list[Any]
     """Those that the tuner's pruning leaves for these arguments."""
     interpreted: bool
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
 
     @property
     def kernel(self) -> Any:
         """The `@triton.jit` function. It identifies the kernel, as torch may rebuild the tuner."""
         return jit_function(self.tuner)
 
-    def distinct_configs(self) -> list[Any]:
-        """Leave out configs that differ from an earlier one only in what the interpreter ignores.
-
-        That is `num_warps`, `num_stages` and the like, unless a heuristic or a hook can read them.
-        """
-        if not self.interpreted or self.tuner.fn is not self.kernel:
-            return self.configs
-        distinct: dict[Any, Any] = {}
-        for config in self.configs:
-            seen = {k: v for k, v in config.all_kwargs().items() if k in self.kernel.arg_names}
-            distinct.setdefault(id(config) if config.pre_hook else frozen(seen), config)
-        return list(distinct.values())
+    def launch_under(self, config: Any) -> None:
+        """Pass the launch on under `config`, through any heuristics, without the tuner's hooks."""
+        self.tuner.fn.run(*self.args, **self.kwargs, **config.all_kwargs())
 
     def describe(self, config: Any) -> str:
         options = config.all_kwargs()
@@ -104,7 +97,7 @@ def run_tuned(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any], *, interp
     pruner = copy.copy(tuner)
     pruner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     configs = list(pruner.prune_configs(kwargs))
-    launch = TunedLaunch(tuner, configs, interpreted)
+    launch = TunedLaunch(tuner, configs, interpreted, args, kwargs)
     rejection: Exception = ValueError(f"pruning left no config of kernel {launch.kernel.__name__}")
     for config in _overrides.choose(launch) if configs else ():
         try:

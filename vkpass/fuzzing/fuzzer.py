@@ -20,7 +20,7 @@ from vkpass.programs.job import Job
 from vkpass.programs.origins import programs_of
 from vkpass.programs.placement import on_the_cpu
 from vkpass.programs.pool import DEFAULT_TIMEOUT, ProgramPool
-from vkpass.results import Report, Step, UsageError, Verdict, not_checked
+from vkpass.results import Report, Step, UsageError, Verdict, not_checked, progress
 from vkpass.results.progress import INTERRUPTION
 
 DEFAULT_PROGRAMS = 300
@@ -35,6 +35,7 @@ class _Default(int):
 
 
 @silence()
+@progress.shown()
 def fuzz(
     model: Any,
     args: Sequence[Any],

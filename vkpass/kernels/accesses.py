@@ -8,7 +8,7 @@ import numpy as np
 from vkpass.kernels import formats
 from vkpass.kernels.arithmetic import Function, Rule, aligned
 from vkpass.kernels.batch import PROGRAMS, Access, Batch
-from vkpass.kernels.blocks import spread
+from vkpass.kernels.blocks import chosen, spread
 from vkpass.kernels.bounds import Place
 from vkpass.kernels.formats import Array, from_bits, to_bits, unsigned
 from vkpass.kernels.ir import Op
@@ -35,11 +35,6 @@ def _active(mask: Any) -> Array | None:
     return None if mask is None or np.count_nonzero(mask) == mask.size else mask
 
 
-def _chosen(values: Array, shape: tuple[int, ...], lanes: Array | None) -> Array:
-    values = spread(values, shape)
-    return values if lanes is None else values[spread(lanes, shape)]
-
-
 def _places(
     batch: Batch,
     op: Op,
@@ -47,7 +42,6 @@ def _places(
     lanes: Array | None,
     width: int,
     *,
-    reads: bool,
     writes: bool,
     bits: Array | None = None,
 ) -> list[Place]:
@@ -57,21 +51,15 @@ def _places(
     launch, pointers = batch.launch, defined(pointers, "takes an address from", lanes)
     places = launch.memory.locate(pointers, lanes, width, writing=writes)
     if launch.observer:
-        arrays = [launch.memory.addresses_of(pointers), aligned(batch[PROGRAMS], pointers.ndim)]
-        arrays += [] if bits is None else [bits]
-        shape = np.broadcast_shapes(places[0].index.shape, *(array.shape for array in arrays))
-        addresses, programs, *stored = (_chosen(array, shape, lanes).ravel() for array in arrays)
-        bits = stored[0] if stored else None
-        launch.observer(
-            Access(op, launch.source(op), reads, writes, width, addresses, programs, bits)
-        )
+        for place in places:
+            launch.observer(Access(op, launch.source(op), writes, place, batch[PROGRAMS], bits))
     return places
 
 
 def load(batch: Batch, op: Op, pointers: Any, mask: Any = None, other: Any = None) -> Any:
     element, lanes, bits = op.type.element, _active(mask), None
     width = formats.width(element)
-    for place in _places(batch, op, pointers, lanes, width, reads=True, writes=False):
+    for place in _places(batch, op, pointers, lanes, width, writes=False):
         part = place.cells.take(place.index)
         bits = part if bits is None or place.lanes is None else np.where(place.lanes, part, bits)
     values = None if bits is None else from_bits(bits, element)
@@ -98,10 +86,10 @@ def store(batch: Batch, op: Op, pointers: Any, values: Any, mask: Any = None) ->
     bits = to_bits(
         batch.launch.memory.addresses_of(values) if element == "ptr" else values, element
     )
-    places = _places(batch, op, pointers, lanes, bits.itemsize, reads=False, writes=True, bits=bits)
-    for cells, index, part in places:
+    places = _places(batch, op, pointers, lanes, bits.itemsize, writes=True, bits=bits)
+    for cells, index, part, _ in places:
         shape = index.shape if index.shape == bits.shape else np.broadcast(index, bits).shape
-        cells[_chosen(index, shape, part)] = _chosen(bits, shape, part)
+        cells[chosen(index, shape, part)] = chosen(bits, shape, part)
 
 
 def update(
@@ -112,9 +100,9 @@ def update(
     element, shape = kind.element, (batch.size, *kind.shape)
     operands = [defined(operand, "stores", lanes) for operand in operands]
     previous = np.zeros(shape, formats.held(element))
-    places = _places(batch, op, pointers, lanes, formats.width(element), reads=True, writes=True)
-    for cells, index, part in places:
-        index, *given = (_chosen(x, shape, part).ravel() for x in (index, *operands))
+    places = _places(batch, op, pointers, lanes, formats.width(element), writes=True)
+    for cells, index, part, _ in places:
+        index, *given = (chosen(x, shape, part).ravel() for x in (index, *operands))
         old = np.empty(index.shape, previous.dtype)
         for now in _turns(index):
             old[now] = from_bits(cells[index[now]], element)

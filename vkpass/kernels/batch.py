@@ -11,8 +11,9 @@ import numpy as np
 from vkpass.compat.triton_compiler import is_tritons_own
 from vkpass.compat.triton_launches import KernelCall
 from vkpass.kernels import undefined
-from vkpass.kernels.arithmetic import Function, Rule
-from vkpass.kernels.bounds import LaunchMemory
+from vkpass.kernels.arithmetic import Function, Rule, aligned
+from vkpass.kernels.blocks import chosen
+from vkpass.kernels.bounds import LaunchMemory, Place
 from vkpass.kernels.formats import Array
 from vkpass.kernels.ir import Block, Op, Region, Value
 from vkpass.results import Undecidable
@@ -46,10 +47,10 @@ class Kernel:
         self.widest = max([1, *(math.prod(t.shape) for op in self.ops for t in op.result_types)])
         self.constants: dict[Value, Any] = {}
         self._uses = Counter(value for op in self.ops for value in op.operands)
-        self._has_undefined = any(op.name == "ub.poison" and self._is_used(op) for op in self.ops)
+        self._has_undefined = any(op.name == "ub.poison" and self.is_used(op) for op in self.ops)
         self._steps: dict[Block, list[Step]] = {}
 
-    def _is_used(self, op: Op) -> bool:
+    def is_used(self, op: Op) -> bool:
         return any(self._uses[value] for value in op.results)
 
     def steps(self, block: Block) -> list[Step]:
@@ -62,7 +63,7 @@ class Kernel:
         steps, own, uses = [], {*block.arguments}, Counter[Value]()
         for op in block.ops[:-1]:
             is_pure = op.name in self._pure
-            if (is_pure or op.name == "ub.poison") and not self._is_used(op):
+            if (is_pure or op.name == "ub.poison") and not self.is_used(op):
                 continue
             try:
                 function = self._function(op)
@@ -96,19 +97,26 @@ def _raising(message: str) -> Function:
     return refuse
 
 
-@dataclass(frozen=True)
-class Access:
-    """One load, store or atomic of a batch. Each array has one entry for each active lane."""
+class Access(NamedTuple):
+    """The part of a load, store or atomic of a batch that falls in one tensor."""
 
     op: Op
     source: str | None
-    reads: bool
     writes: bool
-    width: int
-    addresses: Array
+    place: Place
     programs: Array
+    """The positions of the batch's programs."""
     bits: Array | None
     """What a store writes."""
+
+    def lanes(self) -> tuple[Array, Array, Array | None]:
+        """For each active lane: its byte offset in the tensor, its program, and what it stores."""
+        cells, index, active, extent = self.place
+        given = [index, aligned(self.programs, index.ndim), self.bits]
+        shape = np.broadcast_shapes(*(x.shape for x in given if x is not None))
+        index, programs, *bits = (chosen(x, shape, active).ravel() for x in given if x is not None)
+        offsets = index * cells.itemsize + -extent.start % cells.itemsize
+        return offsets, programs, bits[0] if bits else None
 
 
 @dataclass
@@ -180,11 +188,11 @@ class Batch(dict[Value, Any]):
     def branch(self, condition: Any, *arms: tuple[Region, list[Any], str]) -> list[Any]:
         """Run the first arm for the programs whose condition holds, and the second for the rest."""
         condition, parts = undefined.defined(condition, "branches on"), []
-        for chosen, (region, arguments, label) in zip((condition, ~condition), arms, strict=True):
-            if region and chosen.all():
+        for taking, (region, arguments, label) in zip((condition, ~condition), arms, strict=True):
+            if region and taking.all():
                 return self.run(region, arguments, label)
-            if region and chosen.any():
-                rows = np.flatnonzero(chosen)
+            if region and taking.any():
+                rows = np.flatnonzero(taking)
                 results = self.subset(rows).run(region, [taken(x, rows) for x in arguments], label)
                 parts.append((rows, results))
         return self.merged(parts)

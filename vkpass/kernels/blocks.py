@@ -17,6 +17,12 @@ def spread(values: Array, shape: tuple[int, ...]) -> Array:
     return values if values.shape == shape else np.broadcast_to(values, shape)
 
 
+def chosen(values: Array, shape: tuple[int, ...], lanes: Array | None) -> Array:
+    """The values of some lanes, or with None, of all."""
+    values = spread(values, shape)
+    return values if lanes is None else values[spread(lanes, shape)]
+
+
 def whole(values: Array, block: tuple[int, ...]) -> Array:
     """With every dimension of the block at its full length."""
     return spread(values, (len(values), *block))

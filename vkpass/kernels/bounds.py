@@ -40,6 +40,7 @@ class Place(NamedTuple):
     """The cell of each lane. It is 0 outside `lanes`."""
     lanes: Array | None
     """None stands for all."""
+    extent: "_Extent"
 
 
 @dataclass
@@ -47,12 +48,17 @@ class _Extent:
     name: str
     start: int
     size: int
+    storage: Span | None = None
     steps: tuple[tuple[int, int], ...] = ()
     """For a view with gaps: the stride in bytes and the length of each dimension, outermost first.
     The last is a run of bytes."""
     is_argument: bool = True
     writable: bool = True
     _cells: dict[int, Array] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return f"argument {self.name}" if self.is_argument else self.name
 
     def cells(self, width: int) -> Array:
         """The aligned cells of this width that lie wholly inside."""
@@ -89,7 +95,7 @@ def _extent_of(name: str, tensor: torch.Tensor) -> _Extent:
             steps.append((stride, length))
         size += stride * (length - 1)
     gaps = tuple(reversed(steps)) if nested and len(steps) > 1 else ()
-    return _Extent(name, tensor.data_ptr(), size, gaps)
+    return _Extent(name, tensor.data_ptr(), size, Span.of(name, tensor), gaps)
 
 
 class LaunchMemory:
@@ -130,7 +136,7 @@ class LaunchMemory:
             inside = (pointers >= span.start) & (pointers < span.end)
             if inside.any():
                 size = span.end - span.start
-                extent = _Extent(span.name, span.start, size, (), False, span.writable)
+                extent = _Extent(span.name, span.start, size, span, (), False, span.writable)
                 pointers[inside] |= self._number(span.start, extent) << _ADDRESS_BITS
         return pointers
 
@@ -170,7 +176,7 @@ class LaunchMemory:
                 f"it writes through an address to {extent.name}, which is not among the "
                 "arguments; pass that tensor too, so that it can be copied and compared"
             )
-        return Place(cells, index, lanes)
+        return Place(cells, index, lanes, extent)
 
     def _by_tensor(
         self, pointers: Array, lanes: Array, width: int, writing: bool
@@ -231,6 +237,5 @@ def _stray_access(
         f"at an address that is not a multiple of {width}": (offsets + extent.start) % width != 0,
     }
     why, wrong = next((why, bad & lanes) for why, bad in reasons.items() if (bad & lanes).any())
-    name = f"argument {extent.name}" if extent.is_argument else extent.name
-    message = f"{_access(width, writing)} at byte offset {offsets[wrong][0]} of {name}, {why}"
-    return LaneError(OutOfBounds(message), wrong)
+    place = f"byte offset {offsets[wrong][0]} of {extent.title}"
+    return LaneError(OutOfBounds(f"{_access(width, writing)} at {place}, {why}"), wrong)

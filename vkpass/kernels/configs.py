@@ -8,15 +8,20 @@ import enum
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from vkpass.compat.triton_compiler import kernel_ir, runtime_arguments
+from vkpass.compat.triton_launches import KernelCall, launches_diverted
 from vkpass.compat.triton_tuning import TunedLaunch, configs_chosen
 from vkpass.results import progress
 
 _MOST_MIXES = 16
 _MOST_NAMED = 3
+
+Skipped = Callable[[KernelCall, str], object]
+"""Gets the launch of a config that need not run, and the config's description."""
 
 
 class Round(enum.Enum):
@@ -35,8 +40,8 @@ class Configs:
     kernel are compared under the same config.
     """
 
-    def __init__(self, *, merge_alike: bool) -> None:
-        self._merge_alike = merge_alike
+    def __init__(self, on_skipped: Skipped) -> None:
+        self._on_skipped = on_skipped
         self._counts: dict[Any, int] = {}
         self._number = 0
         self._mix: dict[Any, int] = {}
@@ -70,13 +75,29 @@ class Configs:
 
     def candidates(self, launch: TunedLaunch) -> Iterator[Any]:
         """The config for this round, and then those to fall back on if the compiler rejects it."""
-        configs = launch.distinct_configs() if self._merge_alike else launch.configs
+        configs = self._distinct(launch) if launch.interpreted else launch.configs
         kernel = launch.kernel
         self._counts[kernel] = max(self._counts.get(kernel, 1), len(configs))
         start = self._mix.get(kernel, self._number) % len(configs)
         for config in (*configs[start:], *configs[:start]):
             self._ran[kernel] = launch.describe(config)
             yield config
+
+    def _distinct(self, launch: TunedLaunch) -> list[Any]:
+        """Leave out each config that gives the IR, the grid and the arguments of an earlier one."""
+        distinct: dict[Hashable, Any] = {}
+        for config in launch.configs:
+            try:
+                with launches_diverted() as calls:
+                    launch.launch_under(config)
+                (call,) = calls
+                key: Hashable = kernel_ir(call), call.grid, runtime_arguments(call)
+            except Exception:  # The launch itself will raise this, in the config's own round.
+                distinct[id(config)] = config
+                continue
+            if distinct.setdefault(id(config) if config.pre_hook else key, config) is not config:
+                self._on_skipped(call, launch.describe(config))
+        return list(distinct.values())
 
     def label(self, trial: str) -> str:
         """The name of a trial, with the configs that last ran in this round."""
@@ -86,12 +107,12 @@ class Configs:
 
 
 @contextmanager
-def each_config(*, merge_alike: bool = True) -> Iterator[Configs]:
+def each_config(on_skipped: Skipped = lambda call, config: None) -> Iterator[Configs]:
     """Take over the choice of configs, on any device, for launches inside `cpu_triton`.
 
-    With `merge_alike`, configs that the interpreter cannot tell apart count as one on a CPU.
+    On a CPU, configs that make the same launch of the same IR count as one.
     """
-    configs = Configs(merge_alike=merge_alike)
+    configs = Configs(on_skipped)
     with configs_chosen(configs.candidates):
         yield configs
 

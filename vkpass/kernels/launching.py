@@ -20,7 +20,7 @@ _patches = ExitStack()
 _entry = Lock()
 _users = 0
 _hooks: list[LaunchHook] = []
-_shufflers: list[random.Random] = []
+_interpreters: list[Callable[[KernelCall], None]] = []
 
 
 @cache
@@ -108,9 +108,26 @@ def stops_kept() -> Iterator[None]:
         raise stops[0]
 
 
+def interpreted_by(run: Callable[[KernelCall], None]) -> AbstractContextManager[None]:
+    """Let `run` carry out each launch on CPU tensors, such as in an order of its own."""
+    return _pushed(_interpreters, run)
+
+
 def shuffled_programs(seed: int) -> AbstractContextManager[None]:
     """Run the programs of each interpreted launch in a random order, as a GPU might."""
-    return _pushed(_shufflers, random.Random(seed))
+    source = random.Random(seed)
+
+    def shuffled(call: KernelCall) -> None:
+        count = math.prod(call.grid)
+        interpret(call, source.sample(range(count), count), in_turn=True)
+
+    return interpreted_by(shuffled)
+
+
+def interpret(call: KernelCall, *programs: Any, **options: Any) -> None:
+    from vkpass.kernels import evaluator  # slow to import, and needs Triton
+
+    evaluator.interpret(call, *programs, **options)
 
 
 def _run(call: KernelCall, launch_real_kernel: Callable[[], Any]) -> Any:
@@ -119,10 +136,4 @@ def _run(call: KernelCall, launch_real_kernel: Callable[[], Any]) -> Any:
             stack.enter_context(hook(call))
         if not call.interpreted:
             return launch_real_kernel()
-        from vkpass.kernels.evaluator import interpret  # slow to import, and needs Triton
-
-        if not _shufflers:
-            return interpret(call)
-        programs = list(range(math.prod(call.grid)))
-        _shufflers[-1].shuffle(programs)
-        return interpret(call, programs, in_turn=True)
+        return _interpreters[-1](call) if _interpreters else interpret(call)

@@ -31,8 +31,16 @@ from vkpass.ranks.exchanges import ranks_named
 from vkpass.ranks.rounds import RankCapture, Round, rounds
 from vkpass.ranks.simulation import Building, Rank, RankInvocation, built
 from vkpass.ranks.steps import aligned_edits, judge_step
-from vkpass.results import Kind, Report, Role, Undecidable, UsageError, new_findings, not_checked
-from vkpass.results.progress import announce
+from vkpass.results import (
+    Kind,
+    Report,
+    Role,
+    Undecidable,
+    UsageError,
+    new_findings,
+    not_checked,
+    progress,
+)
 from vkpass.values.seeds import check_seed, random_state_kept, seed_generators
 
 MOST_RANKS = 128
@@ -41,6 +49,7 @@ _NAMES_SHOWN = 12
 Names = InputName | Iterable[InputName]
 
 
+@progress.shown()
 def verify_ranks(
     build: Callable[[int, int], Any],
     passes: Any,
@@ -103,7 +112,7 @@ def verify_ranks(
         report.options = {"world_size": str(world_size), **options.shown()}
         captures = []
         for rank, invocation in zip(ranks, invocations, strict=True):
-            announce("tracing the ranks", rank.number, world_size)
+            progress.announce("tracing the ranks", rank.number, world_size)
             stack.enter_context(invocation.with_shards())
             declared = _declared(invocation, invocations, replicated, per_rank)
             made = _capture(stack, rank, invocation, invocations, members, options)
@@ -195,7 +204,7 @@ def _judge(report: Report, captures: Sequence[RankCapture], options: Options) ->
             _judge_subgraphs(report, judge, current)
             for edits in aligned_edits(current):
                 first_edits.append((len(report.steps), first := next(filter(None, edits))))
-                announce(f"judging {first.name} on {first.graph}")
+                progress.announce(f"judging {first.name} on {first.graph}")
                 report.steps.append(judge_step(judge, current, edits))
             report.declarations += [
                 x for x in _equal_inputs(current) if x not in report.declarations

@@ -3,8 +3,6 @@
 import os
 import re
 import sys
-import threading
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -16,10 +14,8 @@ from rich.text import Text
 from vkpass.reporting import summary
 from vkpass.reporting.summary import Status, one_line, printable, status
 from vkpass.results import Diff, Report, Verdict
-from vkpass.results.progress import listening
+from vkpass.results.progress import count, heartbeat, listening
 from vkpass.results.text import diff_lines, report_lines
-
-HEARTBEAT_SECONDS = 10.0
 
 _COLOURS: dict[str, str] = {
     Verdict.REFUTED: "bold red",
@@ -120,7 +116,7 @@ def progress_bar() -> AbstractContextManager[None]:
     """Show what the checks announce: as a bar on a terminal, else as a line now and then."""
     console = Console(stderr=True)
     # FORCE_COLOR makes rich call a CI log a terminal, but a log cannot redraw a line.
-    return _live_bar(console) if sys.stderr.isatty() and console.is_interactive else _heartbeat()
+    return _live_bar(console) if sys.stderr.isatty() and console.is_interactive else heartbeat()
 
 
 @contextmanager
@@ -145,7 +141,7 @@ def _live_bar(console: Console) -> Iterator[None]:
         bar.tasks[0].total = total  # `update` cannot go back to an unknown total
         label = summary.shorten(one_line(activity), max(console.width - 50, 20))
         completed = min(done, total - 0.01) if total else 0  # a full bar would stop the clock
-        bar.update(task, description=label, completed=completed, count=_count(done, total))
+        bar.update(task, description=label, completed=completed, count=count(done, total))
 
     token = _bar.set(bar)
     try:
@@ -153,32 +149,3 @@ def _live_bar(console: Console) -> Iterator[None]:
             yield
     finally:
         _bar.reset(token)
-
-
-@contextmanager
-def _heartbeat() -> Iterator[None]:
-    started = time.monotonic()
-    finished = threading.Event()
-    stream = sys.stderr
-    latest = "working"
-
-    def update(activity: str, done: int, total: int | None) -> None:
-        nonlocal latest
-        latest = f"{one_line(activity)} {_count(done, total)}".rstrip()
-
-    def beat() -> None:
-        while not finished.wait(HEARTBEAT_SECONDS):
-            print(f"vkpass: {latest} ({time.monotonic() - started:.0f} s)", file=stream, flush=True)
-
-    thread = threading.Thread(target=beat, name="vkpass-heartbeat", daemon=True)
-    thread.start()
-    try:
-        with listening(update):
-            yield
-    finally:
-        finished.set()
-        thread.join()
-
-
-def _count(done: int, total: int | None) -> str:
-    return f"{done}/{total}" if total else str(done or "")

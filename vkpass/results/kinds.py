@@ -22,6 +22,7 @@ class Kind(Word):
     EXCEPTION = "exception"
     UNINITIALISED = "uninitialised"
     OUT_OF_BOUNDS = "out-of-bounds"
+    OFFSET_WRAPS = "offset-wraps"
     SCHEMA = "schema"
     FAKE = "fake"
     PINNED_SIZE = "pinned-size"

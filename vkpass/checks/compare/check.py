@@ -30,8 +30,8 @@ from vkpass.results import (
     brief,
     not_checked,
     of_new_kinds,
+    progress,
 )
-from vkpass.results.progress import announce
 from vkpass.values.seeds import random_state_kept, seed_generators
 
 # These leave out negative and repeated indices, which `x[i]` accepts but a kernel need not.
@@ -41,6 +41,7 @@ HARD_TRIALS = (*(recipe.kind for recipe in RECIPES), TrialKind.THRESHOLDS, Trial
 _HARD_TRIALS_IN_ALL = 80
 
 
+@progress.shown()
 def compare(
     reference: Callable[..., Any],
     candidate: Callable[..., Any],
@@ -143,7 +144,7 @@ class _Comparison:
         ]
         examined: list[tuple[Point, Evidence]] = []
         for point, plan in zip(grid, plans, strict=True):
-            announce(f"comparing {label(point)}".strip(), len(examined), len(grid))
+            progress.announce(f"comparing {label(point)}".strip(), len(examined), len(grid))
             evidence = self._examine(point, plan)
             examined.append((point, evidence))
             if evidence.refuted:

@@ -41,8 +41,8 @@ from vkpass.results import (
     Verdict,
     brief,
     not_checked,
+    progress,
 )
-from vkpass.results.progress import announce
 from vkpass.values.seeds import random_state_kept
 
 __all__ = ["check_determinism", "deterministic"]
@@ -54,6 +54,7 @@ LoggedRun = Callable[[int], tuple[list[Entry], Results]]
 Logging = Callable[[], AbstractContextManager[LoggedRun]]
 
 
+@progress.shown()
 def check_determinism(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -216,7 +217,7 @@ class _Check:
         first = call.run()
         step.runs.append(self.configs.label("run 1"))
         for number in range(1, runs):
-            announce(f"{step.name} runs", number, runs)
+            progress.announce(f"{step.name} runs", number, runs)
             results = call.run(number)
             step.runs.append(self.configs.label(f"run {number + 1}"))
             if found := first_difference(first, results):

@@ -14,6 +14,7 @@ from vkpass.checks.calls import NOTHING_COMPARED
 from vkpass.checks.differences import Difference, run_difference
 from vkpass.checks.guarded_runs import GuardedFunction
 from vkpass.checks.memory.outputs import partly_written
+from vkpass.checks.memory.races import find_race
 from vkpass.numeric.comparing.criteria import BITS, Elementwise
 from vkpass.numeric.elements import comparable
 from vkpass.numeric.inputs.recipes import TrialKind
@@ -44,6 +45,7 @@ class _SameNaNs(Elementwise):
         return comparable(expected).isnan() != comparable(actual).isnan()
 
 
+@progress.shown()
 def check_memory(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -56,7 +58,8 @@ def check_memory(
     """Run `fn` on copies of its inputs, with poison around them and in every new allocation.
 
     It is refuted if it writes outside a tensor, or if a result depends on the poison. On a CPU,
-    a Triton kernel is also stopped at any access outside the argument that it came from.
+    a Triton kernel is also stopped at any access outside the argument that it came from, and it is
+    refuted if two of its programs race.
 
     `out_arguments` names, or gives the positions of, arguments that `fn` must write whole.
     Without it, an argument that is overwritten in part is judged by its shape. The backward pass
@@ -96,6 +99,7 @@ def _examine_each_config(checked: GuardedFunction, step: Step, *, guess_outputs:
                 found = [finding]
             else:
                 found = [*partly_written(checked, base, trial)] if guess_outputs else []
+                found += filter(None, [find_race(checked, step, base, trial)])
                 found += filter(None, [_undefined_lanes(checked, base, loads)])
                 found += filter(None, [_with_expanded_gradients(checked, step, base, trial)])
             # Configs tend to repeat a finding. Go on after an `unknown`, as a later one may refute.

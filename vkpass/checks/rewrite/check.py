@@ -31,10 +31,12 @@ from vkpass.results import (
     new_findings,
     not_checked,
     of_new_kinds,
+    progress,
 )
 from vkpass.values.seeds import random_state_kept
 
 
+@progress.shown()
 def verify_rewrite(
     before: Any,
     after: Any,

@@ -47,6 +47,7 @@ COMPILE = "GPU compilation"
 _NAN = poisoned_with(NAN)
 
 
+@progress.shown()
 def check_triton(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -66,9 +67,9 @@ def check_triton(
         if finding := checked.escaping_table():
             checked.step(DIRECT).add(finding)
         else:
-            # Configs that differ only in warps or stages still compile differently.
-            with kernels.each_config(merge_alike=False) as configs:
-                _Check(checked, configs).run()
+            with kernels.each_config(lambda *skipped: check.also_compile(*skipped)) as configs:
+                check = _Check(checked, configs)
+                check.run()
     return checked.report
 
 
@@ -90,6 +91,12 @@ class _Check:
         for done, (build, trial) in enumerate(self.builds.items()):
             progress.announce("check_triton: compiling", done, len(self.builds))
             self._compile(build, trial)
+
+    def also_compile(self, call: kernels.KernelCall, config: str) -> None:
+        """Configs with the same IR run once, but warps and stages make them compile differently."""
+        if _has_valid_options(call):
+            trial = f"{TrialKind.GIVEN.value}, config {config}"
+            self.builds.setdefault(triton_compiler.Build.of(call), trial)
 
     @property
     def _trial(self) -> str:
