@@ -1,12 +1,11 @@
 """Stages: the points of a compile at which passes can get a model's graphs. Imports no torch."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar
 
-from vkpass.capture import vllm
 from vkpass.results import UsageError
 
 if TYPE_CHECKING:
@@ -21,25 +20,6 @@ STAGES = {
     "given": "vkpass.capture.given:Given",
 }
 """The class for each name that users can give. It is imported on first use."""
-
-
-class Framework(Protocol):
-    """A library that runs passes in its own way, as vLLM does."""
-
-    def pass_context(self) -> AbstractContextManager[Any]:
-        """The context that its passes expect to run in."""
-
-    def reason_to_skip(self, function: Any) -> str | None:
-        """Why it would not run this pass, if it would not."""
-
-    def donated_positions(self) -> frozenset[int]:
-        """The graph inputs that its passes may overwrite."""
-
-    def is_manager(self, function: Any) -> bool:
-        """True for a pass that runs a list of other passes."""
-
-    def pass_classes(self) -> list[type]:
-        """The classes whose `__call__` runs one of its passes."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +40,6 @@ class Stage(ABC):
     """Passes here are about training, so a parameter that requires a gradient gets one."""
     traces: ClassVar[bool] = True
     """The graphs come from running the model, so any small program can take the model's place."""
-    framework: ClassVar[Framework] = vllm  # which does nothing unless the user has imported vLLM
 
     def __str__(self) -> str:
         return self.name

@@ -2,27 +2,34 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from vkpass.capture import vllm
 from vkpass.capture.calling import NamedPass, resolve_passes
-from vkpass.compat import pipeline
+from vkpass.compat import inductor, pipeline
+from vkpass.integrations.vllm import framework
+from vkpass.integrations.vllm.on_cpu import pretended_capability
 from vkpass.ops.declarations import Domain, State, names_op
 from vkpass.ops.wrappers import callee
 from vkpass.results import Report, UsageError
 from vkpass.watching import Watcher
 from vkpass.watching.watcher import watch_options
 
-_HOOK = "post_grad_custom_post_pass"
+
+def without_cpp() -> dict[str, Any]:
+    """Inductor's settings for calling each op as it is. C++ would be no closer to a GPU's code."""
+    return {"fallback_by_default": True} if hasattr(inductor.config, "fallback_by_default") else {}
 
 
 class _Passes:
     """The pass manager in Inductor's hook. Each of its passes becomes a step in the report."""
 
-    def __init__(self, backend: "TestBackend", members: Sequence[Any]) -> None:
-        self._backend, self.passes = backend, list(members)
+    def __init__(self, backend: "TestBackend") -> None:
+        self._backend = backend
+        self.passes: list[Any] = []
         self.__name__ = ""
 
     def __call__(self, graph: Graph) -> None:
@@ -72,12 +79,21 @@ class TestBackend:
         self._watcher = Watcher(
             options, select=lambda e: not e.by_inductor, on_steps=Report.assert_ok
         )
-        configured, self.range = vllm.current_settings()
+        config = framework.current_config()
+        self.range, self.post_pass = framework.token_range(config), _Passes(self)
         self.inductor_config = {
             "enable_auto_functionalized_v2": False,  # vLLM's passes know only the first version
-            **configured,
+            **(without_cpp() if pretended_capability() else {}),
+            **(config.compilation_config.inductor_compile_config if config else {}),
             "force_disable_caches": True,
+            "post_grad_custom_post_pass": self.post_pass,
         }
+        self.debug_ctx: AbstractContextManager[Any] = nullcontext()
+        if config:
+            self.inductor_config["pre_grad_custom_pass"] = framework.pre_grad_pass(config)
+            if folder := config.compile_debug_dump_path():
+                depyf = import_module("vllm.compilation.depyf_compat")
+                self.debug_ctx = depyf.prepare_debug(folder.as_posix())
 
     @property
     def report(self) -> Report:
@@ -86,10 +102,9 @@ class TestBackend:
 
     def __call__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self.graph_pre_compile = copy.deepcopy(graph)
-        members = [_OnGraph(member) for member in resolve_passes(self.custom_passes)]
-        settings = {_HOOK: _Passes(self, members), **self.inductor_config}
-        with vllm.pass_context(self.range), self._watcher.borrowed():
-            return pipeline.compile_fx(graph, example_inputs, settings)
+        self.post_pass.passes = [_OnGraph(member) for member in resolve_passes(self.custom_passes)]
+        with self.debug_ctx, framework.in_range(self.range), self._watcher.borrowed():
+            return pipeline.compile_fx(graph, example_inputs, dict(self.inductor_config))
 
     def op_count(self, op: Any, before: bool = False) -> int:
         """The calls of an overload or a packet, also those inside `auto_functionalized`."""

@@ -1,0 +1,36 @@
+"""What the engine asks of a library that runs passes and ops in its own way. Imports no torch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+
+class Framework(Protocol):
+    def pass_context(self, functions: Sequence[Any]) -> AbstractContextManager[Any]:
+        """The context in which it would compile a model for these passes."""
+
+    def reason_to_skip(self, function: Any) -> str | None:
+        """Why it would not run this pass, if it would not."""
+
+    def donated_positions(self, untouched: Any) -> frozenset[int]:
+        """The inputs of this graph module that its passes may overwrite."""
+
+    def is_manager(self, function: Any) -> bool:
+        """True for a pass that runs a list of other passes."""
+
+    def is_for_inference(self, function: Any) -> bool:
+        """True for a pass that need not keep gradients."""
+
+    def pass_classes(self) -> list[type]:
+        """The classes whose `__call__` runs one of its passes."""
+
+    def reference_for(self, op: Any) -> Callable[..., Any] | None:
+        """A function that stands in for a kernel that cannot run here."""
+
+    def caller_for(self, op: Any) -> Callable[..., Any] | None:
+        """A function that calls the op's own kernel, if a plain call would not be a fair test."""
+
+
+FRAMEWORK = cast(Framework, import_module("vkpass.integrations.vllm.framework"))
+"""vLLM, which does nothing unless the user has imported it."""
