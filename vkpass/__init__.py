@@ -30,7 +30,10 @@ if TYPE_CHECKING:
     from vkpass.fuzzing import fuzz
     from vkpass.guards.dispatcher import checked_dispatch
     from vkpass.guards.drift import pin_source
-    from vkpass.integrations.vllm_backend import TestBackend
+    from vkpass.integrations.vllm.backend import TestBackend
+    from vkpass.integrations.vllm.context import vllm_context
+    from vkpass.integrations.vllm.on_cpu import vllm_on_cpu
+    from vkpass.integrations.vllm.whole_model import verify_vllm
     from vkpass.judging.trace import trace
     from vkpass.kernels import cpu_triton
     from vkpass.ranks.check import verify_ranks
@@ -55,7 +58,10 @@ _HOMES = {
     "fuzzing": ("fuzz",),
     "verifying": ("verify",),
     "ranks.check": ("verify_ranks",),
-    "integrations.vllm_backend": ("TestBackend",),
+    "integrations.vllm.backend": ("TestBackend",),
+    "integrations.vllm.context": ("vllm_context",),
+    "integrations.vllm.on_cpu": ("vllm_on_cpu",),
+    "integrations.vllm.whole_model": ("verify_vllm",),
     "watching": ("watch",),
     "kernels": ("cpu_triton",),
 }
@@ -91,6 +97,9 @@ __all__ = [
     "verify",
     "verify_ranks",
     "verify_rewrite",
+    "verify_vllm",
+    "vllm_context",
+    "vllm_on_cpu",
     "watch",
 ]
 

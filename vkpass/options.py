@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from vkpass.capture.calling import NamedPass
 from vkpass.capture.invocation import differentiable
 from vkpass.capture.stage import Stage, stage_named
 from vkpass.ops.declarations import Declarations
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.results import UsageError
 from vkpass.values.reachable import Reach
 from vkpass.values.seeds import check_seed
@@ -35,6 +37,7 @@ class Options:
         kwargs: Mapping[str, Any] | None = None,
         *,
         model: Any = None,
+        passes: Sequence[NamedPass] = (),
         stage: str | Stage | None = None,
         dynamic: bool = False,
         backward: bool | None = None,
@@ -48,13 +51,16 @@ class Options:
 
         A pass that runs before autograd can change gradients. So there, `backward` defaults to
         whether any of the model's arguments requires a gradient. At `joint`, weights count too.
+        A pass of a framework that never computes gradients need not keep them.
         """
         check_seed(seed)
         _check_max_error(max_error, exact)
         if stage is None:
             stage = "given" if isinstance(model, torch.export.ExportedProgram) else "aten"
         declarations, stage = Declarations.checked(**declared), stage_named(stage)
-        if backward is None:
+        if backward is None and any(FRAMEWORK.is_for_inference(each.function) for each in passes):
+            backward = False
+        elif backward is None:
             counted = (args, kwargs, model if stage.trains else None)
             backward = (stage.before_autograd or stage.trains) and _require_gradients(counted)
         return cls(

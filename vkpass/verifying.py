@@ -49,6 +49,7 @@ def verify(
         args,
         kwargs,
         model=model,
+        passes=members,
         stage=stage,
         dynamic=dynamic,
         backward=backward,

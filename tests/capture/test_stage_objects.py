@@ -1,12 +1,9 @@
 import pickle
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 
 import vkpass
 from tests.rewriting import aten, randn, retarget, verify
-from vkpass.capture.make_fx import Aten
 from vkpass.capture.stage import STAGES, stage_named
 
 spoil = retarget(aten.sin.default, aten.cos.default)
@@ -23,29 +20,3 @@ def test_a_stage_has_its_name_and_can_be_sent_to_a_worker(name):
 def test_a_wrong_stage_is_refused_with_the_choices(name):
     with pytest.raises(vkpass.UsageError, match="post_grad"):
         verify(lambda x: x.sin(), (randn(4),), [spoil], stage=name)
-
-
-def test_a_new_stage_brings_its_own_framework():
-    entered = []
-
-    @contextmanager
-    def pass_context():
-        entered.append(True)
-        yield
-        entered.clear()
-
-    def spoil_in_context(graph):
-        assert entered
-        spoil(graph)
-
-    class Hosted(Aten):
-        name = "hosted"
-        framework = SimpleNamespace(
-            pass_context=pass_context,
-            reason_to_skip=lambda function: "not applicable" if function is spoil else None,
-            donated_positions=frozenset,
-            is_manager=lambda function: False,
-        )
-
-    report = verify(lambda x: x.sin(), (randn(4),), [spoil, spoil_in_context], stage=Hosted())
-    assert [step.verdict for step in report.steps] == ["unchanged", "refuted"]

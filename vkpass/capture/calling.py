@@ -25,6 +25,7 @@ from vkpass.compat.inductor import (
 )
 from vkpass.compat.module_code import added_code, generate_code
 from vkpass.compat.tracing import lazy_module
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.results import Undecidable, UsageError, brief
 from vkpass.values.snapshot import attribute, attribute_paths
 
@@ -215,7 +216,7 @@ def _resolve(given: Any) -> NamedPass:
     function = _built_when_called(function) or function
     if inspect.isclass(function):
         try:
-            function = function()
+            function = function(*FRAMEWORK.arguments_for(function))
         except Exception as error:
             raise UsageError(f"cannot make a {function.__name__}: {brief(error)}") from None
     if is_pattern_pass(function) and not callable(function):

@@ -19,6 +19,7 @@ from vkpass.compat import inductor
 from vkpass.compat.core import pytree, storage_id
 from vkpass.compat.tracing import raised_by_autograd
 from vkpass.ops.declarations import Declarations
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.ops.observing import traced_value
 from vkpass.results import Results, Role, UsageError
 from vkpass.results.progress import announce
@@ -129,11 +130,11 @@ class Capture:
         inputs.include(dict(zip(names, self.example.values, strict=True)))
         inputs.include(dict(zip(names, copies, strict=False)))
         inputs.include({e.name: e.tensor(s) for s, e in list(self.footprint.storages.items())})
-        framework = self.stage.framework
         is_inference = not (self.backward or self.calls_autograd)
-        runner = PassRunner(self.passes, inputs, framework, is_inference, sort, form or Form())
+        runner = PassRunner(self.passes, inputs, is_inference, sort, form or Form())
         history = runner.run(module, name)
-        self.graphs.append(CapturedGraph(history, donated=framework.donated_positions()))
+        donated = FRAMEWORK.donated_positions(history.untouched)
+        self.graphs.append(CapturedGraph(history, donated=donated))
         return self.graphs[-1]
 
     def first_run(self, compiled: ModelCall, tensors: Sequence[Tensor]) -> None:
@@ -170,7 +171,7 @@ def capture(
     result.footprint.include(runtime.declarations.state)
     announce(f"tracing to {stage}")
     with ExitStack() as cleanup:
-        cleanup.enter_context(stage.framework.pass_context())
+        cleanup.enter_context(FRAMEWORK.pass_context([member.function for member in passes]))
         if not example.has_data:
             cleanup.enter_context(inductor.meta_tensors_taken_for_real())
         stage.prepare(result)

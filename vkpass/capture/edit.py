@@ -30,6 +30,8 @@ class Edit:
     """The `PatternMatcherPass` objects that the pass applied."""
     removes_dead_code: bool = False
     """True for a pass that declares this as its job. Removing dead code then counts as firing."""
+    for_inference: bool = False
+    """True for a pass whose framework never computes gradients."""
     doubts: list[Finding] = field(default_factory=list)
     """Findings about what the pass did outside the graph, which comparing graphs cannot show."""
 

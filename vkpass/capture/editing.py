@@ -10,8 +10,8 @@ from vkpass.capture.edit import Edit
 from vkpass.capture.form import Form
 from vkpass.capture.managers import is_manager, members_recorded
 from vkpass.capture.recording import Recorder
-from vkpass.capture.stage import Framework
 from vkpass.compat.patterns import is_lowering, matches_routed
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.results import Finding, UsageError, not_checked
 from vkpass.results.progress import announce
 from vkpass.values.footprint import Footprint
@@ -44,7 +44,6 @@ class PassRunner:
     passes: Sequence[NamedPass]
     inputs: Footprint
     """The tensors that the graph will be called with."""
-    framework: Framework
     is_inference: bool
     sort: bool
     """The compiler sorts the nodes after a pass, so a pass may leave them out of order."""
@@ -64,7 +63,7 @@ class PassRunner:
         edits = []
         for done, member in enumerate(self.passes):
             announce(f"running {member.name} on {name}", done, len(self.passes))
-            if reason := self.framework.reason_to_skip(member.function):
+            if reason := FRAMEWORK.reason_to_skip(member.function):
                 edits.append(Edit(member.name, name, current, current, notes=[reason]))
                 continue
             roll_back = form.checkpoint(module) if done + 1 < len(self.passes) else None
@@ -86,10 +85,10 @@ class PassRunner:
         """One edit, or one for each member of a manager."""
 
         def call() -> GraphModule:
-            if not is_manager(member.function, self.framework):
+            if not is_manager(member.function):
                 recorder.calls(member.function)
                 return self.form.call(member, recorder.module, self.is_inference)
-            with members_recorded(recorder, member.function, self.framework):
+            with members_recorded(recorder, member.function):
                 return self.form.call(member, recorder.module, self.is_inference)
 
         with matches_routed(recorder):

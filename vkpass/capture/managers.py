@@ -7,19 +7,17 @@ from typing import Any
 
 from vkpass.capture.calling import OnModule, name_of
 from vkpass.capture.recording import Recorder
-from vkpass.capture.stage import Framework, Stage
 from vkpass.compat.pass_managers import FX_MANAGERS, calls_routed, passes_replaced
+from vkpass.ops.framework import FRAMEWORK
 
 
-def is_manager(function: Any, framework: Framework) -> bool:
+def is_manager(function: Any) -> bool:
     function = function.function if isinstance(function, OnModule) else function
-    return isinstance(function, FX_MANAGERS) or framework.is_manager(function)
+    return isinstance(function, FX_MANAGERS) or FRAMEWORK.is_manager(function)
 
 
 @contextmanager
-def members_recorded(
-    recorder: Recorder, outermost: Any, framework: Framework = Stage.framework
-) -> Iterator[None]:
+def members_recorded(recorder: Recorder, outermost: Any) -> Iterator[None]:
     """Inside the block, `recorder` gets an edit for each pass that `outermost` calls."""
     calling = [getattr(outermost, "__wrapped__", outermost)]
 
@@ -51,7 +49,7 @@ def members_recorded(
     with ExitStack() as stack:
         for kind in FX_MANAGERS:
             stack.enter_context(calls_routed(kind, on_manager))
-        for kind in framework.pass_classes():
+        for kind in FRAMEWORK.pass_classes():
             stack.enter_context(calls_routed(kind, on_pass))
         held = getattr(outermost, "__dict__", {}).get("passes")
         if type(held) is list and not isinstance(outermost, FX_MANAGERS):

@@ -18,6 +18,7 @@ from vkpass.compat.core import CLONED_ARGUMENTS_KEY
 from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.inductor import is_pattern_pass
 from vkpass.compat.tracing import graph_identity, write_count
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.results import Undecidable, not_checked
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import InvalidGraph, attribute, attribute_paths, snapshot
@@ -37,6 +38,7 @@ class _Pass:
     by_inductor: bool
     has_members: bool = False
     removes_dead_code: bool = False
+    for_inference: bool = False
     notes: list[str] = field(default_factory=list)
     patterns: dict[str, None] = field(default_factory=dict)
     matchers: list[Any] = field(default_factory=list)
@@ -153,6 +155,7 @@ class Recorder:
         """Say that the innermost pass is `function`."""
         self.uses(getattr(function, "__self__", None))
         self._running[-1].removes_dead_code = removes_dead_code(function)
+        self._running[-1].for_inference = FRAMEWORK.is_for_inference(function)
 
     def uses(self, matcher: Any) -> None:
         if is_pattern_pass(matcher):
@@ -186,7 +189,7 @@ class Recorder:
         if self._running:
             this = self._running[-1]
             edit.matchers, edit.notes = this.matchers, list(this.notes)
-            edit.removes_dead_code = this.removes_dead_code
+            edit.removes_dead_code, edit.for_inference = this.removes_dead_code, this.for_inference
             if this.patterns and self._strict:
                 edit.notes.append(f"patterns that fired: {', '.join(this.patterns)}")
             this.patterns, this.matchers = {}, []

@@ -68,11 +68,12 @@ def fuzz(
     `keep_going`. The options from `kwargs` on are those of `verify`. See docs/how-to/fuzz.md.
     """
     limits = _checked_limits(programs, seconds, jobs, timeout, keep_going)
-    folder = checked_folder(reproducers)
+    folder, members = checked_folder(reproducers), resolve_passes(passes)
     options = Options.checked(
         args,
         kwargs,
         model=model,
+        passes=members,
         stage=stage,
         dynamic=dynamic,
         backward=backward,
@@ -90,7 +91,7 @@ def fuzz(
             f"fuzz searches traced programs, so it cannot run at the stage {options.stage}; use "
             'verify there, or give stage="aten" if the pass also works on a trace'
         )
-    job = Job(model, resolve_passes(passes), options)
+    job = Job(model, members, options)
     check = ModelCheck(job, args, kwargs, expect, allow_unchanged, timeout, limits.deadline + GRACE)
     baseline = verify_the_model(check)
     report, placement, results = baseline.report, baseline.placement, Results()

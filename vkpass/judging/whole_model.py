@@ -28,10 +28,12 @@ def compare_with_model(capture: Capture, options: Options, *, final: bool) -> It
     model = CallSubject(capture.call_model, settings.declarations)
     model.footprint = capture.footprint
 
+    example = replace(capture.example, donated=_donated(capture))
+
     def against(final: bool) -> Evidence:
         subject = CapturedSubject(capture, settings.declarations, final=final)
         bound = options.max_error if final else None  # Only the passes may be lossy.
-        return examine(model, subject, capture.example, settings.with_options(max_error=bound))
+        return examine(model, subject, example, settings.with_options(max_error=bound))
 
     untouched = against(False)
     yield from untouched.inherited
@@ -47,3 +49,11 @@ def compare_with_model(capture: Capture, options: Options, *, final: bool) -> It
         for finding in new_findings(against(True).findings, untouched.findings):
             message = f"after the last pass, against the uncompiled model: {finding.message}"
             yield replace(finding, message=message)
+
+
+def _donated(capture: Capture) -> frozenset[int]:
+    """The model's tensors that the user has donated, or that a graph donates by contract."""
+    examples = [graph.example for graph in capture.graphs if graph.example]
+    given = {id(each.origins.get(position)) for each in examples for position in each.donated}
+    found = (i for i, value in enumerate(capture.example.values) if id(value) in given)
+    return capture.example.donated.union(found)

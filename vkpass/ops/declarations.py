@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from vkpass.compat.custom_ops import qualified_name
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.results import Finding, Kind, UsageError
 
 InputName = str | int
@@ -63,7 +64,8 @@ class Declarations:
         return any(names_op(declared, op) for declared in self.stateful)
 
     def reference_for(self, op: Any) -> Callable[..., Any] | None:
-        return next((fn for name, fn in self.references.items() if names_op(name, op)), None)
+        given = (function for name, function in self.references.items() if names_op(name, op))
+        return next(given, None) or FRAMEWORK.reference_for(op)
 
     def waived(self, finding: Finding) -> Finding:
         """The finding, without its verdict if its kind is waived."""

@@ -10,6 +10,9 @@ class Framework(Protocol):
     def pass_context(self, functions: Sequence[Any]) -> AbstractContextManager[Any]:
         """The context in which it would compile a model for these passes."""
 
+    def arguments_for(self, kind: type) -> tuple[Any, ...]:
+        """The arguments with which it would build a pass of this class."""
+
     def reason_to_skip(self, function: Any) -> str | None:
         """Why it would not run this pass, if it would not."""
 

@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from vkpass.capture import vllm
 from vkpass.capture.calling import name_of
 from vkpass.capture.edit import internal_fault
 from vkpass.capture.managers import members_recorded
 from vkpass.capture.recording import Recorder
 from vkpass.compat import patterns, pipeline
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.results import Finding, not_checked
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import placeholders
@@ -273,7 +273,7 @@ class Compilation:
         if graph.parent:
             self._with_changed_subgraphs.add(graph.parent)
         elif graph.phase is not Phase.BACKWARD:
-            graph.donated = vllm.donated_positions()
+            graph.donated = FRAMEWORK.donated_positions(graph.recorder.first)
         if graph is self._pre_grad:
             with self._contained():
                 graph.call = CallInputs.at_compile_time(

@@ -137,6 +137,7 @@ class GraphSteps:
                 ignore=LAYOUT if graph.visible == frozenset() else (),
                 gradients=before_autograd
                 and graph.grad_enabled
+                and not edit.for_inference
                 and any(tensor.requires_grad for tensor in inputs),
                 inconclusive=inconclusive,
                 is_restored=self._is_restored,

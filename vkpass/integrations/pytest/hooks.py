@@ -41,6 +41,30 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="NAME",
         help="with --vkpass-watch, judge only this pass; may be repeated",
     )
+    group.addoption(
+        "--vkpass-vllm",
+        action="store_true",
+        help="run the real vLLM with no GPU, and verify each pass that its TestBackend gets",
+    )
+    group.addoption(
+        "--vkpass-capability",
+        type=int,
+        metavar="N",
+        help="with --vkpass-vllm, the compute capability to act as (default: 90)",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may import vLLM, which then chooses its platform."""
+    options = early_config.known_args_namespace
+    if options.vkpass_vllm:
+        try:
+            vkpass.vllm_on_cpu(options.vkpass_capability)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+    elif options.vkpass_capability is not None:
+        raise pytest.UsageError("--vkpass-capability needs --vkpass-vllm")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -54,6 +78,12 @@ def pytest_configure(config: pytest.Config) -> None:
         from vkpass.integrations.pytest.watching import Watch
 
         config.pluginmanager.register(Watch(config), "vkpass-watch")
+    if config.getoption("vkpass_vllm"):
+        from vkpass.integrations.vllm.plugin import Fixtures, VllmTests
+
+        config.pluginmanager.register(VllmTests(config), "vkpass-vllm")
+        if config.getoption("noconftest"):
+            config.pluginmanager.register(Fixtures(), "vkpass-vllm-fixtures")
     if config.getoption("vkpass_update") and not on_worker:
         from vkpass.integrations.pytest.snapshots import Writer
 

@@ -51,7 +51,7 @@ class Batch:
 
     @classmethod
     def of_latent(cls, metadata: Any, tokens: int) -> tuple["Batch | None", "Batch | None"]:
-        """The sequences that MLA reads from the cache, and those that it takes as they are given."""
+        """The sequences that MLA reads from the cache, and those that it takes as given."""
         if isinstance(metadata, MadeUpBatch):
             return metadata, metadata.without_context()
         _check_tokens(metadata, tokens)

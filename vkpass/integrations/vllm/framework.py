@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any
 
 _PASS_MODULE = "vllm.compilation.passes.inductor_pass"
+_CONFIGURED_PASS_MODULE = "vllm.compilation.passes.vllm_inductor_pass"
 _DEFAULT_TOKENS = 2048
 
 REFERENCES: dict[Any, Callable[..., Any]] = {}
@@ -90,6 +91,12 @@ def donated_positions(untouched: Any) -> frozenset[int]:
     from vkpass.integrations.vllm.contracts import donated_inputs
 
     return donated_inputs(untouched).union(getattr(_context(), "donated_input_ids", ()))
+
+
+def arguments_for(kind: type) -> tuple[Any, ...]:
+    base = getattr(sys.modules.get(_CONFIGURED_PASS_MODULE), "VllmInductorPass", None)
+    config = current_config()
+    return (config,) if base and config and issubclass(kind, base) else ()
 
 
 def reason_to_skip(function: Any) -> str | None:

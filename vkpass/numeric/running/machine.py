@@ -57,6 +57,7 @@ from vkpass.ops.effects import (
     returns_alias,
     written_arguments,
 )
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.ops.ordering import must_not_run, not_sent
 from vkpass.ops.origin import nearest_source_line
 from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS
@@ -173,7 +174,7 @@ class Machine(RunMode):
         if is_custom(op):
             if must_not_run(op):
                 raise not_sent(op)
-            return self._custom(op, args, kwargs, None)
+            return self._custom(op, args, kwargs, FRAMEWORK.caller_for(op))
         if is_seeded_by_argument(op):
             return _with_own_seed(op, args, kwargs)
         result = _run(op, lambda: _QUICKER.get(op, op)(*args, **kwargs))

@@ -17,7 +17,7 @@ from vkpass.integrations.vllm.framework import REFERENCES
 from vkpass.integrations.vllm.references.table import TABLE
 
 _MODULES = "activations", "attention", "caches", "collectives", "experts", "fp8", "norms", "nvfp4"
-_library = torch.library.Library("vllm", "FRAGMENT")
+_libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 
 
 def register() -> None:
@@ -27,7 +27,8 @@ def register() -> None:
     for name, function in TABLE.items():
         op = optional(f"torch:ops.{name}")
         if op is not None and _fits(function, op):
-            _library.impl(op, function, "CPU")
+            _libraries.append(torch.library.Library(op.namespace, "IMPL"))
+            _libraries[-1].impl(op, function, "CPU")
             REFERENCES[op] = function
 
 
