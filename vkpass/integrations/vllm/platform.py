@@ -12,8 +12,7 @@ class CudaOnCpu(NonNvmlCudaPlatform):
 
     device_name = device_type = "cpu"
     dist_backend = "gloo"
-    # vLLM registers its Python ops for this key, which leaves the CPU key free for a reference.
-    dispatch_key = "CompositeExplicitAutograd"
+    dispatch_key = "CPU"
     capability = 9, 0
 
     @classmethod

@@ -5,6 +5,7 @@ kernel refuses. Fused and unfused kernels share their arithmetic, so only the wi
 """
 
 import inspect
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -28,7 +29,9 @@ def register() -> None:
         op = optional(f"torch:ops.{name}")
         if op is not None and _fits(function, op):
             _libraries.append(torch.library.Library(op.namespace, "IMPL"))
-            _libraries[-1].impl(op, function, "CPU")
+            with warnings.catch_warnings():  # vLLM's Python ops have a CPU kernel already
+                warnings.simplefilter("ignore")
+                _libraries[-1].impl(op, function, "CPU", allow_override=True)
             REFERENCES[op] = function
 
 
