@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from vkpass.compat import export
 from vkpass.compat.core import pytree
 from vkpass.compat.tracing import lazy_module
-from vkpass.ops.layers import WithWeights, weights_of
+from vkpass.ops.layers import OnFiniteValues, WithWeights, weights_of
 from vkpass.results import Undecidable
 from vkpass.values.layouts import view_key
 from vkpass.values.snapshot import DIALECT_OP, InvalidGraph, attribute, copy_graph, placeholders
@@ -150,7 +150,7 @@ class Boundary:
             node.args = (*(weights[i] for i in own), *node.args)
             return GraphModule(attributes, graph)
         if not used:
-            return inner
+            return OnFiniteValues(inner) if export.is_observer(inner) else inner
         node.args = ([weights[position] for position in used.values()], *node.args)
         return WithWeights(inner, list(used))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -40,6 +41,8 @@ class Given(Stage):
                 f'stage="given" takes a GraphModule or an ExportedProgram, not a '
                 f"{type(model).__name__}; use torch.fx.symbolic_trace or torch.export.export"
             )
+        donated = capture.example.donated | _statistics(capture, model)
+        capture.example = replace(capture.example, donated=donated)
         positions = _live_positions(capture, model)
         live = _live_weights(capture, model, positions)
         boundary = Boundary.of(model, (invocation.args, invocation.kwargs), live)
@@ -89,9 +92,14 @@ def _live_positions(capture: Capture, model: GraphModule) -> list[int]:
         return results
 
     capture.explore(call)
-    observers = filter(export.is_observer, model.modules())
-    statistics = {id(tensor) for each in observers for tensor in weights_of(each).values()}
-    return sorted(i for i in live if id(own[i]) not in statistics and is_strided(own[i]))
+    return sorted(i for i in live - _statistics(capture, model) if is_strided(own[i]))
+
+
+def _statistics(capture: Capture, model: GraphModule) -> set[int]:
+    """What observers have gathered. A pass reads it as it reads a weight, and no run updates it."""
+    observers = [m for m in model.modules() if export.is_observer(m, or_fake_quantiser=True)]
+    held = {id(tensor) for each in observers for tensor in weights_of(each).values()}
+    return {i for i, tensor in enumerate(capture.invocation.tensors) if id(tensor) in held}
 
 
 def _live_weights(capture: Capture, model: GraphModule, positions: Sequence[int]) -> LiveWeights:

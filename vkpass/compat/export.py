@@ -15,8 +15,6 @@ from vkpass.compat.core import OpOverload
 from vkpass.compat.module_code import added_code
 
 _GUARDS = "_guards_fn"
-_OBSERVERS = frozenset({"ObserverBase", "FakeQuantizeBase"})
-"""`torch.ao` and torchao each have their own classes with these names."""
 
 
 def copy_program(
@@ -116,7 +114,9 @@ def operator_behind(target: Any) -> Any:
     return inner if isinstance(inner, OpOverload) else None
 
 
-def is_observer(module: torch.nn.Module) -> bool:
+def is_observer(module: torch.nn.Module, *, or_fake_quantiser: bool = False) -> bool:
     """True for a module that gathers statistics for quantisation, and is removed afterwards."""
+    # `torch.ao` and torchao each have their own classes with these names.
+    names = ["ObserverBase"] + ["FakeQuantizeBase"] * or_fake_quantiser
     classes = type(module).__mro__
-    return any(c.__name__ in _OBSERVERS and c.__module__.startswith("torch") for c in classes)
+    return any(c.__name__ in names and c.__module__.startswith("torch") for c in classes)

@@ -86,6 +86,11 @@ def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Ca
         blank = copy.copy(require("torch._dynamo.pgo:get_code_state")())
         blank.clear()
         stack.enter_context(patched(pgo, "_CODE_STATE", blank))
+        # Each run has its own copy of an optimizer's tensors, so no guard may hold their identity.
+        builder = require("torch._dynamo.variables.builder")
+        stack.enter_context(
+            around(builder, "get_static_address_type", lambda call, _: call() and "unguarded")
+        )
         # A backward graph is compiled on first use, and should see this thread's settings.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         try:

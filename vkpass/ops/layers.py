@@ -6,15 +6,31 @@ from typing import Any
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from vkpass.compat.core import FakeTensor
 from vkpass.compat.module_code import has_hooks
 
 
-class WithWeights(nn.Module):
+class Wrapper(nn.Module):
+    """How a flat graph calls one of the user's layers."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+
+class OnFiniteValues(Wrapper):
+    """For an observer. It sees only calibration data, so it is right to reject a NaN."""
+
+    def forward(self, x: Tensor) -> Any:
+        return self.layer(x) if not isinstance(x, FakeTensor) and x.isfinite().all() else x
+
+
+class WithWeights(Wrapper):
     """Calls a layer with some of its weights replaced by its first argument."""
 
     def __init__(self, layer: nn.Module, paths: Sequence[str]) -> None:
-        super().__init__()
-        self.layer, self.paths = layer, paths
+        super().__init__(layer)
+        self.paths = paths
 
     def forward(self, weights: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.paths, weights, strict=True))
@@ -27,7 +43,7 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def layer_in(module: nn.Module) -> nn.Module:
-    return module.layer if isinstance(module, WithWeights) else module
+    return module.layer if isinstance(module, Wrapper) else module
 
 
 def runs_only_torch(module: nn.Module) -> bool:
