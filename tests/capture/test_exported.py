@@ -1,0 +1,94 @@
+"""An `ExportedProgram` as the model."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram, export
+
+import vkpass
+from tools.third_party_programs import batched, exported, mlp, of, weight
+
+aten = torch.ops.aten
+
+
+def decompose(program: ExportedProgram):
+    return program.run_decompositions()
+
+
+def test_a_pass_from_program_to_program_is_judged_at_other_sizes():
+    report = vkpass.verify(*batched(*mlp()), [decompose])
+    assert report.ok and report.options["stage"] == "given"
+    assert any("shape[0] =" in run for run in report.steps[0].runs)
+
+
+def test_another_stage_traces_the_program_again():
+    program, args = exported(*of(lambda m, x: x.view(4, 8) * m.w, 4, 8, w=weight(8)))
+    assert vkpass.verify(program, args, ["eliminate-noops"], stage="aten").verdict == "proved"
+
+
+@pytest.mark.parametrize(("largest", "ok"), [(8, True), (64, False)])
+def test_a_pass_has_to_hold_over_the_range_of_a_dynamic_size(largest, ok):
+    def first_rows(graph):
+        (node,) = graph.find_nodes(op="call_function", target=aten.sin.default)
+        with graph.inserting_before(node):
+            node.args = (graph.call_function(aten.slice.Tensor, (node.args[0], 0, 0, 8)),)
+
+    model, args = of(lambda m, x: x.sin().sum(0), 4, 3)
+    program = export(model, args, dynamic_shapes=({0: Dim("rows", max=largest)},))
+    assert vkpass.verify(program, args, [first_rows]).ok == ok
+
+
+@pytest.mark.parametrize(("factor", "ok"), [(1.0, True), (1.01, False)])
+def test_a_pass_may_change_the_signature_and_the_state_dict(factor, ok):
+    def fold(program: ExportedProgram):
+        folded = nn.Parameter(program.state_dict["a"] * program.state_dict["b"] * factor)
+        return exported(*of(lambda m, x: x + m.folded, 4, 8, folded=folded))[0]
+
+    model = of(lambda m, x: x + m.a * m.b, 4, 8, a=weight(8), b=weight(8))
+    assert vkpass.verify(*exported(*model), [fold]).ok == ok
+
+
+def test_a_pass_that_holds_the_program_edits_the_copy():
+    program, args = exported(*mlp())
+    bias = program.state_dict["0.bias"].clone()
+
+    def edits(graph_module):
+        program.state_dict["0.bias"].data.add_(1)
+
+    assert vkpass.verify(program, args, [edits]).verdict == "refuted"
+    assert torch.equal(program.state_dict["0.bias"], bias)
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.randn(4))
+
+    def forward(self, x, *, scale):
+        self.total.add_(x)
+        return {"scaled": x * scale}
+
+
+def test_a_write_to_a_buffer_has_to_stay():
+    def drops_the_write(graph):
+        (node,) = graph.find_nodes(op="call_function", target=aten.add_.Tensor)
+        graph.erase_node(node)
+
+    args, kwargs = (torch.randn(4),), {"scale": torch.randn(4)}
+    program = export(Counter(), args, kwargs)
+    assert vkpass.verify(program, args, [decompose], kwargs=kwargs).ok
+    assert vkpass.verify(program, args, [drops_the_write], kwargs=kwargs).verdict == "refuted"
+
+
+def test_a_graph_that_does_not_fit_the_signature_is_invalid():
+    def adds_an_input(graph):
+        with graph.inserting_before():
+            graph.placeholder("extra")
+
+    (step,) = vkpass.verify(*exported(*mlp()), [adds_an_input]).steps
+    assert [finding.kind for finding in step.findings] == ["invalid-graph"]
+
+
+def test_arguments_of_other_sizes_are_refused():
+    with pytest.raises(vkpass.UsageError):
+        vkpass.verify(exported(*mlp())[0], (torch.randn(3, 16),), [decompose])
