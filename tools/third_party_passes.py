@@ -7,6 +7,7 @@ A pass should be ok and its twin refuted. Exits 0 if that holds for at least 90%
 
 import argparse
 import sys
+import warnings
 from collections import Counter
 
 import torch
@@ -79,10 +80,15 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("-v", "--verbose", action="store_true", help="print unexpected reports")
     options = parser.parse_args()
+    warnings.simplefilter("ignore")  # The passes warn of their own deprecated calls.
     cases = [case for path, case in CASES.items() if any(n in path for n in options.names or [""])]
     right = 0
     for case in cases:
-        sound, twin = reports(case)
+        try:
+            sound, twin = reports(case)
+        except vkpass.UsageError as error:
+            print(f"{case.name:58} refused: {error}  <- wrong", flush=True)
+            continue
         expected = sound.ok, twin.verdict == "refuted"
         right += all(expected)
         mark = "" if all(expected) else "  <- wrong"

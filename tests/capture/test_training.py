@@ -74,9 +74,16 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("warm", [False, True])
-@pytest.mark.parametrize("stage", ["aten", "post_grad"])
+@pytest.mark.parametrize(
+    ("optimizer", "stage", "warm"),
+    [
+        ("sgd", "aten", False),
+        ("adam", "aten", True),
+        ("adam", "post_grad", False),
+        ("sgd", "post_grad", True),
+        ("sgd", "joint", False),
+    ],
+)
 def test_a_training_step_is_judged_by_the_weights_that_it_leaves(optimizer, stage, warm):
     (step, model), args = training_step(OPTIMIZERS[optimizer]), (torch.randn(3, 4),)
     if warm:

@@ -8,12 +8,19 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.fx import GraphModule
 
-from vkpass.capture.capturing import Capture
+from vkpass.capture.capturing import Capture, CapturedGraph
 from vkpass.capture.stage import Stage
 from vkpass.compat import inductor
 from vkpass.compat.pipeline import callers_outputs
 from vkpass.results import Undecidable
-from vkpass.values.snapshot import CALLERS_OUTPUTS, snapshot, subgraphs
+from vkpass.values.snapshot import (
+    CALLERS_OUTPUTS,
+    name_inputs,
+    placeholders,
+    same_graph,
+    snapshot,
+    subgraphs,
+)
 
 
 class InductorHook(Stage):
@@ -77,8 +84,6 @@ class _Compiler:
     closed: bool = False
 
     def __call__(self, advance: Callable[[inductor.Hook], None], role: str) -> Callable[..., Any]:
-        if self.closed:
-            raise Undecidable("Dynamo compiles the model anew for a second call on equal inputs")
         capture, graphs = self.capture, []
         at_hook: dict[int, GraphModule] = {}
 
@@ -91,7 +96,24 @@ class _Compiler:
                 return
             if role == "forward" and not capture.stage.before_autograd:
                 module.graph.output_node().meta[CALLERS_OUTPUTS] = callers_outputs(joint=False)
-            graphs.append(capture.add_graph(module, role, sort=True, copies=self.tensors))
+            if self.closed:
+                graphs.append(captured_before(capture, module))
+            else:
+                graphs.append(capture.add_graph(module, role, sort=True, copies=self.tensors))
 
         advance(hook)
         return lambda *inputs: capture.run_graph(graphs[0], inputs)
+
+
+def captured_before(capture: Capture, module: GraphModule) -> CapturedGraph:
+    """The graph of the first call that `module` repeats.
+
+    Dynamo makes an optimizer's state while it compiles, so each run of a first step compiles again.
+    """
+    for graph in capture.graphs:
+        known = graph.history.untouched
+        if graph.example and len(placeholders(known)) == len(placeholders(module)):
+            name_inputs(named := snapshot(module), graph.example.names)
+            if same_graph(known, named):
+                return graph
+    raise Undecidable("Dynamo makes another graph for a second call on equal inputs")

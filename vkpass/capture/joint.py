@@ -10,14 +10,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from vkpass.capture.capturing import Capture, CapturedGraph
-from vkpass.capture.dynamo import InductorHook
+from vkpass.capture.dynamo import InductorHook, captured_before
 from vkpass.capture.editing import History
 from vkpass.capture.invocation import tangents_for
 from vkpass.compat import inductor
 from vkpass.compat.core import no_dispatch_modes
 from vkpass.compat.pipeline import callers_outputs
 from vkpass.ops.observing import traced_value
-from vkpass.results import Undecidable
 from vkpass.values.example import meta_twin
 from vkpass.values.snapshot import CALLERS_OUTPUTS, placeholders, snapshot
 
@@ -55,15 +54,16 @@ class _Compiler:
         self, half: GraphModule, joint: GraphModule | None, is_inference: bool
     ) -> Callable[..., Any]:
         """`joint` comes with the forward half only."""
-        if self.closed:
-            raise Undecidable("Dynamo compiles the model anew for a second call on equal inputs")
         capture, graph = self.capture, None
         if joint is not None:
             joint.graph.output_node().meta[CALLERS_OUTPUTS] = callers_outputs(
                 joint=not is_inference
             )
             name = "forward" if is_inference else "joint"
-            graph = capture.add_graph(joint, name, sort=True, copies=self.tensors)
+            if self.closed:
+                graph = captured_before(capture, joint)
+            else:
+                graph = capture.add_graph(joint, name, sort=True, copies=self.tensors)
             if is_inference:
                 return lambda *inputs: capture.run_graph(graph, inputs)
         frozen = snapshot(half)

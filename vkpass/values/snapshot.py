@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from vkpass.compat import patched
 from vkpass.compat.core import (
     CLONED_ARGUMENTS_KEY,
     FakeTensor,
@@ -22,6 +23,7 @@ from vkpass.compat.core import (
 from vkpass.compat.inductor import sort_topologically
 from vkpass.compat.module_code import added_code, copy_with_code
 from vkpass.compat.tracing import MODULE_INTERNALS, lazy_module, rename
+from vkpass.results import Undecidable, brief
 from vkpass.values.tensors import copy_values, same_bits
 
 CALLERS_OUTPUTS = "vkpass_callers_outputs"
@@ -122,7 +124,14 @@ def _snapshot_with_code(module: GraphModule, sort: bool) -> GraphModule:
 def _copy_attribute(value: Any, sort: bool) -> Any:
     if isinstance(value, GraphModule):
         return snapshot(value, sort=sort)
-    return copy.deepcopy(value) if isinstance(value, torch.nn.Module) else value
+    if not isinstance(value, torch.nn.Module):
+        return value
+    try:
+        # A module may keep the graph that it came from, whose fake tensors cannot be copied.
+        with patched(FakeTensor, "__deepcopy__", lambda fake, _memo: fake):
+            return copy.deepcopy(value)
+    except Exception as error:
+        raise Undecidable(f"cannot copy a {type(value).__name__}: {brief(error)}") from error
 
 
 def copy_graph(source: Graph, sort: bool) -> Graph:
