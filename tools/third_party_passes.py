@@ -2,7 +2,8 @@
 
     python -m tools.third_party_passes [PART OF A NAME ...] [-v]
 
-A pass should be ok and its twin refuted. Exits 0 if that holds for at least 90% of them.
+A pass should be ok and its twin refuted for its values.
+Exits 0 if that holds for at least 90% of them.
 """
 
 import argparse
@@ -75,6 +76,11 @@ def reports(case):
     return [vkpass.verify(model, args, [each], **options) for each in (case.load(), twin)]
 
 
+def is_caught(twin):
+    """A twin that is refuted for another reason, such as an exception, does not count."""
+    return any(f.kind == "value" and f.verdict == "refuted" for f in twin.all_findings)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
@@ -89,7 +95,7 @@ def main():
         except vkpass.UsageError as error:
             print(f"{case.name:58} refused: {error}  <- wrong", flush=True)
             continue
-        expected = sound.ok, twin.verdict == "refuted"
+        expected = sound.ok, is_caught(twin)
         right += all(expected)
         mark = "" if all(expected) else "  <- wrong"
         print(f"{case.name:58} {sound.steps[0].verdict:10} {twin.verdict}{mark}", flush=True)

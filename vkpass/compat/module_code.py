@@ -10,8 +10,8 @@ from torch.fx import Graph, GraphModule
 from torch.fx.graph import CodeGen
 from torch.nn import Module
 
-from vkpass.compat import require
-from vkpass.compat.core import LazyGraphModule
+from vkpass.compat import patched, require
+from vkpass.compat.core import FakeTensor, LazyGraphModule
 from vkpass.compat.tracing import MODULE_TABLES
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -73,6 +73,12 @@ def copy_with_code(
         if forward := _replaced_forward(module):
             type(result).forward = forward
     return result
+
+
+def copy_layer(layer: Module) -> Module:
+    """A deep copy. A layer may keep the graph that it came from, whose fakes cannot be copied."""
+    with patched(FakeTensor, "__deepcopy__", lambda fake, _memo: fake):
+        return copy.deepcopy(layer)
 
 
 def has_hooks(module: Any) -> bool:

@@ -11,7 +11,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from vkpass.compat import patched
 from vkpass.compat.core import (
     CLONED_ARGUMENTS_KEY,
     FakeTensor,
@@ -21,7 +20,7 @@ from vkpass.compat.core import (
     no_dispatch_modes,
 )
 from vkpass.compat.inductor import sort_topologically
-from vkpass.compat.module_code import added_code, copy_with_code
+from vkpass.compat.module_code import added_code, copy_layer, copy_with_code
 from vkpass.compat.tracing import MODULE_INTERNALS, lazy_module, rename
 from vkpass.results import Undecidable, brief
 from vkpass.values.tensors import copy_values, same_bits
@@ -127,9 +126,7 @@ def _copy_attribute(value: Any, sort: bool) -> Any:
     if not isinstance(value, torch.nn.Module):
         return value
     try:
-        # A module may keep the graph that it came from, whose fake tensors cannot be copied.
-        with patched(FakeTensor, "__deepcopy__", lambda fake, _memo: fake):
-            return copy.deepcopy(value)
+        return copy_layer(value)
     except Exception as error:
         raise Undecidable(f"cannot copy a {type(value).__name__}: {brief(error)}") from error
 

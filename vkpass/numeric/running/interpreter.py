@@ -1,6 +1,5 @@
 """Run a graph node by node on a `Machine`."""
 
-import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch.fx.node import map_aggregate
 from vkpass.compat import patched, triton_nodes
 from vkpass.compat.core import HigherOrderOperator
 from vkpass.compat.dispatch import is_composite
+from vkpass.compat.module_code import copy_layer
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.widening import widen
 from vkpass.ops.effects import is_operator
@@ -119,7 +119,7 @@ class Interpreter:
                 value = copy_values([value.detach()])[0]
                 value = widen(value) if self._machine.conditions.wide else value
             elif isinstance(value, torch.nn.Module) and not isinstance(value, GraphModule):
-                value = copy.deepcopy(value)
+                value = copy_layer(value)
                 for weight in (*value.parameters(), *value.buffers()):
                     if self._machine.conditions.wide and is_strided(weight):
                         weight.data = widen(weight.data)
