@@ -1,4 +1,4 @@
-"""Small programs on which passes from torch, ExecuTorch and torchao fire, in the form each needs."""
+"""Small programs on which passes from torch, ExecuTorch and torchao fire."""
 
 import torch
 from torch import nn

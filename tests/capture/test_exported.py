@@ -38,6 +38,45 @@ def test_a_pass_has_to_hold_over_the_range_of_a_dynamic_size(largest, ok):
     assert vkpass.verify(program, args, [first_rows]).ok == ok
 
 
+def rows(function, largest=64):
+    """The program and its arguments, with a dynamic number of rows unless `largest` is None."""
+    shapes = largest and ({0: Dim("rows", max=largest)},)
+    return exported(*of(lambda _, x: function(x), 4, 3), dynamic_shapes=shapes)
+
+
+def refuting(report):
+    return [finding.kind for finding in report.all_findings if finding.verdict == "refuted"]
+
+
+@pytest.mark.parametrize(
+    ("largest", "kinds"), [(64, []), (128, []), (8, ["pinned-size"]), (None, ["pinned-size"])]
+)
+def test_a_program_has_to_keep_taking_its_sizes(largest, kinds):
+    (before, args), (after, _) = rows(lambda x: x.clone().sin()), rows(torch.sin, largest)
+    report = vkpass.verify(before, args, [lambda program: after, decompose], allow_unchanged=True)
+    assert refuting(report) == kinds and report.ok == (not kinds)
+    assert refuting(vkpass.verify_rewrite(before, after, args)) == kinds
+
+
+def test_the_declared_sizes_count_when_a_program_is_traced_again():
+    def four_rows(graph):
+        (node,) = graph.find_nodes(op="call_function", target=aten.mean.dim)
+        with graph.inserting_before(node):
+            total = graph.call_function(aten.sum.dim_IntList, node.args)
+        node.target, node.args = aten.div.Tensor, (total, 4)
+
+    for largest, kinds in ((None, []), (64, ["value"])):
+        program, args = rows(lambda x: x.mean(0), largest)
+        report = vkpass.verify(program, args, [four_rows], stage="aten", shrink=False)
+        assert refuting(report) == kinds
+        assert refuting(vkpass.verify_rewrite(program, lambda x: x.sum(0) / 4, args)) == kinds
+
+
+def test_a_module_that_keeps_its_graph_is_run_whole_and_has_no_cost():
+    (step,) = vkpass.verify(*exported(*mlp()), [torch.export.unflatten]).steps
+    assert step.verdict == "tested" and step.cost_after is None
+
+
 @pytest.mark.parametrize(("factor", "ok"), [(1.0, True), (1.01, False)])
 def test_a_pass_may_change_the_signature_and_the_state_dict(factor, ok):
     def fold(program: ExportedProgram):

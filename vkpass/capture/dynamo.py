@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from vkpass.capture.capturing import Capture, CapturedGraph
+from vkpass.capture.declared_sizes import DeclaredSizes
 from vkpass.capture.stage import Stage
 from vkpass.compat import inductor
 from vkpass.compat.pipeline import callers_outputs
@@ -34,6 +35,9 @@ class InductorHook(Stage):
         return inductor.private_compile(capture.invocation.model, backend=backend, **options)
 
     def prepare(self, capture: Capture) -> None:
+        call = capture.invocation
+        if not capture.dynamic and DeclaredSizes.of(call.model, call.args, call.kwargs):
+            capture.notes.append("Dynamo ignores the exported dynamic sizes; give dynamic=True")
         # Dynamo runs parts of the model for real, so find out first which globals to restore.
         if capture.example.has_data:
             capture.explore(capture.call_model)

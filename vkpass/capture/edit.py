@@ -23,6 +23,8 @@ class Edit:
     sizes: DynamicSizes | None = None
     new_guards: list[Any] = field(default_factory=list)
     """The conditions on dynamic sizes that the pass added."""
+    lost_size: Finding | None = None
+    """Set if an exported program now rejects a size that it used to take."""
     crash: Finding | None = None
     notes: list[str] = field(default_factory=list)
     by_inductor: bool = False

@@ -28,7 +28,7 @@ class Form:
     def call(self, member: NamedPass, module: GraphModule, is_inference: bool) -> GraphModule:
         return member.run(module, is_inference)
 
-    def complete(self, edit: Edit) -> None:
+    def complete(self, edit: Edit, module: GraphModule) -> None:
         """Add what the pass did that the two graphs do not show."""
 
     def checkpoint(self, module: GraphModule) -> Callable[[GraphModule], GraphModule]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from vkpass.capture.capturing import Capture
+from vkpass.capture.declared_sizes import DeclaredSizes
 from vkpass.capture.editing import History
 from vkpass.capture.flattening import Boundary, LiveWeights
 from vkpass.capture.given_form import GivenForm
@@ -55,7 +56,8 @@ class Given(Stage):
         varying = [capture.dynamic] * len(leaves) + [False] * len(positions)
         mode, fakes = input_fakes([*leaves, *live.tensors], traced, varying)
         shape_env = next(map(shape_env_of, declared_sizes(list(traced.values()))), None)
-        form = GivenForm(boundary, fakes, invocation.program, shape_env)
+        declared = DeclaredSizes.of(model, invocation.args, invocation.kwargs)
+        form = GivenForm(boundary, fakes, invocation.program, shape_env, declared)
         module = form.start(model)
         if capture.dynamic and not shape_env:  # Find the conditions that the ops put on the sizes.
             record_values(snapshot(form.judged(module)), mode, add_guards=True)

@@ -13,6 +13,7 @@ from torch.func import functional_call
 from torch.fx import Graph, GraphModule
 
 from vkpass.capture.calling import NamedPass, Takes
+from vkpass.capture.declared_sizes import DeclaredSizes
 from vkpass.capture.edit import Edit
 from vkpass.capture.flattening import Boundary, as_plain
 from vkpass.capture.form import Form
@@ -40,6 +41,7 @@ class GivenForm(Form):
     users_program: ExportedProgram | None
     shape_env: Any
     """That of the dynamic sizes in the user's graph, if it has any."""
+    declared: DeclaredSizes | None
     program: ExportedProgram | None = None
     """The program as the last pass left it."""
     _conditions: list[Any] = field(default_factory=list)
@@ -89,7 +91,9 @@ class GivenForm(Form):
             self.program = None
         return made
 
-    def complete(self, edit: Edit) -> None:
+    def complete(self, edit: Edit, module: GraphModule) -> None:
+        if self.declared and not edit.crash:
+            edit.lost_size = self.declared.lost_in(self._runnable(module, check_guards=True))
         now = assumed(self.shape_env) if self.shape_env else []
         edit.new_guards += [condition for condition in now if condition not in self._conditions]
         # A weight that nothing reads is dead code, but to drop it changes the program's signature.
@@ -108,11 +112,11 @@ class GivenForm(Form):
     def _weight_names(self) -> set[str]:
         return {*self.program.state_dict, *self.program.constants} if self.program else set()
 
-    def _runnable(self, module: GraphModule) -> GraphModule:
+    def _runnable(self, module: GraphModule, check_guards: bool = False) -> GraphModule:
         if self.program is None:
             return module
         try:
-            return export.with_module(self.program, module).module(check_guards=False)
+            return export.with_module(self.program, module).module(check_guards=check_guards)
         except Exception as error:
             raise InvalidGraph(f"the exported program has no module: {brief(error)}") from None
 

@@ -4,7 +4,7 @@ import linecache
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
 from typing import Any, ClassVar
@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 
 from vkpass.capture.calling import NamedPass, resolve_passes
 from vkpass.capture.capturing import Capture
+from vkpass.capture.declared_sizes import DeclaredSizes
 from vkpass.capture.editing import refuse_if_huge
 from vkpass.capture.invocation import Invocation, differentiable, label_gradients, tangents_for
 from vkpass.capture.stage import Stage
@@ -45,14 +46,20 @@ class Aten(Stage):
     """The shipped passes that run on the trace before the user's."""
     fake_mode: Any = None
     """The fake mode to trace in, if the graph has to share its symbolic sizes with another."""
+    fakes: Mapping[int, Any] = field(default_factory=dict, compare=False)
+    """The fakes in that mode of the arguments whose dynamic sizes are declared, by their `id`."""
 
     def trace(self, capture: Capture, cleanup: ExitStack) -> None:
+        invocation, fakes = capture.invocation, (self.fake_mode, self.fakes)
+        if self.fake_mode is None:
+            declared = DeclaredSizes.of(invocation.model, invocation.args, invocation.kwargs)
+            fakes = declared.fakes() if declared else fakes
         try:
-            trace = _trace(capture, self.fake_mode)
+            trace = _trace(capture, *fakes)
         except RuntimeError:
             if not capture.calls_autograd:
                 raise
-            trace = _trace(capture, self.fake_mode)  # now with gradients turned on
+            trace = _trace(capture, *fakes)  # now with gradients turned on
         if trace.state:
             capture.footprint.note_traced_state()
         capture.example = capture.example.with_state(trace.state, capture.runtime.declarations)
@@ -153,7 +160,7 @@ class _Annotator:
             node.meta.pop("stack_trace", None)
 
 
-def _trace(capture: Capture, fake_mode: Any = None) -> _Trace:
+def _trace(capture: Capture, fake_mode: Any, declared: Mapping[int, Any]) -> _Trace:
     invocation, footprint, backward = capture.invocation, capture.footprint, capture.backward
     labels: list[Label] = []
     differentiated: list[Label] = []
@@ -187,9 +194,13 @@ def _trace(capture: Capture, fake_mode: Any = None) -> _Trace:
 
     # Views of the user's own memory, so that the trace can tell which globals alias an input.
     tensors = copy_values(capture.example.values, lambda group: whole_storage(group[0]))
-    varies = [capture.dynamic and i not in invocation.weights for i in range(len(tensors))]
+    dynamic = capture.dynamic and not declared
+    varies = [dynamic and i not in invocation.weights for i in range(len(tensors))]
     with capture.grad_mode():
         fake_mode, fakes = fake_inputs(tensors, varies, fake_mode)
+        for i, own in enumerate(invocation.tensors):
+            if id(own) in declared:
+                fakes[i] = declared[id(own)].requires_grad_(tensors[i].requires_grad)
         with fake_mode, torch.autograd.set_multithreading_enabled(False):
             joint = trace_fakes(forward_and_backward, fakes, annotator)
     drop_idle_random_state(joint.graph)

@@ -228,7 +228,7 @@ class Recorder:
             edit.crash = invalid_graph(error)
         except Undecidable as reason:
             edit.crash = not_checked(str(reason))
-        self._form.complete(edit)
+        self._form.complete(edit, self.module)
         if new_code and self._sort and module is self.module:
             edit.doubts.append(not_checked(_CODE_IGNORED))
         self._code = self.module, code

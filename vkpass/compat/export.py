@@ -15,6 +15,7 @@ from vkpass.compat.core import OpOverload
 from vkpass.compat.module_code import added_code
 
 _GUARDS = "_guards_fn"
+_UNLIFT = "torch.export._unlift"
 
 
 def copy_program(
@@ -72,6 +73,17 @@ def check_inputs(program: ExportedProgram, args: Sequence[Any], kwargs: dict[str
     program._graph_module_flat_inputs(tuple(args), kwargs)
 
 
+def run_input_checks(
+    module: GraphModule, args: Sequence[Any], kwargs: dict[str, Any], inputs: Sequence[Any]
+) -> None:
+    """Raise as an exported module does before its graph runs. `inputs` are its placeholders'."""
+    for hook in module._forward_pre_hooks.values():
+        if getattr(hook, "__module__", "") == _UNLIFT:
+            hook(module, tuple(args), kwargs)
+    if any(map(checks_inputs, module.graph.find_nodes(op="call_module"))):
+        getattr(module, _GUARDS)(*inputs)
+
+
 def checks_inputs(node: Node) -> bool:
     """True for the call with which `ExportedProgram.module()` checks the sizes of its inputs."""
     return node.op == "call_module" and node.target == _GUARDS and not node.users
@@ -86,7 +98,7 @@ def users_code(module: GraphModule) -> list[Any]:
     for code in own:
         if code in found:
             found.remove(code)
-    return [code for code in found if getattr(code, "__module__", "") != "torch.export._unlift"]
+    return [code for code in found if getattr(code, "__module__", "") != _UNLIFT]
 
 
 def packing(module: GraphModule) -> Any:

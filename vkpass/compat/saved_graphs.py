@@ -77,6 +77,8 @@ class MovedTo(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.device:
+            return self._moved(func(*args, **(kwargs or {})))
         if self._device and func is torch.Tensor.cuda:
             return args[0].to(self._device)
         args, kwargs = pytree.tree_map(self._moved, (args, kwargs or {}))

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 
 from vkpass.compat.core import pytree
 from vkpass.ops import effects, wrappers
+from vkpass.ops.layers import layer_in, runs_only_torch
 from vkpass.ops.nodes import Effects, effects_of, nodes_in
 from vkpass.ops.observing import Layout, Observation, propagated
 from vkpass.results import Cost, Step, Undecidable
@@ -84,6 +85,8 @@ class _Tally:
             buffer.last_use = time
         if not node.op.startswith("call_"):
             return None
+        if node.op == "call_module" and _hides_results(attribute(self._module, node.target)):
+            raise Undecidable("the results inside a module are not in the graph")
         does = _as_observed(node, seen) if seen else effects_of(node)
         self._written += sum(self._bytes_written_in_place(node, does))
         sources = list(does.aliases)
@@ -122,6 +125,11 @@ class _Tally:
         for layout in pytree.tree_leaves([self._layouts[operand] for operand in written]):
             if isinstance(layout, Layout):
                 yield prod((part or layout).shape) * layout.dtype.itemsize
+
+
+def _hides_results(module: torch.nn.Module) -> bool:
+    """A layer counts as one op, but the user's own composite may be a whole model."""
+    return any(True for _ in layer_in(module).children()) and not runs_only_torch(module)
 
 
 def _is_lookup(node: Node) -> bool:

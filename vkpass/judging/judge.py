@@ -55,6 +55,8 @@ class Judge:
             # Among all the nodes that a split moves, the one that it spoils would be lost.
             shown = edit if step.verdict.clean else flat
             step.diff = diff(shown.before, shown.after or edit.after)
+        if edit.lost_size and step.verdict != Verdict.REFUTED:
+            step.add(self.settings.declarations.waived(edit.lost_size))
         unchecked = edit.new_guards and not self.settings.contract.guards_are_checked
         if unchecked and step.verdict != Verdict.REFUTED:
             guard = _guard_finding(edit, example, self.settings)

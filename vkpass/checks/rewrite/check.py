@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 
 from vkpass import kernels
 from vkpass.capture.calling import name_of
+from vkpass.capture.declared_sizes import DeclaredSizes
 from vkpass.checks.compare.sides import Sides
 from vkpass.checks.rewrite.graphs import TracedPair, traced_pair
 from vkpass.differ import Count
@@ -95,6 +96,8 @@ def verify_rewrite(
         except Undecidable as reason:
             if expectations:
                 raise UsageError(f"expect needs two graphs, but {reason}") from None
+            if DeclaredSizes.of(sides.models[0], args, kwargs or {}):
+                options = replace(options, dynamic=True)
             _judge_calls(report, name, sides, options, str(reason))
     (step,) = report.steps
     # Neither proof covers gradients, nor what the runs of the programs themselves have found.
@@ -149,7 +152,7 @@ def _judge_calls(report: Report, name: str, sides: Sides, options: Options, reas
     step.notes.append(f"the programs were only run, with no diff and no proof: {reason}")
     _run_calls(report, sides, options, ALL_TRIALS)
     if options.dynamic:
-        step.add(not_checked("dynamic=True needs two graphs, so only the given sizes were run"))
+        step.add(not_checked("dynamic sizes need two graphs, so only the given sizes were run"))
 
 
 def _run_calls(report: Report, sides: Sides, options: Options, trials: Sequence[TrialKind]) -> None:

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from vkpass.capture.capturing import Capture
+from vkpass.capture.declared_sizes import DeclaredSizes
 from vkpass.capture.edit import Edit, finish_edit
 from vkpass.capture.make_fx import Aten
 from vkpass.checks.compare.sides import Sides
@@ -35,7 +36,9 @@ def traced_pair(
 ) -> Iterator[TracedPair]:
     """Raises `Undecidable` if the two programs have no such graphs."""
     # With one fake mode, both graphs have the same symbols for their dynamic sizes.
-    options = replace(options, stage=Aten(new_fake_mode()), backward=False)
+    declared = DeclaredSizes.of(sides.models[0], args, kwargs or {})
+    stage = Aten(*declared.fakes()) if declared else Aten(new_fake_mode())
+    options = replace(options, stage=stage, backward=False)
     options = options.declaring(donated=(), domains={})  # `sides` has resolved these
     with ExitStack() as stack:
         try:
@@ -64,6 +67,7 @@ def traced_pair(
         sizes = replace(sizes, inputs=inputs.inputs) if sizes and inputs else None
         edit = Edit(name, "forward", before, None, sizes, removes_dead_code=True)
         finish_edit(edit, after, sort=False)
+        edit.lost_size = declared and declared.lost_in(sides.models[1])
         if not edit.fired:
             edit.after = after
             edit.notes.append("the two programs trace to the same graph")
