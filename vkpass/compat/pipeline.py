@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule, Node
 
-from vkpass.compat import around, inductor, optional, patched, require
+from vkpass.compat import around, inductor, optional, patched, require, whole_compile
 from vkpass.compat.core import KERNEL_TABLE, TracingContext, no_dispatch_modes
 from vkpass.compat.inductor import COMPILE_FX
 
@@ -73,24 +74,59 @@ class Listener(Protocol):
     def generate(self, call: Callable[[], Any]) -> Any:
         """Post-grad passes and code generation, before any CUDA graph wraps the code."""
 
+    def joint_hook(self, hook: Any, module: GraphModule, call: Callable[[], Any]) -> Any:
+        """AOTAutograd's own hook, which returns the joint graph that Inductor then gets."""
 
-def compiles_routed(handler: Callable[..., Any]) -> AbstractContextManager[None]:
+    def rebuild(self, name: str, call: Callable[[], Any]) -> Any:
+        """A pass that returns a new module to go on with, and may decline by raising."""
+
+    def lower(self, module: GraphModule, call: Callable[[], Any]) -> Any:
+        """Code generation takes this graph."""
+
+
+class _Thread(threading.local):
+    compiles = False
+
+
+_thread = _Thread()
+
+
+def known_compile() -> AbstractContextManager[None]:
+    """Inductor's inner compile is part of a compile that has been routed already."""
+    return patched(_thread, "compiles", True)
+
+
+@contextmanager
+def compiles_routed(handler: Callable[..., Any], bare: Callable[..., Any]) -> Iterator[None]:
     """Send each Inductor compile to `handler(compile, module, inputs, inner_compile)`.
 
-    It should return `compile(inner_compile)`, where it may wrap the latter.
+    It should return `compile(inner_compile)`, where it may wrap the latter. A backend that calls
+    the inner compile itself goes to `bare(inner_compile, module, inputs, **options)`.
     """
-    main = require(f"{COMPILE_FX}:_compile_fx_main")
+    driver = require(COMPILE_FX)
+    main, inner = (require(f"{COMPILE_FX}:_compile_fx_{part}") for part in ("main", "inner"))
+
+    @functools.wraps(inner)
+    def routed_inner(module: Any, inputs: Any, **options: Any) -> Any:
+        if _thread.compiles or whole_compile.is_checking():
+            return inner(module, inputs, **options)
+        return bare(inner, module, inputs, **options)
 
     def routed(module: Any, inputs: Any, inner_compile: Any, *args: Any, **kwargs: Any) -> Any:
         def compile(inner: Any) -> Any:
-            return main(module, inputs, inner, *args, **kwargs)
+            with known_compile():
+                return main(module, inputs, inner, *args, **kwargs)
 
         # `verify` runs this pipeline too, and judges those passes itself.
-        if _unwrapped(inner_compile).__module__ == inductor.__name__:
+        if _unwrapped(inner_compile).__module__ == inductor.__name__ or whole_compile.is_checking():
             return compile(inner_compile)
         return handler(compile, module, inputs, inner_compile)
 
-    return patched(require(COMPILE_FX), "_compile_fx_main", routed)
+    with (
+        patched(driver, "_compile_fx_main", routed),
+        patched(driver, "_compile_fx_inner", routed_inner),
+    ):
+        yield
 
 
 def _unwrapped(function: Any) -> Any:
@@ -132,7 +168,23 @@ def passes_routed(listener: Listener) -> Iterator[None]:
     for path, names in _PLAIN_CALLS.items():
         present = (name for name in names if optional(f"{path}:{name}"))
         routes += [(require(path), name, functools.partial(on_plain, name)) for name in present]
+    if chunker := optional(f"{_PASSES}.auto_chunker"):
+        routes.append((chunker, "chunk", lambda call, *_: listener.rebuild("auto_chunker", call)))
+    lowering = require("torch._inductor.graph:GraphLowering")
+    routes.append((lowering, "run", lambda call, self, *_: listener.lower(self.orig_gm, call)))
     with ExitStack() as stack:
+        stack.enter_context(whole_compile.cuda_graphs_bypassed())
+        # The passes of a compile in another process could not be seen.
+        stack.enter_context(patched(driver, "fx_compile_mode", driver.FxCompileMode.NORMAL))
+        for flag in ("fx_compile_async", "fx_compile_progressive"):
+            stack.enter_context(patched(driver, flag, False))
+        aot_config = require("torch._functorch.config")
+        if callable(hook := getattr(aot_config, "joint_custom_pass", None)):
+
+            def on_joint(module: GraphModule, inputs: Any) -> Any:
+                return listener.joint_hook(hook, module, lambda: hook(module, inputs))
+
+            stack.enter_context(aot_config.patch(joint_custom_pass=on_joint))
         for owner, name, route in routes:
             stack.enter_context(around(owner, name, route))
         yield
@@ -157,36 +209,27 @@ def before_kernels_are_forgotten(action: Callable[[], None]) -> AbstractContextM
     return around(KERNEL_TABLE, "reset_table", route)
 
 
-def route_calls(
-    compiled: Any, route: Callable[[Callable[..., Any], Any], Any], again: Callable[[], bool]
-) -> Any:
-    """Send calls of an inner compile's result to `route(function, inputs)`.
-
-    The first call always goes there, and each later one for as long as `again()` holds.
-    """
+def route_calls(compiled: Any, route: Callable[[Callable[..., Any], Any], Any]) -> Any:
+    """Send the calls of an inner compile's result to `route(function, inputs)`."""
     function = getattr(compiled, "current_callable", None)
-    if function is None and not (callable(compiled) and getattr(compiled, "_boxed_call", False)):
+    if function is not None:
+        compiled.current_callable = functools.partial(route, function)
+        return compiled
+    if not (callable(compiled) and getattr(compiled, "_boxed_call", False)):
         return compiled  # ahead-of-time code, which this process does not run
-    routes = [(route, again)]  # Cleared after the last routed call, to free its memory.
 
     def routed(inputs: Any) -> Any:
-        original = compiled if function is None else function
-        send, goes_on = next(iter(routes), (None, None))
-        if send is None or goes_on is None:
-            return original(inputs)
-        try:
-            return send(original, inputs)
-        finally:
-            if not goes_on():
-                routes.clear()
-                if function is not None:
-                    compiled.current_callable = function
+        return route(compiled, inputs)
 
-    if function is None:
-        routed._boxed_call = True  # type: ignore[attr-defined]
-        return routed
-    compiled.current_callable = routed
-    return compiled
+    routed._boxed_call = True  # type: ignore[attr-defined]
+    return routed
+
+
+def is_saved_random_state(node: Any) -> bool:
+    """True for a generator's state that a forward graph saves, to repeat a draw in backward."""
+    saves = require("torch._prims.rng_prims:run_and_save_rng_state")
+    is_first_item = isinstance(node, Node) and node.args[1:] == (0,)
+    return is_first_item and getattr(node.args[0], "target", None) is saves
 
 
 def _aot_metadata() -> Any:

@@ -13,15 +13,17 @@ from vkpass.capture.calling import name_of
 from vkpass.capture.edit import internal_fault
 from vkpass.capture.managers import members_recorded
 from vkpass.capture.recording import Recorder
-from vkpass.compat import patterns, pipeline
+from vkpass.compat import patterns, pipeline, whole_compile
 from vkpass.ops.framework import FRAMEWORK
 from vkpass.results import Finding, not_checked
 from vkpass.values.sizes import DynamicSizes
-from vkpass.values.snapshot import placeholders
+from vkpass.values.snapshot import placeholders, snapshot
 from vkpass.watching import lowerings
 from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.inputs import CallInputs, InputNames, sizes_of_call
 from vkpass.watching.partitions import Half, chained, output_names, rejoined
+from vkpass.watching.routes import Route
+from vkpass.watching.whole import WholeCall, WholeCompile, input_names
 
 _LATE_BACKWARD = (
     "a backward graph was compiled after the watch had ended, so its passes were not judged; "
@@ -45,6 +47,15 @@ class Subscriber(Protocol):
 
     def called_again(self, calls: Mapping[WatchedGraph, CallInputs]) -> None:
         """Their code has run at sizes that it had not run at before."""
+
+    def holds(self, route: Route) -> None:
+        """It has to release this route when it has judged everything."""
+
+    def judges_stages(self) -> bool:
+        """Whether it wants the calls of the whole compiled function."""
+
+    def whole_called(self, compilation: "Compilation", call: WholeCall) -> None:
+        """The compiled function has run, at sizes that it had not run at before."""
 
     def failed(self, finding: Finding) -> None:
         """Part of the compile could not be watched."""
@@ -79,6 +90,19 @@ def _hook(listen: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _shapes(values: Sequence[Any]) -> Hashable:
+    shapes = (value if type(value) is int else getattr(value, "shape", None) for value in values)
+    return str(list(shapes))  # The size of a nested tensor cannot be hashed.
+
+
+def _continues(recorder: Recorder, module: GraphModule) -> bool:
+    """AOTAutograd takes the tokens of ops with effects out of a graph's inputs and outputs."""
+    first = recorder.first
+    if first is None or not recorder.follows(module):
+        return False
+    return all(len(part(first)) == len(part(module)) for part in (placeholders, output_names))
+
+
 class Compilation:
     """Listens to one Dynamo graph's compile, and to that of its backward graph."""
 
@@ -98,11 +122,18 @@ class Compilation:
         self._halves: list[Half] = []
         self._forward_outputs: int | None = None
         self._given: Sequence[Any] | None = None
+        self._cut: list[Recorder] = []
+        """They follow the forward and the backward graph from the moment of the partition."""
+        self.whole: WholeCompile | None = None
+        self.is_bare = False
+        """A backend called Inductor's inner compile itself, so no Dynamo graph is known."""
 
     def run(self, compile: Callable[[Any], Any], module: Any, inputs: Any, inner: Any) -> Any:
         self._given = inputs
         with self._contained():
             self.names = InputNames.of(module, inputs)
+            if isinstance(module, GraphModule) and any(s.judges_stages() for s in self._active()):
+                self.whole = WholeCompile(snapshot(module), input_names(module), self.stand_ins)
         try:
             with self._listening():
                 compiled = compile(lambda *args, **kwargs: self._compile(inner, *args, **kwargs))
@@ -115,7 +146,47 @@ class Compilation:
         if self._pre_grad and callable(compiled):
             self._pre_grad.code = lambda inputs: compiled(*inputs)
         self._pre_grad = None
+        return self._with_whole_watched(compiled) if callable(compiled) else compiled
+
+    def run_bare(self, inner: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
+        self.is_bare = True
+        compiled = self._compile(inner, module, inputs, **options)
+        self.awaits_backward = False
         return compiled
+
+    def _with_whole_watched(self, compiled: Any) -> Any:
+        if (whole := self.whole) is None:
+            return compiled
+        whole.compiled = compiled
+        met: set[Hashable] = set()
+
+        def route(function: Callable[[Any], Any], values: Any) -> Any:
+            if whole_compile.is_checking():
+                return (whole_compile.stand_in_for(whole) or compiled)(*values)
+            call = None
+            if (shapes := _shapes(values)) not in met:
+                met.add(shapes)
+                with self._contained():
+                    call = WholeCall.before(whole, values)
+            outputs = function(values)
+            for subscriber in self._active() if call else ():
+                assert call is not None
+                subscriber.whole_called(self, call)
+            return outputs
+
+        send = self._route(route)
+
+        @functools.wraps(compiled)
+        def watched(*values: Any) -> Any:
+            return send(lambda values: compiled(*values), values)
+
+        return watched
+
+    def _route(self, route: Callable[..., Any]) -> Route:
+        made = Route(torch.compiler.disable(route))
+        for subscriber in self._active():
+            subscriber.holds(made)
+        return made
 
     def _active(self) -> list[Subscriber]:
         return [subscriber for subscriber in self._subscribers if subscriber.listening]
@@ -142,6 +213,8 @@ class Compilation:
 
     def _hand_over(self) -> list[WatchedGraph]:
         graphs, self._fresh = self._fresh, []
+        if self.whole:
+            self.whole.graphs += graphs
         for subscriber in self._active():
             subscriber.recorded(self, graphs)
         return graphs
@@ -152,16 +225,23 @@ class Compilation:
         for absent in (subscriber for subscriber in self._subscribers if not subscriber.listening):
             absent.failed(not_checked(_LATE_BACKWARD))
         if not self._active():
-            return inner(module, inputs, **options)
+            with pipeline.known_compile():
+                return inner(module, inputs, **options)
         self.awaits_backward = not (backward or options.get("is_inference"))
         names = [node.name for node in placeholders(module)]
         returned, sizes = output_names(module), None
         with self._contained():
             sizes = DynamicSizes.of(module)
+            if self.whole and not backward:
+                self.whole.written = whole_compile.written_positions(len(self.whole.names))
         graph = self._inner = self._begin_inner(module, backward)
         lazily = self._given is None
         try:
-            with self._listening() if lazily else nullcontext(), self._following(graph):
+            with (
+                self._listening() if lazily else nullcontext(),
+                self._following(graph),
+                pipeline.known_compile(),
+            ):
                 compiled = inner(module, inputs, **options)
         finally:
             self._inner = None
@@ -185,8 +265,10 @@ class Compilation:
             return sizes is not None and any(each.follows(graphs) for each in self._active())
 
         def route(function: Callable[[Any], Any], values: Any) -> Any:
-            shapes = tuple(v if type(v) is int else getattr(v, "shape", None) for v in values)
-            if not self._active() or shapes in met:
+            if whole_compile.is_checking():
+                return (whole_compile.stand_in_for(graph) or function)(values)
+            shapes = _shapes(values)
+            if not self._active() or shapes in met or (met and not is_followed()):
                 return function(values)
             is_first = not met
             met.add(shapes)
@@ -208,7 +290,7 @@ class Compilation:
                     subscriber.called_again(later)
             return outputs
 
-        return pipeline.route_calls(compiled, torch.compiler.disable(route), is_followed)
+        return pipeline.route_calls(compiled, self._route(route))
 
     def _give_joint_its_code(
         self, graph: WatchedGraph, takes: list[str], returns: list[str]
@@ -231,9 +313,12 @@ class Compilation:
         if joint:
             joint.recorder.catch_up("before the post-grad passes")
         phase = Phase.BACKWARD if backward else Phase.FORWARD
-        graph = WatchedGraph(
-            phase, Recorder(module, phase.value, joint.recorder.latest if joint else None)
-        )
+        recorder = next((each for each in self._cut if _continues(each, module)), None)
+        if recorder:
+            recorder.catch_up("after the partitioner")
+        else:
+            recorder = Recorder(module, phase.value, joint.recorder.latest if joint else None)
+        graph = WatchedGraph(phase, recorder)
         with self._contained():
             # Autograd copies a gradient that is not its own, and fixes its layout.
             graph.visible = frozenset() if backward else pipeline.callers_outputs(joint=False)
@@ -285,6 +370,8 @@ class Compilation:
         parent = self._open[-1] if self._open else None
         if parent and parent.recorder.follows(module):
             return parent
+        if not parent and stage == "joint" and self._joint and self._joint.recorder.follows(module):
+            return self._joint  # AOTAutograd's hook has had it already
         if parent:
             if parent not in self._with_changed_subgraphs:
                 parent.recorder.catch_up("before its subgraphs")
@@ -333,7 +420,30 @@ class Compilation:
         if self._joint:
             recorder = self._joint.recorder
             recorder.record_copy("partitioner", lambda joint: rejoined(joint, *halves))
+            self._cut = [
+                Recorder(*pair) for pair in zip(halves, ("forward", "backward"), strict=True)
+            ]
         return halves
+
+    @_hook
+    def joint_hook(self, hook: Any, module: GraphModule, call: Callable[[], Any]) -> Any:
+        name = f"joint_custom_pass: {name_of(hook)}"
+        return self._graph_for("joint", module).recorder.run(
+            name, call, by_inductor=False, adopt=True
+        )
+
+    @_hook
+    def rebuild(self, name: str, call: Callable[[], Any]) -> Any:
+        result = call()
+        if recorder := self._current():
+            recorder.run(name, lambda: result, by_inductor=True, adopt=True)
+        return result
+
+    @_hook
+    def lower(self, module: GraphModule, call: Callable[[], Any]) -> Any:
+        if (recorder := self._current()) and recorder.follows(module):
+            recorder.catch_up("before code generation")
+        return call()
 
     @_hook
     def freeze(self, module: GraphModule, weights: Sequence[Any], call: Callable[[], Any]) -> Any:

@@ -16,9 +16,19 @@ Code = Callable[[list[Any]], Any]
 """Generated code. It may empty the list that it gets."""
 
 
-def _autocast() -> dict[str, torch.dtype]:
+def autocast_dtypes() -> dict[str, torch.dtype]:
     devices = (device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
     return {device: torch.get_autocast_dtype(device) for device in devices}
+
+
+def under_autocast(dtypes: dict[str, torch.dtype]) -> ExitStack:
+    """Enter autocast on these devices. On exit it is also put back on the others."""
+    stack = ExitStack()
+    for device in ("cpu", "cuda"):
+        stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+    for device, dtype in dtypes.items():
+        stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+    return stack
 
 
 class Phase(Enum):
@@ -42,7 +52,7 @@ class WatchedGraph:
     """The outputs whose layout and aliasing the caller sees. None for all."""
     donated: frozenset[int] = frozenset()
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
-    autocast: dict[str, torch.dtype] = field(default_factory=_autocast)
+    autocast: dict[str, torch.dtype] = field(default_factory=autocast_dtypes)
     own_random_stream: bool = field(default_factory=pipeline.draws_own_random)
     """Inductor draws random numbers with its own generator, and not as eager mode does."""
     call: CallInputs | None = None
@@ -54,7 +64,4 @@ class WatchedGraph:
 
     def callers_autocast(self) -> ExitStack:
         """Enter the autocast that the graph was traced under. Later graphs have it compiled in."""
-        stack = ExitStack()
-        for device, dtype in self.autocast.items() if self.phase is Phase.PRE_GRAD else ():
-            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-        return stack
+        return under_autocast(self.autocast if self.phase is Phase.PRE_GRAD else {})

@@ -141,6 +141,17 @@ def _sharing_the_rest(values: Sequence[Any], written: set[int]) -> list[Any]:
     return [value if copy is None else copy for value, copy in pairs]
 
 
+def kept_for_later(values: Sequence[Any], written: set[int]) -> list[Any]:
+    """The inputs as they are now, cut off from the user's autograd graph and its hooks."""
+    if size_in_bytes(values) <= COPIED_BYTES:
+        written = set(range(len(values)))
+    kept = _sharing_the_rest(values, written)
+    return [
+        new.detach().requires_grad_(new.requires_grad) if new is old and _is_real(new) else new
+        for old, new in zip(values, kept, strict=True)
+    ]
+
+
 def example_for(
     module: GraphModule, call: CallInputs, declarations: Declarations, donated: frozenset[int]
 ) -> Example:

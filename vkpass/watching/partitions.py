@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from vkpass.compat import pipeline
 from vkpass.compat.tracing import lazy_module
 from vkpass.results import Undecidable
 from vkpass.values.snapshot import attribute, attribute_paths, placeholders, snapshot
@@ -28,7 +29,9 @@ def rejoined(joint: GraphModule, forward: GraphModule, backward: GraphModule) ->
             twins[node] = named[node.name]
         returned: Any = graph.graph_copy(half.graph, twins)
         results.append(list(returned))
-        named.update((node.name, twins[node]) for node in half.graph.output_node().all_input_nodes)
+        outputs: Any = half.graph.output_node().args[0]
+        pairs = zip(output_names(half), outputs, strict=True)
+        named.update((name, twins[node]) for name, node in pairs if name)
         attributes.update((path, attribute(half, path)) for path in attribute_paths(half.graph))
     output: Any = joint.graph.output_node()
     visible = len(output.args[0]) - len(results[1])
@@ -37,8 +40,13 @@ def rejoined(joint: GraphModule, forward: GraphModule, backward: GraphModule) ->
 
 
 def output_names(module: GraphModule) -> list[str]:
+    """The names by which the backward graph takes them. It numbers the saved random states."""
     returned: Any = module.graph.output_node().args[0]
-    return [getattr(node, "name", "") for node in returned]
+    states = [node for node in returned if pipeline.is_saved_random_state(node)]
+    return [
+        f"rng_state_output_{states.index(node)}" if node in states else getattr(node, "name", "")
+        for node in returned
+    ]
 
 
 def chained(joint: GraphModule, halves: Sequence[Half], forward_outputs: int | None) -> Code | None:

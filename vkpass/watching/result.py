@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from vkpass.capture.edit import Edit
 from vkpass.capture.invocation import label_outputs
+from vkpass.compat import whole_compile
 from vkpass.judging.budgeting import screen_step
 from vkpass.judging.judge import Judge
 from vkpass.judging.methods import Judgement
@@ -25,6 +26,7 @@ from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import snapshot
 from vkpass.watching import draws
 from vkpass.watching.graphs import Phase, WatchedGraph
+from vkpass.watching.rounding import CodeSettings
 
 # Generated code checks less than eager ops do, and could crash the user's process.
 _UNSAFE_TO_RUN = (Kind.EXCEPTION, Kind.OUT_OF_BOUNDS, Kind.SHAPE, Kind.DTYPE, Kind.PINNED_SIZE)
@@ -57,7 +59,7 @@ class GeneratedCode(Subject):
         graph = self._graph
         assert graph.code is not None
         grad = graph.grad_enabled if graph.phase is Phase.PRE_GRAD else torch.is_grad_enabled()
-        with torch.set_grad_enabled(grad), graph.callers_autocast():
+        with torch.set_grad_enabled(grad), graph.callers_autocast(), whole_compile.checking():
             outputs = graph.code(list(machine.outcome.inputs))
         return label_outputs(list(outputs)[: graph.compared])
 
@@ -70,6 +72,7 @@ class CompiledResult:
     ) -> None:
         self._graph, self._untouched, self._example = graph, untouched, example
         # Generated code rounds differently, and Inductor chooses the strides of its results.
+        settings = CodeSettings(settings.options, settings.contract, settings.budget)
         self._settings = settings.with_options(exact=False).ignoring(Kind.STRIDES)
 
     def judge(self, module: GraphModule, sizes: DynamicSizes | None) -> Step:
@@ -93,7 +96,7 @@ class CompiledResult:
         return {(mismatch.kind, mismatch.label) for mismatch in seen.layouts} if seen else None
 
     def shows(self, finding: Finding, before: GraphModule) -> tuple[Shown, str]:
-        """Compare the code with the graph that the refuted step started from."""
+        """Compare the code with `before`, the graph as it was before any pass."""
         compared = self._graph.compared
         if finding.kind in LAYOUT and self.layout_changes:
             return Shown.YES.noted()

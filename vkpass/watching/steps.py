@@ -1,6 +1,6 @@
 """The steps of one watched graph: what the `Judge` is given for each, and what is added after."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -35,6 +35,7 @@ from vkpass.results import (
     worst,
 )
 from vkpass.values.example import Example
+from vkpass.values.memory import free_bytes
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.tensors import tensors_in
 from vkpass.watching import draws, lowerings
@@ -42,9 +43,9 @@ from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.inputs import COPIED_BYTES, CallInputs, example_for
 from vkpass.watching.result import CompiledResult, Shown
 
-BUDGET = Budget(
-    whole_nodes=160, input_bytes=COPIED_BYTES, tensor_bytes=64 << 20, confirm_bytes=1 << 30
-)
+BUDGET = Budget(whole_nodes=160, input_bytes=COPIED_BYTES, tensor_bytes=64 << 20)
+
+_COPIES_TO_CONFIRM = 16  # A full comparison holds several copies, some of them in float64.
 
 _ZERO_INDICES = (
     "the subgraph ran only with zeros in its integer inputs, as a bad index would halt the GPU; "
@@ -56,6 +57,13 @@ _OTHER_DRAWS = dict.fromkeys(
     "another op draws the random numbers now",
 )
 _NO_DATA = {Kind.UNINITIALISED: "Inductor computes nothing on the meta device"}
+
+
+def budget_for(values: Sequence[Any]) -> Budget:
+    """How large a full comparison may be depends on the memory that is free where `values` are."""
+    devices = {tensor.device for tensor in tensors_in(list(values)) if tensor.is_cuda}
+    free = min(map(free_bytes, devices or [torch.device("cpu")]))
+    return replace(BUDGET, confirm_bytes=min(BUDGET.confirm_bytes, free / _COPIES_TO_CONFIRM))
 
 
 class GraphSteps:
@@ -70,6 +78,8 @@ class GraphSteps:
         self.awaiting: list[tuple[Step, int]] = []
         """Steps that broke a gradient, each with the position of the note that is to be replaced
         when the backward graph has been compiled."""
+        self.shown: list[tuple[Step, int]] = []
+        """Steps whose fault seems to reach the result, each with the position of that note."""
         self.inherited: list[Finding] = []
 
     def steps(self, wanted: Callable[[Edit], bool]) -> Iterator[tuple[Edit, Step]]:
@@ -155,6 +165,8 @@ class GraphSteps:
             shown, note = self._whether_it_shows(step)
             if shown is Shown.AWAITS_BACKWARD:
                 self.awaiting.append((step, len(step.notes)))
+            if shown in (Shown.YES, Shown.AWAITS_BACKWARD):
+                self.shown.append((step, len(step.notes)))
             step.notes.append(note)
         elif len(lowerings.lowering_nodes(edited)) > len(lowerings.lowering_nodes(edit.before)):
             self._add_generated_code(step)
@@ -196,11 +208,12 @@ class GraphSteps:
         references = draws.REFERENCES | refused | {**declared.references}
         internal = internal_outputs(self._untouched, self._graph.visible)
         # A model may be called at hundreds of sizes, so a later call gets the cheapest check.
-        later = replace(BUDGET, trials=[TrialKind.GIVEN], screen_inductor_first=True)
+        budget = budget_for(list(self._graph.call.values.values()) if self._graph.call else [])
+        later = replace(budget, trials=[TrialKind.GIVEN], screen_inductor_first=True)
         return Settings(
             self._options.declaring(references=references),
             Contract(internal_outputs=internal, guards_are_checked=True),
-            BUDGET if self._later_sizes is None else later,
+            budget if self._later_sizes is None else later,
         )
 
     @property
@@ -252,15 +265,28 @@ class GraphSteps:
     def _whether_it_shows(self, step: Step) -> tuple[Shown, str]:
         """Whether a refuted step's fault reaches the compiled result, and a note that says so."""
         finding = next(f for f in step.findings if f.verdict == Verdict.REFUTED)
-        outermost, before = self._outermost, step.before
+        outermost = self._outermost
         try:
             if outermost._result is None:
                 return Shown.NO_CODE.noted()
             if self._caller:  # the counterexample of a subgraph is no input for its caller
-                finding, before = replace(finding, counterexample=None), outermost._untouched
-            return outermost._result.shows(finding, self._runnable(before))
+                finding = replace(finding, counterexample=None)
+            # The graph before this step may hold an earlier fault, which this one cancels.
+            return outermost._result.shows(finding, self._runnable(outermost._untouched))
         except Exception:  # the refutation stands without it
             return Shown.FAILED.noted()
+
+    def code_step(self, name: str) -> Step:
+        """Compare the generated code with the final graph, where there is no Dynamo graph."""
+        step, final = Step(name, Verdict.TESTED), self._graph.recorder.latest
+        with pipeline.plain_eager():
+            if self._result and final and not draws.is_random(final):
+                judged = self._result.judge(self._runnable(final), self._sizes(final))
+                step.runs = judged.runs
+                step.add(*judged.findings)
+            else:
+                step.add(not_checked("the generated code cannot be run for a check"))
+        return step
 
     def _add_generated_code(self, step: Step) -> None:
         """Judge a lowering pattern, whose effect exists only in the generated code."""

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vkpass.capture.edit import Edit, internal_fault
-from vkpass.compat import pipeline
+from vkpass.compat import pipeline, whole_compile
 from vkpass.judging.effects import custom_ops, used_declarations
 from vkpass.ops.declarations import Domain, State
 from vkpass.options import Options
@@ -18,9 +18,13 @@ from vkpass.values.seeds import random_state_kept
 from vkpass.values.sizes import DynamicSizes
 from vkpass.watching.compilation import Compilation
 from vkpass.watching.earlier_passes import note_root_causes
+from vkpass.watching.frames import DYNAMO, capture_step
 from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.inputs import CallInputs
+from vkpass.watching.result import Shown
+from vkpass.watching.routes import Route
 from vkpass.watching.steps import GraphSteps
+from vkpass.watching.whole import CODEGEN, STAGES, StageSteps, WholeCall
 
 _MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 256, 1 << 30
 _TOO_MANY_SIZES = (
@@ -32,6 +36,7 @@ _TOO_MANY_SIZES = (
 def watch(
     passes: str | Iterable[str] | None = None,
     *,
+    eager: bool = False,
     seed: int = 0,
     donated: Iterable[str] = (),
     domains: Mapping[Any, Domain] | None = None,
@@ -40,9 +45,10 @@ def watch(
     references: Mapping[Any, Callable[..., Any]] | None = None,
     waive: Mapping[str, str] | Iterable[str] | None = None,
 ) -> "Watcher":
-    """Judge every graph pass of each Inductor compile in a `with` block.
+    """Judge each Inductor compile in a `with` block: every graph pass, and the compiled result.
 
-    `passes` keeps the steps whose names contain one of these strings.
+    `passes` keeps the steps whose names contain one of these strings. `eager` also judges
+    Dynamo's capture, which runs the compiled function's Python again.
     docs/how-to/watch.md has the rest.
     """
     names: list[Any] = [] if passes is None else [passes]
@@ -51,6 +57,8 @@ def watch(
     for name in names:
         if not isinstance(name, str) or not name:
             raise UsageError(f"passes takes the names of the passes to judge, not {name!r}")
+    if not isinstance(eager, bool):
+        raise UsageError(f"eager should be True or False, not {eager!r}")
     options = watch_options(
         seed=seed,
         donated=donated,
@@ -60,7 +68,7 @@ def watch(
         references=references,
         waive=waive,
     )
-    return Watcher(options, names)
+    return Watcher(options, names, eager=eager)
 
 
 def watch_options(**keywords: Any) -> Options:
@@ -89,12 +97,18 @@ class Watcher:
         options: Options,
         names: Sequence[str] = (),
         *,
+        eager: bool = False,
         select: Callable[[Edit], bool] = lambda edit: True,
         on_steps: Callable[[Report], None] | None = None,
     ) -> None:
         """`on_steps` gets a report on each graph at its first call, and may raise."""
         self._options, self._names, self._select = options, names, select
-        self._on_steps = on_steps
+        self._on_steps, self._eager = on_steps, eager
+        self._routes: list[Route] = []
+        self._whole_calls: list[tuple[Compilation, WholeCall]] = []
+        self._awaiting_gradients: dict[Compilation, WholeCall] = {}
+        self._stage_steps: dict[tuple[str, str | None], Step] = {}
+        self._shown: dict[Compilation, list[tuple[Step, int]]] = {}
         self._report = self._new_report()
         self._waiting: list[_Waiting] = []
         self._compilations: dict[Compilation, int] = {}
@@ -117,6 +131,8 @@ class Watcher:
         with ExitStack() as stack:
             stack.enter_context(_routing())
             stack.enter_context(pipeline.before_kernels_are_forgotten(self._judge_called))
+            if self._eager and self._wants(DYNAMO):
+                stack.enter_context(whole_compile.frames_routed(self._on_frame))
             pipeline.forget_compiled_frames()
             _active.append(self)
             stack.callback(_active.remove, self)
@@ -134,6 +150,9 @@ class Watcher:
         self._close_report()
         self._waiting, self._compilations, self._history, self._awaiting = [], {}, {}, {}
         self._dynamic, self._later_calls = {}, []
+        self._whole_calls, self._awaiting_gradients, self._shown = [], {}, {}
+        while self._routes:
+            self._routes.pop().release()
 
     @property
     def report(self) -> Report:
@@ -160,7 +179,42 @@ class Watcher:
         entries = [entry for entry in self._waiting if entry.graph in graphs]
         for entry in entries:
             entry.called = True
+            is_backward = entry.graph.phase is Phase.BACKWARD
+            if is_backward and (call := self._awaiting_gradients.pop(entry.compilation, None)):
+                self._whole_calls.append((entry.compilation, replace(call, differentiate=True)))
         self._judge_if_safe(graphs, entries)
+
+    def holds(self, route: Route) -> None:
+        route.hold()
+        if self._stack:
+            self._routes.append(route)
+
+    def judges_stages(self) -> bool:
+        return any(map(self._wants, STAGES)) or (self._eager and self._wants(DYNAMO))
+
+    def whole_called(self, compilation: Compilation, call: WholeCall) -> None:
+        if not any(map(self._wants, STAGES)):
+            return
+        graphs = call.compile.graphs
+        with self._lock:
+            if len(self._whole_calls) >= _MOST_WAITING_CALLS:
+                self.failed(not_checked(_TOO_MANY_SIZES))
+                return
+            if compilation.awaits_backward:
+                self._awaiting_gradients[compilation] = call
+            has_backward = any(graph.phase is Phase.BACKWARD for graph in graphs)
+            self._whole_calls.append((compilation, replace(call, differentiate=has_backward)))
+        self._judge_if_safe(graphs, [])
+
+    def _on_frame(self, convert: Callable[[], Callable[[], whole_compile.Frame] | None]) -> None:
+        known = len(self._compilations)
+        describe = convert()
+        compiles = [each.whole for each in list(self._compilations)[known:] if each.whole]
+        if describe and compiles and not whole_compile.is_checking():
+            try:
+                self._report.steps.append(capture_step(describe(), compiles, self._options))
+            except Exception as error:
+                self.failed(internal_fault(error))
 
     def follows(self, graphs: Sequence[WatchedGraph]) -> bool:
         known = (self._dynamic[graph] for graph in graphs if graph in self._dynamic)
@@ -189,6 +243,10 @@ class Watcher:
     def _judge_called(self) -> None:
         self._judge([entry for entry in self._waiting if entry.called])
 
+    def _wants(self, stage: str) -> bool:
+        nothing: Any = None
+        return self._wanted(Edit(stage, stage, nothing, nothing, by_inductor=True))
+
     def _wanted(self, edit: Edit) -> bool:
         chosen = not self._names or any(name in edit.name for name in self._names)
         return chosen and self._select(edit)
@@ -205,6 +263,7 @@ class Watcher:
                     self._judge_graph(entry, part)
                 except Exception as error:
                     part.findings.append(internal_fault(error))
+            part.steps += self._judge_whole_calls(only)
             part.findings = new_findings(part.findings, self._report.findings)
             self._report.steps += part.steps
             self._report.findings += part.findings
@@ -213,6 +272,41 @@ class Watcher:
             used = {*self._report.declarations, *part.declarations}
             self._report.declarations = [d for d in self._options.declarations.lines() if d in used]
         return part
+
+    def _judge_whole_calls(self, only: Sequence[WatchedGraph] | None) -> Iterator[Step]:
+        waiting, self._whole_calls = self._whole_calls, []
+        for compilation, call in waiting:
+            if only is not None and set(only).isdisjoint(call.compile.graphs):
+                self._whole_calls.append((compilation, call))
+                continue
+            try:
+                yield from self._judge_stages(compilation, call)
+            except Exception as error:
+                yield Step(CODEGEN, Verdict.UNKNOWN, [internal_fault(error)])
+
+    def _judge_stages(self, compilation: Compilation, call: WholeCall) -> Iterator[Step]:
+        """Yields the new steps. A call at other sizes adds to those of the first call."""
+        number, history = self._compilations[compilation], self._history.get(compilation, [])
+        forward, backward = (f"{n} {number}" if number > 1 else n for n in ("forward", "backward"))
+        label = backward if call.differentiate else forward
+        earlier = (s for (_, graph), s in self._stage_steps.items() if graph in (forward, label))
+        if any(step.verdict == Verdict.REFUTED for step in earlier):
+            return
+        refuted = sum(step.verdict == Verdict.REFUTED for _, step in history)
+        stages = StageSteps(call, self._options, pass_was_refuted=refuted > 0)
+        for step in stages.steps():
+            step.graph, known = label, self._stage_steps.get((step.name, label))
+            if known and step.verdict.clean:
+                known.runs.append("a later call, at other sizes")
+            elif step.name not in STAGES or self._wants(step.name):
+                if not (known and known.verdict == step.verdict):
+                    self._stage_steps[step.name, label] = step
+                    self._say_how_to_reproduce(step)
+                    yield step
+        # Faults in two graphs can cancel, which neither graph shows by itself.
+        if stages.agrees and refuted > 1 and not compilation.awaits_backward:
+            for step, position in self._shown.pop(compilation, []):
+                step.notes[position] = Shown.NOT_ON_THE_CALL.value
 
     def _judge_later_calls(self, only: Sequence[WatchedGraph] | None) -> Iterator[Step]:
         waiting, self._later_calls = self._later_calls, []
@@ -247,6 +341,9 @@ class Watcher:
                 note_root_causes([pair for pair in history if _precedes(pair[0], edit)], edit, step)
                 self._say_how_to_reproduce(step)
             history.append((edit, step))
+        self._shown.setdefault(compilation, []).extend(steps.shown)
+        if compilation.is_bare and graph.call and not graph.parent and self._wants(CODEGEN):
+            part.steps.append(replace(steps.code_step(CODEGEN), graph=label))
         if steps.rests_on_runs and graph.recorder.first and DynamicSizes.of(graph.recorder.first):
             self._dynamic[graph] = steps
         if steps.awaiting:
@@ -261,6 +358,11 @@ class Watcher:
             message = "no graph pass ran: the code compiled nothing with Inductor"
             report.findings.append(not_checked(message))
             return
+        names = {step.name for step in report.steps if step.verdict != Verdict.UNKNOWN}
+        stages = (DYNAMO, *STAGES)
+        passes = ["graph passes"] if names.difference(stages) else []
+        judged = [*(stage for stage in stages if stage in names), *passes]
+        report.options["judged"] = " + ".join(judged) or "nothing"
         if count := Counter(c.awaits_backward for c in self._compilations)[True]:
             report.notes.append(f"backward graphs that were not compiled inside the block: {count}")
         for name in self._names:
@@ -292,7 +394,7 @@ def _routing() -> Iterator[None]:
     global _users
     with _entry:
         if _users == 0:
-            _patch.enter_context(pipeline.compiles_routed(_on_compile))
+            _patch.enter_context(pipeline.compiles_routed(_on_compile, _on_bare_compile))
         _users += 1
     try:
         yield
@@ -301,6 +403,12 @@ def _routing() -> Iterator[None]:
             _users -= 1
             if _users == 0:
                 _patch.close()
+
+
+def _on_bare_compile(inner: Any, module: Any, inputs: Any, **options: Any) -> Any:
+    if watchers := [*_active, *_borrowed.get()]:
+        return Compilation(watchers).run_bare(inner, module, inputs, **options)
+    return inner(module, inputs, **options)
 
 
 def _on_compile(compile: Callable[[Any], Any], module: Any, inputs: Any, inner: Any) -> Any:

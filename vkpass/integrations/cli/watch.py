@@ -46,10 +46,11 @@ class _ScriptCommand(click.Command):
 @click.argument("script", type=click.Path(dir_okay=False, path_type=Path))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.option("--pass", "passes", metavar="NAME", multiple=True, help="Judge only these passes.")
+@click.option("--eager", is_flag=True, help="Also judge Dynamo, by running the Python again.")
 @flags.flags(flags.seed, flags.declarations)
 @reported
-def watch(script: Path, args: tuple[str, ...], output: Output, **values: Any) -> int:
-    """Run SCRIPT, and judge every graph pass of each torch.compile in it.
+def watch(script: Path, args: tuple[str, ...], eager: bool, output: Output, **values: Any) -> int:
+    """Run SCRIPT, and judge each torch.compile in it: its passes and its result.
 
     Arguments after SCRIPT go to the script, except for the report flags, --pass and --waive.
     Everything after -- goes to the script.
@@ -64,7 +65,7 @@ def watch(script: Path, args: tuple[str, ...], output: Output, **values: Any) ->
     # There is no progress bar, because the script may be using the terminal.
     with (
         prints_to_stderr() if output.takes_stdout else nullcontext(),
-        vkpass.watch(**_live(flags.given(values))) as watcher,
+        vkpass.watch(eager=eager, **_live(flags.given(values))) as watcher,
     ):
         ending = _run(script, args)
     report = watcher.report

@@ -1,0 +1,26 @@
+"""How much memory is free for a check."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_IF_UNKNOWN = 16 << 30
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    known = []
+    with suppress(OSError, KeyError):
+        known.append(_table("/proc/meminfo")["MemAvailable:"] << 10)
+    with suppress(OSError, KeyError, ValueError):  # A container may have a lower limit.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        known.append(limit - _table("/sys/fs/cgroup/memory.stat")["anon"])
+    return min(known, default=_IF_UNKNOWN)
+
+
+def _table(path: str) -> dict[str, int]:
+    rows = map(str.split, Path(path).read_text().splitlines())
+    return {row[0]: int(row[1]) for row in rows}

@@ -1,0 +1,168 @@
+"""One call of a Dynamo graph, and how another form of that graph is compared with it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from vkpass.capture.invocation import gradients, label_outputs
+from vkpass.compat.core import storage_id
+from vkpass.compat.tracing import write_count
+from vkpass.judging.budgeting import size_in_bytes, with_aliases
+from vkpass.numeric.harness import examine
+from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.numeric.running.conditions import Conditions
+from vkpass.numeric.running.interpreter import Interpreter, Observer
+from vkpass.numeric.running.machine import Machine
+from vkpass.numeric.running.subjects import Subject
+from vkpass.numeric.screening import screen
+from vkpass.numeric.settings import Settings
+from vkpass.results import Finding, Kind, Label, Results, Role, Step, Verdict, not_checked
+from vkpass.values.example import Example
+from vkpass.values.seeds import default_generators, random_state_kept
+from vkpass.values.tensors import is_strided, tensors_in
+from vkpass.watching.graphs import under_autocast
+
+Form = GraphModule | Callable[..., Any]
+"""A Dynamo graph, or something that was made from it and takes the same inputs."""
+
+_TOO_LARGE = (
+    "the results differ on the call's inputs, which are too large for a full comparison in the "
+    "memory that is free; watch a model with fewer layers"
+)
+_DRAWN = "Inductor draws other random numbers, so these values were not compared: "
+
+
+@dataclass
+class Call:
+    """The inputs and the modes of a real call."""
+
+    example: Example
+    written: set[int]
+    settings: Settings
+    grad_enabled: bool
+    autocast: dict[str, torch.dtype]
+    differentiate: bool = False
+    has_custom_ops: bool = False
+    drawn: set[Label] = field(default_factory=set)
+    """The results that depend on a random draw. Only their shapes and dtypes are compared."""
+
+    def leaving_out_draws(self, module: GraphModule) -> "Call":
+        """Run `module` once, to learn which results and written inputs depend on a draw."""
+        taint = _Taint()
+        outcome = _Program(self, module).run(self.example.values, self._conditions(), taint)
+        inputs = {i for i, value in enumerate(outcome.inputs) if taint.holds(value)} & self.written
+        drawn = {label for label, value in outcome.outputs.items() if taint.holds(value)}
+        if drawn or inputs:
+            drawn |= {label for label in outcome.outputs if label.role is Role.GRADIENT}
+        example = replace(self.example, donated=self.example.donated | inputs)
+        return replace(self, example=example, drawn=drawn)
+
+    def compare(self, name: str, reference: GraphModule, candidate: Form) -> Step:
+        """Large inputs are screened first, with no copy of the weights."""
+        example, settings = self.example, self.settings.with_trials([TrialKind.GIVEN])
+        subjects = _Program(self, reference), _Program(self, candidate)
+        step, size = Step(name, Verdict.TESTED), size_in_bytes(example.values)
+        if self.drawn:
+            labels = sorted(map(str, self.drawn), key=lambda text: (len(text), text))
+            more = f" and {len(labels) - 3} more" * (len(labels) > 3)
+            step.add(Finding(Kind.NOT_CHECKED, _DRAWN + ", ".join(labels[:3]) + more, None))
+        if size > settings.budget.input_bytes:
+            seen = screen(*subjects, example, settings, self._conditions())
+            ignored = settings.contract.ignore
+            if seen and seen.values_agree and all(m.kind in ignored for m in seen.layouts):
+                step.runs.append(TrialKind.GIVEN.value)
+                return step
+            if size > settings.budget.confirm_bytes:
+                step.add(not_checked(_TOO_LARGE))
+                return step
+        evidence = examine(*subjects, example, settings)
+        step.runs, step.device = evidence.runs, evidence.device
+        step.add(*evidence.findings)
+        return step
+
+    def _conditions(self) -> Conditions:
+        values, weights = self.example.values, self.example.weights
+        copied = with_aliases(values, self.written | (set(range(len(values))) - weights))
+        return Conditions(self.settings.seed, shared=frozenset(range(len(values))) - copied)
+
+    def modes(self) -> ExitStack:
+        stack = under_autocast(self.autocast)
+        stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        return stack
+
+
+class _Program(Subject):
+    def __init__(self, call: Call, form: Form) -> None:
+        super().__init__(call.settings.declarations)
+        self._call, self._form = call, form
+        self.can_widen = isinstance(form, GraphModule)
+        self.runs_python = call.has_custom_ops
+
+    def execute(self, machine: Machine, observer: Observer | None) -> Results:
+        call, form, inputs = self._call, self._form, self.inputs(machine)
+        # Through the machine, a custom op has its state put back and its reference applied.
+        observed = machine if self.can_widen or call.has_custom_ops else nullcontext()
+        with random_state_kept():
+            with call.modes():
+                if isinstance(form, GraphModule):
+                    results = label_outputs(list(Interpreter(machine, observer).run(form, inputs)))
+                else:
+                    with observed:
+                        results = label_outputs(list(form(*inputs)))
+            if call.differentiate:
+                with observed, torch.autograd.set_multithreading_enabled(False):
+                    results |= _gradients(results, inputs, call)
+        return {
+            label: _blank(value) if label in call.drawn else value
+            for label, value in results.items()
+        }
+
+
+def _gradients(results: Results, inputs: Sequence[Any], call: Call) -> Results:
+    """An input that no result depends on gets None in eager mode, and may get zeros if compiled."""
+    kept = [None if i in call.written else value for i, value in enumerate(inputs)]
+    names = call.example.names
+    found = gradients(results, kept, names)
+    for name, value in zip(names, kept, strict=True):
+        if isinstance(value, Tensor) and value.requires_grad:
+            found.setdefault(Label(Role.GRADIENT, name), _blank(value))
+    return dict(sorted(found.items(), key=lambda item: item[0].path))
+
+
+def _blank(value: Any) -> Any:
+    return value.new_zeros(()).expand(value.shape) if isinstance(value, Tensor) else None
+
+
+class _Taint:
+    """An observer that follows random draws through nodes and through the memory that they write."""
+
+    def __init__(self) -> None:
+        self._nodes: set[Node] = set()
+        self._storages: dict[int, Any] = {}
+
+    def holds(self, value: Any) -> bool:
+        return any(is_strided(t) and storage_id(t) in self._storages for t in tensors_in(value))
+
+    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
+        given = tensors_in([values[operand] for operand in node.all_input_nodes])
+        operands = [tensor for tensor in given if is_strided(tensor)]
+        counts = [write_count(tensor) for tensor in operands]
+        states = [generator.get_state() for generator in default_generators()]
+        value = evaluate()
+        drew = not all(map(torch.equal, states, (g.get_state() for g in default_generators())))
+        depends = drew or self.holds(operands) or not self._nodes.isdisjoint(node.all_input_nodes)
+        if depends and node.op != "output":
+            self._nodes.add(node)
+            written = [t for t, n in zip(operands, counts, strict=True) if write_count(t) != n]
+            # Batch norm writes its running statistics without counting that as a write.
+            written += [t for t in operands if t.dim() == 1 and not t.requires_grad]
+            for tensor in filter(is_strided, (*tensors_in(value), *written)):
+                self._storages[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
+        return value

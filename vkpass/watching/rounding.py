@@ -1,0 +1,79 @@
+"""How far generated code may be from eager mode.
+
+Inductor keeps intermediate values in float32, sums in another order and uses a GPU's approximate
+functions. So the float64 method judges only the elements that these do not explain.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from vkpass.numeric.comparing.criteria import Criterion, ResultPair
+from vkpass.numeric.comparing.float64 import Float64Method, NativeRounding
+from vkpass.numeric.comparing.metrics import Fault
+from vkpass.numeric.settings import Settings
+
+_SLACK = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+"""The error allowed in an element, relative to its size plus that of a typical element."""
+_SAMPLE = 1 << 16
+_NOISE_FACTOR = 32
+
+
+def _is_close(expected: Tensor, actual: Tensor, dtype: torch.dtype) -> Tensor:
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    expected, actual = expected.to(wide), actual.to(wide)
+    # A median, because one huge mask value would raise a mean until it excused anything.
+    sample = expected.flatten()[:: 1 + expected.numel() // _SAMPLE].abs()
+    sample = sample[(sample > 0) & (sample < 1e4)]
+    typical = float(sample.median()) if len(sample) else 0.0
+    slack = _SLACK[dtype]
+    return torch.isclose(actual, expected, slack, slack * typical, equal_nan=True)
+
+
+def _has_slack(expected: Tensor, actual: Tensor) -> bool:
+    return expected.dtype == actual.dtype and expected.dtype in _SLACK and expected.numel() > 0
+
+
+@dataclass(frozen=True)
+class _Sums(NativeRounding):
+    def fault(
+        self, expected: Tensor, actual: Tensor, defined: Tensor | None = None
+    ) -> Fault | None:
+        if self.dtype in _SLACK:
+            actual = torch.where(_is_close(expected, actual, self.dtype), expected, actual)
+        if expected.equal(actual):
+            return None
+        fault = super().fault(expected, actual, defined)
+        noise = max((float((run - expected).norm()) for run in self.noisy()), default=0.0)
+        is_noise = noise > float(expected.norm()) / 2
+        return None if is_noise and actual.norm() <= _NOISE_FACTOR * noise else fault
+
+
+class GeneratedRounding(Float64Method):
+    def fault_in(self, result: ResultPair) -> Fault | None:
+        expected, actual = result.expected, result.actual
+        if not _has_slack(expected, actual):
+            return super().fault_in(result)
+        close = _is_close(expected, actual, expected.dtype)
+        if not close.all() and (oracle := result.run.oracle(result.label)) is not None:
+            close |= _is_close(oracle, actual, expected.dtype)
+            # A result that cancels to zero, as the gradient of a key's bias does, is all noise.
+            noise = float((expected - oracle).abs().max())
+            if noise > float(oracle.abs().max()):
+                close |= actual.abs() <= _NOISE_FACTOR * noise
+        if close.all():
+            return None
+        return super().fault_in(replace(result, actual=torch.where(close, expected, actual)))
+
+    def for_sums(self, dtype: torch.dtype, noisy: Callable[[], Iterable[Tensor]]) -> Criterion:
+        return _Sums(dtype, noisy)
+
+
+class CodeSettings(Settings):
+    """Settings for a candidate that is generated code."""
+
+    @property
+    def criterion(self) -> Criterion:
+        return GeneratedRounding()
