@@ -4,62 +4,74 @@ import torch
 import transformers
 
 VOCABULARY, TOKENS = 96, 12
-_DECODER = {
+
+_TASKS = {
+    "CausalLM": """
+        gpt2 llama mixtral mistral qwen2 qwen3 gemma gemma2 phi phi3 gpt_neox gptj opt bloom
+        falcon olmo2 starcoder2 stablelm granite cohere gpt_bigcode qwen3_moe
+    """,
+    "MaskedLM": "bert roberta albert distilbert electra deberta-v2 mpnet modernbert",
+    "Seq2SeqLM": "t5 bart",
+    "ImageClassification": "resnet vit convnext poolformer",
+}
+TASKS = {name: task for task, names in _TASKS.items() for name in names.split()}
+
+# Each config takes those of these fields that it has.
+_SMALL = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
+    "word_embed_proj_dim": 32,
     "intermediate_size": 48,
+    "moe_intermediate_size": 48,
+    "hidden_dim": 48,
+    "ffn_dim": 48,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+    "d_ff": 48,
     "num_attention_heads": 4,
+    "decoder_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "rotary_dim": 4,
+    "num_local_experts": 4,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 32,
+    "embedding_size": 8,
+    "image_size": 32,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "cls_token_id": 1,
+    "sep_token_id": 2,
 }
+_LAYERS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 
 
-def _gpt2(layers, **options):
-    sizes = {"n_embd": 32, "n_head": 4, "n_positions": 32, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.GPT2Config(vocab_size=VOCABULARY, n_layer=layers, **sizes, **options)
-    return transformers.GPT2LMHeadModel(config)
-
-
-def _llama(layers, **options):
-    sizes = {"num_hidden_layers": layers, "num_key_value_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_DECODER, **sizes, **options))
-
-
-def _bert(layers, **options):
-    config = transformers.BertConfig(**_DECODER, num_hidden_layers=layers, **options)
-    return transformers.BertForMaskedLM(config)
-
-
-def _t5(layers, **options):
-    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4, "decoder_start_token_id": 0}
-    config = transformers.T5Config(vocab_size=VOCABULARY, num_layers=layers, **sizes, **options)
-    return transformers.T5ForConditionalGeneration(config)
-
-
-def _mixtral(layers, **options):
-    sizes = {"num_hidden_layers": layers, "num_key_value_heads": 2, "num_local_experts": 4}
-    config = transformers.MixtralConfig(**_DECODER, **sizes, **options)
-    return transformers.MixtralForCausalLM(config)
-
-
-def _resnet(layers, **_):
-    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [layers, 1], "num_labels": 5}
-    return transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
-
-
-BUILDERS = {
-    "gpt2": _gpt2,
-    "llama": _llama,
-    "bert": _bert,
-    "t5": _t5,
-    "mixtral": _mixtral,
-    "resnet": _resnet,
-}
+def _config(name, layers, options):
+    kind = transformers.CONFIG_MAPPING[name]
+    wanted = {**_SMALL, **dict.fromkeys(_LAYERS, layers)}
+    default = kind()
+    settable = (field for field in wanted if not isinstance(getattr(kind, field, None), property))
+    fields = {
+        kind.attribute_map.get(field, field): wanted[field]
+        for field in settable
+        if hasattr(default, field)
+    }
+    if hasattr(default, "depths"):
+        fields |= {"hidden_sizes": [8, 16], "depths": [layers, 1], "num_stages": 2}
+        fields |= {"num_encoder_blocks": 2}
+    if default.is_encoder_decoder:
+        fields["decoder_start_token_id"] = 0
+    return kind(**fields, num_labels=5, **options)
 
 
 def build(name, dtype, *, training, layers=2, device="cpu", **options):
     """The model and its keyword arguments. `options` go to its config."""
     torch.manual_seed(0)
-    model = BUILDERS[name](layers, **options).to(device, dtype).train(training)
-    if name == "resnet":
+    builder = getattr(transformers, f"AutoModelFor{TASKS[name]}")
+    model = builder.from_config(_config(name, layers, options)).to(device, dtype).train(training)
+    if TASKS[name] == "ImageClassification":
         inputs = {"pixel_values": torch.randn(2, 3, 32, 32).to(dtype)}
         labels = torch.tensor([1, 3])
     else:
@@ -69,7 +81,7 @@ def build(name, dtype, *, training, layers=2, device="cpu", **options):
         inputs = {"input_ids": labels.clone(), "attention_mask": mask}
     if training:
         inputs["labels"] = labels
-    elif name == "t5":
+    elif TASKS[name] == "Seq2SeqLM":
         inputs["decoder_input_ids"] = labels
     return model, {key: value.to(device) for key, value in inputs.items()}
 
