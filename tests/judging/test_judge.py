@@ -68,9 +68,10 @@ def test_the_budget_does_not_change_a_verdict(factor, verdict, budget):
     assert judged(double, lambda x: x + x * factor, budget=budget).verdict == verdict
 
 
-def test_a_difference_that_is_too_large_to_confirm_is_unknown():
+def test_a_difference_that_is_too_large_to_confirm_is_unknown_unless_it_is_gross():
     budget = Budget(input_bytes=0, confirm_bytes=0)
-    assert judged(double, Function(lambda x: x * 3), budget=budget).verdict == "unknown"
+    assert judged(double, Function(lambda x: x * 2.01), budget=budget).verdict == "unknown"
+    assert judged(double, Function(lambda x: x * 3), budget=budget).verdict == "refuted"
 
 
 @pytest.mark.parametrize(("restored", "verdict"), [(True, "tested"), (False, "refuted")])

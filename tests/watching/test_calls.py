@@ -10,7 +10,7 @@ from torch._inductor import config
 import vkpass
 from tests.regions.region_models import blocked_silu, replacing
 from tests.watching.compiling import POST, aten, commute, no_code_generation, watched
-from vkpass.watching import steps
+from vkpass.watching import budgets
 
 
 def fusing(skips):
@@ -44,7 +44,7 @@ def test_the_last_row_of_a_large_call_is_compared(skips, verdict):
 @pytest.mark.parametrize("deep", [False, True])
 def test_a_later_call_at_other_sizes_is_judged(monkeypatch, deep, hook, skips, verdict):
     if deep:
-        monkeypatch.setattr(steps, "BUDGET", replace(steps.BUDGET, input_bytes=0))
+        monkeypatch.setattr(budgets, "BUDGET", replace(budgets.BUDGET, input_bytes=0))
     compiled = torch.compile(F.silu if hook.startswith("pre") else gate, dynamic=True)
     settings = config.patch({hook: fusing(skips)})
     with no_code_generation(), settings, vkpass.watch(passes=["fuse"]) as watcher:

@@ -62,12 +62,16 @@ def written_positions(count: int) -> set[int]:
     return set(range(count)) if written and len(inputs) != count else written
 
 
-def through_aot_autograd(function: Callable[..., Any], *, decompose: bool) -> Callable[..., Any]:
+def through_aot_autograd(
+    function: Callable[..., Any], *, decompose: bool, dynamic: bool
+) -> Callable[..., Any]:
     """`function` as AOTAutograd traces it, with or without Inductor's decompositions."""
     table = require("torch._inductor.decomposition:select_decomp_table")() if decompose else {}
     nop = require("torch._functorch.compilers:nop")
     trace = require("torch._functorch.aot_autograd:aot_function")
-    return trace(function, nop, decompositions=table, keep_inference_input_mutations=True)
+    return trace(
+        function, nop, decompositions=table, dynamic=dynamic, keep_inference_input_mutations=True
+    )
 
 
 def kernel_names(code: Any) -> list[str]:

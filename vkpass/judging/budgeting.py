@@ -2,11 +2,12 @@
 
 A small graph gets every trial on its real inputs. Any other is decided without its weights, by a
 proof or region by region, and then run once on the real inputs, unless it is large, proved and
-free of custom ops.
+free of custom ops. That run also decides a step that the regions leave open.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -14,20 +15,21 @@ from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import storage_id
 from vkpass.judging import effects
-from vkpass.judging.methods import Judgement, decide
+from vkpass.judging.methods import Judgement, decide, doubts
+from vkpass.numeric.comparing.counterexample import counterexample
 from vkpass.numeric.inputs.recipes import FEW_TRIALS, TrialKind
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.screening import Screen, screen
-from vkpass.numeric.settings import Budget
+from vkpass.numeric.settings import Budget, Settings
 from vkpass.ops.nodes import written_inputs
 from vkpass.ops.observing import traced_value
-from vkpass.results import Label, Step, Verdict, not_checked
+from vkpass.results import Finding, Kind, Label, Step, Verdict, new_findings, not_checked
 from vkpass.values.example import Example, traced_size
 from vkpass.values.tensors import by_storage, is_strided, tensors_in
 
 _TOO_LARGE = (
-    "the results differ on the call's inputs, which are too large for a full comparison; "
-    "watch a model with fewer layers"
+    "the results differ on the call's inputs, which are too large for a full comparison in the "
+    "memory that is free; watch a model with fewer layers"
 )
 
 
@@ -36,7 +38,7 @@ def within_budget(judgement: Judgement) -> Step:
     budget, is_graph = settings.budget, judgement.candidate is None
     at = example.sizes.traced if example.sizes else None
     may_run = effects.may_run(judgement.graphs, settings.declarations)
-    is_small = _has_small_tensors(judgement, budget)
+    is_small = has_small_tensors(edit.before, example, budget)
     is_deep = is_graph and len(edit.before.graph.nodes) > budget.whole_nodes
     if may_run and is_small and not is_deep:
         return decide(judgement)
@@ -45,7 +47,7 @@ def within_budget(judgement: Judgement) -> Step:
     screen_first = (
         budget.screen_inductor_first and edit.by_inductor and not settings.contract.gradients
     )
-    if screen_first and _passes_screening(judgement):
+    if screen_first and is_cleared(screen_step(judgement), settings, layouts=not is_graph):
         return Step(edit.name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
 
     weightless = replace(example, values=Example.without_data(edit.before, at).values)
@@ -57,52 +59,89 @@ def within_budget(judgement: Judgement) -> Step:
         return step
     if is_small and (step.verdict == Verdict.UNKNOWN or not no_custom_ops):
         return decide(judgement)
+    if step.verdict == Verdict.UNKNOWN and example.has_data:
+        return _add_real_run(judgement, _left_to_a_run(judgement, step), is_small, alone=True)
     return _add_real_run(judgement, step, is_small)
 
 
-def _has_small_tensors(judgement: Judgement, budget: Budget) -> bool:
-    example = judgement.example
+def _left_to_a_run(judgement: Judgement, undecided: Step) -> Step:
+    """The step without what the regions could not decide. The doubts that no run settles stay."""
+    step = replace(undecided, verdict=Verdict.TESTED, findings=[], notes=list(undecided.notes))
+    lasting = doubts(replace(judgement))
+    step.add(*lasting)
+    for finding in new_findings(undecided.findings, lasting):
+        if finding.verdict and finding.kind == Kind.NOT_CHECKED:
+            step.notes.append(f"the graphs ran whole on the call's inputs, as {finding.message}")
+        else:
+            step.add(finding)
+    return step
+
+
+def has_small_tensors(module: GraphModule, example: Example, budget: Budget) -> bool:
     if budget.input_bytes == budget.tensor_bytes == inf:
         return True
     at = example.sizes.traced if example.sizes else None
-    values = tensors_in([traced_value(node) for node in judgement.edit.before.graph.nodes])
+    values = tensors_in([traced_value(node) for node in module.graph.nodes])
     largest = max((traced_size(v.numel(), at) * v.element_size() for v in values), default=0)
     return size_in_bytes(example.values) <= budget.input_bytes and largest <= budget.tensor_bytes
 
 
-def _add_real_run(judgement: Judgement, step: Step, is_small: bool) -> Step:
-    """Add a run on the real inputs to `step`. Only a difference earns a full comparison."""
+def _add_real_run(judgement: Judgement, step: Step, is_small: bool, alone: bool = False) -> Step:
+    """Add a run on the real inputs to `step`. Only a difference earns a full comparison.
+
+    The run is `alone` if no proof or region has checked the strides, aliasing and gradients.
+    """
     settings = judgement.settings
-    if _passes_screening(judgement):
+    seen = screen_step(judgement, gradients=alone and settings.contract.gradients)
+    if is_cleared(seen, settings, layouts=alone or judgement.candidate is not None):
         step.runs.append(TrialKind.GIVEN.value)
-    elif size_in_bytes(judgement.example.values) > settings.budget.confirm_bytes:
-        step.add(not_checked(_TOO_LARGE))
-    else:
-        settings = settings.with_trials(FEW_TRIALS if is_small else [TrialKind.GIVEN])
-        whole = decide(replace(judgement, settings=settings))
-        if whole.verdict == Verdict.REFUTED:
-            return whole
-        step.runs += whole.runs
-        known = {finding.kind for finding in step.findings}
-        step.add(*(f for f in whole.findings if f.verdict or f.kind not in known))
+        return step
+    settings = settings.with_trials(FEW_TRIALS if is_small else [TrialKind.GIVEN])
+    whole = confirmed(
+        seen, judgement.example, settings, lambda: decide(replace(judgement, settings=settings))
+    )
+    if whole.verdict == Verdict.REFUTED:
+        return replace(whole, name=step.name)
+    step.runs += whole.runs
+    known = {finding.kind for finding in step.findings}
+    step.add(*(f for f in whole.findings if f.verdict or f.kind not in known))
     return step
 
 
-def _passes_screening(judgement: Judgement) -> bool:
-    seen = screen_step(judgement)
+def is_cleared(seen: Screen | None, settings: Settings, *, layouts: bool) -> bool:
     if seen is None or not seen.values_agree:
         return False
-    # Proofs and regions have checked the strides and aliasing of a graph, but of nothing else.
-    ignored = judgement.settings.contract.ignore
-    return judgement.candidate is None or all(m.kind in ignored for m in seen.layouts)
+    return not layouts or all(m.kind in settings.contract.ignore for m in seen.layouts)
 
 
-def screen_step(judgement: Judgement) -> Screen | None:
+def confirmed(
+    seen: Screen | None, example: Example, settings: Settings, compare: Callable[[], Step]
+) -> Step:
+    """Follow up a screening that did not clear a step, with `compare` if there is memory for it."""
+    step = Step("", Verdict.TESTED)
+    if size_in_bytes(example.values) <= settings.budget.confirm_bytes:
+        step = compare()
+    elif seen and seen.values_agree:  # only a layout differs, and memory cannot change that
+        found = (m for m in seen.layouts if m.kind not in settings.contract.ignore)
+        for mismatch in islice(found, 1):
+            shown = counterexample(TrialKind.GIVEN.value, settings.seed, example.names, ())
+            shown.point_at(mismatch.label)
+            finding = Finding(mismatch.kind, mismatch.message, counterexample=shown)
+            step.add(settings.declarations.waived(finding))
+    else:
+        step.add(not_checked(_TOO_LARGE))
+    if step.verdict == Verdict.UNKNOWN and seen and (gross := seen.finding()):
+        step = Step(step.name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
+        step.add(settings.declarations.waived(gross))
+    return step
+
+
+def screen_step(judgement: Judgement, *, gradients: bool = False) -> Screen | None:
     """Run each side once, with no weight copied. None if a side raises, or must not run."""
     example, settings = judgement.example, judgement.settings
     if not effects.may_run(judgement.graphs, settings.declarations):
         return None
-    everything, subjects = set(range(len(example.values))), judgement.subjects(gradients=False)
+    everything, subjects = set(range(len(example.values))), judgement.subjects(gradients=gradients)
     graphs = judgement.graphs[: 1 if judgement.candidate else 2]
     written = set().union(*(written_inputs(side.graph) for side in graphs))
     # A later write could change an output that was summarised and freed early.

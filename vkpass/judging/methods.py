@@ -142,13 +142,18 @@ def _require_runs(judgement: Judgement) -> None:
 
 
 def _add_doubts(judgement: Judgement) -> None:
-    """Report the changes that no successful run can show."""
-    edit, step = judgement.edit, judgement.step
-    step.add(*edit.doubts)
-    if step.verdict == Verdict.TESTED and not edit.by_inductor:
-        early = unguarded_write(*judgement.graphs, judgement.example.donated)
-        doubts = filter(None, (early, dropped_check(*judgement.graphs)))
-        step.add(*map(judgement.settings.declarations.waived, doubts))
+    judgement.step.add(*doubts(judgement))
+
+
+def doubts(judgement: Judgement) -> list[Finding]:
+    """The changes that no successful run can show."""
+    edit = judgement.edit
+    is_tested = judgement.step.verdict == Verdict.TESTED and not any(d.verdict for d in edit.doubts)
+    if not is_tested or edit.by_inductor:
+        return edit.doubts
+    early = unguarded_write(*judgement.graphs, judgement.example.donated)
+    found = filter(None, (early, dropped_check(*judgement.graphs)))
+    return [*edit.doubts, *map(judgement.settings.declarations.waived, found)]
 
 
 def _prove_over_reals(judgement: Judgement) -> None:

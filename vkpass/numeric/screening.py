@@ -1,7 +1,8 @@
 """Screening: compare one run of each side, when the results are too large for float64 runs.
 
-Each result is reduced to a sketch of weighted sums, to which every element contributes. Screening
-refutes nothing: a difference only tells the caller that a full comparison is worth its memory.
+Each result is reduced to a sketch of weighted sums, to which every element contributes. A
+difference tells the caller that a full comparison is worth its memory. Only a gross one is a fault
+by itself.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -24,7 +25,7 @@ from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.settings import Settings
-from vkpass.results import Kind, Label, Results, Role
+from vkpass.results import Finding, Kind, Label, Results, Role
 from vkpass.values.example import Example
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.tensors import is_packed, is_strided, tensors_in, whole_storage
@@ -34,6 +35,7 @@ LAYOUT = (Kind.STRIDES, Kind.ALIASING)
 _CHUNK = 1 << 20
 _LONGEST_ROW = 1024
 _NOISY_RUNS = 2
+_GROSS, _GROSS_NOISE_FACTOR = 0.1, 16
 # In these dtypes a kernel's order of summation moves a result more than its last rounding does.
 _LEAST_NOISE = {torch.float32: 5e-7, torch.float64: 5e-13}
 
@@ -45,6 +47,16 @@ class Screen:
     values_agree: bool
     layouts: list[structure.Mismatch]
     """The strides and aliases that differ, of the outputs that the caller sees."""
+    gross: Label | None = None
+    """A result in which so many rows are so far off that neither rounding nor a tie explains it."""
+
+    def finding(self) -> Finding | None:
+        """The refutation, for when there is no memory for a full comparison."""
+        if (label := self.gross) is None:
+            return None
+        kind = Kind.MUTATION if label.is_side_effect else Kind.VALUE
+        message = f"{label} is far beyond rounding in most rows, on the call's inputs"
+        return Finding(Kind.GRADIENT if label.role is Role.GRADIENT else kind, message)
 
 
 @dataclass(eq=False)
@@ -110,7 +122,7 @@ def _screen_once(
 
     def sketches(outcome: Outcome, final_state: Results) -> Results:
         seen = structure.observed(outcome, compared) if outcome.error is None else {}
-        return {label: _sketch(value) for label, value in seen.items()} | final_state
+        return {label: sketch_of(value) for label, value in seen.items()} | final_state
 
     @cache
     def noisy_runs() -> list[Results]:
@@ -141,7 +153,9 @@ def _screen_once(
     agree = old.keys() == new.keys() and all(
         _agree(old[label], new[label], settings.criterion, partial(noisy, label)) for label in old
     )
-    return Screen(agree, layouts)
+    differing = () if agree else (label for label in old if label in new)
+    gross = (each for each in differing if _is_gross(old[each], new[each], partial(noisy, each)))
+    return Screen(agree, layouts, next(gross, None))
 
 
 class _Sketching:
@@ -159,10 +173,10 @@ class _Sketching:
         for number, tensor in enumerate(self._state if node.op == "output" else ()):
             whole = whole_storage(tensor, tensor.dtype)
             is_summed = whole.is_floating_point() and not is_packed(whole.dtype)
-            self.final_state[Label(Role.STATE, str(number))] = _sketch(
+            self.final_state[Label(Role.STATE, str(number))] = sketch_of(
                 whole if is_summed else whole.clone()
             )
-        return _sketch(value) if node in self._unkept else value
+        return sketch_of(value) if node in self._unkept else value
 
 
 class _Rounding:
@@ -183,7 +197,11 @@ class _Rounding:
 
         def move(tensor: Tensor) -> Tensor:
             rounds = is_strided(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
-            return self._moved(tensor) if rounds and storage_id(tensor) not in taken else tensor
+            if not rounds or storage_id(tensor) in taken:
+                return tensor
+            if (moved := self._moved(tensor)).requires_grad:  # a backward kernel rounds too
+                moved.register_hook(lambda grad: self._moved(grad) if is_strided(grad) else grad)
+            return moved
 
         return pytree.tree_map_only(Tensor, move, value)
 
@@ -201,7 +219,7 @@ class _Rounding:
         return moved
 
 
-def _sketch(value: Any) -> Any:
+def sketch_of(value: Any) -> Any:
     """Sketch a float or a float tensor. Any other value stays as it is."""
     if isinstance(value, float):
         value = torch.tensor(value, dtype=torch.float64)
@@ -245,6 +263,17 @@ def _alike(expected: Any, actual: Any) -> bool:
     return (
         same_type and ours.keys() == theirs.keys() and all(ours[n].equal(theirs[n]) for n in ours)
     )
+
+
+def _is_gross(expected: Any, actual: Any, noisy: Callable[[], list[Any]]) -> bool:
+    if not _alike(expected, actual) or not all(_alike(expected, other) for other in noisy()):
+        return False
+    for number, rows in enumerate(expected.rows):
+        gap, *noise = ((other.rows[number] - rows).norm(dim=1) for other in (actual, *noisy()))
+        least = _GROSS_NOISE_FACTOR * torch.stack(noise).amax(0)
+        if 2 * (gap > torch.maximum(least, _GROSS * rows.norm(dim=1))).sum() > len(rows):
+            return True
+    return False
 
 
 def _agree(

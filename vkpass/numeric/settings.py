@@ -52,6 +52,8 @@ class Budget:
     """A graph that computes a larger tensor is screened too."""
     confirm_bytes: float = inf
     """If screening finds a difference, inputs up to this size get a full comparison."""
+    region_elements: float = inf
+    """A larger region is left to the run of the whole graph."""
     screen_inductor_first: bool = False
     """If screening finds no difference, one of Inductor's own steps needs no further check."""
 

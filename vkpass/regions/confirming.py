@@ -167,7 +167,9 @@ def runnable_example(
         return example
     at = example.sizes.traced if example.sizes else None
     peak = largest_tensor([traced_value(node) for node in modules[0].graph.nodes], at)
-    if stored_elements(example.values) + peak > _LARGEST_WHOLE_GRAPH:
+    if stored_elements(example.values) + peak > min(
+        _LARGEST_WHOLE_GRAPH, settings.budget.region_elements
+    ):
         return None
     try:
         invented = invent_example(modules, example, settings.seed, settings.declarations)

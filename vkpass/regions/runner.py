@@ -58,6 +58,7 @@ class RegionRunner:
         results = [partition.values[0][position] for position in returned]
         is_empty = any(map(is_strided, results)) and not largest_tensor(results, self._at)
         self.settings = settings if is_empty else settings.with_contract(may_be_empty=True)
+        self._largest = int(min(LARGEST_SUBGRAPH, settings.budget.region_elements))
         self._results: dict[Hashable, Evidence] = {}
         self._weights = self._derived_from_weights()
 
@@ -95,7 +96,7 @@ class RegionRunner:
         if full_size > _WORTH_SHRINKING:
             meta, tokens = with_fewer_tokens(modules, meta)
         size = stored_elements(meta.values) + (peak * FEW_TOKENS // tokens if tokens else peak)
-        limit = _LARGEST_OPTIONAL_SUBGRAPH if self.whole.has_data else LARGEST_SUBGRAPH
+        limit = _LARGEST_OPTIONAL_SUBGRAPH if self.whole.has_data else self._largest
         if size > limit:
             raise Undecidable(f"it needs {size:,} elements at once, and the limit is {limit:,}")
         settings = self.settings.with_contract(internal_outputs=self._internal_outputs(subgraphs))
@@ -119,17 +120,17 @@ class RegionRunner:
         """A kernel can be right on a few tokens, and yet skip the last block of many."""
         needs = f"its {tokens} tokens need {size:,} elements at once"
         advice = "check the pass on fewer tokens or on a narrower model"
-        if size > _LARGEST_SCREENED_SUBGRAPH:
-            return undecided(f"{needs}, and the limit is {_LARGEST_SCREENED_SUBGRAPH:,}; {advice}")
+        if size > (limit := _LARGEST_SCREENED_SUBGRAPH * self._largest // LARGEST_SUBGRAPH):
+            return undecided(f"{needs}, and the limit is {limit:,}; {advice}")
         modules = extract(self.partition, subgraphs)
         example = self._example(subgraphs, modules, self._meta_example(subgraphs, modules[0]))
         subjects = subjects_for(modules, settings, self._output_names(subgraphs))
-        if size > _WORTH_SCREENING:
+        if size > min(_WORTH_SCREENING, self._largest):
             seen = screen(*subjects, example, settings, Conditions(settings.seed, audit=True))
             ignored = settings.contract.ignore
             if seen and seen.values_agree and all(m.kind in ignored for m in seen.layouts):
                 return Evidence(runs=[TrialKind.GIVEN.value])
-        if size > LARGEST_SUBGRAPH:
+        if size > self._largest:
             return undecided(f"the two sides differ, but to confirm that, {needs}; {advice}")
         return examine(*subjects, example, settings.with_trials([TrialKind.GIVEN]))
 

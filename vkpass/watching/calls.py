@@ -13,14 +13,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from vkpass.capture.invocation import gradients, label_outputs
 from vkpass.compat.core import storage_id
 from vkpass.compat.tracing import write_count
-from vkpass.judging.budgeting import size_in_bytes, with_aliases
+from vkpass.judging.budgeting import confirmed, has_small_tensors, is_cleared, with_aliases
 from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.interpreter import Interpreter, Observer
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.subjects import Subject
-from vkpass.numeric.screening import screen
+from vkpass.numeric.screening import screen, sketch_of
 from vkpass.numeric.settings import Settings
 from vkpass.results import Finding, Kind, Label, Results, Role, Step, Verdict, not_checked
 from vkpass.values.example import Example
@@ -31,10 +31,6 @@ from vkpass.watching.graphs import under_autocast
 Form = GraphModule | Callable[..., Any]
 """A Dynamo graph, or something that was made from it and takes the same inputs."""
 
-_TOO_LARGE = (
-    "the results differ on the call's inputs, which are too large for a full comparison in the "
-    "memory that is free; watch a model with fewer layers"
-)
 _DRAWN = "Inductor draws other random numbers, so these values were not compared: "
 
 
@@ -66,24 +62,26 @@ class Call:
     def compare(self, name: str, reference: GraphModule, candidate: Form) -> Step:
         """Large inputs are screened first, with no copy of the weights."""
         example, settings = self.example, self.settings.with_trials([TrialKind.GIVEN])
-        subjects = _Program(self, reference), _Program(self, candidate)
-        step, size = Step(name, Verdict.TESTED), size_in_bytes(example.values)
+
+        def in_full() -> Step:
+            subjects = _Program(self, reference), _Program(self, candidate)
+            evidence = examine(*subjects, example, settings)
+            step = Step(name, Verdict.TESTED, runs=evidence.runs, device=evidence.device)
+            step.add(*map(_unless_raised, evidence.findings))
+            return step
+
+        if has_small_tensors(reference, example, settings.budget):
+            step = in_full()
+        else:
+            sides = (_Program(self, form, sketches=True) for form in (reference, candidate))
+            seen = screen(next(sides), next(sides), example, settings, self._conditions())
+            step = Step(name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
+            if not is_cleared(seen, settings, layouts=True):
+                step = replace(confirmed(seen, example, settings, in_full), name=name)
         if self.drawn:
             labels = sorted(map(str, self.drawn), key=lambda text: (len(text), text))
             more = f" and {len(labels) - 3} more" * (len(labels) > 3)
             step.add(Finding(Kind.NOT_CHECKED, _DRAWN + ", ".join(labels[:3]) + more, None))
-        if size > settings.budget.input_bytes:
-            seen = screen(*subjects, example, settings, self._conditions())
-            ignored = settings.contract.ignore
-            if seen and seen.values_agree and all(m.kind in ignored for m in seen.layouts):
-                step.runs.append(TrialKind.GIVEN.value)
-                return step
-            if size > settings.budget.confirm_bytes:
-                step.add(not_checked(_TOO_LARGE))
-                return step
-        evidence = examine(*subjects, example, settings)
-        step.runs, step.device = evidence.runs, evidence.device
-        step.add(*evidence.findings)
         return step
 
     def _conditions(self) -> Conditions:
@@ -98,10 +96,18 @@ class Call:
         return stack
 
 
+def _unless_raised(finding: Finding) -> Finding:
+    """The user's own call did not raise, so an exception comes from how vkpass ran the code."""
+    if finding.kind != Kind.EXCEPTION:
+        return finding
+    return not_checked(f"the compiled code could not be run again: {finding.message}")
+
+
 class _Program(Subject):
-    def __init__(self, call: Call, form: Form) -> None:
+    def __init__(self, call: Call, form: Form, *, sketches: bool = False) -> None:
+        """With `sketches`, the gradients are summed up at once, as they are as large as a model."""
         super().__init__(call.settings.declarations)
-        self._call, self._form = call, form
+        self._call, self._form, self._sketches = call, form, sketches
         self.can_widen = isinstance(form, GraphModule)
         self.runs_python = call.has_custom_ops
 
@@ -119,10 +125,12 @@ class _Program(Subject):
             if call.differentiate:
                 with observed, torch.autograd.set_multithreading_enabled(False):
                     results |= _gradients(results, inputs, call)
-        return {
-            label: _blank(value) if label in call.drawn else value
-            for label, value in results.items()
-        }
+        for label, value in results.items():
+            if label in call.drawn:
+                results[label] = _blank(value)
+            if self._sketches and label.role is Role.GRADIENT:
+                results[label] = None if label in call.drawn else sketch_of(value)
+        return results
 
 
 def _gradients(results: Results, inputs: Sequence[Any], call: Call) -> Results:
@@ -141,7 +149,7 @@ def _blank(value: Any) -> Any:
 
 
 class _Taint:
-    """An observer that follows random draws through nodes and through the memory that they write."""
+    """An observer that follows random draws through nodes and the memory that they write."""
 
     def __init__(self) -> None:
         self._nodes: set[Node] = set()
@@ -161,8 +169,8 @@ class _Taint:
         if depends and node.op != "output":
             self._nodes.add(node)
             written = [t for t, n in zip(operands, counts, strict=True) if write_count(t) != n]
-            # Batch norm writes its running statistics without counting that as a write.
-            written += [t for t in operands if t.dim() == 1 and not t.requires_grad]
+            if "_norm" in str(node.target):  # it may write running statistics, and not count that
+                written += [t for t in operands if t.dim() == 1 and not t.requires_grad]
             for tensor in filter(is_strided, (*tensors_in(value), *written)):
                 self._storages[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
         return value

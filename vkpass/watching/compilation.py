@@ -1,64 +1,33 @@
-"""One Inductor compile: what each pass did to each graph, and the first call of its code."""
+"""One Inductor compile: what each pass did to each graph."""
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 
 from vkpass.capture.calling import name_of
-from vkpass.capture.edit import internal_fault
 from vkpass.capture.managers import members_recorded
 from vkpass.capture.recording import Recorder
 from vkpass.compat import patterns, pipeline, whole_compile
 from vkpass.ops.framework import FRAMEWORK
-from vkpass.results import Finding, not_checked
+from vkpass.results import not_checked
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import placeholders, snapshot
 from vkpass.watching import lowerings
+from vkpass.watching.first_calls import with_calls_watched, with_whole_calls_watched
 from vkpass.watching.graphs import Phase, WatchedGraph
-from vkpass.watching.inputs import CallInputs, InputNames, sizes_of_call
+from vkpass.watching.inputs import CallInputs, InputNames
 from vkpass.watching.partitions import Half, chained, output_names, rejoined
-from vkpass.watching.routes import Route
-from vkpass.watching.whole import WholeCall, WholeCompile, input_names
+from vkpass.watching.subscribers import Subscriber, Subscribers
+from vkpass.watching.whole import WholeCompile, input_names
 
 _LATE_BACKWARD = (
     "a backward graph was compiled after the watch had ended, so its passes were not judged; "
     "call backward() inside the block"
 )
-
-
-class Subscriber(Protocol):
-    """Receives the graphs of a compile, and the inputs that they are called with."""
-
-    listening: bool
-
-    def recorded(self, compilation: "Compilation", graphs: Sequence[WatchedGraph]) -> None:
-        """These graphs have been through their passes, and may or may not be called."""
-
-    def called(self, graphs: Sequence[WatchedGraph]) -> None:
-        """Their code has run for the first time."""
-
-    def follows(self, graphs: Sequence[WatchedGraph]) -> bool:
-        """Whether a call of these graphs at other sizes could change a verdict."""
-
-    def called_again(self, calls: Mapping[WatchedGraph, CallInputs]) -> None:
-        """Their code has run at sizes that it had not run at before."""
-
-    def holds(self, route: Route) -> None:
-        """It has to release this route when it has judged everything."""
-
-    def judges_stages(self) -> bool:
-        """Whether it wants the calls of the whole compiled function."""
-
-    def whole_called(self, compilation: "Compilation", call: WholeCall) -> None:
-        """The compiled function has run, at sizes that it had not run at before."""
-
-    def failed(self, finding: Finding) -> None:
-        """Part of the compile could not be watched."""
 
 
 def _hook(listen: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,15 +53,10 @@ def _hook(listen: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             if errors:
                 raise
-            self.report_fault(error)
+            self.subscribers.report_fault(error)
         return results[0] if results else args[-1]()
 
     return method
-
-
-def _shapes(values: Sequence[Any]) -> Hashable:
-    shapes = (value if type(value) is int else getattr(value, "shape", None) for value in values)
-    return str(list(shapes))  # The size of a nested tensor cannot be hashed.
 
 
 def _continues(recorder: Recorder, module: GraphModule) -> bool:
@@ -107,7 +71,8 @@ class Compilation:
     """Listens to one Dynamo graph's compile, and to that of its backward graph."""
 
     def __init__(self, subscribers: Sequence[Subscriber]) -> None:
-        self._subscribers = subscribers
+        self.subscribers = Subscribers(subscribers)
+        self._contained = self.subscribers.faults_contained
         self.names = InputNames()
         self.stand_ins: dict[Any, Graph | None] = {}
         self.awaits_backward = False
@@ -132,7 +97,8 @@ class Compilation:
         self._given = inputs
         with self._contained():
             self.names = InputNames.of(module, inputs)
-            if isinstance(module, GraphModule) and any(s.judges_stages() for s in self._active()):
+            is_wanted = any(each.judges_stages() for each in self.subscribers.active)
+            if is_wanted and isinstance(module, GraphModule):
                 self.whole = WholeCompile(snapshot(module), input_names(module), self.stand_ins)
         try:
             with self._listening():
@@ -146,50 +112,16 @@ class Compilation:
         if self._pre_grad and callable(compiled):
             self._pre_grad.code = lambda inputs: compiled(*inputs)
         self._pre_grad = None
-        return self._with_whole_watched(compiled) if callable(compiled) else compiled
+        if self.whole is None or not callable(compiled):
+            return compiled
+        self.whole.compiled = compiled
+        return with_whole_calls_watched(self.whole, self.subscribers)
 
     def run_bare(self, inner: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
         self.is_bare = True
         compiled = self._compile(inner, module, inputs, **options)
         self.awaits_backward = False
         return compiled
-
-    def _with_whole_watched(self, compiled: Any) -> Any:
-        if (whole := self.whole) is None:
-            return compiled
-        whole.compiled = compiled
-        met: set[Hashable] = set()
-
-        def route(function: Callable[[Any], Any], values: Any) -> Any:
-            if whole_compile.is_checking():
-                return (whole_compile.stand_in_for(whole) or compiled)(*values)
-            call = None
-            if (shapes := _shapes(values)) not in met:
-                met.add(shapes)
-                with self._contained():
-                    call = WholeCall.before(whole, values)
-            outputs = function(values)
-            for subscriber in self._active() if call else ():
-                assert call is not None
-                subscriber.whole_called(self, call)
-            return outputs
-
-        send = self._route(route)
-
-        @functools.wraps(compiled)
-        def watched(*values: Any) -> Any:
-            return send(lambda values: compiled(*values), values)
-
-        return watched
-
-    def _route(self, route: Callable[..., Any]) -> Route:
-        made = Route(torch.compiler.disable(route))
-        for subscriber in self._active():
-            subscriber.holds(made)
-        return made
-
-    def _active(self) -> list[Subscriber]:
-        return [subscriber for subscriber in self._subscribers if subscriber.listening]
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
@@ -200,31 +132,20 @@ class Compilation:
                 stack.enter_context(patterns.matches_routed(self))
             yield
 
-    def report_fault(self, error: Exception) -> None:
-        for subscriber in self._active():
-            subscriber.failed(internal_fault(error))
-
-    @contextmanager
-    def _contained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.report_fault(error)
-
     def _hand_over(self) -> list[WatchedGraph]:
         graphs, self._fresh = self._fresh, []
         if self.whole:
             self.whole.graphs += graphs
-        for subscriber in self._active():
+        for subscriber in self.subscribers.active:
             subscriber.recorded(self, graphs)
         return graphs
 
     def _compile(self, inner: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
         """Post-grad passes and code generation. For a backward graph that may be much later."""
         backward = options.get("is_backward", False)
-        for absent in (subscriber for subscriber in self._subscribers if not subscriber.listening):
+        for absent in (each for each in self.subscribers.all if not each.listening):
             absent.failed(not_checked(_LATE_BACKWARD))
-        if not self._active():
+        if not self.subscribers.active:
             with pipeline.known_compile():
                 return inner(module, inputs, **options)
         self.awaits_backward = not (backward or options.get("is_inference"))
@@ -248,49 +169,9 @@ class Compilation:
             graphs = self._hand_over()
         with self._contained():
             self._give_joint_its_code(graph, names, returned)
-        return self._with_calls_watched(compiled, graph, graphs, names, sizes)
-
-    def _with_calls_watched(
-        self,
-        compiled: Any,
-        graph: WatchedGraph,
-        graphs: Sequence[WatchedGraph],
-        names: list[str],
-        sizes: DynamicSizes | None,
-    ) -> Any:
-        """Tell the subscribers of the first call, and of the first call at each other size."""
-        met: set[Hashable] = set()
-
-        def is_followed() -> bool:
-            return sizes is not None and any(each.follows(graphs) for each in self._active())
-
-        def route(function: Callable[[Any], Any], values: Any) -> Any:
-            if whole_compile.is_checking():
-                return (whole_compile.stand_in_for(graph) or function)(values)
-            shapes = _shapes(values)
-            if not self._active() or shapes in met or (met and not is_followed()):
-                return function(values)
-            is_first = not met
-            met.add(shapes)
-            later: dict[WatchedGraph, CallInputs] = {}
-            with self._contained():
-                given = dict(zip(names, values, strict=True))
-                call = CallInputs.before(graph.recorder, given, self.names)
-                for each in graphs:
-                    if is_first:
-                        each.call = each.call or call
-                    elif sizes and each.call and each.recorder.first and graph.call:
-                        at = sizes_of_call(sizes, list(values))
-                        later[each] = each.call.again(each.recorder.first, graph.call, call, at)
-            outputs = function(values)
-            for subscriber in self._active():
-                if is_first:
-                    subscriber.called(graphs)
-                else:
-                    subscriber.called_again(later)
-            return outputs
-
-        return pipeline.route_calls(compiled, self._route(route))
+        return with_calls_watched(
+            compiled, graph, graphs, (names, sizes), self.names, self.subscribers
+        )
 
     def _give_joint_its_code(
         self, graph: WatchedGraph, takes: list[str], returns: list[str]

@@ -16,9 +16,11 @@ from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.subjects import CallSubject
 from vkpass.numeric.settings import Contract, Settings
 from vkpass.options import Options
-from vkpass.results import Results, Step, Undecidable, UsageError, Verdict, not_checked
+from vkpass.results import Label, Results, Role, Step, Undecidable, UsageError, Verdict, not_checked
+from vkpass.values.reachable import Reach, Scope
+from vkpass.values.saving import SavedContents
+from vkpass.watching.budgets import budget_for
 from vkpass.watching.graphs import autocast_dtypes, under_autocast
-from vkpass.watching.steps import budget_for
 from vkpass.watching.whole import WholeCompile
 
 DYNAMO = "dynamo"
@@ -27,7 +29,7 @@ DYNAMO = "dynamo"
 def capture_step(
     frame: whole_compile.Frame, compiles: Sequence[WholeCompile], options: Options
 ) -> Step:
-    """The new bytecode calls its graph eagerly here, so that no later stage is charged to Dynamo."""
+    """The new bytecode calls its graph eagerly here, so Dynamo is charged with nothing else."""
     step = Step(DYNAMO, Verdict.TESTED, graph=frame.original.__name__)
     declared, grad, autocast = options.declarations, torch.is_grad_enabled(), autocast_dtypes()
     refused = {op: effects.Refusal(op) for op in declared.stateful}
@@ -45,8 +47,21 @@ def capture_step(
         return step
 
     def call(function: Any, tensors: Sequence[Any]) -> Results:
-        with torch.set_grad_enabled(grad), under_autocast(autocast):
-            return invocation.call(tensors, function)
+        changed: Results = {}
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            before = _plain_values(invocation)
+            result = function(*args, **kwargs)
+            after = _plain_values(invocation).items()
+            changed.update((label, v) for label, v in after if before.get(label, ...) != v)
+            return result
+
+        surroundings = SavedContents(invocation.surroundings.holders)
+        try:
+            with torch.set_grad_enabled(grad), under_autocast(autocast):
+                return invocation.call(tensors, observed) | changed
+        finally:
+            surroundings.restore()
 
     old, new = (
         CallSubject(partial(call, function), options.declarations)
@@ -67,6 +82,13 @@ def capture_step(
         if finding.verdict == Verdict.REFUTED:
             finding.reproduce = f'compare {code.co_name} with its torch.compile(backend="eager")'
     return step
+
+
+def _plain_values(invocation: Invocation) -> Results:
+    """The numbers and strings that the call can reach. Dynamo has to repeat each write to them."""
+    around = Reach.of({"": invocation.model}, Scope.SURROUNDINGS)
+    values = (around.values | invocation.reach.values).items()
+    return {Label(Role.UPDATED, path): v for path, v in values if type(v) in (bool, int, str)}
 
 
 def _check_repeatable(frame: whole_compile.Frame) -> None:

@@ -89,6 +89,10 @@ class CallInputs:
             origins=origins if custom_ops(*graphs) else {},
         )
 
+    def release(self) -> None:
+        """Free the copies, which in a backward graph are as large as all the activations."""
+        self.values, self.origins = {}, {}
+
     def again(
         self, module: GraphModule, first: "CallInputs", later: "CallInputs", at: Assignment
     ) -> "CallInputs":
@@ -145,7 +149,10 @@ def kept_for_later(values: Sequence[Any], written: set[int]) -> list[Any]:
     """The inputs as they are now, cut off from the user's autograd graph and its hooks."""
     if size_in_bytes(values) <= COPIED_BYTES:
         written = set(range(len(values)))
-    kept = _sharing_the_rest(values, written)
+    # The caller may refill an activation, and a CUDA graph takes back the memory of its results.
+    activations = (i for i, value in enumerate(values) if type(value) is Tensor)
+    small = {i for i in activations if size_in_bytes([values[i]]) <= COPIED_BYTES // 8}
+    kept = _sharing_the_rest(values, written | small)
     return [
         new.detach().requires_grad_(new.requires_grad) if new is old and _is_real(new) else new
         for old, new in zip(values, kept, strict=True)

@@ -10,15 +10,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from vkpass.numeric.comparing.comparison import PEAK_FACTOR, ROW_FACTOR
 from vkpass.numeric.comparing.criteria import Criterion, ResultPair
 from vkpass.numeric.comparing.float64 import Float64Method, NativeRounding
 from vkpass.numeric.comparing.metrics import Fault
 from vkpass.numeric.settings import Settings
+from vkpass.results import Kind
 
 _SLACK = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 """The error allowed in an element, relative to its size plus that of a typical element."""
 _SAMPLE = 1 << 16
 _NOISE_FACTOR = 32
+_MANY_ROWS = 8
 
 
 def _is_close(expected: Tensor, actual: Tensor, dtype: torch.dtype) -> Tensor:
@@ -38,20 +41,35 @@ def _has_slack(expected: Tensor, actual: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class _Sums(NativeRounding):
+    """Two noisy runs estimate one row's noise badly, and a large result has very many rows.
+
+    So a row may also be as noisy as the rows around it are on average.
+    """
+
     def fault(
         self, expected: Tensor, actual: Tensor, defined: Tensor | None = None
     ) -> Fault | None:
-        if self.dtype in _SLACK:
-            actual = torch.where(_is_close(expected, actual, self.dtype), expected, actual)
-        if expected.equal(actual):
+        gap, size = (actual - expected).norm(dim=1), expected.norm(dim=1)
+        slack = _SLACK.get(self.dtype or expected.dtype, 0.0) / 2 * size
+        if (gap <= slack).all():
             return None
-        fault = super().fault(expected, actual, defined)
-        noise = max((float((run - expected).norm()) for run in self.noisy()), default=0.0)
-        is_noise = noise > float(expected.norm()) / 2
-        return None if is_noise and actual.norm() <= _NOISE_FACTOR * noise else fault
+        runs = [(run - expected).norm(dim=1) for run in self.noisy()]
+        noise = torch.stack([torch.zeros_like(gap), *runs]).amax(0)
+        if noise.norm() > size.norm() / 2 and gap.norm() <= _NOISE_FACTOR * noise.norm():
+            return None
+        usual = torch.maximum(noise, size * noise.norm() / size.norm().clamp(min=1e-300))
+        wrong = gap > torch.maximum(slack, PEAK_FACTOR * usual)
+        if len(gap) >= _MANY_ROWS and gap.norm() > max(slack.norm(), ROW_FACTOR * noise.norm()):
+            wrong = gap > slack
+        return Fault(Kind.VALUE, "differs", gap * wrong, False) if wrong.any() else None
 
 
-class GeneratedRounding(Float64Method):
+class KernelRounding(Float64Method):
+    def for_sums(self, dtype: torch.dtype, noisy: Callable[[], Iterable[Tensor]]) -> Criterion:
+        return _Sums(dtype, noisy)
+
+
+class GeneratedRounding(KernelRounding):
     def fault_in(self, result: ResultPair) -> Fault | None:
         expected, actual = result.expected, result.actual
         if not _has_slack(expected, actual):
@@ -67,8 +85,13 @@ class GeneratedRounding(Float64Method):
             return None
         return super().fault_in(replace(result, actual=torch.where(close, expected, actual)))
 
-    def for_sums(self, dtype: torch.dtype, noisy: Callable[[], Iterable[Tensor]]) -> Criterion:
-        return _Sums(dtype, noisy)
+
+class InductorSettings(Settings):
+    """Settings for one of Inductor's own passes, which choose other kernels."""
+
+    @property
+    def criterion(self) -> Criterion:
+        return KernelRounding()
 
 
 class CodeSettings(Settings):

@@ -1,6 +1,6 @@
 """The steps of one watched graph: what the `Judge` is given for each, and what is added after."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -21,7 +21,7 @@ from vkpass.numeric.inputs.inventing import with_varied_integers
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.indices import is_integer
 from vkpass.numeric.screening import LAYOUT
-from vkpass.numeric.settings import Budget, Contract, Settings
+from vkpass.numeric.settings import Contract, Settings
 from vkpass.options import Options
 from vkpass.results import (
     Finding,
@@ -35,35 +35,25 @@ from vkpass.results import (
     worst,
 )
 from vkpass.values.example import Example
-from vkpass.values.memory import free_bytes
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.tensors import tensors_in
 from vkpass.watching import draws, lowerings
+from vkpass.watching.budgets import budget_for, lean
 from vkpass.watching.graphs import Phase, WatchedGraph
-from vkpass.watching.inputs import COPIED_BYTES, CallInputs, example_for
+from vkpass.watching.inputs import CallInputs, example_for
 from vkpass.watching.result import CompiledResult, Shown
-
-BUDGET = Budget(whole_nodes=160, input_bytes=COPIED_BYTES, tensor_bytes=64 << 20)
-
-_COPIES_TO_CONFIRM = 16  # A full comparison holds several copies, some of them in float64.
+from vkpass.watching.rounding import InductorSettings
 
 _ZERO_INDICES = (
     "the subgraph ran only with zeros in its integer inputs, as a bad index would halt the GPU; "
     "watch the same compile on a CPU"
 )
-_LATER_CALL = "a later call, at other sizes"
+LATER_CALL = "a later call, at other sizes"
 _OTHER_DRAWS = dict.fromkeys(
     (Kind.VALUE, Kind.PRECISION, Kind.GRADIENT, Kind.RANDOM_STREAM),
     "another op draws the random numbers now",
 )
 _NO_DATA = {Kind.UNINITIALISED: "Inductor computes nothing on the meta device"}
-
-
-def budget_for(values: Sequence[Any]) -> Budget:
-    """How large a full comparison may be depends on the memory that is free where `values` are."""
-    devices = {tensor.device for tensor in tensors_in(list(values)) if tensor.is_cuda}
-    free = min(map(free_bytes, devices or [torch.device("cpu")]))
-    return replace(BUDGET, confirm_bytes=min(BUDGET.confirm_bytes, free / _COPIES_TO_CONFIRM))
 
 
 class GraphSteps:
@@ -103,14 +93,14 @@ class GraphSteps:
                 continue
             again = later._guarded_step(edit)
             if again.verdict.clean:
-                step.runs.append(_LATER_CALL)
+                step.runs.append(LATER_CALL)
                 if waived := of_new_kinds([f for f in again.findings if f.waived], step.findings):
                     step.add(*waived)
                     yield step
             else:
                 step.add(*(finding for finding in again.findings if finding.verdict))
                 step.notes += [note for note in again.notes if note not in step.notes]
-                step.notes.append(f"the finding comes from {_LATER_CALL}")
+                step.notes.append(f"the finding comes from {LATER_CALL}")
                 yield step
 
     def confirm_gradients(self) -> None:
@@ -142,8 +132,12 @@ class GraphSteps:
         prepared, inconclusive = self._prepared(edit, edited)
         graph, inputs = self._graph, tensors_in(self._example.values)
         before_autograd = graph.phase is Phase.PRE_GRAD
+        settings = self._settings
+        if edit.by_inductor:
+            budget = lean(settings.budget, inputs) if self._may_run else settings.budget
+            settings = InductorSettings(settings.options, settings.contract, budget)
         judge = Judge(
-            self._settings.with_contract(
+            settings.with_contract(
                 ignore=LAYOUT if graph.visible == frozenset() else (),
                 gradients=before_autograd
                 and graph.grad_enabled

@@ -21,10 +21,10 @@ from vkpass.watching.earlier_passes import note_root_causes
 from vkpass.watching.frames import DYNAMO, capture_step
 from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.inputs import CallInputs
-from vkpass.watching.result import Shown
-from vkpass.watching.routes import Route
 from vkpass.watching.steps import GraphSteps
-from vkpass.watching.whole import CODEGEN, STAGES, StageSteps, WholeCall
+from vkpass.watching.subscribers import Route
+from vkpass.watching.whole import CODEGEN, STAGES, WholeCall
+from vkpass.watching.whole_calls import WholeCalls
 
 _MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 256, 1 << 30
 _TOO_MANY_SIZES = (
@@ -105,10 +105,7 @@ class Watcher:
         self._options, self._names, self._select = options, names, select
         self._on_steps, self._eager = on_steps, eager
         self._routes: list[Route] = []
-        self._whole_calls: list[tuple[Compilation, WholeCall]] = []
-        self._awaiting_gradients: dict[Compilation, WholeCall] = {}
-        self._stage_steps: dict[tuple[str, str | None], Step] = {}
-        self._shown: dict[Compilation, list[tuple[Step, int]]] = {}
+        self._whole_calls = WholeCalls(options, self._wants)
         self._report = self._new_report()
         self._waiting: list[_Waiting] = []
         self._compilations: dict[Compilation, int] = {}
@@ -150,7 +147,7 @@ class Watcher:
         self._close_report()
         self._waiting, self._compilations, self._history, self._awaiting = [], {}, {}, {}
         self._dynamic, self._later_calls = {}, []
-        self._whole_calls, self._awaiting_gradients, self._shown = [], {}, {}
+        self._whole_calls = WholeCalls(self._options, self._wants)
         while self._routes:
             self._routes.pop().release()
 
@@ -179,9 +176,8 @@ class Watcher:
         entries = [entry for entry in self._waiting if entry.graph in graphs]
         for entry in entries:
             entry.called = True
-            is_backward = entry.graph.phase is Phase.BACKWARD
-            if is_backward and (call := self._awaiting_gradients.pop(entry.compilation, None)):
-                self._whole_calls.append((entry.compilation, replace(call, differentiate=True)))
+            if entry.graph.phase is Phase.BACKWARD and entry.compilation.whole:
+                self._whole_calls.backward_ran(entry.compilation.whole)
         self._judge_if_safe(graphs, entries)
 
     def holds(self, route: Route) -> None:
@@ -190,21 +186,17 @@ class Watcher:
             self._routes.append(route)
 
     def judges_stages(self) -> bool:
-        return any(map(self._wants, STAGES)) or (self._eager and self._wants(DYNAMO))
+        # A block also needs them to say whether a refuted pass shows in the result.
+        return self._stack is not None or any(map(self._wants, STAGES))
 
-    def whole_called(self, compilation: Compilation, call: WholeCall) -> None:
-        if not any(map(self._wants, STAGES)):
-            return
-        graphs = call.compile.graphs
+    def whole_called(self, call: WholeCall) -> None:
         with self._lock:
-            if len(self._whole_calls) >= _MOST_WAITING_CALLS:
+            if _is_too_much([each.copied_bytes for each in self._whole_calls.waiting]):
                 self.failed(not_checked(_TOO_MANY_SIZES))
                 return
-            if compilation.awaits_backward:
-                self._awaiting_gradients[compilation] = call
-            has_backward = any(graph.phase is Phase.BACKWARD for graph in graphs)
-            self._whole_calls.append((compilation, replace(call, differentiate=has_backward)))
-        self._judge_if_safe(graphs, [])
+            awaits = any(c.whole is call.compile and c.awaits_backward for c in self._compilations)
+            self._whole_calls.add(call, awaits)
+        self._judge_if_safe(call.compile.graphs, [])
 
     def _on_frame(self, convert: Callable[[], Callable[[], whole_compile.Frame] | None]) -> None:
         known = len(self._compilations)
@@ -224,7 +216,7 @@ class Watcher:
     def called_again(self, calls: Mapping[WatchedGraph, CallInputs]) -> None:
         with self._lock:
             held = [max((c.copied_bytes for c in e.values()), default=0) for e in self._later_calls]
-            if len(held) >= _MOST_WAITING_CALLS or sum(held) > _MOST_WAITING_BYTES:
+            if _is_too_much(held):
                 self.failed(not_checked(_TOO_MANY_SIZES))
                 return
             self._later_calls.append(calls)
@@ -257,13 +249,17 @@ class Watcher:
         """Judge these graphs, and then the later calls that wait: all, or those of `only`."""
         part = self._new_report()
         with self._lock, random_state_kept():
-            for entry in [entry for entry in entries if entry in self._waiting]:
+            entries = [entry for entry in entries if entry in self._waiting]
+            for entry in entries:
                 self._waiting = [other for other in self._waiting if other is not entry]
                 try:
                     self._judge_graph(entry, part)
                 except Exception as error:
                     part.findings.append(internal_fault(error))
-            part.steps += self._judge_whole_calls(only)
+            self._release_inputs(entries)
+            for step in self._whole_calls.judge(only):
+                self._say_how_to_reproduce(step)
+                part.steps.append(step)
             part.findings = new_findings(part.findings, self._report.findings)
             self._report.steps += part.steps
             self._report.findings += part.findings
@@ -273,40 +269,14 @@ class Watcher:
             self._report.declarations = [d for d in self._options.declarations.lines() if d in used]
         return part
 
-    def _judge_whole_calls(self, only: Sequence[WatchedGraph] | None) -> Iterator[Step]:
-        waiting, self._whole_calls = self._whole_calls, []
-        for compilation, call in waiting:
-            if only is not None and set(only).isdisjoint(call.compile.graphs):
-                self._whole_calls.append((compilation, call))
-                continue
-            try:
-                yield from self._judge_stages(compilation, call)
-            except Exception as error:
-                yield Step(CODEGEN, Verdict.UNKNOWN, [internal_fault(error)])
-
-    def _judge_stages(self, compilation: Compilation, call: WholeCall) -> Iterator[Step]:
-        """Yields the new steps. A call at other sizes adds to those of the first call."""
-        number, history = self._compilations[compilation], self._history.get(compilation, [])
-        forward, backward = (f"{n} {number}" if number > 1 else n for n in ("forward", "backward"))
-        label = backward if call.differentiate else forward
-        earlier = (s for (_, graph), s in self._stage_steps.items() if graph in (forward, label))
-        if any(step.verdict == Verdict.REFUTED for step in earlier):
-            return
-        refuted = sum(step.verdict == Verdict.REFUTED for _, step in history)
-        stages = StageSteps(call, self._options, pass_was_refuted=refuted > 0)
-        for step in stages.steps():
-            step.graph, known = label, self._stage_steps.get((step.name, label))
-            if known and step.verdict.clean:
-                known.runs.append("a later call, at other sizes")
-            elif step.name not in STAGES or self._wants(step.name):
-                if not (known and known.verdict == step.verdict):
-                    self._stage_steps[step.name, label] = step
-                    self._say_how_to_reproduce(step)
-                    yield step
-        # Faults in two graphs can cancel, which neither graph shows by itself.
-        if stages.agrees and refuted > 1 and not compilation.awaits_backward:
-            for step, position in self._shown.pop(compilation, []):
-                step.notes[position] = Shown.NOT_ON_THE_CALL.value
+    def _release_inputs(self, judged: Sequence[_Waiting]) -> None:
+        for entry in judged:
+            compilation = entry.compilation
+            is_followed = any(
+                e.graph in self._dynamic for e in judged if e.compilation is compilation
+            )
+            if entry.graph.call and not is_followed and len(compilation.subscribers.all) == 1:
+                entry.graph.call.release()
 
     def _judge_later_calls(self, only: Sequence[WatchedGraph] | None) -> Iterator[Step]:
         waiting, self._later_calls = self._later_calls, []
@@ -341,7 +311,13 @@ class Watcher:
                 note_root_causes([pair for pair in history if _precedes(pair[0], edit)], edit, step)
                 self._say_how_to_reproduce(step)
             history.append((edit, step))
-        self._shown.setdefault(compilation, []).extend(steps.shown)
+        if compilation.whole:
+            record = self._whole_calls.record(compilation.whole)
+            record.number, record.passes = number, [step for _, step in history]
+            record.skipped_a_pass |= any(
+                e.fired and not self._wanted(e) for e in graph.recorder.edits
+            )
+            record.shown += steps.shown
         if compilation.is_bare and graph.call and not graph.parent and self._wants(CODEGEN):
             part.steps.append(replace(steps.code_step(CODEGEN), graph=label))
         if steps.rests_on_runs and graph.recorder.first and DynamicSizes.of(graph.recorder.first):
@@ -369,6 +345,11 @@ class Watcher:
             if not any(name in step.name for step in report.steps):
                 message = f"no step has {name!r} in its name"
                 report.findings.append(not_checked(message))
+
+
+def _is_too_much(held: Sequence[int]) -> bool:
+    """`held` has the bytes that were copied for each call that waits."""
+    return len(held) >= _MOST_WAITING_CALLS or sum(held) > _MOST_WAITING_BYTES
 
 
 def _precedes(earlier: Edit, edit: Edit) -> bool:

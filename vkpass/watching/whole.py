@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,26 +10,31 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from vkpass.compat import pipeline, whole_compile
-from vkpass.compat.core import is_wrapper
 from vkpass.judging import effects
+from vkpass.judging.budgeting import size_in_bytes
 from vkpass.numeric.settings import Contract
 from vkpass.options import Options
 from vkpass.results import Kind, Step, Undecidable, Verdict, not_checked
 from vkpass.values.example import Example
 from vkpass.values.snapshot import placeholders
+from vkpass.values.tensors import by_storage
 from vkpass.watching import draws, lowerings, reproducing
+from vkpass.watching.budgets import budget_for
 from vkpass.watching.calls import Call, Form
 from vkpass.watching.graphs import Phase, WatchedGraph, autocast_dtypes
 from vkpass.watching.inputs import kept_for_later
 from vkpass.watching.rounding import CodeSettings
-from vkpass.watching.steps import budget_for
 
 AOT_AUTOGRAD, DECOMPOSITION, CODEGEN = STAGES = ("aot_autograd", "decomposition", "codegen")
 
 _SILENT = {torch.ops.aten._print.default: lambda *_: None}
-_UNPLACED = (
-    "the graph is already wrong before code generation, but no pass was refuted and a new trace "
-    "at these sizes is right; the cause may be dynamic sizes, or a pass that was not judged"
+_UNJUDGED = (
+    "the graph is already wrong before code generation; the likely cause is a pass that was left "
+    "out or is unknown"
+)
+_INFERRED = (
+    "the graph is already wrong before code generation and no pass was refuted, but a new trace "
+    "does not repeat the fault; a backend's own decompositions are one possible cause"
 )
 _BLURRED = "the stages were not told apart, because Inductor's graph cannot run eagerly"
 
@@ -61,6 +67,7 @@ class WholeCall:
     compile: WholeCompile
     values: Sequence[Any]
     weights: frozenset[int]
+    copied_bytes: int
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     autocast: dict[str, torch.dtype] = field(default_factory=autocast_dtypes)
     differentiate: bool = False
@@ -70,41 +77,54 @@ class WholeCall:
         weights = (i for i, value in enumerate(values) if isinstance(value, torch.nn.Parameter))
         with pipeline.plain_eager():
             kept = kept_for_later(values, compile.written)
-        return cls(compile, kept, frozenset(weights))
+        shared = by_storage(values)
+        copies = [group[0] for key, group in by_storage(kept).items() if key not in shared]
+        return cls(compile, kept, frozenset(weights), size_in_bytes(copies))
 
 
 class StageSteps:
     """The steps named in `STAGES`, for one call."""
 
-    def __init__(self, call: WholeCall, options: Options, pass_was_refuted: bool) -> None:
+    def __init__(self, call: WholeCall, options: Options) -> None:
         self._given, self._compile, self._options = call, call.compile, options
-        self._pass_was_refuted = pass_was_refuted
         self.agrees = False
         """Every result of the compiled function was compared, and was right."""
 
-    def steps(self) -> list[Step]:
+    def whole(self) -> Step:
+        """Compare the compiled function with Dynamo's graph."""
         compile = self._compile
         assert compile.compiled is not None
         with pipeline.plain_eager(), whole_compile.checking():
             try:
-                call = self._call()
+                call = self._call
             except Undecidable as reason:
                 finding = not_checked(f"the compiled result was not compared: {reason}")
-                return [Step(name, Verdict.UNKNOWN, [finding]) for name in STAGES]
-            whole = call.compare(CODEGEN, compile.module, compile.compiled)
-            if whole.verdict == Verdict.REFUTED:
-                return list(self._apart(call, whole))
-        self.agrees = whole.verdict.clean and not call.drawn
-        earlier = (replace(whole, name=name, findings=[], notes=[]) for name in STAGES[:-1])
-        return [*(earlier if whole.verdict.clean else ()), whole]
+                return Step(CODEGEN, Verdict.UNKNOWN, [finding])
+            step = call.compare(CODEGEN, compile.module, compile.compiled)
+        self.agrees = step.verdict.clean and not call.drawn
+        return step
 
+    def steps(self, whole: Step, passes: Sequence[Verdict]) -> list[Step]:
+        """Charge the result of `whole` to the stages. `passes` has the verdicts on the passes."""
+        if whole.verdict == Verdict.REFUTED:
+            with pipeline.plain_eager(), whole_compile.checking():
+                return list(self._apart(whole, passes))
+        earlier = STAGES[:-1] if whole.verdict.clean else ()
+        return [
+            *(Step(n, whole.verdict, runs=[*whole.runs], device=whole.device) for n in earlier),
+            whole,
+        ]
+
+    @cached_property
     def _call(self) -> Call:
         given, compile, declared = self._given, self._compile, self._options.declarations
         modules = compile.modules
         for value in given.values:
-            is_plain = isinstance(value, Tensor) and not is_wrapper(value)
-            if not (is_plain or isinstance(value, int | float | None)):
+            if not isinstance(value, Tensor | int | float | None):
                 raise Undecidable(f"an input is a {type(value).__name__}, which cannot be copied")
+        for storage in by_storage(given.values).values():
+            if storage[0].numel() and not storage[0].untyped_storage().nbytes():
+                raise Undecidable("the memory of an input was freed after the call")
         references = {**effects.refusals(modules, declared), **_SILENT, **declared.references}
         options = self._options.declaring(references=references)
         for op in effects.operators(*modules):
@@ -136,26 +156,37 @@ class StageSteps:
         is_random = any(map(draws.is_random, modules[1:]))
         return call.leaving_out_draws(compile.module) if is_random else call
 
-    def _apart(self, call: Call, whole: Step) -> Iterator[Step]:
+    def _apart(self, whole: Step, passes: Sequence[Verdict]) -> Iterator[Step]:
         """Run what each stage made, in order. The first that differs is the guilty one."""
-        compile = self._compile
-        traced = compile.latest(Phase.PRE_GRAD) or compile.module
-        for name in (AOT_AUTOGRAD, DECOMPOSITION):
-            step = call.compare(name, traced, _retraced(traced, name == DECOMPOSITION))
-            if _shows_a_fault(step):
-                yield self._explained(step, call, traced)
-                return
-            if step.verdict.clean:
-                yield step
+        call, compile = self._call, self._compile
         assert compile.compiled is not None
         with whole_compile.checking(self._eagerly):
             final = call.compare(CODEGEN, compile.module, compile.compiled)
-        if not _shows_a_fault(final):
-            whole.notes += [] if final.verdict.clean else [_BLURRED]
-            if final.verdict.clean or not self._pass_was_refuted:
-                yield self._explained(whole, call, compile.module)
-        elif not self._pass_was_refuted:
-            yield replace(whole, name="compile", notes=[_UNPLACED])
+        if final.verdict.clean:
+            yield from (
+                replace(final, name=n, findings=[], runs=[*final.runs]) for n in STAGES[:-1]
+            )
+            yield self._explained(whole, compile.module)
+            return
+        traced = compile.latest(Phase.PRE_GRAD) or compile.module
+        is_dynamic = any(type(value) is int for value in call.example.values)
+        cleared = []
+        for name in (AOT_AUTOGRAD, DECOMPOSITION):
+            step = call.compare(name, traced, _retraced(traced, name == DECOMPOSITION, is_dynamic))
+            if step.verdict == Verdict.REFUTED:
+                yield from (*cleared, self._explained(step, traced))
+                return
+            cleared += [step] * step.verdict.clean
+        if Verdict.REFUTED in passes:
+            yield from cleared
+        elif final.verdict != Verdict.REFUTED:
+            yield from (*cleared, self._explained(replace(whole, notes=[_BLURRED]), compile.module))
+        elif Verdict.UNKNOWN in passes:
+            yield from (*cleared, replace(whole, name="compile", notes=[_UNJUDGED]))
+        else:
+            name = DECOMPOSITION if cleared else AOT_AUTOGRAD
+            yield from (step for step in cleared if step.name != name)
+            yield self._explained(replace(whole, name=name, notes=[_INFERRED]), traced)
 
     def _eagerly(self, graph: Any) -> Callable[[list[Any]], Any] | None:
         """The final graph, to run in place of its generated code."""
@@ -164,26 +195,21 @@ class StageSteps:
         module = lowerings.without_lowerings(graph.recorder.latest, self._compile.stand_ins)
         return lambda values: torch.fx.Interpreter(module).run(*values)
 
-    def _explained(self, step: Step, call: Call, module: GraphModule) -> Step:
+    def _explained(self, step: Step, module: GraphModule) -> Step:
         if step.name == CODEGEN:
             kernels = [k for g in self._compile.graphs for k in whole_compile.kernel_names(g.code)]
         else:
             kernels = []
         finding = next(f for f in step.findings if f.verdict == Verdict.REFUTED)
-        step.notes += reproducing.explain(finding, step.name, module, call, kernels)
+        step.notes += reproducing.explain(finding, step.name, module, self._call, kernels)
         return step
 
 
-def _shows_a_fault(step: Step) -> bool:
-    """An exception says only that this form cannot be run outside its compile."""
-    return any(f.verdict == Verdict.REFUTED and f.kind != Kind.EXCEPTION for f in step.findings)
-
-
-def _retraced(module: GraphModule, decompose: bool) -> Form:
+def _retraced(module: GraphModule, decompose: bool, dynamic: bool) -> Form:
     def run(*inputs: Any) -> Any:
         return list(torch.fx.Interpreter(module).run(*inputs))
 
-    return whole_compile.through_aot_autograd(run, decompose=decompose)
+    return whole_compile.through_aot_autograd(run, decompose=decompose, dynamic=dynamic)
 
 
 def input_names(module: GraphModule) -> list[str]:

@@ -1,0 +1,217 @@
+"""The stages that are no graph passes: Dynamo, AOTAutograd, decompositions and generated code."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import config, decomposition, lowering
+from torch.utils.checkpoint import checkpoint
+
+import vkpass
+from tests.cases import load_cases
+from tests.watching.compiling import (
+    POST,
+    aten,
+    named,
+    no_code_generation,
+    sin_to_cos,
+    step_named,
+    swap,
+    watched,
+    wave,
+    waves,
+)
+
+CASES = load_cases("compiled")
+STAGES = ["aot_autograd", "decomposition", "codegen"]
+
+
+def refutation(report):
+    (step,) = [step for step in report.steps if step.verdict == "refuted"]
+    return step, next(finding for finding in step.findings if finding.verdict == "refuted")
+
+
+def script_fails(script):
+    assert "vkpass" not in script
+    try:
+        exec(script, {"__name__": "reproducer"})
+    except AssertionError:
+        return True
+    return False
+
+
+@contextmanager
+def decomposed(op, function):
+    with mock.patch.dict(decomposition.decompositions, {op: function}):
+        decomposition.fast_random_decomps.cache_clear()
+        try:
+            with no_code_generation():
+                yield
+        finally:
+            decomposition.fast_random_decomps.cache_clear()
+
+
+@contextmanager
+def lowered_as(op, other):
+    planted = mock.patch.dict(lowering.lowerings, {op: lowering.lowerings[other]})
+    with planted, config.patch(fx_graph_cache=False):
+        yield
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_public_miscompile_is_blamed_on_its_stage(name):
+    case = CASES[name]
+    function, args = case.build()
+    with vkpass.watch(eager=True) as watcher, torch.no_grad():
+        actual = torch.compile(function, fullgraph=True)(*args)
+    try:
+        torch.testing.assert_close(actual, function(*case.build()[1]), equal_nan=True)
+    except AssertionError:
+        assert named(watcher.report, "refuted") == [case.GUILTY]
+    else:  # other releases of torch have other faults
+        assert watcher.report.ok
+
+
+def test_the_first_line_says_which_stages_were_judged():
+    for eager in (False, True):
+        report = watched(wave, waves(), eager=eager)
+        first = str(report).splitlines()[0]
+        assert report.ok and all(stage in first for stage in STAGES)
+        assert ("dynamo" in first) == eager
+
+
+def test_a_wrong_decomposition_is_shrunk_to_its_op():
+    def model(x, y):
+        return F.softplus((x * y).cos() + 1).sum(0) * 3
+
+    with decomposed(aten.softplus.default, lambda x, *_: x.relu()):
+        step, finding = refutation(watched(model, waves()))
+        assert step.name == "decomposition" and "softplus" in finding.node_name
+        assert "cos" not in finding.counterexample.program
+        assert script_fails(finding.counterexample.program)
+    torch._dynamo.reset()
+    with no_code_generation():
+        assert not script_fails(finding.counterexample.program)
+
+
+@pytest.mark.parametrize("rows", [4, 1 << 19], ids=["small", "screened"])
+def test_a_wrong_gradient_is_refuted(rows):
+    x = torch.randn(rows, 8, requires_grad=True)
+    with decomposed(aten.tanh_backward.default, lambda grad, y: grad * (1 - y)):
+        step, finding = refutation(watched(torch.tanh, [x], backward=True))
+    assert (step.name, step.graph, finding.kind) == ("decomposition", "backward", "gradient")
+
+
+def test_a_trace_that_differs_from_eager_mode_is_blamed_on_aot_autograd():
+    @torch.compiler.allow_in_graph
+    def bump(x):
+        return x.add_(1 if type(x) is torch.Tensor else 2)
+
+    step, finding = refutation(watched(lambda x, y: bump(x).shape[0] * y, waves()))
+    assert (step.name, finding.kind) == ("aot_autograd", "mutation")
+
+
+def test_a_wrong_kernel_is_named():
+    with lowered_as(aten.sin.default, aten.cos.default):
+        with vkpass.watch() as watcher:
+            torch.compile(wave)(*waves())
+        step, finding = refutation(watcher.report)
+        assert step.name == "codegen" and "cpp_fused_mul_sin" in str(watcher.report)
+        assert script_fails(finding.counterexample.program)
+
+
+def test_a_fault_beside_a_random_draw_is_refuted():
+    def model(x, y):
+        return F.dropout(x), y.sin()
+
+    with lowered_as(aten.sin.default, aten.cos.default), vkpass.watch(["codegen"]) as watcher:
+        torch.compile(model)(*waves())
+    assert named(watcher.report, "refuted") == ["codegen"]
+
+
+def test_a_faulty_pass_is_not_charged_to_a_stage_too():
+    report = watched(wave, waves(), {POST: sin_to_cos})
+    assert named(report, "refuted") == [f"{POST}: sin_to_cos"]
+    assert watched(wave, waves(), {POST: sin_to_cos}, passes=STAGES).verdict == "refuted"
+
+
+@pytest.mark.parametrize("passes", [None, ["swap_ops"]])
+def test_two_faults_that_cancel_do_not_show_in_the_result(passes):
+    hooks = {"joint_custom_post_pass": sin_to_cos, POST: swap(aten.cos.default, aten.sin.default)}
+    with config.patch(hooks), vkpass.watch(passes) as watcher:
+        result = torch.compile(wave)(*waves())
+    torch.testing.assert_close(result, wave(*waves()))
+    assert step_named(watcher.report, "swap_ops").verdict == "refuted"
+    assert "also shows" not in str(watcher.report)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def in_bfloat16(x, y):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (x @ y.T).softmax(-1).float()
+
+
+SOUND = {
+    "checkpoint": lambda x, y: checkpoint(wave, x, y, use_reentrant=False),
+    "autograd function": lambda x, y: Reverse.apply(x) * y,
+    "cond": lambda x, y: torch.cond(x.sum() > 0, wave, torch.mul, (x, y)),
+    "vmap of grad": lambda x, y: torch.vmap(torch.func.grad(lambda v: v.sin().sum()))(x) * y,
+    "autocast": in_bfloat16,
+    "dropout": lambda x, y: F.dropout(x) * y + torch.randn_like(y),
+    "ties": lambda x, y: x.gather(1, y.sign().topk(3).indices),
+    "unused input": lambda x, y: x * y.detach(),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_training_step_raises_no_alarm(name):
+    report = watched(SOUND[name], waves(grad=True), backward=True, eager=True)
+    assert report.ok, report
+    assert named(report, "tested").count("codegen") == 2
+
+
+def test_the_check_leaves_no_trace_in_the_users_state():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.calls = torch.nn.BatchNorm1d(8), 0
+
+        def forward(self, x):
+            self.calls += 1
+            log.append(self.calls)
+            return self.norm(x) * self.calls
+
+    model, (x, _), log, hooked = Counting(), waves(grad=True), [], []
+    x.register_hook(hooked.append)
+    report = watched(model, [x], backward=True, eager=True)
+    assert report.ok, report
+    assert (model.calls, log, len(hooked), model.norm.num_batches_tracked) == (1, [1], 1, 1)
+
+
+def test_python_runs_again_only_when_asked(capsys):
+    def model(x):
+        print("ran")
+        return x.sin()
+
+    watched(model, waves()[:1])
+    assert capsys.readouterr().out == "ran\n"
+
+
+def test_dynamo_is_charged_with_a_write_that_it_gets_wrong():
+    def model(x, seen):
+        seen["count"] += 2 if torch.compiler.is_dynamo_compiling() else 1
+        return x.sin()
+
+    step, _ = refutation(watched(model, [waves()[0], {"count": 0}], eager=True))
+    assert step.name == "dynamo"
