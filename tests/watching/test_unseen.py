@@ -99,4 +99,4 @@ def test_the_partitioner_may_save_the_random_state():
         return checkpoint(lambda x: F.dropout(x.exp()), x, use_reentrant=False)
 
     report = watched(model, waves(grad=True)[:1], {"fallback_random": True}, backward=True)
-    assert report.ok and "partitioner" in named(report, "tested"), report
+    assert report.ok and "partitioner" in named(report, "tested"), str(report)

@@ -1,6 +1,7 @@
 """The stages that are no graph passes: Dynamo, AOTAutograd, decompositions and generated code."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -23,6 +24,7 @@ from tests.watching.compiling import (
     wave,
     waves,
 )
+from vkpass.watching import budgets
 
 CASES = load_cases("compiled")
 STAGES = ["aot_autograd", "decomposition", "codegen"]
@@ -96,9 +98,14 @@ def test_a_wrong_decomposition_is_shrunk_to_its_op():
         assert not script_fails(finding.counterexample.program)
 
 
-@pytest.mark.parametrize("rows", [4, 1 << 19], ids=["small", "screened"])
-def test_a_wrong_gradient_is_refuted(rows):
-    x = torch.randn(rows, 8, requires_grad=True)
+@pytest.mark.parametrize("size", ["small", "large", "larger than the free memory"])
+def test_a_wrong_gradient_is_refuted(monkeypatch, size):
+    if size != "small":
+        monkeypatch.setattr(budgets, "BUDGET", replace(budgets.BUDGET, input_bytes=0))
+    if size == "larger than the free memory":
+        monkeypatch.setattr(budgets, "free_bytes", lambda device: 0)
+    x = torch.randn(64, 64, requires_grad=True)
+    assert watched(torch.tanh, [x], backward=True).ok
     with decomposed(aten.tanh_backward.default, lambda grad, y: grad * (1 - y)):
         step, finding = refutation(watched(torch.tanh, [x], backward=True))
     assert (step.name, step.graph, finding.kind) == ("decomposition", "backward", "gradient")
@@ -177,7 +184,7 @@ SOUND = {
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_training_step_raises_no_alarm(name):
     report = watched(SOUND[name], waves(grad=True), backward=True, eager=True)
-    assert report.ok, report
+    assert report.ok, str(report)
     assert named(report, "tested").count("codegen") == 2
 
 
@@ -195,7 +202,7 @@ def test_the_check_leaves_no_trace_in_the_users_state():
     model, (x, _), log, hooked = Counting(), waves(grad=True), [], []
     x.register_hook(hooked.append)
     report = watched(model, [x], backward=True, eager=True)
-    assert report.ok, report
+    assert report.ok, str(report)
     assert (model.calls, log, len(hooked), model.norm.num_batches_tracked) == (1, [1], 1, 1)
 
 

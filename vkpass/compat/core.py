@@ -62,6 +62,10 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return handler is not torch.Tensor.__torch_dispatch__ and not isinstance(tensor, FakeTensor)
 
 
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+"""True for a tensor inside `vmap` or `grad`, which has no storage."""
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True

@@ -171,7 +171,7 @@ def passes_routed(listener: Listener) -> Iterator[None]:
     if chunker := optional(f"{_PASSES}.auto_chunker"):
         routes.append((chunker, "chunk", lambda call, *_: listener.rebuild("auto_chunker", call)))
     lowering = require("torch._inductor.graph:GraphLowering")
-    routes.append((lowering, "run", lambda call, self, *_: listener.lower(self.orig_gm, call)))
+    routes.append((lowering, "run", lambda call, self, *_: listener.lower(self.module, call)))
     with ExitStack() as stack:
         stack.enter_context(whole_compile.cuda_graphs_bypassed())
         # The passes of a compile in another process could not be seen.

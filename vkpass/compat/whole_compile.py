@@ -74,6 +74,30 @@ def through_aot_autograd(
     )
 
 
+@contextmanager
+def contexts_closed() -> Iterator[None]:
+    """A Dynamo graph enters and leaves contexts with plain calls, and may stop in between."""
+    functorch, autograd = torch._C._functorch, torch._C._autograd
+    forward_ad = require("torch.autograd.forward_ad")
+    depth, dual_level = functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level
+    no_hooks = autograd._saved_tensors_hooks_get_disabled_error_message()
+    autocasts = torch.autocast_increment_nesting() - 1
+    try:
+        with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            try:
+                yield
+            finally:
+                functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+    finally:
+        while forward_ad._current_level > dual_level:
+            forward_ad.exit_dual_level()
+        if no_hooks is None:
+            autograd._saved_tensors_hooks_enable()
+        while torch.autocast_decrement_nesting() > autocasts:
+            pass
+        torch.clear_autocast_cache()
+
+
 def kernel_names(code: Any) -> list[str]:
     """The fused kernels of some generated code."""
     scope = getattr(inspect.unwrap(code), "__globals__", {}) if callable(code) else {}

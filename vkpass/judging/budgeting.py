@@ -17,6 +17,7 @@ from vkpass.compat.core import storage_id
 from vkpass.judging import effects
 from vkpass.judging.methods import Judgement, decide, doubts
 from vkpass.numeric.comparing.counterexample import counterexample
+from vkpass.numeric.comparing.structure import Mismatch
 from vkpass.numeric.inputs.recipes import FEW_TRIALS, TrialKind
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.screening import Screen, screen
@@ -124,16 +125,21 @@ def confirmed(
     elif seen and seen.values_agree:  # only a layout differs, and memory cannot change that
         found = (m for m in seen.layouts if m.kind not in settings.contract.ignore)
         for mismatch in islice(found, 1):
-            shown = counterexample(TrialKind.GIVEN.value, settings.seed, example.names, ())
-            shown.point_at(mismatch.label)
-            finding = Finding(mismatch.kind, mismatch.message, counterexample=shown)
-            step.add(settings.declarations.waived(finding))
+            step.add(on_given_inputs(mismatch, example, settings))
     else:
         step.add(not_checked(_TOO_LARGE))
-    if step.verdict == Verdict.UNKNOWN and seen and (gross := seen.finding()):
+    if step.verdict == Verdict.UNKNOWN and seen and seen.gross:
         step = Step(step.name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
-        step.add(settings.declarations.waived(gross))
+        step.add(on_given_inputs(seen.gross, example, settings))
     return step
+
+
+def on_given_inputs(mismatch: Mismatch, example: Example, settings: Settings) -> Finding:
+    shown = counterexample(TrialKind.GIVEN.value, settings.seed, example.names, example.values)
+    shown.point_at(mismatch.label)
+    return settings.declarations.waived(
+        Finding(mismatch.kind, mismatch.message, counterexample=shown)
+    )
 
 
 def screen_step(judgement: Judgement, *, gradients: bool = False) -> Screen | None:

@@ -25,13 +25,14 @@ from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.settings import Settings
-from vkpass.results import Finding, Kind, Label, Results, Role
+from vkpass.results import Kind, Label, Results, Role
 from vkpass.values.example import Example
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.tensors import is_packed, is_strided, tensors_in, whole_storage
 
 LAYOUT = (Kind.STRIDES, Kind.ALIASING)
 
+_PLAIN = (Kind.SHAPE, Kind.DTYPE, Kind.STRUCTURE)
 _CHUNK = 1 << 20
 _LONGEST_ROW = 1024
 _NOISY_RUNS = 2
@@ -47,16 +48,8 @@ class Screen:
     values_agree: bool
     layouts: list[structure.Mismatch]
     """The strides and aliases that differ, of the outputs that the caller sees."""
-    gross: Label | None = None
-    """A result in which so many rows are so far off that neither rounding nor a tie explains it."""
-
-    def finding(self) -> Finding | None:
-        """The refutation, for when there is no memory for a full comparison."""
-        if (label := self.gross) is None:
-            return None
-        kind = Kind.MUTATION if label.is_side_effect else Kind.VALUE
-        message = f"{label} is far beyond rounding in most rows, on the call's inputs"
-        return Finding(Kind.GRADIENT if label.role is Role.GRADIENT else kind, message)
+    gross: structure.Mismatch | None = None
+    """A difference that neither rounding nor a tie explains, such as most rows being far off."""
 
 
 @dataclass(eq=False)
@@ -135,7 +128,7 @@ def _screen_once(
     if expected.error or actual.error:
         return None
     outputs = [
-        {label: value for label, value in outcome.outputs.items() if label not in internal}
+        {k: v for k, v in outcome.outputs.items() if k not in internal and type(v) is not _Sketch}
         for outcome in (expected, actual)
     ]
     mismatches = [
@@ -147,7 +140,10 @@ def _screen_once(
     kinds = {mismatch.kind for mismatch in mismatches if mismatch not in layouts}
     kinds |= {finding.kind for key, finding in actual.audit.items() if key not in expected.audit}
     if kinds.difference(settings.contract.ignore):
-        return Screen(False, layouts)
+        plain = (
+            m for m in mismatches if m.kind in _PLAIN and m.kind not in settings.contract.ignore
+        )
+        return Screen(False, layouts, next(plain, None))
     old, new = sketches(expected, old_state), sketches(actual, new_state)
     del expected, actual, outputs  # The noisy runs need the memory.
     agree = old.keys() == new.keys() and all(
@@ -155,7 +151,7 @@ def _screen_once(
     )
     differing = () if agree else (label for label in old if label in new)
     gross = (each for each in differing if _is_gross(old[each], new[each], partial(noisy, each)))
-    return Screen(agree, layouts, next(gross, None))
+    return Screen(agree, layouts, next(map(_gross_mismatch, gross), None))
 
 
 class _Sketching:
@@ -274,6 +270,14 @@ def _is_gross(expected: Any, actual: Any, noisy: Callable[[], list[Any]]) -> boo
         if 2 * (gap > torch.maximum(least, _GROSS * rows.norm(dim=1))).sum() > len(rows):
             return True
     return False
+
+
+def _gross_mismatch(label: Label) -> structure.Mismatch:
+    kind = Kind.MUTATION if label.is_side_effect else Kind.VALUE
+    message = f"{label} differs far beyond rounding, in most of its rows"
+    return structure.Mismatch(
+        Kind.GRADIENT if label.role is Role.GRADIENT else kind, message, label
+    )
 
 
 def _agree(

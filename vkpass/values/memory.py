@@ -10,8 +10,10 @@ _IF_UNKNOWN = 16 << 30
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        usable = min(free + torch.cuda.memory_reserved(device), allowed)
+        return usable - torch.cuda.memory_allocated(device)
     known = []
     with suppress(OSError, KeyError):
         known.append(_table("/proc/meminfo")["MemAvailable:"] << 10)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.compat.core import FakeTensor, is_wrapper, storage_id
+from vkpass.compat.core import FakeTensor, is_transformed, is_wrapper, storage_id
 from vkpass.compat.tracing import dynamic_marks
 from vkpass.results import Undecidable
 
@@ -23,7 +23,7 @@ def is_strided(value: Any) -> bool:
     return (
         isinstance(value, Tensor)
         and value.layout == torch.strided
-        and not (value.is_nested or value.is_quantized)
+        and not (value.is_nested or value.is_quantized or is_transformed(value))
         and (type(value) is Tensor or not is_wrapper(value))
     )
 

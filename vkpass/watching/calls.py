@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from vkpass.capture.invocation import gradients, label_outputs
 from vkpass.compat.core import storage_id
 from vkpass.compat.tracing import write_count
+from vkpass.compat.whole_compile import contexts_closed
 from vkpass.judging.budgeting import confirmed, has_small_tensors, is_cleared, with_aliases
 from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import TrialKind
@@ -59,8 +60,13 @@ class Call:
         example = replace(self.example, donated=self.example.donated | inputs)
         return replace(self, example=example, drawn=drawn)
 
-    def compare(self, name: str, reference: GraphModule, candidate: Form) -> Step:
-        """Large inputs are screened first, with no copy of the weights."""
+    def compare(
+        self, name: str, reference: GraphModule, candidate: Form, *, blames: bool = False
+    ) -> Step:
+        """Large inputs are screened first, with no copy of the weights.
+
+        A comparison that only `blames` a stage for a known fault needs no more than that.
+        """
         example, settings = self.example, self.settings.with_trials([TrialKind.GIVEN])
 
         def in_full() -> Step:
@@ -76,6 +82,8 @@ class Call:
             sides = (_Program(self, form, sketches=True) for form in (reference, candidate))
             seen = screen(next(sides), next(sides), example, settings, self._conditions())
             step = Step(name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
+            if blames and seen and seen.gross:
+                settings = replace(settings, budget=replace(settings.budget, confirm_bytes=0))
             if not is_cleared(seen, settings, layouts=True):
                 step = replace(confirmed(seen, example, settings, in_full), name=name)
         if self.drawn:
@@ -90,7 +98,9 @@ class Call:
         return Conditions(self.settings.seed, shared=frozenset(range(len(values))) - copied)
 
     def modes(self) -> ExitStack:
-        stack = under_autocast(self.autocast)
+        stack = ExitStack()
+        stack.enter_context(contexts_closed())
+        stack.enter_context(under_autocast(self.autocast))
         stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         return stack

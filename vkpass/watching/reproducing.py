@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from vkpass.compat.whole_compile import contexts_closed
 from vkpass.differ import op_label
 from vkpass.judging.budgeting import size_in_bytes
 from vkpass.ops.origin import source_line
@@ -129,7 +130,8 @@ class _Shrinker:
             script = self._script(nodes, self._values_before(start))
             *setup, check = script.splitlines()
             scope: dict[str, Any] = {"__name__": "reproducer"}
-            exec("\n".join(setup), scope)
+            with contexts_closed():
+                exec("\n".join(setup), scope)
         except Exception:  # this part is no valid program
             return None
         try:

@@ -161,7 +161,7 @@ class StageSteps:
         call, compile = self._call, self._compile
         assert compile.compiled is not None
         with whole_compile.checking(self._eagerly):
-            final = call.compare(CODEGEN, compile.module, compile.compiled)
+            final = call.compare(CODEGEN, compile.module, compile.compiled, blames=True)
         if final.verdict.clean:
             yield from (
                 replace(final, name=n, findings=[], runs=[*final.runs]) for n in STAGES[:-1]
@@ -172,7 +172,8 @@ class StageSteps:
         is_dynamic = any(type(value) is int for value in call.example.values)
         cleared = []
         for name in (AOT_AUTOGRAD, DECOMPOSITION):
-            step = call.compare(name, traced, _retraced(traced, name == DECOMPOSITION, is_dynamic))
+            retraced = _retraced(traced, name == DECOMPOSITION, is_dynamic)
+            step = call.compare(name, traced, retraced, blames=True)
             if step.verdict == Verdict.REFUTED:
                 yield from (*cleared, self._explained(step, traced))
                 return

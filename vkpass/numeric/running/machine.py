@@ -254,7 +254,11 @@ class Machine(RunMode):
 
     def _higher_order(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def as_function(module: GraphModule) -> Callable[..., Any]:
-            return lambda *inputs: self.run_subgraph(module, inputs)
+            def run(*inputs: Any) -> Any:
+                result = self.run_subgraph(module, inputs)
+                return list(result) if isinstance(result, list) else result  # FX has its own list
+
+            return run
 
         args, kwargs = pytree.tree_map_only(GraphModule, as_function, (tuple(args), dict(kwargs)))
         if op is COND:
