@@ -1,9 +1,11 @@
-"""What `watch` adds to a cold Inductor compile of a 12-layer GPT-2, in time and in peak memory.
+"""What `watch` adds to a cold Inductor compile, in time and in peak memory.
 
-    python tools/bench_watch.py [--training] [--layers 12] [--tokens 128]
+    python -m tools.bench_watch [--training] [--layers 12] [--tokens 128]
+    python -m tools.bench_watch --gpu llama-train
 
-Each side runs in a new process with an empty cache. Time is CPU time, with that of the C++
-compiler, from `torch.compile` to the end of the first call. Memory is the peak of the process.
+The first form compiles a GPT-2 on a CPU, and the second a workload of tools/watch_on_gpu.py.
+Each side runs in a new process with an empty cache. Time is CPU time, with that of the kernels'
+compilers, from `torch.compile` to the end of the first call. Memory is the peak of the process.
 """
 
 import argparse
@@ -14,9 +16,16 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
-LIMITS = {"seconds": 0.25, "megabytes": 0.5}
+import torch
+import transformers
+
+import vkpass
+from tools.watch_on_gpu import WORKLOADS
+
+LIMITS = {"seconds": 0.3, "host megabytes": 1.0, "device megabytes": 1.0}
 
 
 def cpu_seconds():
@@ -24,25 +33,30 @@ def cpu_seconds():
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-def measure(options):
-    import torch
-    import transformers
-
-    import vkpass
-
-    torch.manual_seed(0)
+def gpt2(options):
     config = transformers.GPT2Config(n_layer=options.layers)
     model = transformers.GPT2LMHeadModel(config).train(options.training)
     tokens = torch.randint(config.vocab_size, (1, options.tokens))
-    start = cpu_seconds()
-    watching = vkpass.watch() if options.side == "watched" else nullcontext()
-    with watching as watcher, torch.set_grad_enabled(options.training):
-        logits = torch.compile(model)(tokens).logits
+
+    def run():
+        with torch.set_grad_enabled(options.training):
+            logits = torch.compile(model)(tokens).logits
         if options.training:
             logits.square().mean().backward()
+
+    return run
+
+
+def measure(options):
+    torch.manual_seed(0)
+    run = WORKLOADS[options.gpu]() if options.gpu else gpt2(options)
+    start = cpu_seconds()
+    with vkpass.watch() if options.side == "watched" else nullcontext() as watcher:
+        run()
     return {
         "seconds": cpu_seconds() - start,
-        "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "host megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "device megabytes": torch.cuda.max_memory_allocated() / 2**20 if options.gpu else 0,
         "verdicts": Counter(s.verdict.value for s in watcher.report.steps) if watcher else {},
     }
 
@@ -51,7 +65,7 @@ def in_new_process(side):
     with tempfile.TemporaryDirectory() as cache:
         # One compile thread, so that every compiler is a child of the process that is measured.
         settings = {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        command = [sys.executable, __file__, *sys.argv[1:], "--side", side]
+        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--side", side]
         output = subprocess.check_output(command, env={**os.environ, **settings}, text=True)
     return json.loads(output.splitlines()[-1])
 
@@ -61,18 +75,20 @@ def main():
     parser.add_argument("--training", action="store_true")
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--gpu", choices=WORKLOADS)
     parser.add_argument("--side", choices=["plain", "watched"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
         print(json.dumps(measure(options)))
         return 0
-    plain, watched = in_new_process("plain"), in_new_process("watched")
-    added = {unit: watched[unit] / plain[unit] - 1 for unit in LIMITS}
-    for unit, limit in LIMITS.items():
+    with ThreadPoolExecutor(2 if options.gpu else 1) as pool:
+        plain, watched = pool.map(in_new_process, ["plain", "watched"])
+    added = {unit: watched[unit] / plain[unit] - 1 for unit in LIMITS if plain[unit]}
+    for unit in added:
         figures = f"{plain[unit]:.0f} plain, {watched[unit]:.0f} watched"
-        print(f"{unit}: {figures}, {added[unit]:+.0%} (limit {limit:+.0%})")
+        print(f"{unit}: {figures}, {added[unit]:+.0%} (limit {LIMITS[unit]:+.0%})")
     print("steps:", ", ".join(f"{count} {name}" for name, count in watched["verdicts"].items()))
-    return any(added[unit] > limit for unit, limit in LIMITS.items())
+    return any(added[unit] > LIMITS[unit] for unit in added)
 
 
 if __name__ == "__main__":

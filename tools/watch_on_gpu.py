@@ -125,7 +125,8 @@ def main():
         start = time.perf_counter()
         results[how], report = once(run, how)
         seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**30
-        print(report or "", f"{how}: {seconds:.0f} s, {peak:.2f} GiB", sep="\n", flush=True)
+        print(report or "", results[how] or "", sep="\n")
+        print(f"{how}: {seconds:.0f} s, {peak:.2f} GiB", flush=True)
         if report:
             as_expected &= report.verdict == "refuted" if how == "planted" else report.ok
     if results.get("watched") and results.get("plain"):

@@ -138,6 +138,29 @@ def test_a_fault_beside_a_random_draw_is_refuted():
     assert named(watcher.report, "refuted") == ["codegen"]
 
 
+def test_a_fault_behind_dropout_is_refuted_and_its_script_draws_alike():
+    def model(x, y):
+        return F.dropout(F.softplus(F.dropout(x.T, 0.2)) * y.T, 0.2)
+
+    for settings in ({}, {"fallback_random": True}):
+        report = watched(model, waves(grad=True), settings, backward=True)
+        assert report.ok and "not compared" not in str(report), str(report)
+    with decomposed(aten.softplus.default, lambda x, *_: x.relu()):
+        step, finding = refutation(watched(model, waves(grad=True)))
+        assert step.name == "decomposition" and "softplus" in finding.node_name
+
+
+def test_a_wrong_kernel_behind_dropout_is_refuted():
+    with lowered_as(aten.sin.default, aten.cos.default), vkpass.watch() as watcher:
+        torch.compile(lambda x: F.dropout(x).sin())(waves(grad=True)[0])
+    assert named(watcher.report, "refuted") == ["codegen"]
+
+
+def test_the_first_line_says_that_other_draws_were_not_compared():
+    report = watched(lambda x, y: x * torch.randn_like(y), waves())
+    assert report.ok and "not compared" in str(report).splitlines()[0]
+
+
 def test_a_faulty_pass_is_not_charged_to_a_stage_too():
     report = watched(wave, waves(), {POST: sin_to_cos})
     assert named(report, "refuted") == [f"{POST}: sin_to_cos"]

@@ -14,19 +14,19 @@ from vkpass.compat import around, patched, require
 from vkpass.compat.core import TracingContext
 from vkpass.compat.inductor import COMPILE_FX
 
+StandIn = Callable[[Any, Callable[..., Any]], Callable[..., Any]]
+"""Gets a watched piece of code and the function that runs it. Returns the function to run."""
+
 
 class _State(threading.local):
-    stand_in: Callable[[Any], Any] | None = None
+    stand_in: StandIn | None = None
 
 
 _state = _State()
 
 
-def checking(stand_in: Callable[[Any], Any] = lambda code: None) -> AbstractContextManager[None]:
-    """Mark this thread's calls and compiles as vkpass's own, so that no watch records them.
-
-    `stand_in` gets a watched piece of code, and may return a function to run in its place.
-    """
+def checking(stand_in: StandIn = lambda code, run: run) -> AbstractContextManager[None]:
+    """Mark this thread's calls and compiles as vkpass's own, so that no watch records them."""
     return patched(_state, "stand_in", stand_in)
 
 
@@ -34,8 +34,8 @@ def is_checking() -> bool:
     return _state.stand_in is not None
 
 
-def stand_in_for(code: Any) -> Any:
-    return _state.stand_in(code) if _state.stand_in else None
+def stand_in_for(code: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    return _state.stand_in(code, run) if _state.stand_in else run
 
 
 def cuda_graphs_bypassed() -> AbstractContextManager[None]:
@@ -65,8 +65,11 @@ def written_positions(count: int) -> set[int]:
 def through_aot_autograd(
     function: Callable[..., Any], *, decompose: bool, dynamic: bool
 ) -> Callable[..., Any]:
-    """`function` as AOTAutograd traces it, with or without Inductor's decompositions."""
-    table = require("torch._inductor.decomposition:select_decomp_table")() if decompose else {}
+    """`function` as AOTAutograd traces it, with or without Inductor's decompositions.
+
+    Either way it draws the random numbers that eager mode draws.
+    """
+    table = require("torch._inductor.decomposition:decompositions") if decompose else {}
     nop = require("torch._functorch.compilers:nop")
     trace = require("torch._functorch.aot_autograd:aot_function")
     return trace(

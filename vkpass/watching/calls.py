@@ -1,8 +1,9 @@
 """One call of a Dynamo graph, and how another form of that graph is compared with it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from vkpass.capture.invocation import gradients, label_outputs
 from vkpass.compat.core import storage_id
 from vkpass.compat.tracing import write_count
-from vkpass.compat.whole_compile import contexts_closed
+from vkpass.compat.whole_compile import checking, contexts_closed
 from vkpass.judging.budgeting import confirmed, has_small_tensors, is_cleared, with_aliases
 from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import TrialKind
@@ -27,7 +28,8 @@ from vkpass.results import Finding, Kind, Label, Results, Role, Step, Verdict, n
 from vkpass.values.example import Example
 from vkpass.values.seeds import default_generators, random_state_kept
 from vkpass.values.tensors import is_strided, tensors_in
-from vkpass.watching.graphs import under_autocast
+from vkpass.watching.dropout import Dropouts, Replay, SeededAttention, saved_masks
+from vkpass.watching.graphs import WatchedGraph, under_autocast
 
 Form = GraphModule | Callable[..., Any]
 """A Dynamo graph, or something that was made from it and takes the same inputs."""
@@ -46,13 +48,34 @@ class Call:
     autocast: dict[str, torch.dtype]
     differentiate: bool = False
     has_custom_ops: bool = False
+    is_random: bool = False
     drawn: set[Label] = field(default_factory=set)
     """The results that depend on a random draw. Only their shapes and dtypes are compared."""
+    dropouts: Dropouts | None = None
+    """The draws of the compiled code that a graph repeats when it runs."""
+
+    def repeating_dropouts(self, compiled: Form, forward: WatchedGraph) -> "Call":
+        """Run `compiled` once, and keep the masks that the code of `forward` returns."""
+        found, module = Dropouts(), forward.recorder.latest
+        assert module is not None
+
+        def reading_masks(run: Callable[..., Any], values: list[Any]) -> Any:
+            with SeededAttention() as attention:
+                outputs = run(values)
+            found.masks, found.attention = saved_masks(module, outputs), attention.calls
+            return outputs
+
+        with checking(lambda code, run: partial(reading_masks, run) if code is forward else run):
+            program = _Program(replace(self, differentiate=False), compiled)
+            program.run(self.example.values, self._conditions())
+        return replace(self, dropouts=found) if found.masks or found.attention else self
 
     def leaving_out_draws(self, module: GraphModule) -> "Call":
         """Run `module` once, to learn which results and written inputs depend on a draw."""
-        taint = _Taint()
-        outcome = _Program(self, module).run(self.example.values, self._conditions(), taint)
+        taint, program = _Taint(), _Program(self, module, sketches=True)
+        outcome = program.run(self.example.values, self._conditions(), taint)
+        if outcome.error and self.dropouts:
+            return replace(self, dropouts=None).leaving_out_draws(module)
         inputs = {i for i, value in enumerate(outcome.inputs) if taint.holds(value)} & self.written
         drawn = {label for label, value in outcome.outputs.items() if taint.holds(value)}
         if drawn or inputs:
@@ -126,7 +149,7 @@ class _Program(Subject):
         # Through the machine, a custom op has its state put back and its reference applied.
         observed = machine if self.can_widen or call.has_custom_ops else nullcontext()
         with random_state_kept():
-            with call.modes():
+            with call.modes(), self._draws():
                 if isinstance(form, GraphModule):
                     results = label_outputs(list(Interpreter(machine, observer).run(form, inputs)))
                 else:
@@ -141,6 +164,12 @@ class _Program(Subject):
             if self._sketches and label.role is Role.GRADIENT:
                 results[label] = None if label in call.drawn else sketch_of(value)
         return results
+
+    def _draws(self) -> AbstractContextManager[Any]:
+        dropouts = self._call.dropouts
+        if dropouts and isinstance(self._form, GraphModule):
+            return Replay(dropouts)
+        return SeededAttention() if dropouts and dropouts.attention else nullcontext()
 
 
 def _gradients(results: Results, inputs: Sequence[Any], call: Call) -> Results:

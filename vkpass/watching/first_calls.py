@@ -32,7 +32,7 @@ def with_whole_calls_watched(whole: WholeCompile, subscribers: Subscribers) -> C
 
     def send(function: Callable[[Any], Any], values: Any) -> Any:
         if whole_compile.is_checking():
-            return (whole_compile.stand_in_for(whole) or compiled)(*values)
+            return whole_compile.stand_in_for(whole, compiled)(*values)
         if (shapes := _shapes(values)) in met:
             return function(values)
         met.add(shapes)
@@ -69,7 +69,7 @@ def with_calls_watched(
 
     def send(function: Callable[[Any], Any], values: Any) -> Any:
         if whole_compile.is_checking():
-            return (whole_compile.stand_in_for(graph) or function)(values)
+            return whole_compile.stand_in_for(graph, function)(values)
         shapes = _shapes(values)
         if not subscribers.active or shapes in met or (met and not is_followed()):
             return function(values)

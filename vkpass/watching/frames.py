@@ -71,7 +71,7 @@ def capture_step(
     with (
         pipeline.plain_eager(),
         whole_compile.nothing_compiled(),
-        whole_compile.checking(lambda code: code.module if code in compiles else None),
+        whole_compile.checking(lambda code, run: code.module if code in compiles else run),
     ):
         evidence = examine(old, new, example, settings.with_trials([TrialKind.GIVEN]))
     step.runs, step.device = evidence.runs, evidence.device

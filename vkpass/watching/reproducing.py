@@ -46,7 +46,7 @@ def run(function):
     inputs = [
 {inputs}
     ]
-    with torch.set_grad_enabled({grad}){autocast}:
+    with torch.set_grad_enabled({grad}){contexts}:
         results = list(function(*inputs))
 {backward}    return results, inputs
 
@@ -55,6 +55,7 @@ compiled = torch.compile(program, backend="{backend}", dynamic={dynamic})
 actual, expected = run(compiled), run(program)
 torch.testing.assert_close(actual, expected, rtol={tolerance}, atol={tolerance}, equal_nan=True)
 """
+_SAME_DRAWS = ", torch._inductor.config.patch(fallback_random=True)"
 _BACKWARD = """\
     sum(r.sum() for r in results if getattr(r, "requires_grad", False)).backward()
     results += [getattr(value, "grad", None) for value in inputs]
@@ -165,7 +166,8 @@ class _Shrinker:
             function=re.sub(r"def forward\(self,? ?", "def program(", function).strip(),
             inputs="\n".join(f"        {self._source(values[node])}," for node in needed),
             grad=call.grad_enabled,
-            autocast="".join(f', torch.autocast("{d}", {t})' for d, t in call.autocast.items()),
+            contexts="".join(f', torch.autocast("{d}", {t})' for d, t in call.autocast.items())
+            + _SAME_DRAWS * call.is_random,
             backward=_BACKWARD * call.differentiate,
             backend=_BACKENDS[self._stage],
             dynamic=any(type(value) is int for value in call.example.values),

@@ -13,7 +13,16 @@ from vkpass.compat import pipeline, whole_compile
 from vkpass.judging.effects import custom_ops, used_declarations
 from vkpass.ops.declarations import Domain, State
 from vkpass.options import Options
-from vkpass.results import Finding, Report, Step, UsageError, Verdict, new_findings, not_checked
+from vkpass.results import (
+    Finding,
+    Kind,
+    Report,
+    Step,
+    UsageError,
+    Verdict,
+    new_findings,
+    not_checked,
+)
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.sizes import DynamicSizes
 from vkpass.watching.compilation import Compilation
@@ -339,6 +348,9 @@ class Watcher:
         passes = ["graph passes"] if names.difference(stages) else []
         judged = [*(stage for stage in stages if stage in names), *passes]
         report.options["judged"] = " + ".join(judged) or "nothing"
+        warned = (f for step in report.steps if step.name in STAGES for f in step.findings)
+        if any(finding.kind == Kind.NOT_CHECKED and not finding.verdict for finding in warned):
+            report.options["not compared"] = "results that depend on random draws"
         if count := Counter(c.awaits_backward for c in self._compilations)[True]:
             report.notes.append(f"backward graphs that were not compiled inside the block: {count}")
         for name in self._names:

@@ -55,9 +55,11 @@ class WholeCompile:
         sides = (side for g in self.graphs for side in (g.recorder.first, g.recorder.latest))
         return [self.module, *filter(None, sides)]
 
+    def graph(self, phase: Phase) -> WatchedGraph | None:
+        return next((g for g in self.graphs if g.phase is phase and not g.parent), None)
+
     def latest(self, phase: Phase) -> GraphModule | None:
-        found = (g for g in self.graphs if g.phase is phase and not g.parent)
-        return next((graph.recorder.latest for graph in found), None)
+        return graph.recorder.latest if (graph := self.graph(phase)) else None
 
 
 @dataclass(eq=False)
@@ -100,6 +102,12 @@ class StageSteps:
             except Undecidable as reason:
                 finding = not_checked(f"the compiled result was not compared: {reason}")
                 return Step(CODEGEN, Verdict.UNKNOWN, [finding])
+            if call.drawn and not any(graph.own_random_stream for graph in compile.graphs):
+                # Under `fallback_random` the draws are eager mode's, unless a layout moves them.
+                step = self._plain_call.compare(CODEGEN, compile.module, compile.compiled)
+                if step.verdict.clean:
+                    self.agrees = True
+                    return step
             step = call.compare(CODEGEN, compile.module, compile.compiled)
         self.agrees = step.verdict.clean and not call.drawn
         return step
@@ -116,7 +124,7 @@ class StageSteps:
         ]
 
     @cached_property
-    def _call(self) -> Call:
+    def _plain_call(self) -> Call:
         given, compile, declared = self._given, self._compile, self._options.declarations
         modules = compile.modules
         for value in given.values:
@@ -144,7 +152,7 @@ class StageSteps:
         # Inductor chooses the strides of its results. Gradients and saved values may share memory.
         contract = Contract(ignore=(Kind.STRIDES,), may_be_empty=True)
         called = effects.operators(*modules)
-        call = Call(
+        return Call(
             example,
             compile.written,
             CodeSettings(options, contract, budget_for(given.values)),
@@ -152,9 +160,18 @@ class StageSteps:
             given.autocast,
             given.differentiate,
             bool(effects.custom_ops(*modules) or called & references.keys()),
+            any(map(draws.is_random, modules[1:])),
         )
-        is_random = any(map(draws.is_random, modules[1:]))
-        return call.leaving_out_draws(compile.module) if is_random else call
+
+    @cached_property
+    def _call(self) -> Call:
+        call, compile = self._plain_call, self._compile
+        if not call.is_random:
+            return call
+        forward = compile.graph(Phase.FORWARD)
+        if compile.compiled and forward and forward.recorder.latest:
+            call = call.repeating_dropouts(compile.compiled, forward)
+        return call.leaving_out_draws(compile.module)
 
     def _apart(self, whole: Step, passes: Sequence[Verdict]) -> Iterator[Step]:
         """Run what each stage made, in order. The first that differs is the guilty one."""
@@ -173,7 +190,9 @@ class StageSteps:
         cleared = []
         for name in (AOT_AUTOGRAD, DECOMPOSITION):
             retraced = _retraced(traced, name == DECOMPOSITION, is_dynamic)
-            step = call.compare(name, traced, retraced, blames=True)
+            # A new trace draws as eager mode does, unless it drops a draw that nothing uses.
+            same = self._plain_call if call.dropouts and not call.drawn else call
+            step = replace(same, dropouts=None).compare(name, traced, retraced, blames=True)
             if step.verdict == Verdict.REFUTED:
                 yield from (*cleared, self._explained(step, traced))
                 return
@@ -189,12 +208,15 @@ class StageSteps:
             yield from (step for step in cleared if step.name != name)
             yield self._explained(replace(whole, name=name, notes=[_INFERRED]), traced)
 
-    def _eagerly(self, graph: Any) -> Callable[[list[Any]], Any] | None:
+    def _eagerly(self, graph: Any, run: Callable[..., Any]) -> Callable[..., Any]:
         """The final graph, to run in place of its generated code."""
         if not isinstance(graph, WatchedGraph) or graph.recorder.latest is None:
-            return None
+            return run
         module = lowerings.without_lowerings(graph.recorder.latest, self._compile.stand_ins)
-        return lambda values: torch.fx.Interpreter(module).run(*values)
+        dropouts = self._call.dropouts if graph.phase is Phase.FORWARD else None
+        masks = {mask.name: mask.kept for mask in dropouts.masks} if dropouts else {}
+        drawn = {node: masks[node.name] for node in module.graph.nodes if node.name in masks}
+        return lambda values: torch.fx.Interpreter(module).run(*values, initial_env={**drawn})
 
     def _explained(self, step: Step, module: GraphModule) -> Step:
         if step.name == CODEGEN:
