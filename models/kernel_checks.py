@@ -20,7 +20,7 @@ FLAGS = ("bias", "gate", "store_mean", "norm_before_gate")
 @triton.jit
 def add_rms_norm_kernel(X, Residual, Weight, columns, eps, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
-    inside, offsets = column < columns, tl.program_id(0) * columns + column
+    inside, offsets = column < columns, tl.program_id(0).to(tl.int64) * columns + column
     total = tl.load(X + offsets, mask=inside, other=0.0).to(tl.float32)
     total += tl.load(Residual + offsets, mask=inside, other=0.0).to(tl.float32)
     tl.store(Residual + offsets, total, mask=inside)

@@ -90,7 +90,7 @@ def fused_kernel(
     X, W, Scales, Bias, Pre, Post, Mix, rows, stride,
     K: tl.constexpr, SLICE: tl.constexpr, ROW_TILE: tl.constexpr, K_TILE: tl.constexpr,
 ):  # fmt: skip
-    row = (tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)).to(tl.int64)[:, None]
+    row = (tl.program_id(0).to(tl.int64) * ROW_TILE + tl.arange(0, ROW_TILE))[:, None]
     gates = tl.zeros((ROW_TILE, 16), tl.float32)
     matrix = tl.zeros((ROW_TILE, 16), tl.float32)
     squares = tl.zeros((ROW_TILE, 16), tl.float32)
@@ -107,7 +107,7 @@ def split_kernel(
     X, W, Partial, rows, stride,
     K: tl.constexpr, SLICE: tl.constexpr, ROW_TILE: tl.constexpr, K_TILE: tl.constexpr,
 ):  # fmt: skip
-    row = (tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)).to(tl.int64)[:, None]
+    row = (tl.program_id(0).to(tl.int64) * ROW_TILE + tl.arange(0, ROW_TILE))[:, None]
     split = tl.program_id(1)
     sums = slice_sums(X, W, row, row < rows, stride, split * SLICE, K, SLICE, K_TILE)
     place = Partial + (row * (K // SLICE) + split) * 48 + tl.arange(0, 16)[None, :]
@@ -121,7 +121,7 @@ def reduce_kernel(
     Partial, Scales, Bias, Pre, Post, Mix, rows,
     K: tl.constexpr, SLICE: tl.constexpr, ROW_TILE: tl.constexpr,
 ):  # fmt: skip
-    row = (tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)).to(tl.int64)[:, None]
+    row = (tl.program_id(0).to(tl.int64) * ROW_TILE + tl.arange(0, ROW_TILE))[:, None]
     gates = tl.zeros((ROW_TILE, 16), tl.float32)
     matrix = tl.zeros((ROW_TILE, 16), tl.float32)
     squares = tl.zeros((ROW_TILE, 16), tl.float32)

@@ -40,7 +40,7 @@ def migrate_kernel(
     ConvAddresses, TemporalAddresses, BlockTable, Sources, Destinations, Biases, table_stride,
     WINDOW: tl.constexpr, CHANNELS: tl.constexpr, TEMPORAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    request, layer = tl.program_id(0), tl.program_id(1)
+    request, layer = tl.program_id(0).to(tl.int64), tl.program_id(1)
     source, destination = tl.load(Sources + request), tl.load(Destinations + request)
     if source < 0 or source == destination:
         return

@@ -23,7 +23,7 @@ _MAX_TILE_ROWS = 16
 
 @triton.jit
 def _tile(tokens, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = tl.arange(0, BLOCK).to(tl.int64)[None, :]
     return rows, columns, (rows < tokens) & (columns < width)
 
@@ -151,8 +151,8 @@ def _scaled_mm_kernel(
     result, result_row, result_step, a, a_row, a_step, b, b_row, b_step, scale_a, scale_b,
     tokens, width, depth, ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[None, :]
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[None, :]
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     if a.dtype.element_ty == tl.float64:
         total = total.to(tl.float64)

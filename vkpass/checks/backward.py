@@ -16,7 +16,7 @@ from vkpass.capture.invocation import (
     tangents_for,
 )
 from vkpass.checks.calls import leaf_behind
-from vkpass.compat.core import no_dispatch_modes
+from vkpass.compat.core import FakeTensor, no_dispatch_modes
 from vkpass.results import KernelFault, Results, Undecidable, UsageError, brief
 from vkpass.values.reachable import Reach
 
@@ -84,6 +84,8 @@ class Backward:
         return {**invocation.call(tensors, forward_and_backward), **gradients}
 
     def _tangents(self, outputs: list[Tensor]) -> list[Tensor]:
+        if any(isinstance(output, FakeTensor) for output in outputs):  # they may be huge
+            return [output.new_empty(output.shape) for output in outputs]
         if self.expanded:
             return [output.new_ones(()).expand(output.shape) for output in outputs]
         with no_dispatch_modes():

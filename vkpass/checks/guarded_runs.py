@@ -40,7 +40,7 @@ class GuardedFunction(CheckedFunction):
         self.out_arguments: list[int] = []
         """The positions of the tensors that start as poison."""
         self._devices = {tensor.device for tensor in self.tensors}
-        self._interpreted = False
+        self._interpreted = self.launched = False
 
     def run(self, poisoning: Poisoning, function: Function | None = None) -> GuardedRun:
         def call(tensors: Sequence[Tensor]) -> Results:
@@ -54,6 +54,7 @@ class GuardedFunction(CheckedFunction):
         run = GuardedRun(call, poisoning, self.footprint)
         run.perform(self.tensors, self.names, self.report.seed)
         self._devices.update(guard.buffer.device for guard in run.guards)
+        self.launched |= bool(run.launches)
         self._interpreted |= any(call.interpreted for call in run.launches)
         if isinstance(run.error, UnsupportedVersion | UsageError):
             raise run.error

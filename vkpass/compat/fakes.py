@@ -28,6 +28,13 @@ def fake_mode_for(shapes: PrivateShapes) -> Any:
     return mode
 
 
+def static_fake_mode() -> Any:
+    """The same for sizes that are plain numbers. Reading a value raises."""
+    mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+    mode.cache_enabled = False
+    return mode
+
+
 @contextmanager
 def faking(mode: Any, *, symbolic: bool = True, add_guards: bool = False) -> Iterator[None]:
     """Run ops in a fake mode, with other dispatch modes, autograd and error logging turned off.

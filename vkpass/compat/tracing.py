@@ -41,9 +41,22 @@ def fake_inputs(
             context: Any = symbolic_shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
             name = source(f"input{position}")
             fakes.append(mode.from_tensor(tensor, source=name, symbolic_context=context))
+            for dim, most in marked_maxima(tensor).items():
+                _bound(fakes[-1].shape[dim], most)
         else:
             fakes.append(mode.from_tensor(tensor, static_shapes=True))
     return mode, fakes
+
+
+def marked_maxima(tensor: torch.Tensor) -> dict[int, int | None]:
+    """For each dimension under `mark_dynamic`, its `max` if one was given."""
+    ranges = getattr(tensor, "_dynamo_dynamic_range", ())
+    return {marked.dim % tensor.dim(): marked.max for marked in ranges}
+
+
+def _bound(size: Any, most: int | None) -> None:
+    if most is not None and isinstance(size, torch.SymInt) and size.node.hint <= most:
+        size.node.shape_env.constrain_symbol_range(size.node.expr, 0, most)
 
 
 def trace_fakes(

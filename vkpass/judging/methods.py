@@ -8,9 +8,10 @@ from torch.fx import GraphModule
 
 from vkpass.capture.edit import Edit
 from vkpass.judging.guarded_writes import dropped_check, unguarded_write
+from vkpass.judging.offsets import check_offsets
 from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.harness import examine
-from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TrialKind
 from vkpass.numeric.running.subjects import GraphSubject, Subject
 from vkpass.numeric.settings import Settings
 from vkpass.ops.origin import nearest_source_line
@@ -127,6 +128,14 @@ def _run_regions(judgement: Judgement) -> None:
         _record(judgement, check_regions(*judgement.graphs, example, settings))
 
 
+def _check_offsets(judgement: Judgement) -> None:
+    """No trial is large enough for a 32-bit offset to wrap."""
+    step, settings = judgement.step, judgement.settings
+    is_wanted = TrialKind.FAR_SIZES in settings.budget.trials and not judgement.edit.by_inductor
+    if is_wanted and judgement.only_graphs and step.verdict == Verdict.TESTED:
+        check_offsets(*judgement.graphs, judgement.example, settings, step)
+
+
 def _require_runs(judgement: Judgement) -> None:
     """A step is `tested` only if something ran that could have refuted it."""
     step, proof = judgement.step, judgement.proof
@@ -202,6 +211,7 @@ METHODS: tuple[Callable[[Judgement], None], ...] = (
     _prove,
     _run_whole,
     _run_regions,
+    _check_offsets,
     _require_runs,
     _add_doubts,
     _prove_over_reals,

@@ -204,7 +204,7 @@ class Batch(dict[Value, Any]):
 
         def joined(pieces: Sequence[Array]) -> Array:
             shape = np.broadcast_shapes(*{piece.shape[1:] for piece in pieces})
-            result = np.empty((self.size, *shape), pieces[0].dtype)
+            result = np.empty((self.size, *shape), np.result_type(*pieces))
             for (rows, _), piece in zip(parts, pieces, strict=True):
                 result[rows] = piece
             return result

@@ -40,11 +40,11 @@ class Place(NamedTuple):
     """The cell of each lane. It is 0 outside `lanes`."""
     lanes: Array | None
     """None stands for all."""
-    extent: "_Extent"
+    extent: "Extent"
 
 
 @dataclass
-class _Extent:
+class Extent:
     name: str
     start: int
     size: int
@@ -81,9 +81,9 @@ class _Extent:
         return wrong | (offsets > self.steps[-1][1] - width) if self.steps else wrong
 
 
-def _extent_of(name: str, tensor: torch.Tensor) -> _Extent:
+def _extent_of(name: str, tensor: torch.Tensor) -> Extent:
     if tensor.numel() == 0:
-        return _Extent(name, tensor.data_ptr(), 0)
+        return Extent(name, tensor.data_ptr(), 0)
     width = tensor.element_size()
     layout = zip(tensor.stride(), tensor.shape, strict=True)
     steps, size, nested = [(1, width)], width, True
@@ -95,7 +95,7 @@ def _extent_of(name: str, tensor: torch.Tensor) -> _Extent:
             steps.append((stride, length))
         size += stride * (length - 1)
     gaps = tuple(reversed(steps)) if nested and len(steps) > 1 else ()
-    return _Extent(name, tensor.data_ptr(), size, Span.of(name, tensor), gaps)
+    return Extent(name, tensor.data_ptr(), size, Span.of(name, tensor), gaps)
 
 
 class LaunchMemory:
@@ -104,12 +104,12 @@ class LaunchMemory:
     def __init__(self, call: KernelCall, *, casts_pointers: bool) -> None:
         self._call = call
         self._may_misalign = casts_pointers
-        self._extents = [_Extent("nothing", 0, 0)]  # number 0 is for pointers of unknown origin
+        self._extents = [Extent("nothing", 0, 0)]  # number 0 is for pointers of unknown origin
         self._numbers: dict[str | int, int] = {}
         self._spans: list[Span] | None = None
         self._searched = False
 
-    def _number(self, key: str | int, extent: _Extent) -> int:
+    def _number(self, key: str | int, extent: Extent) -> int:
         if key not in self._numbers:
             if len(self._extents) == _MOST_EXTENTS:
                 raise Undecidable(f"it reaches more than {_MOST_EXTENTS - 1} tensors")
@@ -120,6 +120,9 @@ class LaunchMemory:
     def pointer_to(self, argument: str) -> int:
         extent = _extent_of(argument, self._call.tensors[argument])
         return self._number(argument, extent) << _ADDRESS_BITS | extent.start
+
+    def cells(self, extent: Extent, width: int) -> Array:
+        return extent.cells(width)
 
     def addresses_of(self, pointers: Array) -> Array:
         return pointers & _ADDRESS_MASK
@@ -136,7 +139,7 @@ class LaunchMemory:
             inside = (pointers >= span.start) & (pointers < span.end)
             if inside.any():
                 size = span.end - span.start
-                extent = _Extent(span.name, span.start, size, span, (), False, span.writable)
+                extent = Extent(span.name, span.start, size, span, (), False, span.writable)
                 pointers[inside] |= self._number(span.start, extent) << _ADDRESS_BITS
         return pointers
 
@@ -157,7 +160,7 @@ class LaunchMemory:
         if not 0 < number < len(self._extents):
             return None
         extent = self._extents[number]
-        cells, skipped = extent.cells(width), -extent.start % width
+        cells, skipped = self.cells(extent, width), -extent.start % width
         index = pointers - (number << _ADDRESS_BITS | extent.start + skipped)
         if lanes is not None:
             index = index * lanes
@@ -229,7 +232,7 @@ def _access(width: int, writing: bool) -> str:
 
 
 def _stray_access(
-    extent: _Extent, offsets: Array, lanes: Array, width: int, writing: bool
+    extent: Extent, offsets: Array, lanes: Array, width: int, writing: bool
 ) -> LaneError:
     reasons = {
         f"which has {extent.size} bytes": (offsets < 0) | (offsets > extent.size - width),

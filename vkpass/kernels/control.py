@@ -86,15 +86,15 @@ def _for(op: Op) -> Function:
     return run
 
 
-def _while(op: Op) -> Function:
+def while_loop(op: Op, limit: int = MOST_WHILE_ITERATIONS) -> Function:
     def region(number: int, batch: Batch, state: Values) -> Values:
         return batch.run(op.regions[number], state)
 
     def run(batch: Batch, *state: Any) -> Values:
         test, body = partial(region, 0), partial(region, 1)
-        if (results := _loop(batch, list(state), test, body, MOST_WHILE_ITERATIONS)) is None:
+        if (results := _loop(batch, list(state), test, body, limit)) is None:
             raise Undecidable(
-                f"a loop has run {MOST_WHILE_ITERATIONS} times; it may wait for another program, "
+                f"a loop has run {limit} times; it may wait for another program, "
                 "and the interpreter runs one at a time"
             )
         return results
@@ -196,7 +196,7 @@ def _print(op: Op) -> Function:
     return show
 
 
-def _nothing(op: Op) -> Function:
+def nothing(op: Op) -> Function:
     return lambda batch: None
 
 
@@ -211,7 +211,7 @@ RULES: dict[str, Rule] = {
     "tt.call": _call,
     "scf.if": _if,
     "scf.for": _for,
-    "scf.while": _while,
+    "scf.while": while_loop,
     "tt.reduce": _reduce,
     "tt.scan": _scan,
     "tt.map_elementwise": _map,
@@ -222,8 +222,8 @@ RULES: dict[str, Rule] = {
     "llvm.intr.assume": lambda op: _assertion("tl.assume is false"),
     "tt.print": _print,
     "tt.elementwise_inline_asm": _assembly,
-    "gpu.barrier": _nothing,
-    "ttg.barrier": _nothing,
-    "tt.grid_dependency_wait": _nothing,
-    "tt.grid_dependency_launch_dependents": _nothing,
+    "gpu.barrier": nothing,
+    "ttg.barrier": nothing,
+    "tt.grid_dependency_wait": nothing,
+    "tt.grid_dependency_launch_dependents": nothing,
 }

@@ -42,15 +42,16 @@ def interpret(
     in_turn: bool = False,
     observer: Callable[[Access], None] | None = None,
     kernel: Kernel | None = None,
+    memory: LaunchMemory | None = None,
 ) -> None:
     """Run the programs at these positions of the grid, or all. See `KernelCall.program`.
 
     They run in batches, unless `in_turn` asks that each ends before the next starts. `kernel` can
-    give the call's IR with other rules.
+    give the call's IR with other rules, and `memory` can stand in for its tensors.
     """
     kernel = kernel or kernel_of(call)
     casts = not kernel.op_names.isdisjoint(("tt.bitcast", "tt.int_to_ptr"))
-    launch = Launch(call, kernel, LaunchMemory(call, casts_pointers=casts), observer)
+    launch = Launch(call, kernel, memory or LaunchMemory(call, casts_pointers=casts), observer)
     programs = range(math.prod(call.grid)) if programs is None else programs
     size = 1 if in_turn or _may_wait(kernel) else max(1, BATCH_LANES // kernel.widest)
     with no_dispatch_modes(), np.errstate(all="ignore"):

@@ -98,13 +98,17 @@ class DynamicSizes:
         traced = self.traced[symbol]
         nearby = (traced + 1, traced + 2, traced * 2, traced + 8, 2, 3, traced // 2, traced - 1)
         for value in dict.fromkeys((*hints, *nearby)):
-            values = {**self.traced, symbol: value}
-            try:
-                values.update({s: evaluate(e, values) for s, e in self.replaced.items()})
-            except (TypeError, ZeroDivisionError):
-                continue
-            if value != traced and self.allows(values):
+            if value != traced and (values := self.with_value(self.traced, symbol, value)):
                 yield values
+
+    def with_value(self, base: Assignment, symbol: Any, value: int) -> Assignment | None:
+        """`base` with one symbol changed, and those that follow from it. None if not allowed."""
+        values = {**base, symbol: value}
+        try:
+            values.update({s: evaluate(e, values) for s, e in self.replaced.items()})
+        except (TypeError, ZeroDivisionError):
+            return None
+        return values if self.allows(values) else None
 
     def shared(self, input_names: Sequence[str]) -> Iterator[list[str]]:
         """The groups of sizes that share a symbol because they were equal in the trace."""

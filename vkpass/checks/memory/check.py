@@ -15,6 +15,7 @@ from vkpass.checks.differences import Difference, run_difference
 from vkpass.checks.guarded_runs import GuardedFunction
 from vkpass.checks.memory.outputs import partly_written
 from vkpass.checks.memory.races import find_race
+from vkpass.checks.offsets import check_offsets
 from vkpass.numeric.comparing.criteria import BITS, Elementwise
 from vkpass.numeric.elements import comparable
 from vkpass.numeric.inputs.recipes import TrialKind
@@ -74,6 +75,7 @@ def check_memory(
             step.add(finding)
         else:
             _examine_each_config(checked, step, guess_outputs=out_arguments is None)
+            check_offsets(checked, step)
     return checked.report
 
 

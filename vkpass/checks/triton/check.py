@@ -11,6 +11,7 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.checks.differences import run_difference
 from vkpass.checks.guarded_runs import Function, GuardedFunction
+from vkpass.checks.offsets import check_offsets
 from vkpass.checks.triton import tracing
 from vkpass.checks.triton.rounding import ConfigRounding
 from vkpass.checks.triton.writes import WriteAudit
@@ -70,6 +71,7 @@ def check_triton(
             with kernels.each_config(lambda *skipped: check.also_compile(*skipped)) as configs:
                 check = _Check(checked, configs)
                 check.run()
+            check_offsets(checked, check.steps[DIRECT])
     return checked.report
 
 

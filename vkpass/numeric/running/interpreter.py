@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from vkpass.compat import patched, triton_nodes
-from vkpass.compat.core import HigherOrderOperator
+from vkpass.compat.core import HigherOrderOperator, no_dispatch_modes
 from vkpass.compat.dispatch import is_composite
 from vkpass.compat.module_code import copy_layer
 from vkpass.numeric.running.machine import Machine
@@ -116,7 +116,8 @@ class Interpreter:
         if (id(module), path) not in self._constants:
             value = attribute(module, path)
             if isinstance(value, Tensor):
-                value = copy_values([value.detach()])[0]
+                with no_dispatch_modes():
+                    value = copy_values([value.detach()])[0]
                 value = widen(value) if self._machine.conditions.wide else value
             elif isinstance(value, torch.nn.Module) and not isinstance(value, GraphModule):
                 value = copy_layer(value)

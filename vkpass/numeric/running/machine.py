@@ -82,6 +82,9 @@ _NEVER_WIDENED = frozenset(
     }
 )
 
+LAUNCHING_OPS: set[Any] = set()
+"""The custom ops whose bodies have been seen to launch a Triton kernel."""
+
 RunSubgraph = Callable[[GraphModule, Sequence[Any]], Any]
 
 
@@ -328,6 +331,8 @@ class Machine(RunMode):
     @contextmanager
     def watch_launch(self, call: KernelCall) -> Iterator[None]:
         """Record a kernel that Python code launches, which no dispatch mode sees."""
+        if self._outermost is not None:
+            LAUNCHING_OPS.add(self._outermost)
         if not self._launching:
             self.outcome.opaque.add(f"Triton kernel {call.name}")
             self.outcome.launched = True

@@ -1,0 +1,177 @@
+"""Finds a 32-bit offset that wraps, in a launch on meta tensors.
+
+The programs at the corners of the grid run with integers that widen where they would overflow. If
+any did, they run again as on a GPU. Only a difference between the accesses of the two runs counts,
+so a hash may overflow, and so may a lane that is masked off.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from vkpass.compat.triton_compiler import is_tritons_own
+from vkpass.compat.triton_launches import KernelCall
+from vkpass.kernels import blocks, control
+from vkpass.kernels.arithmetic import Function, Rule, aligned
+from vkpass.kernels.batch import Access, Batch, Kernel
+from vkpass.kernels.evaluator import EFFECT_RULES, PURE_RULES, KernelError, interpret, kernel_of
+from vkpass.kernels.formats import Array
+from vkpass.kernels.hollow import Contents, HollowMemory
+from vkpass.kernels.ir import Op
+from vkpass.kernels.undefined import defined
+from vkpass.results import KernelFault, OutOfBounds, Undecidable
+
+_MOST_WHILE_ITERATIONS = 64
+
+_WIDENED = [
+    f"arith.{name}"
+    for name in ("addi", "subi", "muli", "shli", "shrsi", "divsi", "remsi", "minsi", "maxsi")
+] + ["arith.trunci"]
+_TAKE_ANY_WIDTH = {
+    *("arith.cmpi", "arith.select", "arith.extsi", "arith.extui"),
+    *("tt.addptr", "tt.make_tensor_ptr", "tt.advance", "tt.call", "scf.while"),
+    *blocks.MOVES,
+}
+"""Any op that is in neither table gets the low 32 bits of its operands."""
+
+
+@dataclass(frozen=True)
+class Wrap:
+    effect: str
+    """What one program does wrong."""
+    source: str | None
+    """The line of that access."""
+    overflows: list[str]
+    """The lines whose arithmetic overflows in that program."""
+
+
+def find_wrap(call: KernelCall, contents: Contents) -> Wrap | None:
+    """Raises `Undecidable` if the programs fail even with wide integers."""
+    corners = _corners(call)
+    if not _wrap_in(call, contents, corners):
+        return None
+    return next(filter(None, (_wrap_in(call, contents, [p]) for p in reversed(corners))), None)
+
+
+def _corners(call: KernelCall) -> list[int]:
+    x, y, _ = call.grid
+    ends = itertools.product(*({0, size - 1} if size else () for size in call.grid))
+    return sorted(i + x * (j + y * k) for i, j, k in ends)
+
+
+def _wrap_in(call: KernelCall, contents: Contents, programs: Sequence[int]) -> Wrap | None:
+    def accesses(kernel: Kernel) -> tuple[list[Access], Exception | None]:
+        made, memory = list[Access](), HollowMemory(call, contents)
+        try:
+            interpret(call, programs, observer=made.append, kernel=kernel, memory=memory)
+        except (KernelFault, KernelError, Undecidable) as error:
+            return made, error
+        return made, None
+
+    wide, narrow, overflows = _variants(kernel_of(call))
+    overflows.clear()
+    intended, failure = accesses(wide)
+    actual, stop = accesses(narrow) if overflows else (intended, None)
+    pairs = itertools.zip_longest(intended, actual[: len(intended)] if failure else actual)
+    for right, wrong in pairs if overflows else ():
+        if wrong is None and isinstance(stop, OutOfBounds):
+            effect, source = str(stop), stop.source
+        elif wrong is None and isinstance(stop, Undecidable):
+            raise stop
+        elif right and wrong and _same(right, wrong):
+            continue
+        else:
+            program, source = call.program(programs[0]), (right or wrong).source
+            effect = f"kernel {call.name}, program {program}, accesses the wrong elements"
+        lines = (op.line for op in overflows if op.line and not is_tritons_own(op.line.file))
+        return Wrap(effect, source, list(dict.fromkeys(map(str, lines))))
+    if failure:
+        raise Undecidable(str(failure))
+    return None
+
+
+def _same(a: Access, b: Access) -> bool:
+    is_alike = a.op is b.op and a.place.extent.name == b.place.extent.name
+    return is_alike and all(map(np.array_equal, a.lanes()[:2], b.lanes()[:2]))
+
+
+@lru_cache(maxsize=128)
+def _variants(kernel: Kernel) -> tuple[Kernel, Kernel, list[Op]]:
+    """The kernel with wide and with true integers, and a list that gains each op that overflows."""
+    overflows: list[Op] = []
+
+    def fitted(op: Op, values: Array) -> Array:
+        if np.array_equal(low := values.astype(np.int32), values):
+            return low
+        overflows.append(op)
+        return values
+
+    def table(rules: dict[str, Rule], skipped: int) -> dict[str, Rule]:
+        wrapped = rules.keys() - _TAKE_ANY_WIDTH
+        return rules | {name: partial(_narrowing, rules[name], skipped) for name in wrapped}
+
+    def loops(fit: Callable[[Op, Array], Array]) -> dict[str, Rule]:
+        short_while = partial(control.while_loop, limit=_MOST_WHILE_ITERATIONS)
+        return {"scf.for": partial(_abridged_for, fit), "scf.while": short_while}
+
+    widened: dict[str, Rule] = {name: partial(_widening, fitted) for name in _WIDENED}
+    silent = EFFECT_RULES | {"tt.print": control.nothing}
+    wide = Kernel(
+        kernel.functions, table(PURE_RULES, 0) | widened, table(silent, 1) | loops(fitted)
+    )
+    wrapping = loops(lambda op, values: values.astype(np.int32))
+    return wide, Kernel(kernel.functions, PURE_RULES, silent | wrapping), overflows
+
+
+def _narrowing(rule: Rule, skipped: int, op: Op) -> Function:
+    function = rule(op)
+    places = {i for i, kind in enumerate(op.operand_types, skipped) if kind.element == "i32"}
+
+    def narrowed(place: int, x: Any) -> Any:
+        return x.astype(np.int32, copy=False) if place in places and type(x) is np.ndarray else x
+
+    return (lambda *xs: function(*map(narrowed, itertools.count(), xs))) if places else function
+
+
+def _widening(fit: Callable[[Op, Array], Array], op: Op) -> Function:
+    rule = PURE_RULES[op.name]
+    if op.type.element != "i32":
+        return rule(op)
+    kind = replace(op.type, element="i64")
+    function = rule(replace(op, operand_types=(kind,) * len(op.operands), result_types=(kind,)))
+    return lambda *operands: fit(op, function(*(x.astype(np.int64) for x in operands)))
+
+
+def _abridged_for(fit: Callable[[Op, Array], Array], op: Op) -> Function:
+    """Run the first two iterations and the last. What grows by equal steps skips ahead with it."""
+    loop, counter = control.RULES[op.name](op), op.operand_types[0].element
+
+    def as_declared(values: Array, element: str) -> Array:
+        return fit(op, values) if element == "i32" else values
+
+    def run(batch: Batch, *operands: Any) -> list[Any]:
+        start, end, step = (defined(x, "loops up to").astype(np.int64) for x in operands[:3])
+        trips = -((start - end) // step)
+
+        def iteration(number: Any, state: Sequence[Any]) -> list[Any]:
+            index = np.minimum(start + number * step, end)
+            bounds = index, np.minimum(index + 1, end), np.ones(1, np.int64)
+            return loop(batch, *(as_declared(x, counter) for x in bounds), *state)
+
+        def skipped_ahead(element: str, *history: Any) -> Any:
+            if element not in ("i32", "i64", "ptr") or {*map(type, history)} != {np.ndarray}:
+                return history[2]
+            a, b, c = (x.astype(np.int64) for x in history)
+            change = np.where(c - b == b - a, c - b, 0)
+            return as_declared(c + change * aligned(np.maximum(trips - 3, 0), c.ndim), element)
+
+        second = iteration(1, first := iteration(0, operands[3:]))
+        elements = [kind.element for kind in op.result_types]
+        state = list(map(skipped_ahead, elements, operands[3:], first, second))
+        return iteration(np.maximum(trips - 1, 2), state)
+
+    return run
