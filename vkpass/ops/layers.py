@@ -1,12 +1,13 @@
 """The modules that `call_module` nodes name."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from vkpass.compat.core import FakeTensor
+from vkpass.compat.core import FakeTensor, no_dispatch_modes
 from vkpass.compat.module_code import has_hooks
 
 
@@ -22,7 +23,12 @@ class OnFiniteValues(Wrapper):
     """For an observer. It sees only calibration data, so it is right to reject a NaN."""
 
     def forward(self, x: Tensor) -> Any:
-        return self.layer(x) if not isinstance(x, FakeTensor) and x.isfinite().all() else x
+        # A search for thresholds would spend most of its runs inside a library's histogram.
+        is_stock = type(self.layer).__module__.startswith(("torch.", "torchao."))
+        if isinstance(x, FakeTensor):
+            return x
+        with no_dispatch_modes() if is_stock else nullcontext():
+            return self.layer(x) if x.isfinite().all() else x
 
 
 class WithWeights(Wrapper):
