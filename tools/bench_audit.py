@@ -47,8 +47,7 @@ def run(arguments):
     job = Job("vllm" if arguments.vllm else "inductor", [], Options())
     work = Work(Plan(job.options, torch.device("cpu"), folder=arguments.reproducers))
     done = {row["step"]["name"] for row in rows_in(arguments.results)}
-    with work.surroundings(job):
-        patterns = work.patterns(job)
+    with work.collected(job) as patterns:
         chosen = [
             p for p in selected(list(patterns.values()), arguments.texts) if p.name not in done
         ]

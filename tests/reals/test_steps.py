@@ -79,6 +79,13 @@ def test_a_proof_stops_at_its_limit_and_require_proof_raises_that(monkeypatch):
     assert step_of(*DISTRIBUTED, require_proof=True).equal_over_reals
 
 
+def test_a_proof_at_reduced_sizes_is_only_a_note(monkeypatch):
+    monkeypatch.setattr(steps, "REQUIRED_LIMIT", 4000)
+    step = step_of(*DISTRIBUTED, (randn(512, 8), randn(512, 8, seed=1)), require_proof=True)
+    assert (step.verdict, step.equal_over_reals) == ("unknown", False)
+    assert any("reduced sizes" in note for note in step.notes)
+
+
 @pytest.mark.parametrize("option", ["dynamic", "backward"])
 def test_a_proof_does_not_cover_other_sizes_or_gradients(option):
     report = vkpass.verify_rewrite(*DISTRIBUTED, ARGS, require_proof=True, **{option: True})

@@ -65,8 +65,7 @@ def audit(
     report = Report("audit", collection or job.name, options=shown, seed=seed)
     report.declarations = options.declarations.lines()
     announce("collecting the patterns")
-    with work.surroundings(job):
-        everything = work.patterns(job)
+    with work.collected(job) as everything:
         chosen, done = selected(list(everything.values()), texts), {}
         stopped = "the time ran out before this pattern was judged; raise seconds"
         try:

@@ -15,7 +15,7 @@ from vkpass.auditing.as_written import AsWrittenJob, graph_of
 from vkpass.auditing.building import Progress, build_programs, try_on
 from vkpass.auditing.catalogue import Pattern
 from vkpass.auditing.compiling import compiled, fault_in
-from vkpass.compat.pattern_trees import calls_in, tree_of
+from vkpass.compat.pattern_trees import calls_in, search_function, tree_of
 from vkpass.fuzzing.corpus import Corpus
 from vkpass.numeric.inputs.resizing import MOST_ELEMENTS
 from vkpass.numeric.screening import LAYOUT
@@ -37,8 +37,8 @@ _HIDING = (*LAYOUT, Kind.LOST_NAN, Kind.NEW_NAN)
 """A comparison stops at its first fault. These kinds could hide a wrong value."""
 _TRIES_PER_PROGRAM = 8
 _MOST_CONFIRMATIONS = 3
-_LARGE = 12
-"""A pattern with more calls is slow to judge, so it gets fewer programs."""
+_LARGE = 7
+"""A traced pattern with this many calls is slow to judge, so it gets fewer programs."""
 _OTHER_DRAWS = "values cannot be compared, as Inductor draws other random numbers on purpose"
 _NOT_REACHED = (
     "a real compile of this program does not reach the pattern, but on the graph as written"
@@ -55,6 +55,8 @@ class Plan:
     programs: int | None = None
     """The number of nearby programs for each pattern. None chooses by the pattern's size."""
     folder: Path | None = None
+    is_collection: bool = False
+    """A collection has hundreds of patterns, so each gets less effort than a user's own."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,13 @@ class _Effort:
     shrinking: int
 
 
-_EFFORTS = {  # by whether the pattern is a user's, and whether it is large
-    (True, False): _Effort(12, 80, 60),
-    (True, True): _Effort(4, 40, 30),
-    (False, False): _Effort(12, 24, 16),
-    (False, True): _Effort(2, 6, 4),
+_EFFORTS = {  # by whether the pattern is in a collection, and whether it is large
+    (False, False): _Effort(12, 80, 60),
+    (False, True): _Effort(4, 40, 30),
+    (True, False): _Effort(12, 16, 16),
+    (True, True): _Effort(2, 2, 3),
 }
-_EFFORT_FOR_A_LOWERING = {True: _Effort(6, 4, 0), False: _Effort(3, 0, 0)}
+_EFFORT_FOR_A_LOWERING = {False: _Effort(6, 4, 0), True: _Effort(3, 0, 0)}
 """Each of its programs costs a real compile."""
 
 
@@ -83,9 +85,9 @@ class Outcome:
 
 def examine(pattern: Pattern, plan: Plan, deadline: float) -> Outcome:
     """After `deadline`, finish the program in hand. At least one is judged."""
-    is_users, calls = pattern.owner is not None, calls_in(tree_of(pattern.entry))
-    effort = _EFFORTS[is_users, len(calls) > _LARGE]
-    effort = _EFFORT_FOR_A_LOWERING[is_users] if pattern.is_lowering else effort
+    is_large = len(calls_in(tree_of(pattern.entry))) >= _LARGE
+    effort = _EFFORTS[plan.is_collection, is_large and bool(search_function(pattern.entry))]
+    effort = _EFFORT_FOR_A_LOWERING[plan.is_collection] if pattern.is_lowering else effort
     effort = effort if plan.programs is None else replace(effort, nearby=plan.programs)
     with quiet(), random_state_kept(), kernels.cpu_triton():
         built = build_programs(pattern, plan.options, plan.device, effort.starts, deadline)
@@ -100,7 +102,9 @@ class _Examination:
     def __init__(self, pattern: Pattern, plan: Plan, effort: _Effort) -> None:
         self._pattern, self._plan, self._effort = pattern, plan, effort
         self._step, self.count = Step(pattern.name, Verdict.TESTED), 0
-        self._ignored = {Kind.STRIDES} if pattern.place.restores_strides else set()
+        # A joint graph returns gradients, and autograd accepts those with any strides.
+        is_joint = (search := search_function(pattern.entry)) and search.is_joint
+        self._ignored = {Kind.STRIDES} if pattern.place.restores_strides or is_joint else set()
         self._attempts: Counter[tuple[Kind, bool]] = Counter()
         self._doubts: dict[Kind, Finding] = {}
         """By kind, what is reported unless a fault of that kind is confirmed."""

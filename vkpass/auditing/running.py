@@ -3,15 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from pkgutil import resolve_name
 from typing import Any
 
 from vkpass import kernels
 from vkpass.auditing.building import build_programs
 from vkpass.auditing.catalogue import Pattern, inductors_patterns, patterns_in
 from vkpass.auditing.examining import Outcome, Plan, examine
+from vkpass.capture.calling import resolve_passes
 from vkpass.compat import pattern_trees
 from vkpass.programs.job import Job
 from vkpass.programs.placement import Placement, quiet, received, warm_up
@@ -21,8 +23,10 @@ from vkpass.results.progress import announce
 from vkpass.results.serial import from_plain, to_plain
 from vkpass.workers import Failure, fork_is_safe
 
-COLLECTIONS: dict[str, Callable[..., list[Pattern]]] = {"inductor": inductors_patterns}
+COLLECTIONS = "inductor", "vllm"
 
+_VLLMS_PASSES = "vkpass.integrations.vllm.pattern_passes:pattern_passes"
+_WORKERS_LIFE = ExitStack()
 _SHARES = 3
 """Most patterns need little time, so each may take this many even shares of what is left."""
 _PROGRAMS_TO_BLAME = 12
@@ -48,20 +52,27 @@ class Work:
     plan: Plan
     _patterns: dict[str, Pattern] = field(default_factory=dict)
 
-    def surroundings(self, job: Job) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def patterns(self, job: Job) -> dict[str, Pattern]:
-        """A forked worker inherits them. A spawned one collects them again."""
-        if not self._patterns:
+    @contextmanager
+    def collected(self, job: Job) -> Iterator[dict[str, Pattern]]:
+        """The patterns by name. They can be examined inside the block."""
+        with ExitStack() as stack:
             with quiet():
-                collect = COLLECTIONS.get(job.model)
-                found = collect(self.plan.device) if collect else patterns_in(job.passes)
+                if job.model == "inductor":
+                    found = inductors_patterns(self.plan.device)
+                elif job.model == "vllm":
+                    with pattern_trees.examples_kept():
+                        passes = stack.enter_context(resolve_name(_VLLMS_PASSES)())
+                    found = patterns_in(resolve_passes(passes))
+                else:
+                    found = patterns_in(job.passes)
             self._patterns = {pattern.name: pattern for pattern in found}
-        return self._patterns
+            yield self._patterns
 
     def __call__(self, job: Job, task: _Task) -> dict[str, Any] | None:
-        pattern, plan = self.patterns(job)[task.name], replace(self.plan, options=job.options)
+        if not self._patterns:  # a forked worker inherits them, and a spawned one does not
+            _WORKERS_LIFE.enter_context(self.collected(job))
+        pattern = self._patterns[task.name]
+        plan = replace(self.plan, options=job.options, is_collection=job.model is not None)
         if task.extent is _Extent.JUDGE:
             return to_plain(examine(pattern, plan, time.monotonic() + task.seconds))
         off = [pattern.entry] if task.extent is _Extent.BUILD_WITHOUT_PATTERN else []

@@ -18,6 +18,7 @@ from vkpass.ops.origin import nearest_source_line
 from vkpass.prover import Proof, prove
 from vkpass.reals.steps import prove_over_reals
 from vkpass.regions.checking import check_regions
+from vkpass.regions.tokens import FEW_TOKENS
 from vkpass.results import Finding, Step, Verdict, new_findings, not_checked
 from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
@@ -182,6 +183,11 @@ def _prove_over_reals(judgement: Judgement) -> None:
     if proof.obstacle is None:
         step.equal_over_reals, step.assumptions = True, proof.assumptions
         return
+    if proof.holds_on_fewer_tokens:
+        step.notes.append(
+            f"it is equal over the reals at reduced sizes ({FEW_TOKENS} tokens), which proves "
+            f"nothing about the real ones; there, {proof.obstacle}"
+        )
     step.obstacle = not_checked(proof.obstacle)
     if proof.node:
         step.obstacle.message = f"at {proof.node.name}, {proof.obstacle}"

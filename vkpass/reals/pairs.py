@@ -30,6 +30,8 @@ class RealProof:
     node: Node | None = None
     """The node at the obstacle."""
     over_limit: bool = False
+    holds_on_fewer_tokens: bool = False
+    """It is over its limit, and smaller copies of the graphs were proved. That clears nothing."""
     opened: set[str] = field(default_factory=set)
     """The ops that are trusted to match their Python body or their reference."""
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from vkpass.regions.interfaces import RegionInterface
 from vkpass.regions.partition import Partition
 from vkpass.regions.remainder import why_rest_is_unproved
 from vkpass.regions.subgraph_pairs import extract, signature
+from vkpass.regions.tokens import with_fewer_tokens
 from vkpass.results import Undecidable, brief
 from vkpass.values.example import Example, meta_twin
 from vkpass.values.seeds import random_state_kept
@@ -30,26 +32,34 @@ _MOST_NODES_WHOLE_FIRST = 48  # cutting a smaller graph costs more than it saves
 _SOFTMAXES = (torch.ops.aten._softmax.default, torch.ops.aten._safe_softmax.default)
 
 Graphs = tuple[GraphModule, GraphModule]
+Attempt = Callable[[Graphs, Example, Settings], RealProof]
 
 
 def prove_over_reals(graphs: Graphs, example: Example, settings: Settings) -> RealProof:
     """A region leaves out nodes that have no rule. The whole graph knows more about signs."""
-    attempts: list[Callable[[Graphs, Example, Settings], RealProof]] = [_by_regions, _whole]
+    attempts: list[Attempt] = [_by_regions, _whole]
     if len(graphs[0].graph.nodes) <= _MOST_NODES_WHOLE_FIRST:
         attempts.reverse()
     failures = []
     for attempt in attempts:
-        try:
-            with random_state_kept():
-                proof = attempt(graphs, example, settings)
-        except Undecidable as reason:
-            proof = RealProof(str(reason))
-        except Exception as error:
-            proof = RealProof(f"the prover raised {brief(error)}")
-        if proof.proved:
+        if (proof := _tried(attempt, graphs, example, settings)).proved:
             return proof
         failures.append(proof)
-    return next((proof for proof in failures if proof.node), failures[0])
+    failure = next((proof for proof in failures if proof.node), failures[0])
+    if failure.over_limit:
+        smaller = _tried(partial(_by_regions, fewer_tokens=True), graphs, example, settings)
+        failure.holds_on_fewer_tokens = smaller.proved
+    return failure
+
+
+def _tried(attempt: Attempt, graphs: Graphs, example: Example, settings: Settings) -> RealProof:
+    try:
+        with random_state_kept():
+            return attempt(graphs, example, settings)
+    except Undecidable as reason:
+        return RealProof(str(reason))
+    except Exception as error:
+        return RealProof(f"the prover raised {brief(error)}")
 
 
 def _allowance(settings: Settings) -> Allowance:
@@ -61,7 +71,9 @@ def _whole(graphs: Graphs, example: Example, settings: Settings) -> RealProof:
     return prove_pair(graphs, inputs, settings.declarations, _allowance(settings), settings.seed)
 
 
-def _by_regions(graphs: Graphs, example: Example, settings: Settings) -> RealProof:
+def _by_regions(
+    graphs: Graphs, example: Example, settings: Settings, fewer_tokens: bool = False
+) -> RealProof:
     partition, allowance = Partition(*graphs, settings.declarations), _allowance(settings)
     interfaces = [RegionInterface(partition, r, example.donated) for r in partition.regions]
     masked = _holding_infinities(graphs[0]) | _holding_infinities(graphs[1])
@@ -77,8 +89,13 @@ def _by_regions(graphs: Graphs, example: Example, settings: Settings) -> RealPro
             continue
         storages: dict[int, torch.UntypedStorage] = {}
         values = [meta_twin(partition.values[0][old], storages) for old, _ in subgraphs.inputs]
-        inputs = Inputs(values, frozenset(subgraphs.donated), dict(enumerate(ranges)))
         pair = extract(partition, subgraphs)
+        if fewer_tokens:
+            numbers = (partition.input_numbers.get(old) for old, _ in subgraphs.inputs)
+            weights = frozenset(at for at, n in enumerate(numbers) if n in example.weights)
+            meta = Example(values, [node.name for node in nodes], weights=weights)
+            values = list(with_fewer_tokens(pair, meta)[0].values)
+        inputs = Inputs(values, frozenset(subgraphs.donated), dict(enumerate(ranges)))
         proofs[key] = prove_pair(pair, inputs, settings.declarations, allowance, settings.seed)
         if not proofs[key].proved:
             return proofs[key]
