@@ -17,9 +17,9 @@ from vkpass.auditing.from_function import from_function
 from vkpass.auditing.from_tree import NoProgram, from_tree
 from vkpass.auditing.guessing import Guesser
 from vkpass.auditing.variety import traits_of
-from vkpass.capture.stage import Stage
 from vkpass.compat import inductor, pattern_trees
 from vkpass.compat.tracing import lazy_module
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.options import Options
 from vkpass.programs.placement import moved
 from vkpass.programs.printing import annotated_source
@@ -164,7 +164,7 @@ def try_on(pattern: Pattern, program: Program) -> Progress:
     before = str(module.graph)
     with (
         pattern_trees.firings(pattern.entry) as firings,
-        Stage.framework.pass_context(),
+        FRAMEWORK.pass_context([]),
         inductor.hook_surroundings(fake_mode),
         torch.no_grad(),
     ):

@@ -42,12 +42,10 @@ class Compiled(Subject):
         tensors = enumerate(program.tensors if pattern.frozen else ())
         self._constants = {i: tensor for i, tensor in tensors if isinstance(tensor, Parameter)}
         self.error: Exception | None = None
-        with pattern_trees.firings(pattern.entry) as firings:
-            try:
-                self._call(copy_values(program.tensors))
-            except Exception as error:
-                self.error = error
-        self.fired = bool(firings)
+        try:
+            self._call(copy_values(program.tensors))
+        except Exception as error:
+            self.error = error
 
     def execute(self, machine: Machine, observer: Observer | None) -> Results:
         outputs = self._call(machine.outcome.inputs)
@@ -106,6 +104,17 @@ class Compiled(Subject):
 
 def fault_in(step: Step) -> Finding | None:
     return next((f for f in step.findings if f.verdict in (Verdict.REFUTED, Verdict.CRASHED)), None)
+
+
+def is_reached(pattern: Pattern, program: Program, options: Options) -> bool:
+    """True if a real compile of the program applies the pattern. This generates no code."""
+    with (
+        pattern_trees.firings(pattern.entry) as firings,
+        inductor.stopped_after_the_passes(),
+        compiled(pattern, program, options),
+    ):
+        pass
+    return bool(firings)
 
 
 @contextmanager

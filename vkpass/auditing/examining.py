@@ -2,10 +2,11 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,9 +15,10 @@ from vkpass.auditing import reproducers
 from vkpass.auditing.as_written import AsWrittenJob, graph_of
 from vkpass.auditing.building import Progress, build_programs, try_on
 from vkpass.auditing.catalogue import Pattern
-from vkpass.auditing.compiling import compiled, fault_in
+from vkpass.auditing.compiling import compiled, fault_in, is_reached
 from vkpass.compat.pattern_trees import calls_in, search_function, tree_of
 from vkpass.fuzzing.corpus import Corpus
+from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TARGETED_TRIALS
 from vkpass.numeric.inputs.resizing import MOST_ELEMENTS
 from vkpass.numeric.screening import LAYOUT
 from vkpass.numeric.settings import Budget
@@ -36,12 +38,12 @@ from vkpass.watching.draws import is_random
 _HIDING = (*LAYOUT, Kind.LOST_NAN, Kind.NEW_NAN)
 """A comparison stops at its first fault. These kinds could hide a wrong value."""
 _TRIES_PER_PROGRAM = 8
-_MOST_CONFIRMATIONS = 3
+_MOST_CONFIRMATIONS = 2
 _LARGE = 7
 """A traced pattern with this many calls is slow to judge, so it gets fewer programs."""
 _OTHER_DRAWS = "values cannot be compared, as Inductor draws other random numbers on purpose"
 _NOT_REACHED = (
-    "a real compile of this program does not reach the pattern, but on the graph as written"
+    "the pattern fails ({}) on this graph as written, but a real compile does not reach it there"
 )
 _REPAIRED = "a real compile of this program is right, but directly after the pattern"
 
@@ -105,7 +107,7 @@ class _Examination:
         # A joint graph returns gradients, and autograd accepts those with any strides.
         is_joint = (search := search_function(pattern.entry)) and search.is_joint
         self._ignored = {Kind.STRIDES} if pattern.place.restores_strides or is_joint else set()
-        self._attempts: Counter[tuple[Kind, bool]] = Counter()
+        self._attempts: Counter[Hashable] = Counter()
         self._doubts: dict[Kind, Finding] = {}
         """By kind, what is reported unless a fault of that kind is confirmed."""
         self._why_no_run = "no program that was built for it is valid"
@@ -164,7 +166,9 @@ class _Examination:
 
     def _judge(self, program: Program) -> None:
         job, ignored = self._job(), set(self._ignored)
-        plan = ProbePlan(Budget(proofs=job.options.require_proof))
+        is_brief = self._plan.is_collection and program.changes
+        trials = (*FEW_TRIALS, *TARGETED_TRIALS) if is_brief else ALL_TRIALS
+        plan = ProbePlan(Budget(trials=trials, proofs=job.options.require_proof))
         result = probe(job, program, plan)
         if result.program is None:
             self._why_no_run = f"its programs cannot be judged: {result.why_invalid}"
@@ -181,8 +185,11 @@ class _Examination:
         elif result.judged:
             self._ran(program)
 
+    def _is_reached(self, program: Program) -> bool:
+        return is_reached(self._pattern, program, self._plan.options)
+
     def _is_wanted(self, kind: Kind, program: Program) -> bool:
-        """Floats and integers tend to fail for different reasons, so report one of each."""
+        """Count an attempt to confirm a fault. One fault is reported for each `_key`."""
         self._attempts[_key(kind, program)] += 1
         if self._attempts[_key(kind, program)] >= _MOST_CONFIRMATIONS and kind in _HIDING:
             self._ignored.add(kind)
@@ -190,9 +197,14 @@ class _Examination:
 
     def _follow_up(self, job: AsWrittenJob, program: Program, symptom: Symptom) -> None:
         pattern, kind = self._pattern, symptom.kind
-        if not pattern.owner and kind == Kind.RANDOM_STREAM:
-            self._doubts[kind] = not_checked(_OTHER_DRAWS)
-            return
+        if not pattern.owner:
+            if kind in (Kind.RANDOM_STREAM, Kind.VALUE) and is_random(graph_of(program)):
+                self._doubts[Kind.RANDOM_STREAM] = not_checked(_OTHER_DRAWS)
+                return
+            is_open = self._attempts[_key(kind, program)] < _MOST_CONFIRMATIONS
+            if is_open and not self._is_reached(program):
+                self._doubt(kind, not_checked(_NOT_REACHED.format(kind)), program)
+                return
         if not self._is_wanted(kind, program):
             return
         with ProgramPool(
@@ -216,33 +228,30 @@ class _Examination:
         """One of Inductor's patterns is at fault only if a real compile shows it."""
         (step, finding), kind = found.as_step(), found.symptom.kind
         ignored = {*self._ignored, *_HIDING} - {kind}
-        for program in (found.program, original):  # shrinking may have led away from the pattern
-            with compiled(self._pattern, program, self._plan.options) as code:
-                if not code.fired:
-                    continue
-                judged = code.judge(program, ignored)
-                if shown := fault_in(judged):
-                    program, shown = code.showing(program, shown, ignored)
-            if shown and (shown.kind == kind or self._needs_pattern(program, shown, ignored)):
-                self._report_compiled(shown, program, original, step)
-                self._attempts[_key(kind, original)] = _MOST_CONFIRMATIONS
-            elif judged.verdict.clean and not is_random(graph_of(program)):
-                self._ran(original)
-                self._ignored |= {kind} & set(LAYOUT)
-                message = f"{_REPAIRED} {finding.message}"
-                self._doubt(kind, replace(finding, message=message, verdict=None), program)
-            else:
-                message = f"a real compile of this program cannot be judged, but {finding.message}"
-                self._doubt(kind, not_checked(message), program)
-            return
-        self._doubt(kind, not_checked(f"{_NOT_REACHED} {finding.message}"), found.program)
+        # Shrinking may have led away from the pattern.
+        program = found.program if self._is_reached(found.program) else original
+        with compiled(self._pattern, program, self._plan.options) as code:
+            judged = code.judge(program, ignored)
+            if shown := fault_in(judged):
+                program, shown = code.showing(program, shown, ignored)
+        if shown and (shown.kind == kind or self._needs_pattern(program, shown, ignored)):
+            self._report_compiled(shown, program, original, step)
+            self._attempts[_key(kind, original)] = _MOST_CONFIRMATIONS
+        elif judged.verdict.clean and not is_random(graph_of(program)):
+            self._ran(original)
+            self._ignored |= {kind} & set(LAYOUT)
+            message = f"{_REPAIRED} {finding.message}"
+            self._doubt(kind, replace(finding, message=message, verdict=None), program)
+        else:
+            message = f"a real compile of this program cannot be judged, but {finding.message}"
+            self._doubt(kind, not_checked(message), program)
 
     def _judge_compiled(self, program: Program) -> None:
         """A lowering has no effect until code is generated."""
+        if not self._is_reached(program):
+            self._why_no_run = "a real compile of its programs does not reach it"
+            return
         with compiled(self._pattern, program, self._plan.options) as code:
-            if not code.fired:
-                self._why_no_run = "a real compile of its programs does not reach it"
-                return
             faults, ignored = [], {*self._ignored, Kind.STRIDES}
             while shown := fault_in(judged := code.judge(program, ignored)):
                 if self._is_wanted(shown.kind, program):
@@ -288,7 +297,12 @@ class _Examination:
             self._doubts[kind] = finding
 
 
-def _key(kind: Kind, program: Program) -> tuple[Kind, bool]:
-    values = tensors_in(list(program.values.values()))
-    integers = any(not t.is_floating_point() and t.dtype != torch.bool for t in values)
-    return kind, integers and kind == Kind.VALUE
+def _key(kind: Kind, program: Program) -> Hashable:
+    """Floats, integer inputs and casts to integers tend to give wrong values for other reasons."""
+
+    def has_integers(values: Any) -> bool:
+        return any(not t.is_floating_point() and t.dtype != torch.bool for t in tensors_in(values))
+
+    if kind != Kind.VALUE:
+        return kind
+    return has_integers(program.tensors), has_integers(list(program.values.values()))

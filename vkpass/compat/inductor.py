@@ -100,6 +100,18 @@ def private_compile(function: Callable[..., Any], **options: Any) -> Iterator[Ca
                 reset_code(code)
 
 
+@contextmanager
+def stopped_after_the_passes() -> Iterator[None]:
+    """A compile in the block ends the block, just before it would lower its graph."""
+
+    def stop(*_: Any, **__: Any) -> None:
+        raise _ReachedHook
+
+    lowering = require("torch._inductor.graph:GraphLowering")
+    with suppress(_ReachedHook), patched(lowering, "run", stop):
+        yield
+
+
 def _run_until(setting: str, root: GraphModule, passes: Callable[[], Any], hook: Hook) -> None:
     subgraphs = {id(module) for module in root.modules() if module is not root}
 
