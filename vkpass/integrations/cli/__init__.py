@@ -9,7 +9,7 @@ from unittest import SkipTest
 
 import click
 
-from vkpass.integrations.cli import audit, checks, ci, graphs, listing, verify, watch
+from vkpass.integrations.cli import audit, checks, ci, graphs, listing, verify, vllm, watch
 from vkpass.integrations.cli.output import INTERRUPTED
 from vkpass.integrations.cli.supervisor import supervised
 from vkpass.integrations.suite.running import FAULT, NOT_VERIFIED, USAGE
@@ -79,7 +79,7 @@ def main() -> None:
 
 
 for _command in (
-    *(verify.verify, verify.fuzz, audit.audit, watch.watch, checks.check),
+    *(verify.verify, verify.fuzz, audit.audit, watch.watch, vllm.vllm, checks.check),
     *(ci.ci, graphs.dump, graphs.diff, listing.list_names),
 ):
     main.add_command(_command)

@@ -35,7 +35,7 @@ from vkpass.results import UsageError
 )
 @click.option("--update", is_flag=True, help="Write the baseline.")
 @flags.flags(flags.reproducers, flags.seed, flags.dynamic, flags.exact, flags.require_proof)
-@flags.flags(flags.op_declarations, flags.state)
+@flags.flags(flags.op_declarations, flags.state, flags.vllm, flags.vllm_settings)
 @reported
 def audit(collection: str | None, output: Output, **values: Any) -> int:
     """Make programs on which each pattern fires, and judge them.

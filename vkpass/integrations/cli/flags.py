@@ -109,6 +109,21 @@ jobs = click.option(
 )
 only = _repeated("-k", "only", metavar="TEXT", help="Run only cases with TEXT in their name.")
 
+capability = click.option(
+    "--capability", type=int, metavar="N", help="The compute capability for vLLM. Default: 90."
+)
+vllm_settings = flags(
+    capability,
+    _repeated("--fusion", "fusions", metavar="NAME", help="Switch on this flag of vLLM's passes."),
+    table(
+        "--vllm-arg",
+        "vllm_arguments",
+        metavar="KEY=VALUE",
+        parse=literal,
+        help="A keyword for vllm_context, such as custom_ops=all.",
+    ),
+)
+vllm = _switch("--vllm", "Run under the real vLLM, with no GPU.")
 model = flags(
     table(
         "--arg",
@@ -120,6 +135,8 @@ model = flags(
     device,
     table("--inductor", metavar="KEY=VALUE", parse=literal, help="An Inductor setting."),
     seed,
+    vllm,
+    vllm_settings,
 )
 tracing = flags(
     click.option(
@@ -222,6 +239,8 @@ def case_from(check: str, model: str, values: dict[str, Any]) -> Case:
     for key in options.keys() & {"donated", "out_arguments", "replicated", "per_rank"}:
         options[key] = [int(name) if name.isdecimal() else name for name in options[key]]
     on_device = options.pop("device", None)
+    settings = {key: options.pop(key) for key in options.keys() & {"capability", "fusions"}}
+    settings |= options.pop("vllm_arguments", {})
     case = Case(
         name=model,
         model=model,
@@ -230,6 +249,7 @@ def case_from(check: str, model: str, values: dict[str, Any]) -> Case:
         passes=options.pop("passes", ()),
         arguments=options.pop("arguments", {}),
         inductor=options.pop("inductor", {}),
+        vllm=settings if options.pop("vllm", False) or settings else None,
         options=options,
     )
     case.check_specs()

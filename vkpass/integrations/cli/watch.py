@@ -47,7 +47,7 @@ class _ScriptCommand(click.Command):
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.option("--pass", "passes", metavar="NAME", multiple=True, help="Judge only these passes.")
 @click.option("--eager", is_flag=True, help="Also judge Dynamo, by running the Python again.")
-@flags.flags(flags.seed, flags.declarations)
+@flags.flags(flags.seed, flags.declarations, flags.vllm, flags.capability)
 @reported
 def watch(script: Path, args: tuple[str, ...], eager: bool, output: Output, **values: Any) -> int:
     """Run SCRIPT, and judge each torch.compile in it: its passes and its result.
@@ -62,6 +62,9 @@ def watch(script: Path, args: tuple[str, ...], eager: bool, output: Output, **va
         raise UsageError(f"no such file: {script}")
     output.refuse_to_overwrite([script])
     output.withdraw_old_reports("watch")
+    capability = values.pop("capability")
+    if values.pop("vllm") or capability is not None:
+        vkpass.vllm_on_cpu(capability)
     # There is no progress bar, because the script may be using the terminal.
     with (
         prints_to_stderr() if output.takes_stdout else nullcontext(),

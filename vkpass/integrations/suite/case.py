@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vkpass.integrations.specs import check_spec
+from vkpass.results import UsageError
 
 DEFAULT_TIMEOUT = 600.0
 COLLECTIONS = ("inductor", "vllm")
@@ -34,7 +35,7 @@ class Check:
     options: tuple[str, ...]
     takes_passes: bool = False
     role: str = "model"
-    """What a case's `model` key names: a model, a comparison or a pair. Empty if it has none."""
+    """What a case's `model` key names: a model, a comparison, a pair, a config, or nothing."""
     sides: tuple[str, ...] = ()
     """For a check of two programs, the names of the two."""
 
@@ -55,6 +56,15 @@ CHECKS = {
         ),
         takes_passes=True,
         role="",
+    ),
+    "vllm": Check(
+        "verify_vllm",
+        (
+            *("weights", "seed", "exact", "require_proof", "stateful", "references", "waive"),
+            *("present", "absent", "count"),
+        ),
+        takes_passes=True,
+        role="config",
     ),
     "memory": Check("check_memory", (*_CALL_OPTIONS, "out_arguments")),
     "triton": Check("check_triton", _CALL_OPTIONS),
@@ -87,6 +97,8 @@ class Case:
     arguments: dict[str, Any] = field(default_factory=dict)
     """Keywords for the model function."""
     inductor: dict[str, Any] = field(default_factory=dict)
+    vllm: dict[str, Any] | None = None
+    """The keywords of `vllm_context`, if the case runs under vLLM."""
     timeout: float = DEFAULT_TIMEOUT
     known_failure: str | None = None
     group: str = ""
@@ -94,7 +106,10 @@ class Case:
 
     def check_specs(self) -> None:
         """Refuse a missing file or an unknown name before anything slow starts."""
-        if role := CHECKS[self.check].role:
+        if (role := CHECKS[self.check].role) == "config":
+            if not (self.folder / self.model).exists():
+                raise UsageError(f"no such file or folder: {self.model} (looked in {self.folder})")
+        elif role:
             check_spec(self.model, role, self.folder)
         for spec in () if self.collection else self.passes:
             check_spec(spec, "pass", self.folder)
@@ -112,7 +127,7 @@ class Case:
     def files(self) -> list[Path]:
         """The user's files that the case names."""
         places = (spec.rpartition(":")[0] or spec for spec in (self.model, *self.passes))
-        return [self.folder / place for place in places if place.endswith((".py", ".pt2"))]
+        return [self.folder / place for place in places if place.endswith((".py", ".pt2", ".json"))]
 
     def overridden(self, device: str | None = None, **options: Any) -> "Case":
         """A copy that runs on `device`, with each of `options` that is set and applies to it."""

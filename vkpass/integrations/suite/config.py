@@ -87,6 +87,7 @@ _CASE_KEYS: dict[str, Rule] = {
     "arguments": _TABLE,
     "matrix": _AXES,
     "inductor": _TABLE,
+    "vllm": (lambda v: isinstance(v, bool | dict), "true, false or a table"),
     "fuzz": (lambda v: isinstance(v, dict) or _is_whole(v), "a number of programs, or a table"),
     "timeout": _POSITIVE,
     "known_failure": (_is_text, "the reason, as a string"),
@@ -97,6 +98,7 @@ _OPTION_KEYS: dict[str, Rule] = {
     "dynamic": _FLAG,
     "backward": _FLAG,
     "exact": _FLAG,
+    "weights": _FLAG,
     "require_proof": _FLAG,
     "max_error": (lambda v: type(v) is float and 0 < v < 1, "a number above 0 and below 1"),
     "seed": _WHOLE,
@@ -227,6 +229,9 @@ def _cases(suite: dict[str, Any], folder: Path) -> list[Case]:
                 raise UsageError(f"duplicate case name {name!r}")
             cases[member.name] = member
         names.add(case.name)
+    under_vllm = (c.vllm or {} for c in cases.values() if c.vllm is not None or c.check == "vllm")
+    if len({str(settings.get("capability")) for settings in under_vllm}) > 1:
+        raise UsageError("all cases under vLLM need the same capability, as they share processes")
     for case in cases.values():
         with errors_located_at(f"case {case.name!r}"):
             case.check_specs()
@@ -240,13 +245,14 @@ def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
     for key in table:
         needs_passes = key in ("passes", "fuzz") and not check.takes_passes
         needs_model = key in ("model", "arguments", "matrix", "fuzz") and not check.role
+        needs_model |= key in ("arguments", "matrix", "fuzz") and kind == "vllm"
         if needs_passes or needs_model or (key in _OPTION_KEYS and key not in check.options):
             raise UsageError(f"{key} does not apply to check = {kind!r}")
     if kind == "ranks" and table.get("fuzz"):
         raise UsageError("fuzz cannot go with world_size, since it searches on one rank")
     if "max_error" in table and table.get("fuzz"):
         raise UsageError("fuzz cannot go with max_error, since another program has another error")
-    if check.takes_passes and not table.get("passes"):
+    if check.takes_passes and kind != "vllm" and not table.get("passes"):
         raise UsageError('it lists no passes; add passes = ["file.py:name"], or a check')
     if twice := table.get("arguments", {}).keys() & table.get("matrix", {}).keys():
         raise UsageError(f"{min(twice)} is in both arguments and matrix")
@@ -255,6 +261,7 @@ def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
             _check_keys(expectation, _COUNT_KEYS, "op")
     options = {key: value for key, value in table.items() if key in _OPTION_KEYS}
     options.update({key: _flat(table[key]) for key in ("domains", "references") if key in table})
+    vllm = table.get("vllm", False)
     return Case(
         name=normal_name(table["name"]),
         group=normal_name(table["name"]),
@@ -265,6 +272,7 @@ def _case(table: dict[str, Any], folder: Path, timeout: float) -> Case:
         options=options,
         arguments=table.get("arguments", {}),
         inductor=table.get("inductor", {}),
+        vllm={True: {}, False: None}[vllm] if isinstance(vllm, bool) else vllm,
         timeout=table.get("timeout", timeout),
         known_failure=table.get("known_failure"),
     )

@@ -4,7 +4,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,7 +35,7 @@ class CheckArguments:
 def run_case(case: Case) -> Report:
     """The case's report. Raises `UsageError` if the case cannot be carried out as written."""
     try:
-        with (prepared if CHECKS[case.check].role else _prepared_audit)(case) as call:
+        with _PREPARERS.get(case.check, prepared)(case) as call:
             report = getattr(vkpass, CHECKS[case.check].function)(*call.args, **call.options)
     except SkipTest as skip:
         report = Report(case.check, skipped=str(skip) or "the model function asked to be skipped")
@@ -51,7 +51,7 @@ def run_case(case: Case) -> Report:
 def prepared(case: Case) -> Iterator[CheckArguments]:
     """Build the model and the passes, and apply the case's settings inside the block."""
     check = CHECKS[case.check]
-    with vkpass.cpu_triton():
+    with _under_vllm(case), vkpass.cpu_triton():
         with collection_paused():
             # The model's file comes first, as it may register the ops that a pass mentions.
             load(case.model, check.role, case.folder)
@@ -77,7 +77,7 @@ def prepared(case: Case) -> Iterator[CheckArguments]:
 @contextmanager
 def _prepared_audit(case: Case) -> Iterator[CheckArguments]:
     """Torch does not keep a pattern's example inputs, so they are caught as the passes load."""
-    with vkpass.cpu_triton(), inductor_settings(case.inductor):
+    with _under_vllm(case), vkpass.cpu_triton(), inductor_settings(case.inductor):
         with examples_kept():
             passes = case.collection or resolve_passes(load_passes(case.passes, case.folder))
         options = _live_options(case, []) | case.arguments
@@ -85,6 +85,31 @@ def _prepared_audit(case: Case) -> Iterator[CheckArguments]:
             options["baseline"] = case.folder / options["baseline"]
         options["state"] = dict(_state(options.get("state", ()), case))
         yield CheckArguments((passes,), options)
+
+
+@contextmanager
+def _prepared_vllm(case: Case) -> Iterator[CheckArguments]:
+    settings = dict(case.vllm or {})
+    vkpass.vllm_on_cpu(settings.get("capability"))
+    with inductor_settings(case.inductor):
+        passes = load_passes(case.passes, case.folder)
+        options = {"fusions": settings.pop("fusions", ()), "settings": settings}
+        arguments = case.folder / case.model, passes
+        yield CheckArguments(arguments, options | _live_options(case, passes))
+
+
+_PREPARERS = {"audit": _prepared_audit, "vllm": _prepared_vllm}
+
+
+def _under_vllm(case: Case) -> AbstractContextManager[Any]:
+    if case.vllm is None:
+        return nullcontext()
+    if case.check != "ranks":
+        return vkpass.vllm_context(**case.vllm)
+    if others := case.vllm.keys() - {"capability"}:
+        raise UsageError(f"each rank makes its own vLLM config, so {min(others)} cannot be set")
+    vkpass.vllm_on_cpu(case.vllm.get("capability"))
+    return nullcontext()
 
 
 def _live_options(case: Case, passes: list[Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ def vllm_context(
     *,
     fusions: Iterable[str] = (),
     custom_ops: Iterable[str] | None = None,
+    capability: int | tuple[int, int] | None = None,
     **engine_arguments: Any,
 ) -> Iterator[Any]:
     """Inside the block, vLLM's layers and passes can be built and run. Yields the `VllmConfig`.
@@ -29,7 +30,7 @@ def vllm_context(
     `model` is a folder with a Hugging Face config. `fusions` are flags of vLLM's `PassConfig` to
     switch on, and the other keywords are those of `vllm.LLM`. It calls `vllm_on_cpu` first.
     """
-    vllm_on_cpu()
+    vllm_on_cpu(capability)
     from vllm.config import set_current_vllm_config
     from vllm.forward_context import set_forward_context
     from vllm.ir import enable_torch_wrap
