@@ -116,4 +116,5 @@ def _warm_up(stages: set[str]) -> None:
     with listening(None), collection_paused(), suppress(Exception):
         for stage in sorted(stages):
             operands = (torch.ones(2), torch.ones(2))
-            vkpass.verify(lambda x, y: x + y, operands, [swap_operands], stage=stage)
+            model = torch.fx.symbolic_trace(lambda x, y: x + y)  # `given` takes only a graph.
+            vkpass.verify(model, operands, [swap_operands], stage=stage)
