@@ -55,10 +55,8 @@ def main():
         report = vkpass.verify(model, args, [splitter], stage=stage, shrink=False)
         (step,), seconds = report.steps, time.process_time() - start
         pieces = len(step.after.graph.find_nodes(op="call_module")) if step.after else 0
-        nodes = len(step.before.graph.nodes)
-        print(
-            f"{splitter.__name__:14} {step.verdict}: {nodes} nodes, {pieces} pieces, {seconds:.0f} s"
-        )
+        sizes = f"{len(step.before.graph.nodes)} nodes, {pieces} pieces"
+        print(f"{splitter.__name__:14} {step.verdict}: {sizes}, {seconds:.0f} s", flush=True)
         verdicts.add(step.verdict)
         if step.verdict != "proved":
             print(report)

@@ -30,11 +30,15 @@ def mlp():
     return nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 8)), (torch.randn(256, 16),)
 
 
-def conv_norm():
-    norm = nn.BatchNorm2d(4)
-    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+def norm(channels):
+    layer = nn.BatchNorm2d(channels)
+    for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
         nn.init.uniform_(tensor, 0.5, 1.5)
-    return nn.Sequential(nn.Conv2d(3, 4, 3), norm, nn.ReLU()).eval(), (torch.randn(2, 3, 6, 6),)
+    return layer
+
+
+def conv_norm():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), norm(4), nn.ReLU()).eval(), (torch.randn(2, 3, 6, 6),)
 
 
 def traced(model, args):
