@@ -32,7 +32,9 @@ def by_layer(module: GraphModule):
 
 def by_capability(module: GraphModule):
     support = create_op_support(lambda _, n: n.op == "call_function" and not is_attention(n))
-    return CapabilityBasedPartitioner(module, support).partition_and_fuse()
+    # With horizontal fusion, the partitioner itself takes many minutes on a graph of this size.
+    partitioner = CapabilityBasedPartitioner(module, support, skip_horizontal_fusion=True)
+    return partitioner.partition_and_fuse()
 
 
 def as_vllm(module: GraphModule):
