@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vkpass.integrations.specs import suggestion
+from vkpass.integrations.vllm.hub import DEFAULT_MODEL
 from vkpass.integrations.vllm.on_cpu import vllm_on_cpu
 from vkpass.results import UsageError, brief
 
@@ -38,7 +39,7 @@ def vllm_context(
 
     from vkpass.integrations.vllm import groups
 
-    named = {} if model is None else {"model": os.fspath(model)}
+    named = {"model": os.fspath(model or DEFAULT_MODEL)}
     config = _config({**_DEFAULTS, **named, **engine_arguments}, listed(fusions), custom_ops)
     with ExitStack() as stack:
         stack.enter_context(set_current_vllm_config(config))

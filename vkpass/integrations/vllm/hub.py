@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 _CONFIGS = Path(__file__).with_name("configs")
+DEFAULT_MODEL = _CONFIGS / "qwen3"
 _FOLDERS = {
     "Qwen/Qwen3-0.6B": "qwen3",
     "RedHatAI/Meta-Llama-3.1-8B-FP8": "llama",
@@ -31,11 +32,6 @@ def go_offline() -> None:
             json.dump({name: str(_CONFIGS / folder) for name, folder in _FOLDERS.items()}, file)
         atexit.register(_remove, Path(file.name), os.getpid())
         os.environ["VLLM_MODEL_REDIRECT_PATH"] = file.name
-
-
-def is_stand_in(model: str) -> bool:
-    """True if vLLM would read a config from here, in place of this model's own."""
-    return model in _FOLDERS
 
 
 def _remove(path: Path, owner: int) -> None:

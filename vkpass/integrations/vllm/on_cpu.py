@@ -24,6 +24,8 @@ _CURE = "install the CUDA wheel for Linux in an environment of its own: pip inst
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # stdout may carry a report
     "VLLM_HOST_IP": "127.0.0.1",  # or vLLM opens a socket to learn its own address
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_USE_DEEP_GEMM": "0",  # DeepGEMM compiles its kernels for the GPU that it finds
