@@ -16,7 +16,7 @@ from vkpass.compat.tracing import lazy_module
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.ops.wrappers import clone_keywords
 
-_RANK = "vkpass_rank"
+_RANK, _PHASE = "vkpass_rank", "vkpass_phase"
 
 
 def shape_of(tensor: Tensor) -> tuple[str, ...]:
@@ -27,6 +27,11 @@ def shape_of(tensor: Tensor) -> tuple[str, ...]:
 def rank_of(node: Node) -> int | None:
     """The rank that a node of a joined graph comes from. None for the work of a collective."""
     return node.meta.get(_RANK)
+
+
+def phase_of(node: Node) -> int:
+    """How many reductions the node's rank had started before it."""
+    return node.meta.get(_PHASE, 0)
 
 
 class Builder:
@@ -43,11 +48,11 @@ class Builder:
         node.meta.update(self.origin)
         return self._evaluated(node)
 
-    def like(self, source: Node, args: Any, kwargs: Any, rank: int) -> Node:
+    def like(self, source: Node, args: Any, kwargs: Any, rank: int, phase: int) -> Node:
         """Make the call that `source` makes on `rank`, with other arguments."""
         name = f"rank{rank}_{source.name}"
         node = self.graph.create_node(source.op, source.target, args, kwargs, name)
-        node.meta = {**self.origin, **source.meta, _RANK: rank}
+        node.meta = {**self.origin, **source.meta, _RANK: rank, _PHASE: phase}
         node.meta.pop("example_value", None)
         return self._evaluated(node)
 

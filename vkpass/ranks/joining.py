@@ -37,6 +37,7 @@ class Joined:
     written: set[int]
     """The shared inputs that a rank wrote. If there are any, the graph must be joined again."""
     blocking: bool
+    builder: Builder
 
 
 @dataclass
@@ -97,7 +98,7 @@ class Joiner:
             if seats[1:] and is_strided(fake) and storage_id(fake) in storages
         }
         races = [race for walker in walkers for race in walker.races]
-        return Joined(joined, list(outputs), structures, races, written, blocking)
+        return Joined(joined, list(outputs), structures, races, written, blocking, add)
 
     def _placeholders(self, add: Builder) -> tuple[list[list[Any]], dict[tuple[int, Label], Node]]:
         """The nodes that each rank's graph takes, and the copies whose final values are results."""

@@ -14,6 +14,7 @@ from vkpass.judging.judge import ONLY_DEAD_NODES, Judge
 from vkpass.ranks.builder import rank_of
 from vkpass.ranks.exchanges import Stuck
 from vkpass.ranks.joining import Joined, Joiner
+from vkpass.ranks.replicas import share_replicas
 from vkpass.ranks.rounds import Round
 from vkpass.results import (
     Finding,
@@ -112,6 +113,9 @@ def _judge_joined(
         if pair[0].num_leaves != pair[1].num_leaves:
             message = f"rank {rank} returns {pair[1].num_leaves} values, not {pair[0].num_leaves}"
             raise Stuck(Finding(Kind.STRUCTURE, message))
+    example = current.inputs.example()
+    if not example.has_data:
+        share_replicas(before.builder, after.builder, judge.settings.declarations)
     ranked = [(rank, edit) for rank, edit in enumerate(edits) if edit]
     guards = (joiner.symbols.renamed(r, guard) for r, edit in ranked for guard in edit.new_guards)
     sizes = DynamicSizes.of(before.module)
@@ -125,7 +129,7 @@ def _judge_joined(
         removes_dead_code=True,
         doubts=new_findings((doubt for _, edit in ranked for doubt in edit.doubts), ()),
     )
-    step = judge(edit, current.inputs.example())
+    step = judge(edit, example)
     step.add(*races)
     step.assumptions += [_MEANINGS] * bool(step.verdict == Verdict.PROVED or step.assumptions)
     ranks = [_name_rank(finding, before, after) for finding in step.findings]

@@ -64,6 +64,7 @@ class Walker:
     """The fake storages that the rank has written."""
     draws: int = 0
     _flights: list[Flight] = field(default_factory=list)
+    _phase: int = 0
     _fused: str | None = None
     _caller: Node | None = None
 
@@ -169,7 +170,7 @@ class Walker:
             self.draws += 1
             self.add.graph.call_function(reseed, (self.seed, self.rank, self.draws))
         self._set_origin(node)
-        return self.add.like(node, args, kwargs, self.rank)
+        return self.add.like(node, args, kwargs, self.rank, self._phase)
 
     def _start(self, node: Node, arguments: dict[str, Any]) -> Pausing:
         op: Any = node.target
@@ -185,6 +186,7 @@ class Walker:
             )
             self._set_origin(node)
             self.exchanges.start(flight)
+            self._phase += request.reduction is not None
             count = len(request.sent)
             results += (
                 request.into

@@ -51,7 +51,8 @@ def find_linear_layers(
     """The layers, by position in the graph before. `free_inputs` are the possible weights."""
     side, matching = partition.sides[0], partition.matching
     roots: dict[int, int] = {}  # maps each view or cast of a weight to its placeholder
-    calls = Counter((key, *e.operands) for key, e in zip(side.keys, side.entries, strict=True))
+    numbers = _value_numbers(side)
+    calls = Counter(numbers)
     layers = {}
     for old, new in matching.pairs():
         entry = side.entries[old]
@@ -66,12 +67,22 @@ def find_linear_layers(
             continue
         if entry.operands[0] in weights and (not entry.reads or _name(entry) in _CASTS):
             roots[old] = roots[entry.operands[0]]
-        elif calls[(side.keys[old], *entry.operands)] == 1 and not entry.ordered:
+        elif calls[numbers[old]] == 1 and not entry.ordered:
             uses = Counter(roots[weight] for weight in weights)
             sole = [weight for weight in weights if uses[roots[weight]] == 1]
             if layer := _as_linear_layer(partition, (old, new), sole):
                 layers[old] = layer
     return layers
+
+
+def _value_numbers(side: Side) -> list[int]:
+    """Calls that may give equal results get one number. Two such layers are not independent."""
+    known: dict[tuple[int, ...], int] = {}
+    numbers: list[int] = []
+    for position, (key, entry) in enumerate(zip(side.keys, side.entries, strict=True)):
+        call = key, *(numbers[operand] for operand in entry.operands)
+        numbers.append(position if entry.op == "placeholder" else known.setdefault(call, position))
+    return numbers
 
 
 def _name(entry: Entry) -> str:
