@@ -72,6 +72,8 @@ class Capture:
     graphs: list[CapturedGraph] = field(default_factory=list)
     calls_autograd: bool = False
     """The model calls `backward()` or `autograd.grad` itself, so it needs gradients turned on."""
+    is_replayed: bool = False
+    """Later runs collect new inputs for the graphs, so each graph is called as in the first run."""
     notes: list[str] = field(default_factory=list)
     footprint: Footprint = field(default_factory=Footprint)
     """What the model touches outside its arguments. Run the model only inside `footprint.kept`."""

@@ -71,10 +71,13 @@ class _Compiler:
         names = [node.name for node in placeholders(half)]
 
         def run(*inputs: Any) -> Any:
-            if graph and graph.example is None:  # The first run gives the joint graph its inputs.
-                primals = dict(zip(names, capture.runtime.copy(inputs), strict=True))
-                capture.run_graph(graph, _with_tangents(graph.history.untouched, primals))
-            return capture.run_graph(unjudged, inputs)
+            if not (graph and (graph.example is None or capture.is_replayed)):
+                return capture.run_graph(unjudged, inputs)
+            # This run also gives the joint graph its inputs.
+            primals = dict(zip(names, capture.runtime.copy(inputs), strict=True))
+            results = capture.run_graph(unjudged, inputs)
+            capture.run_graph(graph, _with_tangents(graph.history.untouched, primals))
+            return results
 
         return run
 

@@ -1,5 +1,6 @@
 """`verify_ranks`: trace every rank, run the passes on each, and judge all ranks together."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -81,42 +82,34 @@ def verify_ranks(
     stays equal in every trial; `replicated` and `per_rank` name inputs for which the example is no
     guide. docs/how-to/ranks.md has the rest.
     """
-    _check_request(build, world_size)
-    check_seed(seed)
     members, expectations = resolve_passes(passes), checked_expectations(expect)
     if not members:
         raise UsageError("passes is empty, so there is nothing to verify")
     report = Report("verify_ranks", name_of(build), seed=seed)
     report.must_fire = passes_that_must_fire(members, allow_unchanged)
-    with _alone(), ExitStack() as stack:
-        ranks = [Rank(number, world_size) for number in range(world_size)]
-        invocations = _build_all(build, ranks, kwargs, seed, report)
-        options = Options.checked(
-            invocations[0].args,
-            invocations[0].kwargs,
-            model=invocations[0].program,
-            stage=stage,
-            dynamic=dynamic,
-            backward=backward,
-            exact=exact,
-            require_proof=require_proof,
-            max_error=max_error,
-            seed=seed,
-            donated=donated,
-            domains=domains,
-            stateful=stateful,
-            state=state,
-            references=references,
-            waive=waive,
-        )
+    with captured_ranks(
+        build,
+        world_size,
+        members,
+        report,
+        replicated=replicated,
+        per_rank=per_rank,
+        kwargs=kwargs,
+        stage=stage,
+        dynamic=dynamic,
+        backward=backward,
+        exact=exact,
+        require_proof=require_proof,
+        max_error=max_error,
+        seed=seed,
+        donated=donated,
+        domains=domains,
+        stateful=stateful,
+        state=state,
+        references=references,
+        waive=waive,
+    ) as (captures, options):
         report.options = {"world_size": str(world_size), **options.shown()}
-        captures = []
-        for rank, invocation in zip(ranks, invocations, strict=True):
-            progress.announce("tracing the ranks", rank.number, world_size)
-            stack.enter_context(invocation.with_shards())
-            declared = _declared(invocation, invocations, replicated, per_rank)
-            made = _capture(stack, rank, invocation, invocations, members, options)
-            captures.append(RankCapture(rank, made, declared))
         _judge(report, captures, options)
     report.expectations = [_on_every_rank(each, captures) for each in expectations]
     report.declarations[:0] = used_declarations(options.declarations, report).lines()
@@ -124,11 +117,48 @@ def verify_ranks(
     return report
 
 
+@contextmanager
+def captured_ranks(
+    build: Callable[[int, int], Any],
+    world_size: int,
+    passes: Sequence[NamedPass],
+    report: Report,
+    *,
+    replicated: Names = (),
+    per_rank: Names = (),
+    kwargs: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    **keywords: Any,
+) -> Iterator[tuple[list[RankCapture], Options]]:
+    """Each rank's graphs before and after each pass, not yet judged."""
+    _check_request(build, world_size)
+    check_seed(seed)
+    with _alone(), ExitStack() as stack:
+        ranks = [Rank(number, world_size) for number in range(world_size)]
+        invocations = _build_all(build, ranks, kwargs, seed, report)
+        first, captures = invocations[0], []
+        options = Options.checked(
+            first.args, first.kwargs, model=first.program or first.model, seed=seed, **keywords
+        )
+        for rank, invocation in zip(ranks, invocations, strict=True):
+            progress.announce("tracing the ranks", rank.number, world_size)
+            stack.enter_context(invocation.with_shards())
+            declared = _declared(invocation, invocations, replicated, per_rank)
+            made = _capture(stack, rank, invocation, invocations, passes, options)
+            captures.append(RankCapture(rank, made, declared))
+        yield captures, options
+
+
 def _check_request(build: Any, world_size: Any) -> None:
     if type(world_size) is not int or not 1 <= world_size <= MOST_RANKS:
         raise UsageError(f"world_size should be from 1 to {MOST_RANKS}, not {world_size!r}")
-    if not callable(build) or isinstance(build, torch.nn.Module):
-        raise UsageError(f"build should be a function of (rank, world_size), not {build!r:.80}")
+    refusal = UsageError(f"build should be a function of (rank, world_size), not {build!r:.80}")
+    if isinstance(build, torch.nn.Module):
+        raise refusal
+    try:
+        inspect.signature(build).bind(0, world_size)
+    except (TypeError, ValueError):
+        raise refusal from None
     if not dist.is_available():
         raise UsageError("this build of torch has no torch.distributed")
 
@@ -206,9 +236,8 @@ def _judge(report: Report, captures: Sequence[RankCapture], options: Options) ->
                 first_edits.append((len(report.steps), first := next(filter(None, edits))))
                 progress.announce(f"judging {first.name} on {first.graph}")
                 report.steps.append(judge_step(judge, current, edits))
-            report.declarations += [
-                x for x in _equal_inputs(current) if x not in report.declarations
-            ]
+                equal = _equal_inputs(current)
+                report.declarations += [line for line in equal if line not in report.declarations]
     except Undecidable as reason:
         report.findings.append(not_checked(f"later graphs may be unchecked: {reason}"))
     never_fired = report.never_fired

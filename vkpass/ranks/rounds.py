@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from vkpass.capture.capturing import Capture, CapturedGraph
+from vkpass.capture.editing import History
 from vkpass.compat import distributed
 from vkpass.compat.core import pytree
 from vkpass.judging.judge import marked_internal
@@ -155,7 +156,7 @@ def rounds(members: Sequence[RankCapture], options: Options) -> Iterator[Round]:
         if not any(graphs):
             return
         current = Round(members, graphs, [example for _, example in calls], options)
-        if (key := tuple(map(id, graphs))) not in seen:
+        if (key := tuple(graph and graph.history.untouched for graph in graphs)) not in seen:
             seen.add(key)
             yield current
         if replays:
@@ -171,6 +172,7 @@ def _captured_call(capture: Capture, number: int) -> tuple[CapturedGraph | None,
 
 def _next_call(member: RankCapture) -> tuple[CapturedGraph | None, Example]:
     capture, answers = member.capture, iter(member.answers)
+    capture.is_replayed = True
 
     def execute(module: GraphModule, inputs: Sequence[Any]) -> Any:
         if (answer := next(answers, None)) is None:
@@ -194,7 +196,9 @@ def _next_call(member: RankCapture) -> tuple[CapturedGraph | None, Example]:
             capture.run(capture.runtime.copy(capture.example.values), execute, final=False)
     except _Reached as reached:
         module, values = reached.args
-        graph = next(graph for graph in capture.graphs if graph.history.untouched is module)
+        known = (graph for graph in capture.graphs if graph.history.untouched is module)
+        # No pass gets the halves of a joint graph.
+        graph = next(known, None) or CapturedGraph(History("half", module, module, [], {}))
         return graph, replace(graph.example or Example.without_data(module), values=values)
     except Exception as error:
         raise Undecidable(

@@ -8,6 +8,7 @@ from graphlib import TopologicalSorter
 from itertools import pairwise
 
 from vkpass.capture.edit import Edit
+from vkpass.capture.editing import History
 from vkpass.differ import diff
 from vkpass.differ.outlines import changed_only_dead_nodes
 from vkpass.judging.judge import ONLY_DEAD_NODES, Judge
@@ -46,12 +47,17 @@ def aligned_edits(current: Round) -> Iterator[list[Edit | None]]:
             order.add((edit.name, seen[edit.name]))
         for earlier, later in pairwise(table):
             order.add(later, earlier)
-    latest = [graph and graph.history.edits[0] for graph in current.graphs]
-    latest = [edit and replace(edit, after=edit.before) for edit in latest]
+    latest = [graph and _untouched(graph.history) for graph in current.graphs]
     for key in order.static_order():
         edits = [table.get(key) for table in tables]
         yield [edit or _idle(last, key[0]) for edit, last in zip(edits, latest, strict=True)]
         latest = [edit or last for edit, last in zip(edits, latest, strict=True)]
+
+
+def _untouched(history: History) -> Edit:
+    module = history.untouched
+    sizes = history.edits[0].sizes if history.edits else DynamicSizes.of(module)
+    return Edit("", history.name, module, module, sizes)
 
 
 def _idle(last: Edit | None, name: str) -> Edit | None:

@@ -19,6 +19,7 @@ from vkpass.compat.core import (
     OpOverloadPacket,
     no_dispatch_modes,
 )
+from vkpass.compat.distributed import unboxed
 from vkpass.compat.inductor import sort_topologically
 from vkpass.compat.module_code import added_code, copy_layer, copy_with_code
 from vkpass.compat.tracing import MODULE_INTERNALS, lazy_module, rename
@@ -234,6 +235,8 @@ def _same(left: Any, right: Any, paired: dict[Node, Node], typed: bool = True) -
     # Use `repr`, because 0.0 == -0.0, and because comparing symbolic sizes would add a guard.
     if isinstance(left, float | complex | torch.SymInt | torch.SymFloat | torch.SymBool):
         return repr(left) == repr(right)
+    if isinstance(left, torch.ScriptObject):  # It has no `==`.
+        return unboxed(left) is not left and unboxed(left) == unboxed(right)
     return (left == right) is True
 
 
