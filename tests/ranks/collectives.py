@@ -73,6 +73,20 @@ def programs():
             dist.all_gather_into_tensor(gathered, x, group=ends)
             dist.broadcast(x, last, group=ends)
 
+    def coalesced(call):
+        def program(x, one, other):
+            with dist._coalescing_manager():
+                call(one, x)
+                call(other, x + 1)
+
+        return program
+
+    def functional_ring(x):
+        sent = c10d.isend(x, (rank + 1) % size, 0, group)
+        received = wait(c10d.irecv(torch.zeros_like(x), (rank - 1) % size, 0, group))
+        wait(sent)
+        return received
+
     whole, part, each = (6 * size, 4), (6 // size, 4), [(6, 4)] * size
     table = {f"all_reduce {how}": reducing(how) for how in REDUCTIONS}
     table |= {
@@ -109,12 +123,16 @@ def programs():
         "uneven all_to_all_single": in_place(
             lambda x, y: dist.all_to_all_single(y, uneven(x), receives, sends), (sum(receives), 4)
         ),
+        "coalesced gathers": in_place(coalesced(dist.all_gather_into_tensor), whole, whole),
+        "coalesced scatters": in_place(coalesced(dist.reduce_scatter_tensor), part, part),
         "barrier": in_place(lambda x: dist.barrier()),
         "send and recv": in_place(from_last, (6, 4)),
         "uneven isend": in_place(ring, ((rank - 1) % size + 1, 4)),
         "batch_isend_irecv": in_place(batch, (6, 4)),
         "subgroup": in_place(among_ends, (12, 4)),
     }
+    if hasattr(c10d, "isend"):
+        table["functional isend"] = functional_ring
     return table | {
         f"functional {name}": program
         for name, program in {

@@ -18,6 +18,10 @@ _NATIVE = "torch._C._distributed_c10d"
 _SYMMETRIC = "torch.distributed._symmetric_memory"
 _TABLES = "_pg_map _pg_names _pg_group_ranks _pg_backend_config _tags_to_pg _pg_to_tag".split()  # noqa: SIM905
 _DTENSOR = "torch.distributed.tensor"
+_COALESCED = (
+    *("allreduce_coalesced_", "allgather_coalesced_"),
+    *("allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"),
+)
 
 
 class GroupState:
@@ -72,7 +76,20 @@ def simulating() -> Iterator[None]:
         stack.enter_context(require(f"{_SYMMETRIC}:_test_mode")())
         stack.enter_context(patched(c10d, "_new_process_group_helper", create_fake))
         stack.enter_context(patched(dist, "is_nccl_available", lambda: True))
+        stack.enter_context(_traceable_collectives())
         stack.callback(forget_meshes)
+        yield
+
+
+@contextmanager
+def _traceable_collectives() -> Iterator[None]:
+    """torch cannot trace its coalesced in-place collectives, as they have no meta kernels."""
+    require("torch.distributed._tools.fake_collectives")  # This registers those of the others.
+    work = require(f"{_NATIVE}:FakeWork")
+    with require("torch.library:_scoped_library")("c10d", "IMPL") as library:
+        for name in _COALESCED:
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "Meta"):
+                library.impl(name, lambda *args, **kwargs: work().boxed(), "Meta")
         yield
 
 
