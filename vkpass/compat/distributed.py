@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,10 +19,6 @@ _NATIVE = "torch._C._distributed_c10d"
 _SYMMETRIC = "torch.distributed._symmetric_memory"
 _TABLES = "_pg_map _pg_names _pg_group_ranks _pg_backend_config _tags_to_pg _pg_to_tag".split()  # noqa: SIM905
 _DTENSOR = "torch.distributed.tensor"
-_COALESCED = (
-    *("allreduce_coalesced_", "allgather_coalesced_"),
-    *("allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"),
-)
 
 
 class GroupState:
@@ -83,14 +80,24 @@ def simulating() -> Iterator[None]:
 
 @contextmanager
 def _traceable_collectives() -> Iterator[None]:
-    """torch cannot trace its coalesced in-place collectives, as they have no meta kernels."""
-    require("torch.distributed._tools.fake_collectives")  # This registers those of the others.
-    work = require(f"{_NATIVE}:FakeWork")
+    """Some of c10d's in-place ops, such as the coalesced ones, have no meta kernel to trace."""
+
+    def kernel(results: int, buffers: Any, *_: Any, **__: Any) -> Any:
+        work = require(f"{_NATIVE}:FakeWork")().boxed()
+        return (None, work, (buffers, work))[results]
+
     with require("torch.library:_scoped_library")("c10d", "IMPL") as library:
-        for name in _COALESCED:
+        for name in _in_place_collectives():
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "Meta"):
-                library.impl(name, lambda *args, **kwargs: work().boxed(), "Meta")
+                results = len(getattr(torch.ops.c10d, name).default._schema.returns)
+                library.impl(name, partial(kernel, results), "Meta")
         yield
+
+
+@cache
+def _in_place_collectives() -> list[str]:
+    names = torch._C._dispatch_get_all_op_names()
+    return [name.removeprefix("c10d::") for name in names if name.startswith("c10d::")]
 
 
 def join_fake_world(rank: int, world_size: int) -> None:

@@ -12,7 +12,7 @@ from vkpass.differ import Count
 from vkpass.fuzzing.baseline import ModelCheck, verify_the_model
 from vkpass.fuzzing.search import GRACE, Limits, Results, Search
 from vkpass.ops.declarations import Domain, InputName, State
-from vkpass.ops.ordering import silence
+from vkpass.ops.ordering import NotSent, silence
 from vkpass.options import Options
 from vkpass.programs.failures import attach
 from vkpass.programs.folder import checked_folder
@@ -103,6 +103,9 @@ def fuzz(
         if placement and originals:
             with ProgramPool(placement, originals[0], jobs=jobs, timeout=timeout) as pool:
                 Search(job, pool, limits, results).run(originals)
+    except NotSent as reason:
+        report.findings.append(not_checked(f"no program was searched, as {reason}"))
+        return report
     except KeyboardInterrupt:
         message = f"the search was interrupted after {results.figures['valid']} programs"
         report.findings.append(not_checked(message))

@@ -88,8 +88,12 @@ def must_not_run(op: Any) -> bool:
     return _is_silent.get() and has_live_peers() and may_communicate(op)
 
 
-def not_sent(op: Any) -> Undecidable:
-    return Undecidable(
+class NotSent(Undecidable):
+    """An op was kept from running, as it may reach the user's other ranks."""
+
+
+def not_sent(op: Any) -> NotSent:
+    return NotSent(
         f"{op} may communicate with other ranks; check all ranks with vkpass.verify_ranks, or "
         "give a stand-in in `references`"
     )

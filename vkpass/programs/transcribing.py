@@ -16,6 +16,7 @@ from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_operator
 from vkpass.ops.observing import traced_value
+from vkpass.ops.ordering import NotSent
 from vkpass.programs.printing import Unprintable, literal
 from vkpass.programs.program import Call, Input, Program, Ref, map_refs, new_name, spell_operator
 from vkpass.results import UsageError, brief
@@ -41,6 +42,8 @@ def transcribe(
     """
     writer = _Writer(module, example, {} if every_keyword else _DEFAULT_KEYWORDS)
     outcome = GraphSubject(module, declarations).run(example.values, Conditions(), writer)
+    if isinstance(outcome.error, NotSent):
+        raise outcome.error
     if outcome.error is not None:
         raise UsageError(f"the model cannot run here: {brief(outcome.error)}")
     program = Program(writer.inputs, tuple(writer.calls), tuple(writer.outputs))
