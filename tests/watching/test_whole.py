@@ -229,6 +229,36 @@ def test_the_check_leaves_no_trace_in_the_users_state():
     assert (model.calls, log, len(hooked), model.norm.num_batches_tracked) == (1, [1], 1, 1)
 
 
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_compiled_optimizer_takes_only_the_users_steps(eager):
+    def trained(compile):
+        weight = torch.nn.Parameter(waves()[0])
+        optimizer = torch.optim.Adam([weight])
+        for _ in range(2):
+            weight.sin().sum().backward()
+            compile(optimizer.step)()
+        return weight, optimizer.state[weight]
+
+    with no_code_generation(), vkpass.watch(eager=eager) as watcher:
+        actual = trained(torch.compile)
+    torch.testing.assert_close(actual, trained(lambda step: step))
+    assert watcher.report.ok, str(watcher.report)
+    with decomposed(aten._foreach_sqrt.default, list), decomposed(aten.sqrt.default, torch.abs):
+        torch._dynamo.reset()
+        with vkpass.watch() as watcher:
+            trained(torch.compile)
+    assert named(watcher.report, "refuted") == ["decomposition"]
+
+
+def test_an_activation_may_be_written_in_place():
+    def run():
+        return watched(lambda x: x.mul_(2).tanh(), [waves(True)[0] * 3], backward=True, eager=True)
+
+    assert run().ok
+    with decomposed(aten.tanh_backward.default, lambda grad, y: grad * (1 - y)):
+        assert refutation(run())[1].kind == "gradient"
+
+
 def test_python_runs_again_only_when_asked(capsys):
     def model(x):
         print("ran")

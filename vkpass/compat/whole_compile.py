@@ -51,15 +51,16 @@ def cuda_graphs_bypassed() -> AbstractContextManager[None]:
     return around(require(COMPILE_FX), "cudagraphify", route)
 
 
-def written_positions(count: int) -> set[int]:
-    """Which of its `count` inputs the Dynamo graph that is being compiled may write."""
+def written_positions(count: int, held: int) -> set[int]:
+    """What the Dynamo graph that is being compiled may write, of its inputs and then attributes."""
+    everything = set(range(count + held))
     metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
     if metadata is None:
-        return set(range(count))
+        return everything
     inputs = metadata.input_info
     written = {i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata}
     # AOTAutograd numbers the inputs anew when it merges aliases or lifts parameters.
-    return set(range(count)) if written and len(inputs) != count else written
+    return everything if written and (held or len(inputs) != count) else written
 
 
 def through_aot_autograd(

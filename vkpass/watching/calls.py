@@ -1,6 +1,6 @@
 """One call of a Dynamo graph, and how another form of that graph is compared with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +30,7 @@ from vkpass.values.seeds import default_generators, random_state_kept
 from vkpass.values.tensors import is_strided, tensors_in
 from vkpass.watching.dropout import Dropouts, Replay, SeededAttention, saved_masks
 from vkpass.watching.graphs import WatchedGraph, under_autocast
+from vkpass.watching.held import backed_by
 
 Form = GraphModule | Callable[..., Any]
 """A Dynamo graph, or something that was made from it and takes the same inputs."""
@@ -49,6 +50,10 @@ class Call:
     differentiate: bool = False
     has_custom_ops: bool = False
     is_random: bool = False
+    intermediates: frozenset[int] = frozenset()
+    """The inputs that are no leaves, so that they may be written under autograd."""
+    held: Sequence[Tensor] = ()
+    """The user's tensors that compiled code uses in place of the last inputs."""
     drawn: set[Label] = field(default_factory=set)
     """The results that depend on a random draw. Only their shapes and dtypes are compared."""
     dropouts: Dropouts | None = None
@@ -145,11 +150,16 @@ class _Program(Subject):
         self.runs_python = call.has_custom_ops
 
     def execute(self, machine: Machine, observer: Observer | None) -> Results:
-        call, form, inputs = self._call, self._form, self.inputs(machine)
+        call, form, leaves = self._call, self._form, self.inputs(machine)
         # Through the machine, a custom op has its state put back and its reference applied.
         observed = machine if self.can_widen or call.has_custom_ops else nullcontext()
-        with random_state_kept():
+        held = () if self.can_widen else call.held
+        count = len(leaves) - len(held)
+        with random_state_kept(), backed_by(held, leaves[count:]):
+            leaves = [*leaves[:count], *held]
             with call.modes(), self._draws():
+                computed = {i: intermediate(leaves[i]) for i in call.intermediates if i < count}
+                inputs = [computed.get(i, leaf) for i, leaf in enumerate(leaves[:count])]
                 if isinstance(form, GraphModule):
                     results = label_outputs(list(Interpreter(machine, observer).run(form, inputs)))
                 else:
@@ -157,7 +167,7 @@ class _Program(Subject):
                         results = label_outputs(list(form(*inputs)))
             if call.differentiate:
                 with observed, torch.autograd.set_multithreading_enabled(False):
-                    results |= _gradients(results, inputs, call)
+                    results |= _gradients({**results, **computed}, leaves, call)
         for label, value in results.items():
             if label in call.drawn:
                 results[label] = _blank(value)
@@ -172,15 +182,30 @@ class _Program(Subject):
         return SeededAttention() if dropouts and dropouts.attention else nullcontext()
 
 
-def _gradients(results: Results, inputs: Sequence[Any], call: Call) -> Results:
+def _gradients(results: Mapping[Any, Any], inputs: Sequence[Any], call: Call) -> Results:
     """An input that no result depends on gets None in eager mode, and may get zeros if compiled."""
-    kept = [None if i in call.written else value for i, value in enumerate(inputs)]
     names = call.example.names
-    found = gradients(results, kept, names)
-    for name, value in zip(names, kept, strict=True):
+    found = gradients(results, inputs, names)
+    for name, value in zip(names, inputs, strict=True):
         if isinstance(value, Tensor) and value.requires_grad:
             found.setdefault(Label(Role.GRADIENT, name), _blank(value))
     return dict(sorted(found.items(), key=lambda item: item[0].path))
+
+
+class _Intermediate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients
+
+
+def intermediate(leaf: Tensor) -> Tensor:
+    """The same memory, as the result of an op. Unlike a leaf or its views, it may be written."""
+    with torch.enable_grad():
+        return _Intermediate.apply(leaf)
 
 
 def _blank(value: Any) -> Any:

@@ -15,14 +15,15 @@ from vkpass.compat import patterns, pipeline, whole_compile
 from vkpass.ops.framework import FRAMEWORK
 from vkpass.results import not_checked
 from vkpass.values.sizes import DynamicSizes
-from vkpass.values.snapshot import placeholders, snapshot
+from vkpass.values.snapshot import placeholders
 from vkpass.watching import lowerings
 from vkpass.watching.first_calls import with_calls_watched, with_whole_calls_watched
 from vkpass.watching.graphs import Phase, WatchedGraph
+from vkpass.watching.held import held_by
 from vkpass.watching.inputs import CallInputs, InputNames
 from vkpass.watching.partitions import Half, chained, output_names, rejoined
 from vkpass.watching.subscribers import Subscriber, Subscribers
-from vkpass.watching.whole import WholeCompile, input_names
+from vkpass.watching.whole import WholeCompile
 
 _LATE_BACKWARD = (
     "a backward graph was compiled after the watch had ended, so its passes were not judged; "
@@ -99,7 +100,7 @@ class Compilation:
             self.names = InputNames.of(module, inputs)
             is_wanted = any(each.judges_stages() for each in self.subscribers.active)
             if is_wanted and isinstance(module, GraphModule):
-                self.whole = WholeCompile(snapshot(module), input_names(module), self.stand_ins)
+                self.whole = WholeCompile.of(module, self.stand_ins)
         try:
             with self._listening():
                 compiled = compile(lambda *args, **kwargs: self._compile(inner, *args, **kwargs))
@@ -109,7 +110,9 @@ class Compilation:
         finally:
             self._given = None
             self._hand_over()
-        if self._pre_grad and callable(compiled):
+        # Run on other inputs, the code would still write the tensors that the graph holds.
+        may_write = self.whole is None or self.whole.written
+        if self._pre_grad and callable(compiled) and not (may_write and held_by(module)):
             self._pre_grad.code = lambda inputs: compiled(*inputs)
         self._pre_grad = None
         if self.whole is None or not callable(compiled):
@@ -154,7 +157,9 @@ class Compilation:
         with self._contained():
             sizes = DynamicSizes.of(module)
             if self.whole and not backward:
-                self.whole.written = whole_compile.written_positions(len(self.whole.names))
+                held = len(self.whole.held)
+                count = len(self.whole.names) - held
+                self.whole.written = whole_compile.written_positions(count, held)
         graph = self._inner = self._begin_inner(module, backward)
         lazily = self._given is None
         try:

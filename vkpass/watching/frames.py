@@ -20,6 +20,7 @@ from vkpass.results import Label, Results, Role, Step, Undecidable, UsageError, 
 from vkpass.values.reachable import Reach, Scope
 from vkpass.values.saving import SavedContents
 from vkpass.watching.budgets import budget_for
+from vkpass.watching.calls import intermediate
 from vkpass.watching.graphs import autocast_dtypes, under_autocast
 from vkpass.watching.whole import WholeCompile
 
@@ -59,6 +60,8 @@ def capture_step(
         surroundings = SavedContents(invocation.surroundings.holders)
         try:
             with torch.set_grad_enabled(grad), under_autocast(autocast):
+                pairs = zip(tensors, invocation.tensors, strict=True)
+                tensors = [intermediate(new) if old.grad_fn else new for new, old in pairs]
                 return invocation.call(tensors, observed) | changed
         finally:
             surroundings.restore()
@@ -71,7 +74,7 @@ def capture_step(
     with (
         pipeline.plain_eager(),
         whole_compile.nothing_compiled(),
-        whole_compile.checking(lambda code, run: code.module if code in compiles else run),
+        whole_compile.checking(lambda code, run: code.run_eagerly if code in compiles else run),
     ):
         evidence = examine(old, new, example, settings.with_trials([TrialKind.GIVEN]))
     step.runs, step.device = evidence.runs, evidence.device

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -16,18 +18,19 @@ from vkpass.ops.origin import source_line
 from vkpass.programs.printing import Unprintable, literal
 from vkpass.results import Finding
 from vkpass.values.seeds import random_state_kept
-from vkpass.values.snapshot import attribute_paths, placeholders
-from vkpass.values.tensors import copy_values, is_strided
-from vkpass.watching.calls import Call
+from vkpass.values.snapshot import placeholders
+from vkpass.values.tensors import is_strided
+from vkpass.watching.calls import Call, intermediate
+from vkpass.watching.inputs import kept_for_later
 
 _BACKENDS = {
     "aot_autograd": "aot_eager",
     "decomposition": "aot_eager_decomp_partition",
     "codegen": "inductor",
 }
-_MOST_COMPILES = 12
+_MOST_ATTEMPTS = 24
 _SHORT_ENOUGH = {"codegen": 4}  # Each attempt at this stage costs a whole compile.
-_MOST_LISTED, _MOST_BYTES, _MOST_LINES = 256, 64 << 20, 60
+_MOST_LISTED, _MOST_BYTES, _MOST_LINES = 256, 1 << 30, 60
 _NO_SCRIPT = "no short script that needs only torch shows this fault"
 
 _SCRIPT = """\
@@ -66,6 +69,7 @@ _BACKWARD = """\
 class _Part:
     """Some consecutive calls of the graph, as a script."""
 
+    span: range
     nodes: list[Node]
     script: str
 
@@ -95,65 +99,83 @@ def explain(
 
 
 class _Shrinker:
-    """Bisects for the last call that the fault needs, and then for the first."""
+    """Halves the calls while one half fails alone, and then trims both ends."""
 
     def __init__(self, stage: str, module: GraphModule, call: Call) -> None:
         self._stage, self._module, self._call = stage, module, call
         self._calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
-        self._compiles = 0
+        self._attempts = 0
 
     def smallest(self) -> _Part | None:
-        too_large = size_in_bytes(self._call.example.values) > _MOST_BYTES
-        if too_large or attribute_paths(self._module.graph):
-            return None
-        count = len(self._calls)
-        best = self._failing(0, count)
-        if best and count > _SHORT_ENOUGH.get(self._stage, 1):
-            best, end = self._bisect(best, count, 0, lambda end: self._failing(0, end))
-            best, _ = self._bisect(best, 0, end, lambda start: self._failing(start, end))
+        enough, best = _SHORT_ENOUGH.get(self._stage, 1), None
+        spans = [range(len(self._calls))]
+        while spans and self._attempts < _MOST_ATTEMPTS:
+            span = spans.pop()
+            middle = len(span) // 2
+            halves = [span[middle:], span[:middle]] if middle else []
+            try:
+                if part := self._failing(span):
+                    best, spans = part, halves if len(span) > enough else []
+            except Exception:  # This part is too large or is no program, but a half may do.
+                spans += halves
+        if best and len(best.nodes) > enough:
+            start, end = best.span.start, best.span.stop
+            best, end = self._bisect(best, end, (start + end) // 2, lambda end: range(start, end))
+            best, _ = self._bisect(best, start, end, lambda start: range(start, end))
         return best if best and len(best.nodes) <= _MOST_LINES else None
 
     def _bisect(
-        self, best: _Part, fails: int, passes: int, attempt: Callable[[int], _Part | None]
+        self, best: _Part, fails: int, passes: int, span: Callable[[int], range]
     ) -> tuple[_Part, int]:
-        while abs(fails - passes) > 1 and self._compiles < _MOST_COMPILES:
-            middle = (fails + passes) // 2
-            if part := attempt(middle):
+        while abs(fails - passes) > 1 and self._attempts < _MOST_ATTEMPTS:
+            middle, part = (fails + passes) // 2, None
+            with suppress(Exception):
+                part = self._failing(span(middle))
+            if part:
                 best, fails = part, middle
             else:
                 passes = middle
         return best, fails
 
-    def _failing(self, start: int, end: int) -> _Part | None:
-        nodes = self._calls[start:end]
-        self._compiles += 1
-        try:
-            script = self._script(nodes, self._values_before(start))
-            *setup, check = script.splitlines()
-            scope: dict[str, Any] = {"__name__": "reproducer"}
-            with contexts_closed():
-                exec("\n".join(setup), scope)
-        except Exception:  # this part is no valid program
-            return None
+    def _failing(self, span: range) -> _Part | None:
+        nodes = self._calls[span.start : span.stop]
+        self._attempts += 1
+        script = self._script(nodes, self._operands(nodes))
+        *setup, check = script.splitlines()
+        scope: dict[str, Any] = {"__name__": "reproducer"}
+        with contexts_closed():
+            exec("\n".join(setup), scope)
         try:
             exec(check, scope)
         except AssertionError:
-            return _Part(nodes, script)
+            return _Part(span, nodes, script)
         return None
 
-    def _values_before(self, start: int) -> dict[Node, Any]:
+    def _operands(self, nodes: list[Node]) -> dict[Node, Any]:
+        """What these nodes take from the rest of the graph, in the user's call."""
+        call, inside = self._call, set(nodes)
+        needed = dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in inside)
+        given = dict(zip(placeholders(self._module), call.example.values, strict=True))
+        limit = min(_MOST_BYTES, call.settings.budget.confirm_bytes)
+        if size_in_bytes([given.get(node) for node in needed]) > limit:
+            raise Unprintable("inputs of this size")
+        given = dict(zip(given, kept_for_later(call.example.values, call.written), strict=True))
         interpreter = torch.fx.Interpreter(self._module, garbage_collect_values=False)
-        inputs = copy_values(self._call.example.values)
-        interpreter.env = dict(zip(placeholders(self._module), inputs, strict=True))
-        with self._call.modes():
-            for node in self._calls[:start]:
-                interpreter.env[node] = interpreter.run_node(node)
-        return interpreter.env
+        interpreter.env = {
+            node: intermediate(value) if i in call.intermediates else value
+            for i, (node, value) in enumerate(given.items())
+        }
+        with call.modes():
+            for node in takewhile(lambda node: node not in inside, self._module.graph.nodes):
+                if node.op != "placeholder":
+                    interpreter.env[node] = interpreter.run_node(node)
+        return {node: interpreter.env[node] for node in needed}
 
     def _script(self, nodes: list[Node], values: dict[Node, Any]) -> str:
         call, inside, graph = self._call, set(nodes), Graph()
-        needed = dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in inside)
-        twins = {node: graph.placeholder(node.name) for node in needed}
+        twins = {node: graph.placeholder(_short_name(node)) for node in values}
+        for twin in twins.values():
+            twin.target = twin.name  # The graph has made the names distinct.
         for node in nodes:
             twins[node] = graph.node_copy(node, twins.__getitem__)
             twins[node].type = None
@@ -164,7 +186,7 @@ class _Shrinker:
         )
         return _SCRIPT.format(
             function=re.sub(r"def forward\(self,? ?", "def program(", function).strip(),
-            inputs="\n".join(f"        {self._source(values[node])}," for node in needed),
+            inputs="\n".join(f"        {self._source(value)}," for value in values.values()),
             grad=call.grad_enabled,
             contexts="".join(f', torch.autocast("{d}", {t})' for d, t in call.autocast.items())
             + _SAME_DRAWS * call.is_random,
@@ -182,6 +204,10 @@ class _Shrinker:
             text = f"torch.tensor({literal(_shortened(value.tolist()))}, {options})"
         elif value.is_floating_point():
             text = f"torch.randn({list(value.shape)}, {options})"
+            if isinstance(value, torch.nn.Parameter) and value.dim() > 1:  # or the sums would grow
+                text += f".div({value[0].numel() ** 0.5:.3g})"
+            elif value.min() >= 0:
+                text += ".abs()"
         elif not value.is_complex():
             bounds = f"{int(value.min())}, {int(value.max()) + 1}"
             text = f"torch.randint({bounds}, {list(value.shape)}, {options})"
@@ -191,6 +217,12 @@ class _Shrinker:
             layout = f"{list(value.shape)}, {list(value.stride())}"
             text = f"torch.empty_strided({layout}, {options}).copy_({text})"
         return text + ".requires_grad_()" * (value.requires_grad and self._call.differentiate)
+
+
+def _short_name(node: Node) -> str:
+    """Dynamo names a weight by its whole path."""
+    name = re.sub("_(parameters|buffers)_", "_", node.name.rpartition("_modules_")[2])
+    return name.removeprefix("l_").strip("_")
 
 
 def _shortened(value: Any) -> Any:

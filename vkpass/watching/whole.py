@@ -22,6 +22,7 @@ from vkpass.watching import draws, lowerings, reproducing
 from vkpass.watching.budgets import budget_for
 from vkpass.watching.calls import Call, Form
 from vkpass.watching.graphs import Phase, WatchedGraph, autocast_dtypes
+from vkpass.watching.held import as_inputs, held_by
 from vkpass.watching.inputs import kept_for_later
 from vkpass.watching.rounding import CodeSettings
 
@@ -46,9 +47,19 @@ class WholeCompile:
     module: GraphModule
     names: Sequence[str]
     stand_ins: Mapping[Any, Graph | None]
+    held: Mapping[str, Tensor]
+    """The graph's tensor attributes, which `module` takes as its last inputs."""
     graphs: list[WatchedGraph] = field(default_factory=list)
     written: set[int] = field(default_factory=set)
     compiled: Callable[..., Any] | None = None
+
+    @classmethod
+    def of(cls, module: GraphModule, stand_ins: Mapping[Any, Graph | None]) -> "WholeCompile":
+        held, names = held_by(module), map(pipeline.users_name, placeholders(module))
+        return cls(as_inputs(module, held), [*names, *held], stand_ins, held)
+
+    def run_eagerly(self, *values: Any) -> Any:
+        return self.module(*values, *self.held.values())
 
     @property
     def modules(self) -> list[GraphModule]:
@@ -70,18 +81,22 @@ class WholeCall:
     values: Sequence[Any]
     weights: frozenset[int]
     copied_bytes: int
+    intermediates: frozenset[int]
+    """The inputs that autograd has computed, and that the graph may write."""
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     autocast: dict[str, torch.dtype] = field(default_factory=autocast_dtypes)
     differentiate: bool = False
 
     @classmethod
     def before(cls, compile: WholeCompile, values: Sequence[Any]) -> "WholeCall":
+        values = [*values, *compile.held.values()]
+        computed = (i for i in compile.written if getattr(values[i], "grad_fn", None))
         weights = (i for i, value in enumerate(values) if isinstance(value, torch.nn.Parameter))
         with pipeline.plain_eager():
             kept = kept_for_later(values, compile.written)
         shared = by_storage(values)
         copies = [group[0] for key, group in by_storage(kept).items() if key not in shared]
-        return cls(compile, kept, frozenset(weights), size_in_bytes(copies))
+        return cls(compile, kept, frozenset(weights), size_in_bytes(copies), frozenset(computed))
 
 
 class StageSteps:
@@ -133,6 +148,9 @@ class StageSteps:
         for storage in by_storage(given.values).values():
             if storage[0].numel() and not storage[0].untyped_storage().nbytes():
                 raise Undecidable("the memory of an input was freed after the call")
+        layers = (m for m in compile.module.modules() if not isinstance(m, GraphModule))
+        if compile.written and any(list(layer.buffers()) for layer in layers):
+            raise Undecidable("it may write the buffers of a layer that Dynamo did not inline")
         references = {**effects.refusals(modules, declared), **_SILENT, **declared.references}
         options = self._options.declaring(references=references)
         for op in effects.operators(*modules):
@@ -145,7 +163,9 @@ class StageSteps:
             names,
             given.weights,
             frozenset(i for i, name in enumerate(names) if name in declared.donated),
-            pinned=given.weights if is_frozen else frozenset(),
+            pinned=frozenset(range(len(names) - len(compile.held), len(names))).union(
+                given.weights if is_frozen else ()
+            ),
         )
         if not example.has_data:
             raise Undecidable("its inputs are on the meta device")
@@ -161,6 +181,8 @@ class StageSteps:
             given.differentiate,
             bool(effects.custom_ops(*modules) or called & references.keys()),
             any(map(draws.is_random, modules[1:])),
+            given.intermediates,
+            list(compile.held.values()),
         )
 
     @cached_property
@@ -185,14 +207,16 @@ class StageSteps:
             )
             yield self._explained(whole, compile.module)
             return
-        traced = compile.latest(Phase.PRE_GRAD) or compile.module
+        edited = compile.latest(Phase.PRE_GRAD)
+        traced = as_inputs(edited, compile.held) if edited else compile.module
         is_dynamic = any(type(value) is int for value in call.example.values)
         cleared = []
         for name in (AOT_AUTOGRAD, DECOMPOSITION):
             retraced = _retraced(traced, name == DECOMPOSITION, is_dynamic)
             # A new trace draws as eager mode does, unless it drops a draw that nothing uses.
             same = self._plain_call if call.dropouts and not call.drawn else call
-            step = replace(same, dropouts=None).compare(name, traced, retraced, blames=True)
+            same = replace(same, dropouts=None, held=())
+            step = same.compare(name, traced, retraced, blames=True)
             if step.verdict == Verdict.REFUTED:
                 yield from (*cleared, self._explained(step, traced))
                 return
@@ -233,7 +257,3 @@ def _retraced(module: GraphModule, decompose: bool, dynamic: bool) -> Form:
         return list(torch.fx.Interpreter(module).run(*inputs))
 
     return whole_compile.through_aot_autograd(run, decompose=decompose, dynamic=dynamic)
-
-
-def input_names(module: GraphModule) -> list[str]:
-    return [pipeline.users_name(node) for node in placeholders(module)]
