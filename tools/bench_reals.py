@@ -19,12 +19,12 @@ from tools.bench_verify import PLAIN_MODELS, commute_products
 from vkpass.capture import registry
 from vkpass.judging import methods
 
-ROUNDS = 5
+ROUNDS = 3
 MOST_ADDED = 0.25
 FUSIONS = {
-    "silu-mul": ["fuse-act-quant"],
-    "fused-add-rms-norm": ["fuse-norm-quant"],
-    "decoder": ["fuse-norm-quant", "fuse-act-quant"],
+    "silu-mul": (["fuse-act-quant"], {}),
+    "fused-add-rms-norm": (["fuse-norm-quant"], {}),
+    "decoder": (["fuse-norm-quant", "fuse-act-quant"], {"layers": 1}),
 }
 
 
@@ -57,8 +57,8 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     rows = [measure(model.__name__, model, [commute_products]) for model in PLAIN_MODELS]
-    for name, passes in FUSIONS.items():
-        build = partial(registry.load("vkpass.models", name), kernels="torch")
+    for name, (passes, arguments) in FUSIONS.items():
+        build = partial(registry.load("vkpass.models", name), kernels="torch", **arguments)
         rows.append(measure(name, build, passes))
     headers = ["model", "equal over the reals", "the rest of verify, s", "proof, s", "added"]
     print(tabulate(rows, headers, floatfmt=("", "", ".3f", ".3f", ".0%")))

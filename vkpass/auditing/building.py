@@ -16,7 +16,7 @@ from vkpass.auditing.catalogue import Pattern
 from vkpass.auditing.from_function import from_function
 from vkpass.auditing.from_tree import NoProgram, from_tree
 from vkpass.auditing.guessing import Guesser
-from vkpass.auditing.variety import traits_of
+from vkpass.auditing.variety import could_be_traced, traits_of
 from vkpass.compat import inductor, pattern_trees
 from vkpass.compat.tracing import lazy_module
 from vkpass.ops.framework import FRAMEWORK
@@ -121,15 +121,15 @@ def _candidates(
         for _ in range(_GUESSES_PER_ROUND):
             try:
                 guess = from_tree(tree, Guesser(rng))
-                guesses.append((traits_of(*guess), guess))
+                guesses.append((could_be_traced(guess[0]), traits_of(*guess), guess))
             except Exception as error:
                 why = str(error) if isinstance(error, NoProgram) else brief(error)
                 built.error = built.error or why
         if not guesses:
             return
         while guesses:
-            best = max(range(len(guesses)), key=lambda at: len(guesses[at][0] - covered))
-            yield guesses.pop(best)[1]
+            ranks = [(is_usual, len(traits - covered)) for is_usual, traits, _ in guesses]
+            yield guesses.pop(ranks.index(max(ranks)))[-1]
 
 
 def _with_parameters(tensors: list[Tensor], rng: random.Random) -> list[Tensor]:

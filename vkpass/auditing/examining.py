@@ -16,6 +16,7 @@ from vkpass.auditing.as_written import AsWrittenJob, graph_of
 from vkpass.auditing.building import Progress, build_programs, try_on
 from vkpass.auditing.catalogue import Pattern
 from vkpass.auditing.compiling import compiled, fault_in, is_reached
+from vkpass.auditing.variety import could_be_traced
 from vkpass.compat.pattern_trees import calls_in, search_function, tree_of
 from vkpass.fuzzing.corpus import Corpus
 from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TARGETED_TRIALS
@@ -140,12 +141,15 @@ class _Examination:
         corpus = Corpus(valid, self._job().custom_ops(valid), Preconditions(()), options.seed)
         wanted = self._effort.nearby
         largest = max(MOST_ELEMENTS, *(program.most_elements for program in valid))
+        only_traced = could_be_traced(graph_of(valid[0]).graph)
         for _ in range(_TRIES_PER_PROGRAM * wanted):
             mutant = corpus.next_program() if wanted else None
             if mutant is None:
                 return
             try:
                 mutant = run(mutant, options.declarations, largest)
+                if only_traced and not could_be_traced(graph_of(mutant).graph):
+                    continue
                 fires = try_on(self._pattern, mutant) >= Progress.RAISED
             except Exception:  # a mutant that cannot run, with real or with fake tensors
                 continue

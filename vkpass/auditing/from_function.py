@@ -1,6 +1,7 @@
 """Build a graph by tracing the function that a pattern was made from."""
 
 from collections.abc import Sequence
+from random import Random
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from vkpass.values.snapshot import placeholders
 from vkpass.values.tensors import tensors_in
 
 _MOST_ELEMENTS = 1 << 14
-_GUESSES = 12
+_LONGEST = 512
+_GUESSES = 24
 
 
 def from_function(
@@ -46,11 +48,15 @@ def _arguments(search: SearchFunction, guesser: Guesser, attempt: int) -> list[A
         if isinstance(number, float):
             scalars[name] = guesser.rng.choice([number, 0.5, 1e-5, 2.0, -0.5])
     count = sum(name not in scalars for name in search.parameters)
-    for _ in range(_GUESSES):
+    examples, rng = [t for t in tensors_in(search.examples) if t.dim()], guesser.rng
+    for guess in range(_GUESSES):
         if search.examples is None:
             others = _guessed(count, guesser, needs_gradient=search.is_joint)
         else:
-            others = _like(search.examples, guesser, attempt, needs_gradient=search.is_joint)
+            shapes = (
+                _kernel_shapes(examples, rng) if guess else _small_shapes(examples, rng, attempt)
+            )
+            others = _like(search.examples, shapes, attempt, needs_gradient=search.is_joint)
         values = [scalars[name] if name in scalars else others.pop(0) for name in search.parameters]
         try:  # a plain call rejects a guess far sooner than a trace does
             with torch.no_grad():
@@ -68,23 +74,43 @@ def _guessed(count: int, guesser: Guesser, *, needs_gradient: bool) -> list[Tens
 
 
 def _like(
-    examples: Sequence[Any], guesser: Guesser, attempt: int, *, needs_gradient: bool
+    examples: Sequence[Any], shapes: dict[int, list[int]], attempt: int, *, needs_gradient: bool
 ) -> list[Any]:
-    sizes = sorted({size for tensor in tensors_in(examples) for size in tensor.shape} - {1})
+    def real(example: Tensor) -> Any:
+        if not example.dim():  # it often stands for a Python number
+            return torch.tensor(2, dtype=example.dtype, device="cpu") if attempt % 2 else 2.0
+        data = draw(shapes[id(example)], example.dtype)
+        data = data if example.is_contiguous() else in_layout_of(example, data)
+        return data.requires_grad_(needs_gradient and example.requires_grad)
+
+    return pytree.tree_map_only(Tensor, real, list(examples))
+
+
+def _small_shapes(examples: list[Tensor], rng: Random, attempt: int) -> dict[int, list[int]]:
+    sizes = sorted({size for tensor in examples for size in tensor.shape} - {1})
     if attempt % 4 < 2:
         new = {
             size: min(size, 4 + 2 * rank + 2 * (attempt // 4)) for rank, size in enumerate(sizes)
         }
     else:  # the examples of a pattern that was traced in advance need not fit each other
-        new = dict.fromkeys(sizes, guesser.rng.choice([4, 8]))
+        new = dict.fromkeys(sizes, rng.choice([4, 8]))
+    if attempt < 2:
+        new |= {size: size for t in examples if t.numel() <= _MOST_ELEMENTS for size in t.shape}
+    return {id(t): [new.get(size, size) for size in t.shape] for t in examples}
 
-    def real(example: Tensor) -> Any:
-        if not example.dim():  # it often stands for a Python number
-            return torch.tensor(2, dtype=example.dtype, device="cpu") if attempt % 2 else 2.0
-        as_given = attempt < 2 and example.numel() <= _MOST_ELEMENTS
-        shape = example.shape if as_given else [new.get(size, size) for size in example.shape]
-        data = draw(shape, example.dtype)
-        data = data if example.is_contiguous() else in_layout_of(example, data)
-        return data.requires_grad_(needs_gradient and example.requires_grad)
 
-    return pytree.tree_map_only(Tensor, real, list(examples))
+def _kernel_shapes(examples: list[Tensor], rng: Random) -> dict[int, list[int]]:
+    """Examples are only ever fake, so a real kernel may need wider rows, or a scale for each group.
+
+    Of the shapes, only the number of rows and one of the widths change.
+    """
+    matrices = [t for t in examples if t.dim() > 1 and t.numel() > 1] or [torch.empty(2, 2)]
+    rows, width = matrices[0].shape[0], rng.choice(matrices).shape[-1]
+    new = {rows: rng.choice([3, 4]), width: rng.choice([width, width, 128, 256, 256])}
+    groups = [new[rows], max(1, new[width] // rng.choice([64, 128, 256]))]
+    return {
+        id(t): groups
+        if t.shape == (1, 1) and rng.random() < 0.7
+        else [new.get(size, min(size, _LONGEST)) for size in t.shape]
+        for t in examples
+    }

@@ -6,6 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from vkpass.compat.core import schema_of
+from vkpass.ops.effects import is_operator
+
 
 def traits_of(graph: Graph, tensors: Sequence[Tensor]) -> set[Hashable]:
     """What a pattern's author may not have thought of."""
@@ -24,6 +27,13 @@ def traits_of(graph: Graph, tensors: Sequence[Tensor]) -> set[Hashable]:
     traits.add(frozenset(tensor.dtype for tensor in tensors))
     # Most faults cannot show on a single element.
     return traits if any(tensor.numel() > 1 for tensor in tensors) or not tensors else set()
+
+
+def could_be_traced(graph: Graph) -> bool:
+    """False if a call ends in an argument that has its default, which a trace would leave out."""
+    calls = (node for node in graph.nodes if is_operator(node.target) and node.args)
+    last = ((n.args[-1], schema_of(n.target).arguments[len(n.args) - 1]) for n in calls)
+    return not any(slot.has_default_value() and slot.default_value == x for x, slot in last)
 
 
 def _of_argument(value: Any, position: dict[Node, int]) -> Iterator[Hashable]:

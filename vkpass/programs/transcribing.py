@@ -17,6 +17,7 @@ from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import is_operator
 from vkpass.ops.observing import traced_value
 from vkpass.ops.ordering import NotSent
+from vkpass.ops.wrappers import is_functionalized
 from vkpass.programs.printing import Unprintable, literal
 from vkpass.programs.program import Call, Input, Program, Ref, map_refs, new_name, spell_operator
 from vkpass.results import UsageError, brief
@@ -166,6 +167,8 @@ def _spelling(target: Any) -> str:
     if isinstance(target, OpOverloadPacket):
         return f"torch.ops.{target}"
     name = getattr(target, "__name__", "")
+    if is_functionalized(target):
+        return f"torch.ops.higher_order.{name}"
     for home in _HOMES:
         if getattr(sys.modules[home], name, None) is target:
             return f"{home}.{name}"

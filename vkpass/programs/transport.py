@@ -6,12 +6,14 @@ since it would move the user's tensors into shared memory.
 
 import io
 import pickle
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vkpass.compat.core import storage_id
+from vkpass.ops.effects import is_operator
 from vkpass.values.tensors import is_strided, whole_storage
 
 
@@ -24,6 +26,8 @@ class TensorPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.memory_format | torch.layout):
             return _named, (str(value).removeprefix("torch."),)
+        if is_operator(value):  # an argument of `auto_functionalized`
+            return _named, (f"ops.{value}",)
         if isinstance(value, _Storage):
             return _flat, (value.flat.cpu().numpy().tobytes(), self._device or value.flat.device)
         if not is_strided(value):
@@ -40,7 +44,7 @@ class _Storage:
 
 
 def _named(name: str) -> Any:
-    return getattr(torch, name)
+    return attrgetter(name)(torch)
 
 
 def _flat(data: bytes, device: torch.device | str) -> Tensor:
