@@ -16,6 +16,7 @@ from torch._inductor.pattern_matcher import (
     register_lowering_pattern,
     register_replacement,
 )
+from torch._subclasses import FakeTensorMode
 
 aten = torch.ops.aten
 
@@ -80,6 +81,32 @@ def products(*, sound):
 
     examples = [torch.empty(4, 4), torch.empty(4, 4)]
     register_replacement(negated_product, replacement, examples, fwd_only, matcher)
+    return matcher
+
+
+@torch.library.custom_op("audited::scale", mutates_args=("result",))
+def scale(result: torch.Tensor, x: torch.Tensor, factor: float) -> None:
+    if x.shape[-1] % 128:
+        raise RuntimeError("the kernel needs whole tiles")
+    result.copy_(x * factor)
+
+
+def kernels(*, sound):
+    """As in vLLM, the op writes an argument, and cannot run on the example inputs."""
+    matcher = PatternMatcherPass(pass_name="kernels")
+
+    def scaled(x, factor):
+        op, result = torch.ops.audited.scale.default, torch.empty(x.shape, dtype=x.dtype)
+        return torch.ops.higher_order.auto_functionalized(op, result=result, x=x, factor=factor)[1]
+
+    def negated(x):
+        return scaled(x.neg(), 2.0)
+
+    def replacement(x):
+        return scaled(x, -2.0 if sound else 2.0)
+
+    with FakeTensorMode():
+        register_replacement(negated, replacement, [torch.empty(5, 16)], fwd_only, matcher)
     return matcher
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import runpy
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import vkpass
 from tests.auditing import patterns
 from tests.auditing.patterns import with_handler
+from vkpass.compat.pattern_trees import examples_kept
 from vkpass.results import Kind, UsageError
 
 TWINS = [patterns.transposes, patterns.subtractions, patterns.concatenations, patterns.products]
@@ -29,6 +31,23 @@ def test_the_sound_twin_is_tested(make):
     assert report.ok
     assert (report.figures["patterns"], report.figures["fired"]) == (1, 1)
     assert len(report.steps[0].runs) >= 5
+
+
+@pytest.mark.parametrize("sound", [False, True])
+def test_a_kernel_gets_sizes_that_it_can_run_on(sound):
+    with examples_kept():
+        matcher = patterns.kernels(sound=sound)
+    (step,) = vkpass.audit(matcher, programs=0).steps
+    assert step.verdict == ("tested" if sound else "refuted")
+
+
+def test_a_fault_of_inductors_is_confirmed_and_reproduced_without_vkpass(tmp_path):
+    report = vkpass.audit("inductor", only="unbind_cat_to_view", programs=0, reproducers=tmp_path)
+    (fault, *_) = (f for f in report.steps[0].findings if f.verdict == "refuted")
+    path = Path(fault.counterexample.reproducer)
+    assert "vkpass" not in path.read_text()
+    with pytest.raises(AssertionError):
+        runpy.run_path(str(path), run_name="__main__")
 
 
 def test_the_patterns_that_a_pass_holds_are_found():
