@@ -24,9 +24,14 @@ from vkpass.compat.module_code import copy_with_code
 from vkpass.compat.shapes import assumed
 from vkpass.ops.layers import weights_of
 from vkpass.ops.observing import traced_value
-from vkpass.results import brief
+from vkpass.results import brief, not_checked
 from vkpass.values.snapshot import OWN_CODE, InvalidGraph, copy_graph, placeholders
 from vkpass.values.tensors import copy_values
+
+_DELEGATED = (
+    "the pass gave ops to a delegate, whose compiled code vkpass cannot run, so only the partition "
+    "was tested; verify the backend's passes on the edge program"
+)
 
 
 @dataclass
@@ -94,6 +99,8 @@ class GivenForm(Form):
     def complete(self, edit: Edit, module: GraphModule) -> None:
         if self.declared and not edit.crash:
             edit.lost_size = self.declared.lost_in(self._runnable(module, check_guards=True))
+        if edit.after and export.delegate_calls(edit.after) > export.delegate_calls(edit.before):
+            edit.doubts.append(not_checked(_DELEGATED))
         now = assumed(self.shape_env) if self.shape_env else []
         edit.new_guards += [condition for condition in now if condition not in self._conditions]
         # A weight that nothing reads is dead code, but to drop it changes the program's signature.

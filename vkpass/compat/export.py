@@ -11,7 +11,7 @@ from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.fx import GraphModule, Node
 
 from vkpass.compat import require
-from vkpass.compat.core import OpOverload
+from vkpass.compat.core import OpOverload, OpOverloadPacket
 from vkpass.compat.module_code import added_code
 
 _GUARDS = "_guards_fn"
@@ -122,8 +122,16 @@ def unpacked(module: GraphModule, values: list[Any]) -> list[Any]:
 def operator_behind(target: Any) -> Any:
     """The operator that one of ExecuTorch's edge or backend ops calls, or else None."""
     is_edge = type(target).__module__.startswith("executorch.exir.dialects.")
-    inner = vars(target).get("_op") if is_edge else None
-    return inner if isinstance(inner, OpOverload) else None
+    held = vars(target) if is_edge else {}
+    inner = held.get("_parent_overload_packet", held.get("_op"))
+    return inner if isinstance(inner, OpOverload | OpOverloadPacket) else None
+
+
+def delegate_calls(module: GraphModule) -> int:
+    """The number of calls of ExecuTorch's delegates, which run their original ops in Python."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    targets = (node.target for graph in graphs for node in graph.nodes)
+    return sum(getattr(target, "__name__", "") == "executorch_call_delegate" for target in targets)
 
 
 def is_observer(module: torch.nn.Module, *, or_fake_quantiser: bool = False) -> bool:

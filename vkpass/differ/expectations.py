@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from vkpass.compat.core import HigherOrderOperator, OpOverload, OpOverloadPacket
 from vkpass.compat.custom_ops import overload_of
+from vkpass.compat.export import operator_behind
 from vkpass.compat.triton_nodes import is_launch, jit_function, raw_triton_launch, read_launch
 from vkpass.differ.labels import PUBLIC_HOMES, aten_packet, op_label, target_label
 from vkpass.ops.layers import layer_in
@@ -141,8 +142,8 @@ def _selector(op: Any, nodes: list[Node]) -> Selector:
         # Before AOTAutograd a graph may call the packet, which is this op if it has no other.
         same = (op, op.overloadpacket) if len(op.overloadpacket.overloads()) == 1 else (op,)
         return lambda n: any(callee in same for callee in _callees(n))
-    if isinstance(op, OpOverloadPacket):
-        return lambda n: _calls_packet(n, op) or aten_packet(op_label(n)) is op
+    if isinstance(plain := operator_behind(op) or op, OpOverloadPacket):
+        return lambda n: _calls_packet(n, plain) or aten_packet(op_label(n)) is plain
     if isinstance(op, type):
         return lambda n: (
             n.op == "call_module" and type(layer_in(attribute(n.graph.owning_module, n))) is op
