@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import compile_fx, config
+from torch._inductor import compile_fx, config, lowering
 from torch._inductor.virtualized import V
 
 import vkpass
@@ -30,6 +30,13 @@ def no_code_generation():
         mock.patch.object(compile_fx, "_compile_fx_inner", inner),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
+        yield
+
+
+@contextmanager
+def lowered_as(op, other):
+    planted = mock.patch.dict(lowering.lowerings, {op: lowering.lowerings[other]})
+    with planted, config.patch(fx_graph_cache=False):
         yield
 
 

@@ -168,3 +168,26 @@ def test_the_strides_of_a_gradient_need_no_compiled_result_to_excuse_them():
     torch.manual_seed(0)
     report = watched(attend, [torch.randn(2, 4, 8, 16, requires_grad=True) for _ in range(3)])
     assert step_named(report, "_sfdp_pattern_").verdict == "tested"
+
+
+def padding(graph):
+    (result,) = graph.output_node().args[0]
+    with graph.inserting_before(graph.output_node()):
+        wide = graph.call_function(aten.constant_pad_nd.default, (result, [0, 3]))
+        cut = graph.call_function(aten.slice.Tensor, (wide, 1, 0, -3))
+    with result.meta["val"].fake_mode:
+        wide.meta["val"] = aten.constant_pad_nd(result.meta["val"], [0, 3])
+        cut.meta["val"] = wide.meta["val"][:, :-3]
+    graph.output_node().replace_input_with(result, cut)
+
+
+@pytest.mark.parametrize(
+    ("edit", "by_inductor", "ok"),
+    [(padding, True, True), (padding, False, False), (transposing, True, False)],
+)
+def test_only_inductor_may_pad_the_rows_of_a_result(monkeypatch, edit, by_inductor, ok):
+    if by_inductor:
+        own = "torch._inductor.fx_passes.joint_graph.canonicalize_aten_ir_passes"
+        monkeypatch.setattr(own, lambda module: edit(module.graph))
+    report = watched(wave, waves(), {} if by_inductor else {"joint_custom_post_pass": edit})
+    assert [f.kind for f in report.all_findings] == ["strides"] * (not ok)

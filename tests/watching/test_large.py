@@ -15,6 +15,9 @@ from tests.watching.compiling import (
     swap,
     watched,
 )
+from vkpass.numeric.settings import Budget
+from vkpass.regions.confirming import Confirmer
+from vkpass.watching import steps
 
 WIDTH = 1500
 
@@ -64,3 +67,28 @@ def test_a_lowering_pattern_is_judged_by_its_generated_code(linear):
         return x
 
     assert (run(lower_right), run(lower_wrong)) == ("tested", "refuted")
+
+
+@pytest.mark.parametrize("region", ["too large", "not confirmed"])
+def test_many_16_bit_layers_hide_no_fault_that_regions_leave_open(monkeypatch, region):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(64, 64).bfloat16().requires_grad_(False) for _ in range(8)]
+
+    def model(x):
+        for layer in layers:
+            x = x + layer(x).sin() * 0.5
+        return x
+
+    def scale_a_little(graph):
+        graph.find_nodes(op="call_function", target=aten.mul.Tensor)[3].update_arg(1, 0.51)
+
+    def halve_by_division(graph):
+        node = graph.find_nodes(op="call_function", target=aten.mul.Tensor)[3]
+        node.target, node.args = aten.div.Tensor, (node.args[0], 2)
+
+    limits = {"region_elements": 0} if region == "too large" else {"confirm_bytes": 0}
+    monkeypatch.setattr(steps, "budget_for", lambda _: Budget(input_bytes=0, **limits))
+    monkeypatch.setattr(Confirmer, "_judge", lambda *_: "its integer inputs are not known")
+    args = [torch.randn(8, 64).bfloat16()]
+    for hook, verdict in ((scale_a_little, "refuted"), (halve_by_division, "tested")):
+        assert watched(model, args, {POST: hook}, passes=[POST]).verdict == verdict

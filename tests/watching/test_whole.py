@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor import config, decomposition, lowering
+from torch._inductor import config, decomposition
 from torch.utils.checkpoint import checkpoint
 
 import vkpass
@@ -15,6 +15,7 @@ from tests.cases import load_cases
 from tests.watching.compiling import (
     POST,
     aten,
+    lowered_as,
     named,
     no_code_generation,
     sin_to_cos,
@@ -53,13 +54,6 @@ def decomposed(op, function):
                 yield
         finally:
             decomposition.fast_random_decomps.cache_clear()
-
-
-@contextmanager
-def lowered_as(op, other):
-    planted = mock.patch.dict(lowering.lowerings, {op: lowering.lowerings[other]})
-    with planted, config.patch(fx_graph_cache=False):
-        yield
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -20,7 +20,7 @@ from vkpass.numeric.comparing.counterexample import counterexample
 from vkpass.numeric.comparing.structure import Mismatch
 from vkpass.numeric.inputs.recipes import FEW_TRIALS, TrialKind
 from vkpass.numeric.running.conditions import Conditions
-from vkpass.numeric.screening import Screen, screen
+from vkpass.numeric.screening import Screen, difference_in_float64, screen
 from vkpass.numeric.settings import Budget, Settings
 from vkpass.ops.nodes import written_inputs
 from vkpass.ops.observing import traced_value
@@ -52,7 +52,7 @@ def within_budget(judgement: Judgement) -> Step:
         return Step(edit.name, Verdict.TESTED, runs=[TrialKind.GIVEN.value])
 
     weightless = replace(example, values=Example.without_data(edit.before, at).values)
-    step = decide(replace(judgement, example=weightless))
+    step = decide(by_regions := replace(judgement, example=weightless))
     # A proof trusts each op's schema, which only a custom op is likely to break.
     no_custom_ops = not effects.custom_ops(*judgement.graphs)
     proof_suffices = step.verdict == Verdict.PROVED and no_custom_ops and not is_small
@@ -61,7 +61,10 @@ def within_budget(judgement: Judgement) -> Step:
     if is_small and (step.verdict == Verdict.UNKNOWN or not no_custom_ops):
         return decide(judgement)
     if step.verdict == Verdict.UNKNOWN and example.has_data:
-        return _add_real_run(judgement, _left_to_a_run(judgement, step), is_small, alone=True)
+        step = _add_real_run(judgement, _left_to_a_run(judgement, step), is_small, alone=True)
+        if step.verdict != Verdict.REFUTED and (by_regions.suspected or not edit.by_inductor):
+            return _add_float64_run(judgement, step, by_regions.suspected)
+        return step
     return _add_real_run(judgement, step, is_small)
 
 
@@ -109,6 +112,22 @@ def _add_real_run(judgement: Judgement, step: Step, is_small: bool, alone: bool 
     return step
 
 
+def _add_float64_run(judgement: Judgement, step: Step, suspected: bool) -> Step:
+    """A difference refutes at once if a region has shown one too. It may be a folded constant."""
+    example, settings = judgement.example, judgement.settings
+    sides = judgement.subjects(gradients=False)
+    mismatch = difference_in_float64(sides, example, *_screening_conditions(judgement))
+    if mismatch is None or mismatch.kind in settings.contract.ignore:
+        return step
+    if suspected:
+        step.add(on_given_inputs(mismatch, example, settings))
+        return step
+    given = replace(judgement, settings=settings.with_trials([TrialKind.GIVEN]))
+    whole = confirmed(None, example, settings, lambda: decide(given))
+    step.add(*whole.findings)
+    return step
+
+
 def is_cleared(seen: Screen | None, settings: Settings, *, layouts: bool) -> bool:
     if seen is None or not seen.values_agree:
         return False
@@ -120,9 +139,12 @@ def confirmed(
 ) -> Step:
     """Follow up a screening that did not clear a step, with `compare` if there is memory for it."""
     step = Step("", Verdict.TESTED)
-    if size_in_bytes(example.values) <= settings.budget.confirm_bytes:
+    size, only_layouts = size_in_bytes(example.values), bool(seen and seen.values_agree)
+    if size <= min(
+        settings.budget.confirm_bytes, settings.budget.input_bytes if only_layouts else inf
+    ):
         step = compare()
-    elif seen and seen.values_agree:  # only a layout differs, and memory cannot change that
+    elif seen and only_layouts:  # which no further run can change
         found = (m for m in seen.layouts if m.kind not in settings.contract.ignore)
         for mismatch in islice(found, 1):
             step.add(on_given_inputs(mismatch, example, settings))
@@ -147,7 +169,14 @@ def screen_step(judgement: Judgement, *, gradients: bool = False) -> Screen | No
     example, settings = judgement.example, judgement.settings
     if not effects.may_run(judgement.graphs, settings.declarations):
         return None
-    everything, subjects = set(range(len(example.values))), judgement.subjects(gradients=gradients)
+    subjects = judgement.subjects(gradients=gradients)
+    return screen(*subjects, example, settings, *_screening_conditions(judgement))
+
+
+def _screening_conditions(judgement: Judgement) -> tuple[Conditions, set[Node]]:
+    """Which inputs need no copy, and which outputs need not be kept."""
+    example, settings = judgement.example, judgement.settings
+    everything = set(range(len(example.values)))
     graphs = judgement.graphs[: 1 if judgement.candidate else 2]
     written = set().union(*(written_inputs(side.graph) for side in graphs))
     # A later write could change an output that was summarised and freed early.
@@ -157,7 +186,7 @@ def screen_step(judgement: Judgement, *, gradients: bool = False) -> Screen | No
     elif judgement.candidate:  # generated code may reuse an input's memory
         written |= everything - example.weights
     shared = frozenset(everything - with_aliases(example.values, written))
-    return screen(*subjects, example, settings, Conditions(settings.seed, shared=shared), unkept)
+    return Conditions(settings.seed, shared=shared), unkept
 
 
 def size_in_bytes(values: Sequence[Any]) -> int:

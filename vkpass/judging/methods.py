@@ -40,6 +40,7 @@ class Judgement:
     proof: Proof = field(init=False)
     stateful: set[Any] = field(init=False, default_factory=set)
     """The ops that the runs have shown to keep state."""
+    suspected: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self.step, self.proof = Step(self.edit.name, Verdict.TESTED), Proof(False)
@@ -228,6 +229,7 @@ METHODS: tuple[Callable[[Judgement], None], ...] = (
 def _record(judgement: Judgement, evidence: Evidence) -> None:
     step = judgement.step
     judgement.stateful |= evidence.stateful
+    judgement.suspected |= evidence.suspected
     step.runs += evidence.runs
     evidence.report_error(step)
     step.notes += [note for note in evidence.notes if note not in step.notes]

@@ -20,6 +20,8 @@ class Evidence:
     error: float | None = None
     """Under `max_error`, the largest relative error of a result."""
     error_by_layer: dict[str, float] = field(default_factory=dict)
+    suspected: bool = False
+    """A region differs when it runs alone, and its context neither confirms nor clears that."""
     empty: bool = False
     """Every result was an empty tensor."""
 

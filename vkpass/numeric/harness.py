@@ -184,7 +184,7 @@ class _Examination:
             yield _failure(actual.error)
             return
         mismatches = [
-            *structure.layout_mismatches(*run.seen),
+            *structure.layout_mismatches(*run.seen, may_pad=self.contract.may_pad),
             *structure.aliasing_mismatches(
                 expected, actual, example, self.contract.internal_outputs
             ),

@@ -5,7 +5,7 @@ difference tells the caller that a full comparison is worth its memory. Only a g
 by itself.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -37,6 +37,7 @@ _CHUNK = 1 << 20
 _LONGEST_ROW = 1024
 _NOISY_RUNS = 2
 _GROSS, _GROSS_NOISE_FACTOR = 0.1, 16
+_FAR_IN_FLOAT64, _ZERO_IN_FLOAT64 = 1e-3, 1e-9
 # In these dtypes a kernel's order of summation moves a result more than its last rounding does.
 _LEAST_NOISE = {torch.float32: 5e-7, torch.float64: 5e-13}
 
@@ -85,6 +86,37 @@ def screen(
     return seen
 
 
+def difference_in_float64(
+    sides: Sequence[Subject],
+    example: Example,
+    conditions: Conditions,
+    unkept: Collection[Node] = (),
+) -> structure.Mismatch | None:
+    """Find a result with most rows off in float64, which many 16-bit layers would hide.
+
+    Each op widens its own operands, so no weight is copied.
+    """
+    compared, runs = replace(example, donated=example.donated | conditions.shared), []
+    with random_state_kept(), kernels.cpu_triton():
+        for side in sides:
+            native = side.run(example.values, conditions, _Sketching(unkept, [], None))
+            observer = _Sketching(unkept, [], None)
+            wide = side.run(example.values, replace(conditions, widened_from=native), observer)
+            if native.error or wide.error:
+                return None
+            seen = {k: sketch_of(v) for k, v in structure.observed(wide, compared).items()}
+            runs.append((seen | observer.final_state, wide.narrowed))
+    (old, old_narrowed), (new, new_narrowed) = runs
+    if old_narrowed != new_narrowed:  # then the two sides still round differently
+        return None
+    for label in (label for label in old if _alike(old[label], new.get(label))):
+        for expected, actual in zip(old[label].rows, new[label].rows, strict=True):
+            allowed = (_FAR_IN_FLOAT64 * expected.norm(dim=1)).clamp(min=_ZERO_IN_FLOAT64)
+            if 2 * ((actual - expected).norm(dim=1) > allowed).sum() > len(expected):
+                return _gross_mismatch(label, "differs in most of its rows, in float64 too")
+    return None
+
+
 def _written_state(*subjects: Subject) -> list[Tensor]:
     """The tensors outside the arguments that a run has been seen to write."""
     found = {
@@ -128,11 +160,11 @@ def _screen_once(
     if expected.error or actual.error:
         return None
     outputs = [
-        {k: v for k, v in outcome.outputs.items() if k not in internal and type(v) is not _Sketch}
+        {k: v for k, v in outcome.outputs.items() if k not in internal}
         for outcome in (expected, actual)
     ]
     mismatches = [
-        *structure.layout_mismatches(*outputs),
+        *structure.layout_mismatches(*outputs, may_pad=settings.contract.may_pad),
         *structure.aliasing_mismatches(expected, actual, example, internal),
         *structure.effect_mismatches(expected, actual),
     ]
@@ -162,7 +194,7 @@ class _Sketching:
     ) -> None:
         self._unkept, self._state, self._noise = unkept, state, noise
         self.final_state: Results = {}
-        """It is read at the output node, because the end of a run restores the user's values."""
+        """The sketched outputs, and the state before the end of the run restores it."""
 
     def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
         value = self._noise(node, evaluate, values) if self._noise else evaluate()
@@ -172,6 +204,10 @@ class _Sketching:
             self.final_state[Label(Role.STATE, str(number))] = sketch_of(
                 whole if is_summed else whole.clone()
             )
+        if node.op == "output" and self._unkept:
+            sketches = {i: v for i, v in enumerate(value) if isinstance(v, _Sketch)}
+            self.final_state.update((Label.output(i), sketch) for i, sketch in sketches.items())
+            return [None if i in sketches else each for i, each in enumerate(value)]
         return sketch_of(value) if node in self._unkept else value
 
 
@@ -272,9 +308,11 @@ def _is_gross(expected: Any, actual: Any, noisy: Callable[[], list[Any]]) -> boo
     return False
 
 
-def _gross_mismatch(label: Label) -> structure.Mismatch:
+def _gross_mismatch(
+    label: Label, how: str = "differs far beyond rounding, in most of its rows"
+) -> structure.Mismatch:
     kind = Kind.MUTATION if label.is_side_effect else Kind.VALUE
-    message = f"{label} differs far beyond rounding, in most of its rows"
+    message = f"{label} {how}"
     return structure.Mismatch(
         Kind.GRADIENT if label.role is Role.GRADIENT else kind, message, label
     )

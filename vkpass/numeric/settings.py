@@ -33,6 +33,8 @@ class Contract:
     """Kinds of difference that make a step `unknown` and do not refute it, each with the reason."""
     is_restored: Callable[[Kind, Label | None], bool] | None = None
     """Whether the rest of the compile undoes a change to the strides or aliasing of an output."""
+    may_pad: bool = False
+    """A result may get gaps between its rows, as Inductor pads matrices on purpose."""
     may_be_empty: bool = False
     """Empty results are accepted, because the caller compares values elsewhere."""
 

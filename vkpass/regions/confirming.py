@@ -97,6 +97,7 @@ class Confirmer:
             except Undecidable as reason:
                 why = str(reason)
             if why:
+                self.evidence.suspected |= suspect.alone.refuted
                 how = interface.doubt or _reason(suspect.alone)
                 self.evidence.add_unknown(
                     f"{interface.name} differs alone ({how}), but that is not confirmed: {why}"

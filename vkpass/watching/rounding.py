@@ -9,19 +9,32 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from vkpass.numeric.comparing.comparison import PEAK_FACTOR, ROW_FACTOR
 from vkpass.numeric.comparing.criteria import Criterion, ResultPair
 from vkpass.numeric.comparing.float64 import Float64Method, NativeRounding
 from vkpass.numeric.comparing.metrics import Fault
 from vkpass.numeric.settings import Settings
+from vkpass.ops.observing import traced_value
 from vkpass.results import Kind
+from vkpass.values.tensors import tensors_in
 
 _SLACK = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 """The error allowed in an element, relative to its size plus that of a typical element."""
 _SAMPLE = 1 << 16
 _NOISE_FACTOR = 32
 _MANY_ROWS = 8
+
+
+def coarsest_dtype(*modules: GraphModule) -> torch.dtype:
+    """Under autocast a float32 result, such as a weight's gradient, has only 16-bit accuracy."""
+    values = tensors_in([traced_value(node) for module in modules for node in module.graph.nodes])
+    return _coarser(torch.float64, *{value.dtype for value in values if value.element_size() == 2})
+
+
+def _coarser(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: _SLACK.get(dtype, 0.0))
 
 
 def _is_close(expected: Tensor, actual: Tensor, dtype: torch.dtype) -> Tensor:
@@ -46,11 +59,13 @@ class _Sums(NativeRounding):
     So a row may also be as noisy as the rows around it are on average.
     """
 
+    coarsest: torch.dtype = torch.float64
+
     def fault(
         self, expected: Tensor, actual: Tensor, defined: Tensor | None = None
     ) -> Fault | None:
         gap, size = (actual - expected).norm(dim=1), expected.norm(dim=1)
-        slack = _SLACK.get(self.dtype or expected.dtype, 0.0) / 2 * size
+        slack = _SLACK[_coarser(self.dtype or expected.dtype, self.coarsest)] / 2 * size
         if (gap <= slack).all():
             return None
         runs = [(run - expected).norm(dim=1) for run in self.noisy()]
@@ -64,9 +79,12 @@ class _Sums(NativeRounding):
         return Fault(Kind.VALUE, "differs", gap * wrong, False) if wrong.any() else None
 
 
+@dataclass(frozen=True)
 class KernelRounding(Float64Method):
+    coarsest: torch.dtype = torch.float64
+
     def for_sums(self, dtype: torch.dtype, noisy: Callable[[], Iterable[Tensor]]) -> Criterion:
-        return _Sums(dtype, noisy)
+        return _Sums(dtype, noisy, self.coarsest)
 
 
 class GeneratedRounding(KernelRounding):
@@ -74,9 +92,10 @@ class GeneratedRounding(KernelRounding):
         expected, actual = result.expected, result.actual
         if not _has_slack(expected, actual):
             return super().fault_in(result)
-        close = _is_close(expected, actual, expected.dtype)
+        dtype = _coarser(expected.dtype, self.coarsest)
+        close = _is_close(expected, actual, dtype)
         if not close.all() and (oracle := result.run.oracle(result.label)) is not None:
-            close |= _is_close(oracle, actual, expected.dtype)
+            close |= _is_close(oracle, actual, dtype)
             # A result that cancels to zero, as the gradient of a key's bias does, is all noise.
             noise = float((expected - oracle).abs().max())
             if noise > float(oracle.abs().max()):
@@ -86,17 +105,20 @@ class GeneratedRounding(KernelRounding):
         return super().fault_in(replace(result, actual=torch.where(close, expected, actual)))
 
 
+@dataclass(frozen=True)
 class InductorSettings(Settings):
     """Settings for one of Inductor's own passes, which choose other kernels."""
 
+    coarsest: torch.dtype = torch.float64
+
     @property
     def criterion(self) -> Criterion:
-        return KernelRounding()
+        return KernelRounding(coarsest=self.coarsest)
 
 
-class CodeSettings(Settings):
+class CodeSettings(InductorSettings):
     """Settings for a candidate that is generated code."""
 
     @property
     def criterion(self) -> Criterion:
-        return GeneratedRounding()
+        return GeneratedRounding(coarsest=self.coarsest)

@@ -42,7 +42,7 @@ from vkpass.watching.budgets import budget_for, lean
 from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.inputs import CallInputs, example_for
 from vkpass.watching.result import CompiledResult, Shown
-from vkpass.watching.rounding import InductorSettings
+from vkpass.watching.rounding import InductorSettings, coarsest_dtype
 
 _ZERO_INDICES = (
     "the subgraph ran only with zeros in its integer inputs, as a bad index would halt the GPU; "
@@ -135,7 +135,8 @@ class GraphSteps:
         settings = self._settings
         if edit.by_inductor:
             budget = lean(settings.budget, inputs) if self._may_run else settings.budget
-            settings = InductorSettings(settings.options, settings.contract, budget)
+            coarsest = coarsest_dtype(edit.before)
+            settings = InductorSettings(settings.options, settings.contract, budget, coarsest)
         judge = Judge(
             settings.with_contract(
                 ignore=LAYOUT if graph.visible == frozenset() else (),
@@ -145,6 +146,7 @@ class GraphSteps:
                 and any(tensor.requires_grad for tensor in inputs),
                 inconclusive=inconclusive,
                 is_restored=self._is_restored,
+                may_pad=edit.by_inductor,
             )
         )
         with graph.callers_autocast():

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import torch
@@ -73,7 +73,9 @@ def align(reference: Results, candidate: Results, constants: Sequence[Any]) -> N
                 del has[label]
 
 
-def layout_mismatches(reference: Results, candidate: Results) -> Iterator[Mismatch]:
+def layout_mismatches(
+    reference: Results, candidate: Results, *, may_pad: bool = False
+) -> Iterator[Mismatch]:
     for label in {**reference, **candidate}:
         if label not in candidate or label not in reference:
             written = label.is_side_effect
@@ -86,9 +88,17 @@ def layout_mismatches(reference: Results, candidate: Results) -> Iterator[Mismat
                 yield Mismatch(
                     kind, f"{label} is {describe(actual)}, not {describe(expected)}", label
                 )
-            elif label.role is not Role.GRADIENT:
+            elif label.role is not Role.GRADIENT and not (may_pad and _pads(expected, actual)):
                 strides = f"{list(actual.stride())}, not {list(expected.stride())}"
                 yield Mismatch(kind, f"{label} has strides {strides}", label)
+
+
+def _pads(expected: Tensor, actual: Tensor) -> bool:
+    """True if the dimensions keep their order in memory, and only the gaps between rows grow."""
+    dimensions = zip(expected.shape, expected.stride(), actual.stride(), strict=True)
+    strides = sorted((old, new) for size, old, new in dimensions if size > 1)
+    in_order = all(inner[1] < outer[1] for inner, outer in pairwise(strides))
+    return in_order and all(0 < old <= new for old, new in strides)
 
 
 def _layout_difference(expected: Any, actual: Any) -> Kind | None:

@@ -55,6 +55,7 @@ from vkpass.ops.effects import (
     is_operator,
     is_seeded_by_argument,
     returns_alias,
+    schema_of,
     written_arguments,
 )
 from vkpass.ops.framework import FRAMEWORK
@@ -183,6 +184,9 @@ class Machine(RunMode):
         result = _run(op, lambda: _QUICKER.get(op, op)(*args, **kwargs))
         if op in ALLOCATORS and is_strided(result) and not result.is_meta:
             poison_allocation(result, self.conditions.poison)
+        if _random_state_results(op) and not draws_random(op, args, kwargs):
+            for unwritten in tensors_in([result[i] for i in _random_state_results(op)]):
+                poison_allocation(unwritten, self.conditions.poison)
         return result
 
     def _custom(self, op: Any, args: Any, kwargs: Any, reference: Callable[..., Any] | None) -> Any:
@@ -358,6 +362,13 @@ def _is_ordinary(op: Any) -> bool:
     if not is_operator(op) or is_custom(op) or op in ALLOCATORS:
         return False
     return torch.Tag.nondeterministic_seeded not in op.tags
+
+
+@cache
+def _random_state_results(op: Any) -> list[int]:
+    """A GPU's attention kernels return these for backward, and write them only with dropout."""
+    names = ("philox_seed", "philox_offset", "rng_state", "unused")
+    return [i for i, result in enumerate(schema_of(op).returns) if result.name in names]
 
 
 def _with_own_seed(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
