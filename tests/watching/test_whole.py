@@ -39,7 +39,7 @@ def refutation(report):
 def script_fails(script):
     assert "vkpass" not in script
     try:
-        exec(script, {"__name__": "reproducer"})
+        exec(script, {})
     except AssertionError:
         return True
     return False

@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.nn.functional import pad
 
 from vkpass import kernels
-from vkpass.compat.core import pytree, storage_id
+from vkpass.compat.core import no_dispatch_modes, pytree, storage_id
 from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.blocks import POOLED_WIDTH
 from vkpass.numeric.comparing.criteria import Criterion
@@ -280,10 +280,16 @@ def _rows(tensor: Tensor) -> Iterator[Tensor]:
 
 def _folded(rows: Tensor) -> Tensor:
     groups = pad(rows, (0, -rows.shape[1] % POOLED_WIDTH)).view(len(rows), -1, POOLED_WIDTH)
+    return (groups * _weights(groups.shape[1], rows.device)).sum(1)
+
+
+@cache
+def _weights(groups: int, device: torch.device) -> Tensor:
+    """No weight is near zero, and no two are alike, so a wrong element cannot drop out."""
     generator = torch.Generator().manual_seed(0)
-    noise = torch.rand(groups.shape[1:], generator=generator, device="cpu") - 0.5
-    # No weight is near zero, and no two are alike, so a wrong element cannot drop out.
-    return (groups * (noise + 0.75 * noise.sign()).to(rows.device)).sum(1)
+    with no_dispatch_modes():
+        noise = torch.rand(groups, POOLED_WIDTH, generator=generator, device="cpu") - 0.5
+        return (noise + 0.75 * noise.sign()).to(device)
 
 
 def _alike(expected: Any, actual: Any) -> bool:

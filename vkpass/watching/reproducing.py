@@ -142,7 +142,7 @@ class _Shrinker:
         self._attempts += 1
         script = self._script(nodes, self._operands(nodes))
         *setup, check = script.splitlines()
-        scope: dict[str, Any] = {"__name__": "reproducer"}
+        scope: dict[str, Any] = {}
         with contexts_closed():
             exec("\n".join(setup), scope)
         try:

@@ -38,7 +38,7 @@ from vkpass.values.example import Example
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.tensors import tensors_in
 from vkpass.watching import draws, lowerings
-from vkpass.watching.budgets import budget_for, lean
+from vkpass.watching.budgets import BUDGET, budget_for, lean
 from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.inputs import CallInputs, example_for
 from vkpass.watching.result import CompiledResult, Shown
@@ -116,7 +116,8 @@ class GraphSteps:
             with pipeline.plain_eager():
                 if edit.fired and edit.after is not None:
                     step = self._fired_step(edit, edit.after)
-                    add_costs(step)
+                    if not edit.by_inductor or len(edit.after.graph.nodes) <= BUDGET.whole_nodes:
+                        add_costs(step)
                 else:
                     contract = Contract(guards_are_checked=True)
                     step = Judge(Settings(self._options, contract))(edit, Example([], []))
