@@ -160,7 +160,7 @@ def _screen_once(
     if expected.error or actual.error:
         return None
     outputs = [
-        {k: v for k, v in outcome.outputs.items() if k not in internal}
+        {k: v for k, v in outcome.outputs.items() if k not in internal and type(v) is not _Sketch}
         for outcome in (expected, actual)
     ]
     mismatches = [
