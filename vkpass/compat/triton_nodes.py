@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from vkpass.compat import optional, patched, require
-from vkpass.compat.core import KERNEL_TABLE, TRITON_FUNCTIONAL, TRITON_MUTATION
+from vkpass.compat.core import KERNEL_TABLE, TRITON_FUNCTIONAL, TRITON_MUTATION, pytree
 
 COPIES_DROP_OFFSET = bool(optional("torch._higher_order_ops.user_kernel_hop:clone_mutated_arg"))
 """Whether `TRITON_FUNCTIONAL` puts its copy of a dense argument at the start of a storage."""
@@ -103,6 +103,13 @@ def frozen(value: Any) -> Hashable:
     if plain or kind.__module__.startswith("triton.language"):
         return kind.__name__, repr(value)
     return id(value), getattr(value, "__name__", kind.__name__)
+
+
+def frozen_layouts(value: Any) -> Hashable:
+    """Like `frozen`, but tensors of one dtype and layout are equal."""
+    return frozen(
+        pytree.tree_map_only(torch.Tensor, lambda t: (t.dtype, t.shape, t.stride()), value)
+    )
 
 
 def omitted_defaults(kernel: Any, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """A replacement for Triton's autotuner that runs the config that a check chooses."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from vkpass.compat import patched, require
-from vkpass.compat.triton_nodes import jit_function
+from vkpass.compat.triton_nodes import frozen_layouts, jit_function
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,12 @@ class TunedLaunch:
     def kernel(self) -> Any:
         """The `@triton.jit` function. It identifies the kernel, as torch may rebuild the tuner."""
         return jit_function(self.tuner)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal when one call repeats, although it makes its tensors and its grid function anew."""
+        keywords = {k: v for k, v in self.kwargs.items() if k != "grid" or not callable(v)}
+        return self.kernel, tuple(map(id, self.configs)), frozen_layouts([self.args, keywords])
 
     def launch_under(self, config: Any) -> None:
         """Pass the launch on under `config`, through any heuristics, without the tuner's hooks."""

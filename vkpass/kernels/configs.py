@@ -43,6 +43,7 @@ class Configs:
     def __init__(self, on_skipped: Skipped) -> None:
         self._on_skipped = on_skipped
         self._counts: dict[Any, int] = {}
+        self._known: dict[Hashable, tuple[list[Any], list[Any]]] = {}
         self._number = 0
         self._mix: dict[Any, int] = {}
         self._ran: dict[Any, str] = {}
@@ -75,8 +76,11 @@ class Configs:
 
     def candidates(self, launch: TunedLaunch) -> Iterator[Any]:
         """The config for this round, and then those to fall back on if the compiler rejects it."""
-        configs = self._distinct(launch) if launch.interpreted else launch.configs
-        kernel = launch.kernel
+        configs, kernel = launch.configs, launch.kernel
+        if launch.interpreted:
+            if (key := launch.key) not in self._known:  # It holds their ids, so keep all configs.
+                self._known[key] = self._distinct(launch), configs
+            configs = self._known[key][0]
         self._counts[kernel] = max(self._counts.get(kernel, 1), len(configs))
         start = self._mix.get(kernel, self._number) % len(configs)
         for config in (*configs[start:], *configs[:start]):

@@ -17,7 +17,7 @@ from vkpass.compat.core import TRITON_MUTATION, no_dispatch_modes, pytree, stora
 from vkpass.compat.dispatch import call_kernel, dense_kernel, is_written_in_python
 from vkpass.compat.fakes import faking, static_fake_mode
 from vkpass.compat.triton_launches import launches_diverted
-from vkpass.compat.triton_nodes import frozen, raw_triton_launch
+from vkpass.compat.triton_nodes import frozen_layouts, raw_triton_launch
 from vkpass.compat.triton_tuning import TunedLaunch, configs_chosen
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
@@ -50,7 +50,7 @@ class DryLaunch:
 
     @cached_property
     def key(self) -> Hashable:
-        return self.call.kernel, self.call.grid, _without_contents(self.call.arguments)
+        return self.call.kernel, self.call.grid, frozen_layouts(self.call.arguments)
 
     @cached_property
     def elements(self) -> int:
@@ -104,10 +104,6 @@ class DryProgram(Subject):
         positions = {storage_id(fake): i for i, fake in enumerate(fakes) if is_strided(fake)}
         launches = (_without_fakes(call, positions) for call in calls)
         return list({launch.key: launch for launch in launches}.values())
-
-
-def _without_contents(arguments: Any) -> Hashable:
-    return frozen(pytree.tree_map_only(Tensor, lambda t: (t.dtype, t.shape, t.stride()), arguments))
 
 
 def _after_the_others(launch: TunedLaunch) -> Iterator[Any]:
@@ -181,7 +177,7 @@ class _DryMachine(_ProgramMachine):
         is_nested = self._depth and is_custom(op) and is_written_in_python(op)
         if op not in LAUNCHING_OPS and not (is_nested and not is_collective(op)):
             return op(*args, **kwargs)
-        if (key := (op, _without_contents((args, kwargs)))) in self._opened:  # as in each layer
+        if (key := (op, frozen_layouts((args, kwargs)))) in self._opened:  # as in each layer
             return op(*args, **kwargs)
         self._opened.add(key)
         device = next((t.device for t in tensors_in((args, kwargs))), torch.device("cpu"))
