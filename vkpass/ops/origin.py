@@ -41,6 +41,7 @@ def is_users_file(path: str) -> bool:
     return not (is_standard or is_engine_file(path) or path.startswith(_library_prefixes()))
 
 
+@cache
 def is_users_module(name: str | None) -> bool:
     """`is_users_file` for a module's name, which built-in functions and classes have too."""
     package, _, rest = (name or "").partition(".")
