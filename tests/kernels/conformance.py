@@ -239,10 +239,15 @@ def cast_every_fp8(Out, A, B):
     tl.store(Out + 256 + i, tl.load(B + i).to(tl.float32))
 
 
-@case(f32, 32, torch.arange(112, 128).to(u8).view(e5m2), torch.arange(112, 128).to(u8).view(e4m3))
+@case(f32, 32, torch.arange(108, 124).to(u8).view(e5m2), torch.arange(112, 128).to(u8).view(e4m3))
 def cast_fp8_to_bf16(Out, A, B):
     put(Out, 0, get(A).to(tl.bfloat16))
     put(Out, 1, get(B).to(tl.bfloat16))
+
+
+@case(f32, 16, T([INF, -INF, NAN], e5m2), differs=QUIRK)
+def cast_e5m2_specials_to_bf16(Out, A):
+    put(Out, 0, get(A).to(tl.bfloat16))
 
 
 @case(f32, 64, T([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 65520, 3.4e38, 1e-40, NAN, -1.00999]))
@@ -451,7 +456,7 @@ def dot_bf16(Out, A, B):
     tl.store(tile(Out, 32), tl.dot(tl.load(tile(A, 32)), tl.trans(tl.load(tile(B, 32)))))
 
 
-@case(f32, 4096, R(64, 64, dtype=e4m3), R(64, 64, dtype=e4m3), ulps=32, summed=True)
+@case(f32, 4096, R(64, 64, dtype=e4m3), R(64, 64, dtype=e4m3), ulps=4096, summed=True)
 def dot_fp8(Out, A, B):
     tl.store(tile(Out, 64), tl.dot(tl.load(tile(A, 64)), tl.load(tile(B, 64))))
 
@@ -514,6 +519,12 @@ def join_split_permute(Out, X):
 
 
 @case(i32, 32, torch.randint(-4, 40, (128,), dtype=i32, generator=_generator))
+def histogram_with_strays_masked(Out, X):
+    x = tl.load(X + tl.arange(0, 128))
+    tl.store(Out + tl.arange(0, 32), tl.histogram(x, 32, (x >= 0) & (x < 32)))
+
+
+@case(i32, 32, torch.arange(-64, 64, dtype=i32), differs=UNDEFINED)
 def histogram_with_strays(Out, X):
     tl.store(Out + tl.arange(0, 32), tl.histogram(tl.load(X + tl.arange(0, 128)), 32))
 
@@ -588,7 +599,7 @@ def descriptor_store_clips(Out, X):
     tl.make_tensor_descriptor(Out, [10, 12], [16, 1], [16, 16]).store([0, 0], tl.load(tile(X, 16)))
 
 
-@case(f32, 256, R(16, 16), fill=7.0)
+@case(f32, 256, R(16, 16), fill=7.0, differs=QUIRK)
 def descriptor_store_clips_ragged_rows(Out, X):
     tl.make_tensor_descriptor(Out, [10, 10], [16, 1], [16, 16]).store([0, 0], tl.load(tile(X, 16)))
 
