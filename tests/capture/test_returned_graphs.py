@@ -53,3 +53,22 @@ def test_a_result_that_is_not_one_graph_is_unknown(wrap):
 @pytest.mark.parametrize("result", [True, 3, (None, 2), {"fused": ["sin"]}])
 def test_a_result_with_no_graph_leaves_the_edits_in_place_to_be_judged(result):
     assert judged(lambda module: result, spoil).ok
+
+
+class KeepsItsResult(torch.nn.Module):
+    result = None
+
+    def forward(self, x):
+        self.result = torch.empty_like(x) if self.result is None else self.result
+        return self.result.copy_(x.sin())
+
+
+def test_a_returned_layer_is_not_left_with_fake_tensors():
+    def replay(module: torch.fx.GraphModule):
+        graph = torch.fx.Graph()
+        x = graph.node_copy(module.graph.find_nodes(op="placeholder")[0])
+        kept = graph.call_module("layer", (x,))
+        graph.output((graph.call_function(torch.ops.aten.clone.default, (kept,)),))
+        return torch.fx.GraphModule({"layer": KeepsItsResult()}, graph)
+
+    vkpass.verify(lambda x: x.sin(), (torch.randn(4),), [replay], stage="post_grad").assert_ok()

@@ -1,5 +1,6 @@
 """Recompute the fake value of every node, because a pass may leave metadata stale or absent."""
 
+import copy
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,11 +10,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from vkpass.compat.core import TRITON_FUNCTIONAL, FakeTensor, pytree, storage_id
+from vkpass.compat.core import TRITON_FUNCTIONAL, FakeTensor, no_dispatch_modes, pytree, storage_id
 from vkpass.compat.dispatch import dense_kernel
 from vkpass.compat.fakes import faking
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.differ.matcher import Matching
+from vkpass.ops.layers import runs_only_torch
 from vkpass.ops.observing import traced_value
 from vkpass.ops.wrappers import clone_keywords
 from vkpass.results import Undecidable
@@ -157,6 +159,9 @@ def _evaluate(module: GraphModule, node: Node, known: dict[Node, Any], mode: Any
             return getattr(args[0], target)(*args[1:], **kwargs)
         if keywords := clone_keywords(node):
             return dense_kernel(target)(*args, **{**kwargs, **keywords})
-        return (attribute(module, target) if node.op == "call_module" else target)(*args, **kwargs)
+        if node.op == "call_module" and not runs_only_torch(target := attribute(module, target)):
+            with no_dispatch_modes():  # The layer may keep the fake tensors that it sees.
+                target = copy.deepcopy(target)
+        return target(*args, **kwargs)
     except Exception:  # the real run of the region will show which side is at fault
         return traced_value(node)
