@@ -148,6 +148,20 @@ def test_a_declared_size_must_be_safe(check):
     assert f"program ({ROWS_THAT_FIT}, 0, 0), reads 4 bytes at byte offset -{2**33}" in str(finding)
 
 
+@pytest.mark.gpu
+def test_a_gpu_goes_wrong_at_the_same_size():
+    def copies_the_last_row(count):
+        # The first half keeps the wrapped addresses inside the allocation.
+        both = torch.zeros(2**32 + 2 * WIDTH, dtype=torch.int8, device="cuda")
+        x, out = both[2**31 :], torch.zeros_like(both)[2**31 :]
+        narrow[(count,)](out, x.fill_(1), count, WIDTH)
+        return bool(out[count * WIDTH - 1])
+
+    assert copies_the_last_row(ROWS_THAT_FIT)
+    assert not copies_the_last_row(ROWS_THAT_FIT + 1)
+    assert f"at {ROWS_THAT_FIT + 1}," in note_of(launcher(narrow), rows().cuda())
+
+
 def test_a_launcher_may_switch_to_wide_offsets():
     def launch(x):
         return launcher(wide if x.numel() > 2**31 else narrow)(x)
