@@ -71,6 +71,13 @@ def test_a_script_keeps_its_arguments_and_its_stdout(cli, script):
     assert sys.argv == argv
 
 
+def test_dynamo_is_judged_only_with_the_flag(cli, script):
+    for flag in ("", "--eager"):
+        run = cli(f"watch {flag} --json - train.py")
+        names = {step["name"] for step in json.loads(run.out)["steps"]}
+        assert (run.code, "codegen" in names, "dynamo" in names) == (0, True, bool(flag))
+
+
 def test_a_refuted_pass_fails_the_run(cli, script):
     run = cli("watch --json - train.py wrong --pass drop_bias")
     assert run.code == 1
