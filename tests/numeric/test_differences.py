@@ -151,7 +151,7 @@ def test_an_op_with_no_kernel_here_needs_a_reference():
     report = verify(*check)
     assert report.verdict == "unknown" and "differences.gpu_only" in str(report)
     report = verify(*check, references={GPU_ONLY: _double})
-    assert report.ok and "through its reference implementation" in str(report)
+    assert report.ok and "through a reference implementation" in str(report)
     assert verify(*check, references={GPU_ONLY: torch.neg}).verdict == "refuted"
 
 

@@ -23,7 +23,7 @@ from vkpass.results import Undecidable, not_checked
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import InvalidGraph, attribute, attribute_paths, snapshot
 
-_RETURN_IGNORED = "the result that the pass returned was judged; as a hook it has to edit in place"
+RETURN_IGNORED = "the result that the pass returned was judged; as a hook it has to edit in place"
 _CODE_IGNORED = (
     "the pass changed the module's generated code, hooks or forward method, and Inductor compiles "
     "the graph without them; make the change in the graph's nodes"
@@ -121,7 +121,7 @@ class Recorder:
             if changed:
                 this.notes.append(f"these settings of torch were put back: {', '.join(changed)}")
             if self._strict and self._sort and self.module is not module:
-                this.notes.append(_RETURN_IGNORED)
+                this.notes.append(RETURN_IGNORED)
             self._record(self._name(), even_unchanged=not this.has_members)
             return result
         finally:

@@ -70,3 +70,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
+
+
+GET_DATA = require("torch._C._autograd:_get_data_attr")
+"""What Dynamo puts in a graph for `x.data`."""

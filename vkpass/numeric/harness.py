@@ -85,6 +85,7 @@ class _Examination:
         self._lossiest: Trial | None = None
         self._informative = self._nonempty = self._resized = self._ran_in_float64 = False
         self._ran_opaque_ops = self._launched = False
+        self._referenced: set[str] = set()
         self._always_tied: set[Label] | None = None
         self._known_violations: set[tuple[str, str]] = set()
 
@@ -100,6 +101,9 @@ class _Examination:
                 "machine with more memory"
             )
             self._undecided(message)
+        if self._referenced:
+            ops = ", ".join(sorted(self._referenced))
+            self._note(f"run through a reference implementation, and not its kernel: {ops}")
         device = next((t.device.type for t in tensors_in(example.values) if not t.is_cpu), "cpu")
         interpreted = device == "cpu" and self._launched
         evidence.device = "cpu, Triton interpreted" if interpreted else device
@@ -174,8 +178,7 @@ class _Examination:
             self._resized |= trial.resized
             self._informative = self._informative or _has_finite_result(run)
             self._nonempty = self._nonempty or not _has_only_empty_results(run)
-        for op in sorted(expected.referenced | actual.referenced):
-            self._note(f"{op} was tested through its reference implementation, not its kernel")
+        self._referenced |= expected.referenced | actual.referenced
         return True
 
     def _differences(self, trial: Trial, run: JudgedRun) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from vkpass.compat.core import FakeTensor, TorchDispatchMode
+from vkpass.compat.core import GET_DATA, FakeTensor, TorchDispatchMode
 from vkpass.compat.fakes import no_python_dispatcher
 from vkpass.compat.inductor import generalized_scatters
 from vkpass.ops.functions import is_tensor_function, name_of
@@ -88,6 +88,8 @@ class _Recorder(TorchDispatchMode):
 def _function_for(target: Any, args: Sequence[Any]) -> Any:
     if target in _EXTENDING and isinstance(args[0], list | dict):
         raise Refusal("it changes a Python container in place")
+    if target is GET_DATA:  # They differ only for autograd, of which a proof says nothing.
+        return torch.Tensor.detach
     if isinstance(target, str):
         if isinstance(args[0], Tensor) and is_tensor_function(target):
             return lambda tensor, *args, **kwargs: getattr(tensor, target)(*args, **kwargs)

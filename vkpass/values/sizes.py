@@ -101,6 +101,15 @@ class DynamicSizes:
             if value != traced and (values := self.with_value(self.traced, symbol, value)):
                 yield values
 
+    def moved_together(self, values: Sequence[int]) -> Iterator[tuple[Any, Assignment]]:
+        """Allowed assignments in which symbols that were equal in the trace stay equal."""
+        for traced in dict.fromkeys(self.traced[symbol] for symbol in self.symbols):
+            first, *others = (symbol for symbol in self.symbols if self.traced[symbol] == traced)
+            for value in (value for value in values if others and value != traced):
+                base = {**self.traced, **dict.fromkeys(others, value)}
+                if moved := self.with_value(base, first, value):
+                    yield first, moved
+
     def with_value(self, base: Assignment, symbol: Any, value: int) -> Assignment | None:
         """`base` with one symbol changed, and those that follow from it. None if not allowed."""
         values = {**base, symbol: value}

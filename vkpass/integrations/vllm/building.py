@@ -88,7 +88,12 @@ def build(config: Any, *, weights: bool, seed: int) -> tuple[nn.Module, tuple[Te
             module.do_not_compile = True
     for tensor in inputs:
         torch._dynamo.mark_dynamic(tensor, 0)
+    model.register_forward_pre_hook(_one_position_for_each_token)
     return model.eval(), inputs
+
+
+def _one_position_for_each_token(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    torch._check(inputs[0].shape[0] == inputs[1].shape[0])
 
 
 def _drawn(name: str, like: Tensor) -> Tensor:

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from torch.fx import GraphModule
+from torch import SymInt, Tensor
+from torch.fx import GraphModule, Node, map_arg
 from vllm.compilation.backends import split_graph
 
-from vkpass.capture.capturing import Capture
+from vkpass.capture.capturing import Capture, CapturedGraph
 from vkpass.capture.dynamo import PostGrad
+from vkpass.capture.editing import History
 from vkpass.ops.observing import traced_value
-from vkpass.values.snapshot import placeholders
+from vkpass.values.snapshot import placeholders, snapshot
 
 
 def splitting_ops(config: Any) -> list[str]:
@@ -28,10 +31,37 @@ class Piecewise(PostGrad):
     def compiling(self, capture: Capture, backend: Any) -> AbstractContextManager[Any]:
         def by_pieces(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             whole, pieces = split_graph(module, list(self.splitting_ops))
+            compiled: dict[str, Callable[..., Any]] = {}
             for piece in pieces:
-                if not piece.is_splitting_graph:
+                if (key := _structure(piece.graph)) not in compiled:  # as vLLM reuses a compile
                     fakes = [traced_value(node) for node in placeholders(piece.graph)]
-                    vars(whole)[piece.submod_name] = backend(piece.graph, fakes)
+                    compile_ = (
+                        partial(_left_as_it_is, capture) if piece.is_splitting_graph else backend
+                    )
+                    compiled[key] = compile_(piece.graph, fakes)
+                vars(whole)[piece.submod_name] = compiled[key]
             return whole
 
         return super().compiling(capture, by_pieces)
+
+
+def _left_as_it_is(capture: Capture, module: GraphModule, _: Any) -> Callable[..., Any]:
+    """No pass gets this piece. It is still run as a graph, so that its state is compared."""
+    copy = snapshot(module)
+    capture.graphs.append(graph := CapturedGraph(History("between pieces", copy, copy, [], {})))
+    return lambda *inputs: capture.run_graph(graph, inputs)
+
+
+def _structure(module: GraphModule) -> str:
+    """Equal for two pieces that differ only in names."""
+    number = {node: i for i, node in enumerate(module.graph.nodes)}
+
+    def described(node: Node) -> Any:
+        if node.op != "placeholder":
+            return node.target, map_arg((node.args, node.kwargs), lambda used: [number[used]])
+        value = traced_value(node)
+        if isinstance(value, Tensor):
+            return value.dtype, value.shape, value.stride()
+        return value if isinstance(value, SymInt) else type(value)
+
+    return repr(list(map(described, number)))

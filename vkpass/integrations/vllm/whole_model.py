@@ -11,6 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from vkpass.capture.calling import name_of, on_module, resolve_passes
+from vkpass.capture.recording import RETURN_IGNORED
 from vkpass.capture.stage import stage_named
 from vkpass.differ import Count
 from vkpass.integrations.specs import users_code
@@ -90,6 +91,8 @@ def _judge(
 
     before_autograd = replace(options, stage=stage_named("pre_grad"))
     split = judge_passes(model, inputs, on_module(split_graph), before_autograd)
+    for step in split.steps:  # vLLM takes the module that it returns
+        step.notes = [note for note in step.notes if note != RETURN_IGNORED]
     by_pieces = replace(options, stage=Piecewise(ops))
     report = judge_passes(model, inputs, manager, by_pieces, expect=expect)
     report.check = "vllm"

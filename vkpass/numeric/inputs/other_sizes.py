@@ -60,7 +60,9 @@ class SizeChooser:
             for symbol, candidates in options.items():
                 fitting = (v for v in candidates if test(symbol, v) and (symbol, v) not in chosen)
                 chosen += [(symbol, values) for values in islice(filter(self._runs, fitting), 1)]
-        chosen = chosen[:_MOST_SIZE_TRIALS]
+        # A custom op may need two sizes to be equal, which its fake does not have to say.
+        together = [c for c in sizes.moved_together([2, _FAR]) if self._runs(c[1])]
+        chosen = chosen[:_MOST_SIZE_TRIALS] + together[:_MOST_FAR_TRIALS]
         for guard in new_guards:
             can_break = not all(holds(guard, v) for values in options.values() for v in values)
             if can_break and all(holds(guard, values) for _, values in chosen):
