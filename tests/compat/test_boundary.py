@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-EXEMPT = (ROOT / "vkpass" / "compat", ROOT / "vkpass" / "kernels")
+VLLM = ROOT / "vkpass" / "integrations" / "vllm"  # vLLM's own private names and patches
+EXEMPT = (ROOT / "vkpass" / "compat", ROOT / "vkpass" / "kernels", VLLM)
 LIBRARIES = ("torch", "triton", "functorch")
 COMPAT_ONLY = ("require", "optional", "around")
 ACCESSORS = ("getattr", "hasattr", "setattr")

@@ -16,13 +16,14 @@ from vkpass.prover.operators import call_operator
 from vkpass.prover.regions import call_region, opaque_region
 from vkpass.prover.sizes import SYMBOLIC
 from vkpass.prover.subgraphs import call_with_subgraphs
-from vkpass.prover.values import Invalid, Tensor, signature, substitute
+from vkpass.prover.values import Invalid, Refusal, Tensor, signature, substitute
 
 _RULES: dict[Any, Callable[..., Any]] = {
     **higher_order.RULES,
     opaque_region: call_region,
     log_api_usage: lambda *_: None,
     torch.sym_sum: lambda machine, *terms: torch.sym_sum(*terms),
+    torch.Size: lambda machine, sizes: _as_size(sizes),
 }
 
 
@@ -48,6 +49,12 @@ def dispatch(machine: Machine, target: Any, args: Sequence[Any], kwargs: Mapping
             machine.session.memo[key] = target(*args)
         return machine.session.memo[key]
     return call_function(machine, target, args, kwargs)
+
+
+def _as_size(sizes: Sequence[Any]) -> torch.Size:
+    if not all(isinstance(size, int | torch.SymInt) for size in sizes):
+        raise Refusal("a size that is read from a tensor is not modelled")
+    return torch.Size(sizes)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -79,7 +79,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(Watch(config), "vkpass-watch")
     if config.getoption("vkpass_vllm"):
-        from vkpass.integrations.vllm.plugin import Fixtures, VllmTests
+        from vkpass.integrations.pytest.vllm import Fixtures, VllmTests
 
         config.pluginmanager.register(VllmTests(config), "vkpass-vllm")
         if config.getoption("noconftest"):

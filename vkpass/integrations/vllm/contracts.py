@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from vkpass.compat.core import pytree, storage_id
 from vkpass.compat.dispatch import call_kernel
-from vkpass.integrations.vllm.framework import REFERENCES
+from vkpass.integrations.vllm.registered import REFERENCES
 from vkpass.ops.effects import bind, is_operator, written_arguments
 from vkpass.ops.observing import traced_value
 from vkpass.values.snapshot import placeholders

@@ -10,12 +10,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from vkpass.integrations.vllm.registered import REFERENCES
+
 _PASS_MODULE = "vllm.compilation.passes.inductor_pass"
 _CONFIGURED_PASS_MODULE = "vllm.compilation.passes.vllm_inductor_pass"
 _DEFAULT_TOKENS = 2048
-
-REFERENCES: dict[Any, Callable[..., Any]] = {}
-"""By overload. `vllm_on_cpu` fills it."""
 
 _own_contexts: list[Any] = []
 

@@ -37,6 +37,11 @@ _REPLACED: dict[str, dict[str, Callable[..., Any]]] = {
         "has_flashinfer": lambda: False,
         "has_nvidia_artifactory": lambda: False,
     },
+    # The reference for the fused all-reduce needs no shared memory between GPUs.
+    "vllm.distributed.device_communicators.flashinfer_all_reduce": {
+        "get_fi_ar_workspace": lambda **_: True,
+        "get_fi_ar_quant_workspace": lambda **_: True,
+    },
     # A new process would have no platform, so vLLM has to inspect a model class in this one.
     "vllm.model_executor.models.registry": {"_run_in_subprocess": lambda function: function()},
 }

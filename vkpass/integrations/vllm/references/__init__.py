@@ -14,8 +14,8 @@ import torch
 
 from vkpass.compat import optional
 from vkpass.compat.core import schema_of
-from vkpass.integrations.vllm.framework import REFERENCES
 from vkpass.integrations.vllm.references.table import TABLE
+from vkpass.integrations.vllm.registered import REFERENCES
 
 _MODULES = "activations", "attention", "caches", "collectives", "experts", "fp8", "norms", "nvfp4"
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
