@@ -188,6 +188,8 @@ class _Examination:
                 self._doubt(Kind.NOT_CHECKED, not_checked(message), program)
         elif result.judged:
             self._ran(program)
+        else:
+            self._why_no_run = "it changed nothing that a result depends on"
 
     def _is_reached(self, program: Program) -> bool:
         return is_reached(self._pattern, program, self._plan.options)
