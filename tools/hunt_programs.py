@@ -1,4 +1,4 @@
-"""The programs that tools/hunt.py starts from. Each is ordinary code that makes a pass fire."""
+"""The programs that tools/hunt.py starts from, for the passes that `vkpass audit` cannot reach."""
 
 import torch
 import torch.nn.functional as F
@@ -38,21 +38,6 @@ def accumulate(total: torch.Tensor, rows: torch.Tensor) -> None:
 # Inductor, from the joint graph on
 
 
-@program("aten", floats((4, 6), (6, 4), (4, 4)))
-def bias_after_matmul(x, w, bias):
-    return torch.mm(x, w) + bias
-
-
-@program("aten", floats((4, 6)))
-def running_count(x):
-    return torch.full((4, 6), 2.0).cumsum(1) * x
-
-
-@program("aten", lambda: (torch.tensor([[1], [0], [5], [2]]), randn(4, 6)))
-def one_hot(index, x):
-    return torch.full((4, 6), 0.5).scatter(1, index, 3.0) * x
-
-
 @program("aten", floats((4, 6), (4, 6)))
 def unit_gain(x, y):
     return (x.sin() * torch.ones(4, 6) + torch.zeros(4, 6)) - y
@@ -68,41 +53,15 @@ def copies(x, y):
     return torch.slice_scatter(x, y.sin().clone(), 0, 0, 4).repeat(1, 1).cos()
 
 
-@program("aten", floats((4, 6), dtype=torch.float16))
-def cast_chain(x):
-    return x.to(torch.float64).to(torch.float32).sin()
-
-
-@program("aten", floats((4, 4, 4)))
-def view_pairs(x):
-    return x.sin().permute(1, 2, 0).permute(2, 0, 1).view(16, 4).view(4, 4, 4).cos()
-
-
 @program("aten", floats((4, 6)))
 def bit_views(x):
     bits = x.sin().view(torch.int32)
     return bits + 1, bits.view(torch.float32) * 2
 
 
-@program("aten", floats((4, 6), (4, 1)))
-def softmax_with_temperature(x, scale):
-    return torch.softmax(x * scale, -1), torch.softmax(x / 0.5, -1)
-
-
 @program("aten", floats((64, 64)))
 def row_and_overall_maximum(x):
     return torch.amax(x, [1], True), torch.amax(x)
-
-
-@program("aten", floats(*[(2, 2, 4, 8)] * 3))
-def attention(q, k, v):
-    return torch.matmul(q, k.transpose(-2, -1)).div(3.0).softmax(-1).matmul(v)
-
-
-@program("aten", floats(*[(2, 4, 2, 8)] * 3, (2, 1, 4, 4)))
-def masked_attention(q, k, v, mask):
-    q, k, v = (t.permute(0, 2, 1, 3) for t in (q, k, v))
-    return (torch.matmul(q, k.transpose(-2, -1)) / 3.0 + mask).softmax(-1).matmul(v)
 
 
 @program("aten", lambda: (randn(6, 4), torch.tensor([1, 4]), randn(2, 4)))
@@ -162,24 +121,6 @@ def relu_after_cat(x, y):
     return torch.cat([x, y], 0).view(16).relu()
 
 
-@pre_grad(floats((4, 8)), "normalization_pass", "merge_splits_pass", "split_cat_pass")
-def split_and_cat(x):
-    a, b, c = torch.split(x, [2, 2, 4], 1)
-    return torch.cat([a, b], 1).sin(), c.cos()
-
-
-@pre_grad(floats((4, 8)), "normalization_pass", "merge_splits_pass")
-def split_twice(x):
-    a, b = torch.split(x, [4, 4], 1)
-    c, d = torch.split(a, [2, 2], 1)
-    return b.sin(), c * d
-
-
-@pre_grad(floats((3, 3, 3)), "normalization_pass", "unbind_stack_pass")
-def unbind_and_stack(x):
-    return torch.stack(torch.unbind(x, 1), 1).sin()
-
-
 @pre_grad(floats(*[(4, 4)] * 5), "batch_tanh", "batch_relu")
 def five_activations(a, b, c, d, e):
     return [F.relu(t) for t in (a, b, c, d, e)]
@@ -232,17 +173,6 @@ def vllm_gate(x):
     result = torch.empty(4, 4)
     torch.ops._C.silu_and_mul(result, x)
     return result * 2
-
-
-@vllm("AddRMSNormFusionPass", floats((4, 8), (4, 8), (8,), dtype=torch.bfloat16))
-def vllm_add_then_norm(x, r, w):
-    total = r + x
-    return torch.ops.vllm_ir.rms_norm(total, w, 1e-6), total
-
-
-@vllm("RMSNormReshapeFusionPass", floats((2, 4, 8), (8,), dtype=torch.bfloat16))
-def vllm_norm_then_flatten(x, w):
-    return torch.ops.vllm_ir.rms_norm(x, w, 1e-6).reshape(-1, 8) * 2
 
 
 @vllm("VllmIRLoweringPass UnsafeCloneEliminationPass", floats((4, 8), (4, 8), (8,)))

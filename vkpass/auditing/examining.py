@@ -94,6 +94,8 @@ def examine(pattern: Pattern, plan: Plan, deadline: float) -> Outcome:
     effort = effort if plan.programs is None else replace(effort, nearby=plan.programs)
     with quiet(), random_state_kept(), kernels.cpu_triton():
         built = build_programs(pattern, plan.options, plan.device, effort.starts, deadline)
+        if built.progress is Progress.NO_MATCH and pattern.place.alone:
+            return examine(replace(pattern, place=pattern.place.alone), plan, deadline)
         if not built.programs:
             return Outcome(Step(pattern.name, Verdict.UNKNOWN, [not_checked(built.why_not)]))
         examination = _Examination(pattern, plan, effort)

@@ -132,7 +132,7 @@ class _Builder:
     def _call(self, op: Op) -> _Term:
         target, slots = self._target(op)
         if op.args is None:
-            given: dict[Any, Any] = self._any_arguments(slots)
+            given: dict[Any, Any] = self._any_arguments(target, slots)
         else:
             given = dict(enumerate(self.build(op.args)))
             given |= {name: self.build(part) for name, part in op.kwargs.items()}
@@ -176,9 +176,11 @@ class _Builder:
             value = _run(self._negation, {0: value}) or value
         return named.setdefault(part.name, value) if part.name else value
 
-    def _any_arguments(self, slots: Sequence[Slot]) -> dict[Any, Any]:
-        required = [slot for slot in slots if slot.required]
-        others = [slot for slot in slots if not slot.required and self._rng.random() < 0.6]
+    def _any_arguments(self, target: Any, slots: Sequence[Slot]) -> dict[Any, Any]:
+        declared = schema_of(target).arguments if is_operator(target) else ()
+        keywords = {argument.name for argument in declared if argument.kwarg_only}
+        required = [slot for slot in slots if slot.required and slot.name not in keywords]
+        others = [s for s in slots[len(required) :] if s.required or self._rng.random() < 0.6]
         return {key: Hole() for key in (*range(len(required)), *(slot.name for slot in others))}
 
     def _target(self, op: Op) -> tuple[Any, Sequence[Slot]]:

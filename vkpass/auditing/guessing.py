@@ -141,7 +141,7 @@ class Guesser:
     def _sections(self, size: int) -> list[int]:
         if size > 1 and self.rng.random() < 0.3:
             return [first := self.rng.randrange(1, size), size - first]
-        step = self.rng.choice([step for step in range(1, size + 1) if size % step == 0])
+        step = self.rng.choice([step for step in range(1, size + 1) if size % step == 0][-4:])
         return [step] * (size // step)
 
     def _dtype(self, slot: Slot, like: Tensor | None) -> torch.dtype:

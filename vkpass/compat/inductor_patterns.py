@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -58,6 +58,8 @@ class Place:
     """The matcher that has to run before it."""
     restores_strides: bool = False
     """Code generation gives the outputs the strides that they had before this matcher."""
+    alone: "Place | None" = None
+    """The same place with the normaliser off, for a pattern of a spelling that it removes."""
 
 
 def inductors_matchers(device: torch.device) -> Iterator[tuple[Any, Place]]:
@@ -75,6 +77,7 @@ def inductors_matchers(device: torch.device) -> Iterator[tuple[Any, Place]]:
     for path, (setting, first) in _OPT_IN.items():
         table = require(f"{_PASSES}.{path}")
         for name, matcher in table.items():
-            normaliser = None if name == first else table[first]
-            settings = {setting: {first: {}, name: {}}}
-            yield matcher, Place(name, settings, normaliser, "POST_GRAD" in path)
+            alone = Place(name, {setting: {name: {}}}, None, "POST_GRAD" in path)
+            both = {setting: {first: {}, name: {}}}
+            normalised = replace(alone, settings=both, normaliser=table[first], alone=alone)
+            yield matcher, alone if name == first else normalised
