@@ -93,7 +93,7 @@ def _small_shapes(examples: list[Tensor], rng: Random, attempt: int) -> dict[int
             size: min(size, 4 + 2 * rank + 2 * (attempt // 4)) for rank, size in enumerate(sizes)
         }
     else:  # the examples of a pattern that was traced in advance need not fit each other
-        new = dict.fromkeys(sizes, rng.choice([4, 8]))
+        new = dict.fromkeys(sizes, rng.choice([4, 8]) + attempt // 4)
     if attempt < 2:
         new |= {size: size for t in examples if t.numel() <= _MOST_ELEMENTS for size in t.shape}
     return {id(t): [new.get(size, size) for size in t.shape] for t in examples}
