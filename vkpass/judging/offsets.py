@@ -31,7 +31,7 @@ def check_offsets(
         if limit.wrap:
             step.add(settings.declarations.waived(limit.finding(settings.seed, _ADVICE)))
             return
-        if limit.obstacle:
+        if limit.obstacle and limit.growth.allows(2 * limit.safe):
             step.notes.append(str(limit))
 
 

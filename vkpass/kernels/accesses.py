@@ -60,7 +60,7 @@ def load(batch: Batch, op: Op, pointers: Any, mask: Any = None, other: Any = Non
     element, lanes, bits = op.type.element, _active(mask), None
     width = formats.width(element)
     for place in _places(batch, op, pointers, lanes, width, writes=False):
-        part = place.cells.take(place.index)
+        part = place.cells.take(place.indices)
         bits = part if bits is None or place.lanes is None else np.where(place.lanes, part, bits)
     values = None if bits is None else from_bits(bits, element)
     if values is not None and element == "ptr":

@@ -38,7 +38,7 @@ def _remainder(a: Array, b: Array) -> Array:
     return np.where(np.isinf(b), a, libdevice.fused_multiply_add(-np.trunc(a / b), b, a))
 
 
-_FLOAT = {
+_FLOAT: dict[str, Function] = {
     "arith.addf": np.add,
     "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
@@ -61,8 +61,12 @@ _FLOAT = {
     "tt.precise_divf": np.divide,
     "tt.approx_divf": libdevice.fast_divide,
 }
-_BITWISE = {"arith.andi": np.bitwise_and, "arith.ori": np.bitwise_or, "arith.xori": np.bitwise_xor}
-_SIGNED = {
+_BITWISE: dict[str, Function] = {
+    "arith.andi": np.bitwise_and,
+    "arith.ori": np.bitwise_or,
+    "arith.xori": np.bitwise_xor,
+}
+_SIGNED: dict[str, Function] = {
     "arith.addi": np.add,
     "arith.subi": np.subtract,
     "arith.muli": np.multiply,
@@ -77,7 +81,7 @@ _SIGNED = {
     "arith.sitofp": np.asarray,
     "math.absi": np.abs,
 }
-_UNSIGNED = {
+_UNSIGNED: dict[str, Function] = {
     "arith.divui": np.floor_divide,
     "arith.remui": np.remainder,
     "arith.shrui": np.right_shift,

@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
     cells: Array
     """The tensor's memory, as unsigned integers of the access's width."""
-    index: Array
+    indices: Array
     """The cell of each lane. It is 0 outside `lanes`."""
     lanes: Array | None
     """None stands for all."""

@@ -52,7 +52,7 @@ def _loop(
     limit: int,
 ) -> Values | None:
     """`test` gives the condition and then the state. A program that is done leaves the batch."""
-    running, rows, parts = batch, np.arange(batch.size), []
+    running, rows, parts = batch, np.arange(batch.size), list[tuple[Array, Values]]()
     for _ in range(limit):
         condition, *state = test(running, state)
         going = np.count_nonzero(condition := defined(condition, "branches on"))

@@ -107,7 +107,7 @@ def _may_wait(kernel: Kernel) -> bool:
 def _located(error: Exception, launch: Launch) -> Exception:
     name, row = launch.call.name, 0
     if isinstance(error, LaneError):
-        error, row = error.error, error.row
+        row, error = error.row, error.error
     op, programs = launch.failure or (None, np.zeros(1, int))
     source = launch.source(op) if op else None
     program = launch.call.program(int(programs[min(row, len(programs) - 1)]))

@@ -100,8 +100,8 @@ class _Shadow:
     def add(self, access: Access) -> None:
         name, start = access.place.extent.title, access.place.extent.start - self._start
         if (key := (access.op, name)) not in self.sites:
-            programs = _Range(self._cells, "u4")
-            self.sites[key] = _Site(access.op, access.source, access.writes, name, start, programs)
+            seen = _Range(self._cells, "u4")
+            self.sites[key] = _Site(access.op, access.source, access.writes, name, start, seen)
         offsets, programs, bits = access.lanes()
         for part in range(0, access.place.cells.itemsize, self.width):
             cells = (offsets + (start + part)) // self.width

@@ -23,7 +23,7 @@ _TF32_SPARE_BITS = 13
 
 # By Triton's numbers for them: the update for floats, for signed and for unsigned integers.
 _ATOMIC = accesses.UPDATES
-_REDUCTIONS = {
+_REDUCTIONS: dict[int, tuple[Function, ...]] = {
     1: (np.add,) * 3,
     2: (smaller_number, _ATOMIC[7], _ATOMIC[9]),
     3: (larger_number, _ATOMIC[6], _ATOMIC[8]),

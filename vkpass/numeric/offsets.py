@@ -62,7 +62,7 @@ class Limit:
     def __str__(self) -> str:
         size = f"{self.growth.name} = {self.safe}"
         if self.wrap:
-            line = (self.wrap.overflows or [self.wrap.source])[0]
+            line = next(iter(self.wrap.overflows), self.wrap.source)
             return f"32-bit offsets are safe up to {size}; at {self.wraps_at}, one wraps ({line})"
         if self.obstacle:
             return f"32-bit offsets were not tried beyond {size}: {self.obstacle}"
