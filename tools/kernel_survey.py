@@ -207,13 +207,14 @@ def main(words):
     for library in sorted(name for name in libraries if not find_spec(name)):
         print(f"{library} is not installed")
         libraries.remove(library)
-    if "vllm" in libraries:
-        vkpass.vllm_on_cpu()
     print(f"{'':51}" + "".join(f"{label:18}" for label in CHECKS))
     table = []
-    for case in (case for case in cases if case.partition(".")[0] in libraries):
-        show(row := survey(case))
-        table.append(row)
+    for library in sorted(libraries):  # vLLM is last, as its set-up imitates a GPU.
+        if library == "vllm":
+            vkpass.vllm_on_cpu()
+        for case in (case for case in cases if case.startswith(library)):
+            show(row := survey(case))
+            table.append(row)
     each = [
         (row, sum(row.seconds.values()) / len(row.kernels)) for row in table for _ in row.kernels
     ]

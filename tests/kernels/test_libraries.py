@@ -2,6 +2,7 @@
 
 import pytest
 
+import vkpass
 from tests.cases.optional import need
 from tools import kernel_survey
 
@@ -9,7 +10,8 @@ CASES = {kernel_survey.name_of(case): case for case in kernel_survey.CASES}
 
 
 def surveyed(name):
-    need(name.partition(":")[0])
+    with vkpass.cpu_triton():  # as the command line imports it
+        need(CASES[name].partition(":")[0])
     return kernel_survey.survey(CASES[name])
 
 

@@ -1,5 +1,6 @@
 """Triton launches as graph nodes. Imports without Triton."""
 
+import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -137,6 +138,16 @@ def default_target() -> Any:
     return require("triton.backends.compiler:GPUTarget")("cuda", 90, 32)
 
 
+_PROBING_LIBRARIES = ("fla",)
+"""These take a target to mean that CUDA works, and would call it while they are imported."""
+
+
+def _current_target() -> Any:
+    if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in _PROBING_LIBRARIES:
+        raise RuntimeError("there is no GPU")
+    return default_target()
+
+
 @contextmanager
 def gpu_target() -> Iterator[None]:
     """Give Triton's front end a target on a machine without a GPU."""
@@ -144,7 +155,7 @@ def gpu_target() -> Iterator[None]:
     if driver._active is not None or torch.cuda.is_available() or torch.xpu.is_available():
         yield
     else:
-        with patched(driver, "_active", SimpleNamespace(get_current_target=default_target)):
+        with patched(driver, "_active", SimpleNamespace(get_current_target=_current_target)):
             yield
 
 
