@@ -269,3 +269,22 @@ def test_dynamo_is_charged_with_a_write_that_it_gets_wrong():
 
     step, _ = refutation(watched(model, [waves()[0], {"count": 0}], eager=True))
     assert step.name == "dynamo"
+
+
+@pytest.mark.parametrize("size", ["small", "larger than the free memory"])
+def test_rows_whose_rounding_is_one_random_number_raise_no_alarm(monkeypatch, size):
+    """Tokens that are nearly equal, as after attention, give a weight a gradient of rank one."""
+    if size != "small":
+        monkeypatch.setattr(budgets, "BUDGET", replace(budgets.BUDGET, input_bytes=0))
+        monkeypatch.setattr(budgets, "free_bytes", lambda device: 0)
+    torch.manual_seed(0)
+    x, weight = torch.randn(64) + torch.randn(64, 64) / 100, torch.randn(2048, 64) / 8
+
+    def model(x, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = F.linear(x, weight)
+            return (y.sin() * y + y * 3).float()
+
+    with vkpass.watch(STAGES) as watcher:
+        torch.compile(model)(x, weight.requires_grad_()).sum().backward()
+    assert watcher.report.ok, str(watcher.report)

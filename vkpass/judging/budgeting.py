@@ -44,7 +44,7 @@ def within_budget(judgement: Judgement) -> Step:
     if may_run and is_small and not is_deep:
         return decide(judgement)
     if may_run and not is_graph:
-        return _add_real_run(judgement, judgement.step, is_small)
+        return _add_real_run(judgement, judgement.step, screen_step(judgement), is_small)
     screen_first = (
         budget.screen_inductor_first and edit.by_inductor and not settings.contract.gradients
     )
@@ -61,11 +61,17 @@ def within_budget(judgement: Judgement) -> Step:
     if is_small and (step.verdict == Verdict.UNKNOWN or not no_custom_ops):
         return decide(judgement)
     if step.verdict == Verdict.UNKNOWN and example.has_data:
-        step = _add_real_run(judgement, _left_to_a_run(judgement, step), is_small, alone=True)
-        if step.verdict != Verdict.REFUTED and (by_regions.suspected or not edit.by_inductor):
-            return _add_float64_run(judgement, step, by_regions.suspected)
+        return _decided_by_a_run(judgement, step, by_regions.suspected)
+    return _add_real_run(judgement, step, screen_step(judgement), is_small)
+
+
+def _decided_by_a_run(judgement: Judgement, undecided: Step, suspected: bool) -> Step:
+    seen = screen_step(judgement, gradients=judgement.settings.contract.gradients)
+    step = _add_real_run(judgement, _left_to_a_run(judgement, undecided), seen, False, alone=True)
+    is_settled = step.verdict == Verdict.REFUTED or (seen and seen.identical)
+    if is_settled or (judgement.edit.by_inductor and not suspected):
         return step
-    return _add_real_run(judgement, step, is_small)
+    return _add_float64_run(judgement, step, suspected)
 
 
 def _left_to_a_run(judgement: Judgement, undecided: Step) -> Step:
@@ -90,13 +96,14 @@ def has_small_tensors(module: GraphModule, example: Example, budget: Budget) -> 
     return size_in_bytes(example.values) <= budget.input_bytes and largest <= budget.tensor_bytes
 
 
-def _add_real_run(judgement: Judgement, step: Step, is_small: bool, alone: bool = False) -> Step:
+def _add_real_run(
+    judgement: Judgement, step: Step, seen: Screen | None, is_small: bool, alone: bool = False
+) -> Step:
     """Add a run on the real inputs to `step`. Only a difference earns a full comparison.
 
     The run is `alone` if no proof or region has checked the strides, aliasing and gradients.
     """
     settings = judgement.settings
-    seen = screen_step(judgement, gradients=alone and settings.contract.gradients)
     if is_cleared(seen, settings, layouts=alone or judgement.candidate is not None):
         step.runs.append(TrialKind.GIVEN.value)
         return step

@@ -51,6 +51,8 @@ class Screen:
     """The strides and aliases that differ, of the outputs that the caller sees."""
     gross: structure.Mismatch | None = None
     """A difference that neither rounding nor a tie explains, such as most rows being far off."""
+    identical: bool = False
+    """Not even a rounding differs."""
 
 
 @dataclass(eq=False)
@@ -100,7 +102,7 @@ def difference_in_float64(
     with random_state_kept(), kernels.cpu_triton():
         for side in sides:
             native = side.run(example.values, conditions, _Sketching(unkept, [], None))
-            observer = _Sketching(unkept, [], None)
+            native, observer = replace(native, inputs=[], outputs={}), _Sketching(unkept, [], None)
             wide = side.run(example.values, replace(conditions, widened_from=native), observer)
             if native.error or wide.error:
                 return None
@@ -178,12 +180,17 @@ def _screen_once(
         return Screen(False, layouts, next(plain, None))
     old, new = sketches(expected, old_state), sketches(actual, new_state)
     del expected, actual, outputs  # The noisy runs need the memory.
-    agree = old.keys() == new.keys() and all(
-        _agree(old[label], new[label], settings.criterion, partial(noisy, label)) for label in old
-    )
+
+    def all_agree(criterion: Criterion | None) -> bool:
+        return old.keys() == new.keys() and all(
+            _agree(old[label], new[label], criterion, partial(noisy, label)) for label in old
+        )
+
+    identical = all_agree(None)
+    agree = identical or all_agree(settings.criterion)
     differing = () if agree else (label for label in old if label in new)
     gross = (each for each in differing if _is_gross(old[each], new[each], partial(noisy, each)))
-    return Screen(agree, layouts, next(map(_gross_mismatch, gross), None))
+    return Screen(agree, layouts, next(map(_gross_mismatch, gross), None), identical)
 
 
 class _Sketching:
@@ -325,7 +332,7 @@ def _gross_mismatch(
 
 
 def _agree(
-    expected: Any, actual: Any, criterion: Criterion, noisy: Callable[[], list[Any]]
+    expected: Any, actual: Any, criterion: Criterion | None, noisy: Callable[[], list[Any]]
 ) -> bool:
     """`noisy` gives the reference's value again, under other roundings."""
 
@@ -334,6 +341,8 @@ def _agree(
             return [sketch.rows[number] for sketch in noisy() if _alike(expected, sketch)]
 
         old, new = expected.rows[number], actual.rows[number]
+        if criterion is None:  # only equal sums will do
+            return old.equal(new)
         return old.equal(new) or not criterion.for_sums(expected.dtype, noisy_rows).fault(old, new)
 
     if isinstance(expected, _Sketch) or isinstance(actual, _Sketch):

@@ -26,7 +26,7 @@ from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import snapshot
 from vkpass.watching import draws
 from vkpass.watching.graphs import Phase, WatchedGraph
-from vkpass.watching.rounding import CodeSettings, coarsest_dtype
+from vkpass.watching.rounding import CodeSettings
 
 # Generated code checks less than eager ops do, and could crash the user's process.
 _UNSAFE_TO_RUN = (Kind.EXCEPTION, Kind.OUT_OF_BOUNDS, Kind.SHAPE, Kind.DTYPE, Kind.PINNED_SIZE)
@@ -75,8 +75,7 @@ class CompiledResult:
             example = replace(example, donated=example.donated | saved)
         self._graph, self._untouched, self._example = graph, untouched, example
         # Generated code rounds differently, and Inductor chooses the strides of its results.
-        coarsest = coarsest_dtype(untouched)
-        settings = CodeSettings(settings.options, settings.contract, settings.budget, coarsest)
+        settings = CodeSettings(settings.options, settings.contract, settings.budget)
         self._settings = settings.with_options(exact=False).ignoring(Kind.STRIDES)
 
     def judge(self, module: GraphModule, sizes: DynamicSizes | None) -> Step:

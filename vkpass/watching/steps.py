@@ -42,7 +42,7 @@ from vkpass.watching.budgets import BUDGET, budget_for, lean
 from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.inputs import CallInputs, example_for
 from vkpass.watching.result import CompiledResult, Shown
-from vkpass.watching.rounding import InductorSettings, coarsest_dtype
+from vkpass.watching.rounding import InductorSettings
 
 _ZERO_INDICES = (
     "the subgraph ran only with zeros in its integer inputs, as a bad index would halt the GPU; "
@@ -136,8 +136,7 @@ class GraphSteps:
         settings = self._settings
         if edit.by_inductor:
             budget = lean(settings.budget, inputs) if self._may_run else settings.budget
-            coarsest = coarsest_dtype(edit.before)
-            settings = InductorSettings(settings.options, settings.contract, budget, coarsest)
+            settings = InductorSettings(settings.options, settings.contract, budget)
         judge = Judge(
             settings.with_contract(
                 ignore=LAYOUT if graph.visible == frozenset() else (),

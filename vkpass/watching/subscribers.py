@@ -3,16 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from vkpass.capture.edit import internal_fault
 from vkpass.results import Finding
 from vkpass.watching.graphs import WatchedGraph
 from vkpass.watching.inputs import CallInputs
 from vkpass.watching.whole import WholeCall
-
-if TYPE_CHECKING:
-    from vkpass.watching.compilation import Compilation
 
 
 class Route:
@@ -40,7 +37,7 @@ class Subscriber(Protocol):
 
     listening: bool
 
-    def recorded(self, compilation: "Compilation", graphs: Sequence[WatchedGraph]) -> None:
+    def recorded(self, compilation: Any, graphs: Sequence[WatchedGraph]) -> None:
         """These graphs have been through their passes, and may or may not be called."""
 
     def called(self, graphs: Sequence[WatchedGraph]) -> None:

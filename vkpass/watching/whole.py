@@ -24,7 +24,7 @@ from vkpass.watching.calls import Call, Form
 from vkpass.watching.graphs import Phase, WatchedGraph, autocast_dtypes
 from vkpass.watching.held import as_inputs, held_by
 from vkpass.watching.inputs import kept_for_later
-from vkpass.watching.rounding import CodeSettings, coarsest_dtype
+from vkpass.watching.rounding import CodeSettings
 
 AOT_AUTOGRAD, DECOMPOSITION, CODEGEN = STAGES = ("aot_autograd", "decomposition", "codegen")
 
@@ -175,7 +175,7 @@ class StageSteps:
         return Call(
             example,
             compile.written,
-            CodeSettings(options, contract, budget_for(given.values), coarsest_dtype(*modules)),
+            CodeSettings(options, contract, budget_for(given.values)),
             given.grad_enabled,
             given.autocast,
             given.differentiate,
