@@ -121,7 +121,8 @@ class Boundary:
                 continue
             held = _held(module, node)
             path = prefix + str(node.target)
-            if (position := self.live.position(path, held)) in weights:
+            position = self.live.position(path, held)
+            if position is not None and position in weights:
                 twins[node] = weights[position]
                 continue
             twins[node] = twin = graph.node_copy(node, twins.__getitem__)

@@ -66,7 +66,7 @@ class GivenForm(Form):
         for node, fake in zip(placeholders(flat), self.fakes, strict=True):
             node.meta["val"] = fake
         if export.users_code(runnable):
-            flat.forward = flat.meta[OWN_CODE] = self._whole(runnable)  # type: ignore[method-assign]
+            flat.forward = flat.meta[OWN_CODE] = self._whole(runnable)
         return flat
 
     def code(self, module: GraphModule) -> list[Any]:
@@ -84,7 +84,7 @@ class GivenForm(Form):
                 mode = detect_fake_mode(list(map(traced_value, placeholders(module))))
                 stack.enter_context(inductor.hook_surroundings(mode))
             made = member.run_given(module, self.program, is_inference)
-            if made is self.users_program:
+            if self.program and made is self.users_program:
                 made = self.program
         if isinstance(made, ExportedProgram):
             self.program = made
@@ -167,7 +167,7 @@ class GivenForm(Form):
         graph, spec = Graph(), self.boundary.spec
         args, kwargs = pytree.tree_unflatten([None] * spec.num_leaves, spec)
         positional = tuple(graph.placeholder(f"argument_{i}") for i in range(len(args)))
-        keywords = {name: graph.placeholder(name) for name in kwargs}
+        keywords: dict[str, Any] = {name: graph.placeholder(name) for name in kwargs}
         graph.output(graph.call_module("module", positional, keywords))
         return GraphModule({"module": layer}, graph)
 

@@ -55,10 +55,11 @@ def input_fakes(
 
 def _hints(inputs: Sequence[Any], traced: Mapping[int, Any], size: torch.SymInt) -> dict[Any, int]:
     """The value that the inputs give each symbol. To torch a symbol is at least 2."""
-    known, hints = traced_values(shape_env_of(size)), {}
+    known = traced_values(shape_env_of(size))
+    hints: dict[Any, int] = {}
     for position, value in traced.items():
         for symbolic, real in zip(_sizes(value), _sizes(inputs[position]), strict=False):
-            free = expression_of(symbolic).free_symbols if declared_sizes([symbolic]) else ()
+            free = expression_of(symbolic).free_symbols if declared_sizes([symbolic]) else set()
             if len(free) == 1 and free <= known.keys() and isinstance(real, int):
                 (symbol,) = free
                 with suppress(NotImplementedError):

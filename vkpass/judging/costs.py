@@ -105,11 +105,11 @@ class _Tally:
             self._written += 0 if _only_allocates(node) else size
             return frozenset(self._buffers[-1:])
 
-        return map_aggregate(self._layouts[node], place)
+        return map_aggregate(self._layouts[node], place)  # type: ignore[arg-type]
 
     def _buffers_of(self, *nodes: Node) -> frozenset[_Buffer]:
         found: list[Any] = []
-        map_aggregate([self._memory[node] for node in nodes], found.append)  # type: ignore[arg-type]
+        map_aggregate([self._memory[node] for node in nodes], found.append)
         return frozenset().union(*filter(None, found))
 
     def _bytes_written_in_place(self, node: Node, does: Effects) -> Iterator[int]:
@@ -139,7 +139,8 @@ def _is_lookup(node: Node) -> bool:
 def _as_observed(node: Node, seen: Observation) -> Effects:
     """Unlike `effects_of`, this says what the call does in these very layouts."""
     operands = node.all_input_nodes
-    return Effects(*(tuple(operands[i] for i in group) for group in (seen.writes, seen.aliases)))
+    writes, aliases = (tuple(operands[i] for i in group) for group in (seen.writes, seen.aliases))
+    return Effects(writes, aliases)
 
 
 def _only_allocates(node: Node) -> bool:
@@ -147,7 +148,7 @@ def _only_allocates(node: Node) -> bool:
 
 
 def _constant_bytes(module: GraphModule) -> int:
-    tensors = {}
+    tensors: dict[int, torch.Tensor] = {}
     for path in attribute_paths(module.graph):
         value = attribute(module, path)
         held = value.state_dict(keep_vars=True) if isinstance(value, torch.nn.Module) else value

@@ -67,7 +67,7 @@ def traced_pair(
         sizes = replace(sizes, inputs=inputs.inputs) if sizes and inputs else None
         edit = Edit(name, "forward", before, None, sizes, removes_dead_code=True)
         finish_edit(edit, after, sort=False)
-        edit.lost_size = declared and declared.lost_in(sides.models[1])
+        edit.lost_size = declared.lost_in(sides.models[1]) if declared else None
         if not edit.fired:
             edit.after = after
             edit.notes.append("the two programs trace to the same graph")
