@@ -95,6 +95,20 @@ def test_a_runnable_from_a_gpu_runs_on_the_cpu(cli):
     assert cli(f"verify {RUNNABLE} --pass my_passes.py:drop_clones --device cpu").code == 0
 
 
+def test_a_program_from_a_gpu_runs_on_the_cpu(cli, monkeypatch):
+    program = torch.export.export(Model(4, 4), (torch.randn(3, 4),))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
+        torch.export.save(program, "cpu.pt2")
+    with zipfile.ZipFile("cpu.pt2") as old, zipfile.ZipFile(PT2, "w") as new:
+        for name in old.namelist():
+            on_gpu = b'"type": "cuda", "index": 0'
+            new.writestr(name, old.read(name).replace(b'"type": "cpu", "index": null', on_gpu))
+    assert on_gpu in Path(PT2).read_bytes()
+    result = cli(f"verify {PT2} --pass my_passes.py:drop_clones --device cpu")
+    assert result.code == 0, result.err
+
+
 def test_a_runnable_with_dynamic_sizes_is_judged(cli):
     write_runnable(tracing_mode="symbolic")
     assert [verify(cli, RUNNABLE, name).code for name in ("drop_clones", "subtract")] == [0, 1]

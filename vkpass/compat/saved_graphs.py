@@ -3,6 +3,7 @@
 import ast
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _OTHER_SETTINGS = (
 )
 
 
-def load_program(path: Path) -> ExportedProgram:
+def load_program(path: Path, device: str | None) -> ExportedProgram:
     """`torch.export.load` logs the cause of a failure and raises another error. Raise the cause."""
     causes: list[Any] = []
 
@@ -33,7 +34,12 @@ def load_program(path: Path) -> ExportedProgram:
         causes.extend(record.exc_info[1:2] if record.exc_info else ())
         return False
 
-    with patched(logging.getLogger("torch.export"), "filters", [keep]):
+    with (
+        patched(logging.getLogger("torch.export"), "filters", [keep]),
+        # It has no `map_location`, and fails if the file names a GPU that is not there.
+        patched(torch, "load", partial(torch.load, map_location=device)),
+        MovedTo(device),
+    ):
         try:
             return torch.export.load(path)
         except Exception as error:

@@ -43,7 +43,7 @@ def _exported(path: Path, device: str | None = None) -> tuple[Any, ...]:
     if not zipfile.is_zipfile(path):
         raise UnusableFile(f"{path.name} is truncated, or was not written by torch.export.save")
     try:
-        program = load_program(path)
+        program = load_program(path, device)
     except Exception as error:
         raise UnusableFile(
             f"torch {torch.__version__} cannot load {path.name} as an exported program: "
