@@ -81,7 +81,7 @@ def main():
     if options.side:
         print(json.dumps(measure(options)))
         return 0
-    with ThreadPoolExecutor(2 if options.gpu else 1) as pool:
+    with ThreadPoolExecutor() as pool:
         plain, watched = pool.map(in_new_process, ["plain", "watched"])
     added = {unit: watched[unit] / plain[unit] - 1 for unit in LIMITS if plain[unit]}
     for unit in added:
