@@ -61,7 +61,7 @@ def test_another_order_of_summation_is_rounding(dtype):
 
 def test_a_finding_names_the_rank():
     report = verify(all_reduce, lambda x: all_reduce(x) * (1 + dist.get_rank() // 2), world_size=3)
-    assert first(report).counterexample.where == "output[0] on rank 2"
+    assert first(report).counterexample.where == "rank 2's output[0]"
 
 
 def test_a_pass_that_crashes_on_one_rank_names_it():
@@ -144,6 +144,22 @@ def test_a_read_before_the_wait_is_a_race():
     assert verify(model, lambda x: overlapped(x, False)).verdict == "proved"
     assert kinds(verify(model, lambda x: overlapped(x, True))) == {"race"}
     assert kinds(verify(all_reduce, lambda x: c10d.all_reduce(x, "sum", world()))) == {"race"}
+
+
+def test_an_input_that_is_still_in_flight_at_the_end_is_a_race():
+    def summing(x, waits=True):
+        result, started = x.sin(), c10d.all_reduce_(x, "sum", world())
+        if waits:
+            c10d.wait_tensor(started)
+        return result
+
+    def model(x):
+        result = x.sin()
+        x.copy_(all_reduce(x))
+        return result
+
+    verify(model, summing).assert_ok()
+    assert kinds(verify(model, lambda x: summing(x, False))) == {"race"}
 
 
 def test_a_write_to_a_buffer_in_flight_is_a_race():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vkpass.compat import patched, require
+from vkpass.compat import patched, require, vllm_groups
 from vkpass.compat.core import FakeTensor, TorchDispatchMode, pytree
 from vkpass.compat.fakes import is_wrapper_subclass
 
@@ -22,7 +22,7 @@ _DTENSOR = "torch.distributed.tensor"
 
 
 class GroupState:
-    """What `torch.distributed` knows in one process: its groups, and its rank in each.
+    """What torch and vLLM know in one process: its groups, and its rank in each.
 
     It starts with no group. Whatever was known before `active` is known again after it.
     """
@@ -31,6 +31,7 @@ class GroupState:
         self._globals: dict[str, Any] = {name: {} for name in _TABLES}
         self._globals |= {"_group_count": 0, "_backend": None, "_default_pg_init_method": None}
         self._world = vars(require(f"{_C10D}:_World")())
+        self._vllm: dict[str, Any] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -51,6 +52,7 @@ class GroupState:
         for group, name in c10d._pg_names.items():
             native._register_process_group(name, group)
         c10d._update_default_pg(c10d._world.default_pg)
+        self._vllm = vllm_groups.swap(self._vllm)
 
 
 def current_groups() -> dict[str, tuple[int, ...]]:
@@ -74,6 +76,7 @@ def simulating() -> Iterator[None]:
         stack.enter_context(patched(c10d, "_new_process_group_helper", create_fake))
         stack.enter_context(patched(dist, "is_nccl_available", lambda: True))
         stack.enter_context(_traceable_collectives())
+        stack.enter_context(vllm_groups.unconnected())
         stack.callback(forget_meshes)
         yield
 
@@ -148,13 +151,6 @@ def unboxed(value: Any) -> Any:
 
 def group_named(name: str) -> Any:
     return require(f"{_NATIVE}:_resolve_process_group")(name)
-
-
-def vllm_group_name(name: str) -> str | None:
-    """The name in torch of the group that vLLM has registered under `name`, if it has."""
-    registry = getattr(sys.modules.get("vllm.distributed.parallel_state"), "_groups", {})
-    coordinator = registry[name]() if name in registry else None
-    return coordinator and coordinator.device_group.group_name
 
 
 def symmetric_fallback(name: str) -> Callable[..., Any]:

@@ -138,7 +138,12 @@ def captured_ranks(
         invocations = _build_all(build, ranks, kwargs, seed, report)
         first, captures = invocations[0], []
         options = Options.checked(
-            first.args, first.kwargs, model=first.program or first.model, seed=seed, **keywords
+            first.args,
+            first.kwargs,
+            model=first.program or first.model,
+            passes=passes,
+            seed=seed,
+            **keywords,
         )
         for rank, invocation in zip(ranks, invocations, strict=True):
             progress.announce("tracing the ranks", rank.number, world_size)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from vkpass.compat import distributed
+from vkpass.compat import distributed, vllm_groups
 from vkpass.compat.core import WITH_EFFECTS, HigherOrderOperator, pytree, schema_of
 from vkpass.compat.dispatch import call_kernel, dense_kernel, is_written_in_python
 from vkpass.compat.inductor import generalized_scatters
@@ -60,10 +60,9 @@ def _shard_dim_alltoall(tensor: Tensor, gather_dim: int, shard_dim: int, group: 
 
 def _vllm(name: str, world_size: int | None = None) -> str:
     """The group in torch behind one of vLLM's names. With no vLLM set up, "tp" is all ranks."""
-    is_default = name.partition(":")[0] == "tp"
-    group = distributed.vllm_group_name(name) or (
-        dist.group.WORLD.group_name if is_default else name
-    )  # type: ignore[union-attr]
+    world: Any = dist.group.WORLD
+    default = world.group_name if name.partition(":")[0] == "tp" else name
+    group = vllm_groups.torch_name(name) or default
     if world_size not in (None, _size(group)):
         raise ValueError(f"world_size is {world_size}, but the group has {_size(group)} ranks")
     return group

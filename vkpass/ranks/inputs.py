@@ -1,6 +1,6 @@
 """The inputs of the joined graph. Ranks that have equal values for an input share one."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -91,14 +91,15 @@ class JoinedInputs:
         classes: list[list[Seat]] = []
         namesakes: dict[Hashable, list[tuple[Any, list[Seat]]]] = defaultdict(list)
         for rank, example in enumerate(examples):
-            groups = by_storage(example.values)
+            groups, seen = by_storage(example.values), Counter[str]()
             for position, value in enumerate(example.values):
                 if not is_strided(value):
                     classes.append([(rank, position)])
                     continue
                 key = opinion(rank, position)
                 layout = value.shape, value.stride(), value.dtype, value.storage_offset()
-                known = namesakes[example.names[position], layout, key]
+                seen[name := example.names[position]] += 1  # Two views may have one name.
+                known = namesakes[name, seen[name], layout, key]
                 # Inputs that share a storage must all be shared, or none of them.
                 bits = whole_storage(value) if groups[storage_id(value)][1:] else value
                 equal = (s for b, s in known if key is not None or _same_values(b, bits))

@@ -118,7 +118,9 @@ class Joiner:
         if module is None:
             return (), {}
         if not (self.options.stage.before_autograd or OWN_CODE in module.meta):
-            return (yield from walker.finish(((yield from walker.walk(module, inputs)), {})))
+            return (
+                yield from walker.finish(((yield from walker.walk(module, inputs)), {}), inputs)
+            )
         example, dtensors = self.inputs.examples[walker.rank], self.dtensors[walker.rank]
         gradients = self.options.backward and self.options.stage.before_autograd
         call = _WholeCall(module, example, dtensors, walker.rank, gradients)
@@ -127,7 +129,7 @@ class Joiner:
         except Exception as error:
             why = f"on rank {walker.rank}, the graph cannot be traced to aten ops: {brief(error)}"
             raise Undecidable(why) from error
-        return (yield from walker.finish((yield from walker.inline(expansion))))
+        return (yield from walker.finish((yield from walker.inline(expansion)), inputs))
 
 
 def _in_turn(walks: dict[int, Pausing], exchanges: Exchanges) -> dict[int, Any]:

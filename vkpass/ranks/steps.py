@@ -90,7 +90,8 @@ def judge_step(judge: Judge, current: Round, edits: Sequence[Edit | None]) -> St
     step.graph, step.before, step.after = shown.graph, shown.before, shown.after
     step.diff = shown.after and diff(shown.before, shown.after)
     step.notes[:0] = dict.fromkeys(note for edit in present.values() for note in edit.notes)
-    step.notes += [f"the diff is that of rank {rank}"] * bool(changed and shown.after)
+    if changed and shown.after and (rank or not step.verdict.clean):
+        step.notes.append(f"the diff is that of rank {rank}")
     return step
 
 
@@ -167,7 +168,7 @@ def _name_rank(finding: Finding, before: Joined, after: Joined) -> int | None:
         finding.message = re.sub(known, lambda match: names[match[0]], finding.message)
     if position is not None and finding.counterexample:
         found, label = before.labels[position]
-        finding.counterexample.where = names[str(Label.output(position))]
+        finding.counterexample.where = f"rank {found}'s {label}"
         if finding.kind in (Kind.VALUE, Kind.PRECISION, Kind.BITS):
             finding.kind = _KIND_BY_ROLE.get(label.role, finding.kind)
     nodes = (node for node in after.module.graph.nodes if node.name == finding.node_name)

@@ -72,11 +72,12 @@ class Walker:
     def rank(self) -> int:
         return self.expander.rank.number
 
-    def finish(self, results: Any) -> Pausing:
-        """The nodes of what a graph returns."""
+    def finish(self, results: Any, inputs: Sequence[Any]) -> Pausing:
+        """The nodes of what a graph returns. Its caller may read those, and its inputs too."""
         results = yield from self._resolved(results)
-        for position, leaf in enumerate(pytree.tree_leaves(results)):
-            yield from self._touch(f"output {position}", nodes_in(leaf), (), position)
+        seen = [*pytree.tree_leaves(results), *inputs]
+        for position, leaf in enumerate(seen):
+            yield from self._touch("the caller", nodes_in(leaf), (), position)
         return results
 
     def inline(self, expansion: Expansion) -> Pausing:
