@@ -10,6 +10,7 @@ from tests.ranks.programs import (
     all_gather,
     all_reduce,
     becomes,
+    calls,
     kinds,
     on_rows,
     reduce_scatter,
@@ -66,6 +67,31 @@ def test_a_fused_product_meets_only_the_same_product():
     assert kinds(vkpass.verify_ranks(with_weight(plain), [mixed])) == {"mismatched-calls"}
 
 
+@pytest.mark.parametrize("scatters", [False, True], ids=["all_gather", "reduce_scatter"])
+def test_a_fused_scaled_product(scatters):
+    def build(rank, world_size):
+        x, w = (torch.randn(16, 16).to(torch.float8_e4m3fn) for _ in range(2))
+        return plain, (x, w.t(), torch.tensor(0.5), torch.rand(()))
+
+    def plain(x, w, a, b):
+        if scatters:
+            return reduce_scatter(torch._scaled_mm(x, w, a, b, out_dtype=torch.float32))
+        return torch._scaled_mm(all_gather(x), w, a, b, out_dtype=torch.float32)
+
+    def fused(x, w, a, b):
+        rest = None, None, torch.float32, False
+        if scatters:
+            op = symm_mem.fused_scaled_matmul_reduce_scatter
+            return op(x, w, a, b, "sum", 0, 0, world(), [16, 16], *rest)
+        op = symm_mem.fused_all_gather_scaled_matmul
+        return op(x, [w], a, [b], 0, world(), *([each] for each in rest))[1][0]
+
+    vkpass.verify_ranks(build, [becomes(fused)]).assert_ok()
+    assert "value" in kinds(
+        vkpass.verify_ranks(build, [becomes(lambda x, w, a, b: fused(x, w, a, a))])
+    )
+
+
 @pytest.mark.parametrize("name", ["one_shot_all_reduce", "two_shot_all_reduce_"])
 def test_an_all_reduce_through_symmetric_memory(name):
     def replace(times):
@@ -115,3 +141,26 @@ def test_a_reference_gives_a_collective_its_meaning():
     assert verdict(None).verdict == "unknown"
     verdict(lambda x, group: all_gather(x).view(2, 6, 4).sum(0)).assert_ok()
     assert kinds(verdict(lambda x, group: all_reduce(x, "min"))) == {"value"}
+
+
+def in_a_branch(x):
+    group = world()
+    return torch.cond(x.sum() > 0, lambda x: all_reduce(x, group=group), lambda x: x + 1, (x,))
+
+
+def from_any_rank(x):
+    if dist.get_rank():
+        dist.send(x, 0)
+    else:
+        dist.group.WORLD.recv_anysource([x := x.clone()], 0).wait()
+    return x
+
+
+@pytest.mark.parametrize("program", [in_a_branch, from_any_rank])
+def test_a_collective_that_cannot_be_followed_is_unknown(program):
+    def sine_to_cosine(graph):
+        for node in calls(graph, torch.ops.aten.sin):
+            node.target = torch.ops.aten.cos.default
+
+    report = vkpass.verify_ranks(on_rows(lambda x: program(x).sin()), [sine_to_cosine])
+    assert report.verdict == "unknown"
