@@ -148,6 +148,8 @@ class _Rewriter:
             return False
         if norm.node < residual:
             return len(later) <= 1
+        if residual in self.shards:
+            return True
         is_new = residual.op == "call_function" and effects.is_understood(residual)
         others = [*residual.all_input_nodes, *residual.users]
         return is_new and storages_of([residual]).isdisjoint(storages_of(others))

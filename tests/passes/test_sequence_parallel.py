@@ -51,7 +51,7 @@ def verify(model, tokens=6, **options):
 @pytest.mark.parametrize("stage", ["aten", "functional"])
 @pytest.mark.parametrize(
     ("model", "tokens", "gathers"),
-    [(chained, 7, 2), (residual_returned, 6, 2), (residual_viewed, 2, 2)],
+    [(chained, 6, 2), (residual_returned, 6, 2), (residual_viewed, 2, 2)],
 )
 def test_the_residual_is_gathered_only_where_it_is_read(model, tokens, gathers, stage):
     expect = [

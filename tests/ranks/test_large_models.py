@@ -35,14 +35,15 @@ def late_epsilon(graph):
         [node for node in graph.nodes if "eps" in node.kwargs][-2].update_kwarg("eps", 1e-2)
 
 
-def test_a_residual_that_stays_sharded_is_cut_into_regions():
-    report = vkpass.verify_ranks(LARGE, ["sequence-parallel"], stage="functional")
+@pytest.mark.parametrize("stage", ["aten", "functional"])
+def test_a_residual_that_stays_sharded_is_cut_into_regions(stage):
+    report = vkpass.verify_ranks(LARGE, ["sequence-parallel"], stage=stage)
     assert report.ok and report.steps[0].notes[0].startswith("regions: 4 changed")
 
 
-@pytest.mark.parametrize("fault", [first_rows, late_epsilon])
-def test_a_fault_is_refuted_with_no_weights(fault):
-    assert vkpass.verify_ranks(LARGE, [spoilt(fault)], stage="functional").verdict == "refuted"
+@pytest.mark.parametrize(("fault", "stage"), [(first_rows, "aten"), (late_epsilon, "functional")])
+def test_a_fault_is_refuted_with_no_weights(fault, stage):
+    assert vkpass.verify_ranks(LARGE, [spoilt(fault)], stage=stage).verdict == "refuted"
 
 
 class Residual(nn.Module):

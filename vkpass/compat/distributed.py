@@ -169,6 +169,8 @@ def local_part(value: Any) -> Any:
 
 def distributed_like(example: Any, local: Tensor) -> Any:
     """A DTensor with the mesh and placements of `example`. Its gradient is the local one."""
+    if local.requires_grad and not torch.is_grad_enabled():
+        local = local.detach()  # or torch warns that the DTensor and its shard disagree
     same = str(local.shape) == str(example._local_tensor.shape)
     layout = {"shape": example.shape, "stride": example.stride()} if same else {}
     return type(example).from_local(local, example.device_mesh, example.placements, **layout)

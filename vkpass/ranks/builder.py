@@ -1,7 +1,7 @@
 """Build the joined graph, and work out the fake value of each node as it is added."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from vkpass.compat.core import TRITON_FUNCTIONAL, FakeTensor
+from vkpass.compat.core import TRITON_FUNCTIONAL, FakeTensor, storage_id
 from vkpass.compat.dispatch import dense_kernel
 from vkpass.compat.shapes import size_hint
 from vkpass.compat.tracing import lazy_module
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.ops.wrappers import clone_keywords
+from vkpass.values.tensors import is_strided, tensors_in
 
 _RANK, _PHASE = "vkpass_rank", "vkpass_phase"
 
@@ -34,6 +35,11 @@ def phase_of(node: Node) -> int:
     return node.meta.get(_PHASE, 0)
 
 
+def storages(nodes: Iterable[Node]) -> set[int]:
+    values = [node.meta.get("val") for node in nodes]
+    return {storage_id(tensor) for tensor in tensors_in(values) if is_strided(tensor)}
+
+
 class Builder:
     """Use it inside `faking(mode)`."""
 
@@ -46,7 +52,7 @@ class Builder:
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(op, args, kwargs)
         node.meta.update(self.origin)
-        return self._evaluated(node)
+        return self.evaluated(node)
 
     def like(self, source: Node, args: Any, kwargs: Any, rank: int, phase: int) -> Node:
         """Make the call that `source` makes on `rank`, with other arguments."""
@@ -54,7 +60,7 @@ class Builder:
         node = self.graph.create_node(source.op, source.target, args, kwargs, name)
         node.meta = {**self.origin, **source.meta, _RANK: rank, _PHASE: phase}
         node.meta.pop("example_value", None)
-        return self._evaluated(node)
+        return self.evaluated(node)
 
     def placeholder(self, name: str, fake: Any) -> Node:
         node = self.graph.placeholder(name)
@@ -91,7 +97,7 @@ class Builder:
                 del node.meta["val"]
         return lazy_module(self._attributes, self.graph)
 
-    def _evaluated(self, node: Node) -> Node:
+    def evaluated(self, node: Node) -> Node:
         target: Any = node.target
         args, kwargs = self.value((node.args, node.kwargs))
         if is_launch(target) and target is not TRITON_FUNCTIONAL:

@@ -6,7 +6,7 @@ graphs hold it whole between the layers. Neither edit changes what a graph compu
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ from vkpass.compat.fakes import faking
 from vkpass.ops.declarations import Declarations
 from vkpass.ops.nodes import effects_of
 from vkpass.ops.wrappers import callee
-from vkpass.ranks.builder import Builder, phase_of, rank_of
-from vkpass.values.tensors import is_strided, tensors_in
+from vkpass.ranks.builder import Builder, phase_of, rank_of, storages
+from vkpass.ranks.functional_calls import functionalize_temporaries
 
 aten = torch.ops.aten
 
@@ -28,6 +28,9 @@ Carried = dict[tuple[int, int], list[Node]]
 
 
 def share_replicas(before: Builder, after: Builder, declared: Declarations) -> None:
+    with faking(before.mode):
+        functionalize_temporaries(before)
+        functionalize_temporaries(after)
     fixed = _fixed_storages(before.graph), _fixed_storages(after.graph)
     wholes, parts = _carried(before.graph, fixed[0]), _carried(after.graph, fixed[1])
     merged = _merge_equal_calls(before.graph, fixed[0], declared)
@@ -50,15 +53,10 @@ def share_replicas(before: Builder, after: Builder, declared: Declarations) -> N
                 _pass_whole(after, own, readers, dim, number)
 
 
-def _storages(nodes: Iterable[Node]) -> set[int]:
-    values = [node.meta.get("val") for node in nodes]
-    return {storage_id(tensor) for tensor in tensors_in(values) if is_strided(tensor)}
-
-
 def _fixed_storages(graph: Graph) -> set[int]:
     """The memory that is written or returned, which has to stay apart from all other memory."""
     written = (operand for node in graph.nodes for operand in effects_of(node).writes)
-    return _storages([*written, *graph.output_node().all_input_nodes])
+    return storages([*written, *graph.output_node().all_input_nodes])
 
 
 def _merge_equal_calls(graph: Graph, fixed: set[int], declared: Declarations) -> dict[Node, Node]:
@@ -70,9 +68,9 @@ def _merge_equal_calls(graph: Graph, fixed: set[int], declared: Declarations) ->
         operands = node.all_input_nodes
         if node.op != "call_function" or "unbacked_bindings" in node.meta:
             continue
-        if not fixed.isdisjoint(_storages([node, *operands])) or effects_of(node).ordered:
+        if not fixed.isdisjoint(storages([node, *operands])) or effects_of(node).ordered:
             continue
-        if declared.is_stateful(callee(node)) or not _storages([node]):
+        if declared.is_stateful(callee(node)) or not storages([node]):
             continue
         arguments = map_arg((node.args, node.kwargs), lambda n: equals.get(n, n))
         equals[node] = first = firsts.setdefault((node.target, repr(arguments)), node)
