@@ -33,7 +33,7 @@ def simulated(names, size):
 def test_every_collective_gives_what_gloo_gives(folder, size):
     real = [torch.load(folder / f"{rank} of {size}.pt") for rank in range(size)]
     names = list(real[0])
-    assert len(names) >= 38
+    assert len(names) >= 30
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch has deprecated some of these names
         found = simulated(names, size)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed._symmetric_memory
 from torch import nn
 from torch._inductor.fx_passes import bucketing, ddp_fusion, micro_pipeline_tp
 from torch.distributed.device_mesh import init_device_mesh

@@ -4,7 +4,6 @@ the result is too small by the number of ranks."""
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as collectives
 
 SOURCE = "https://github.com/vllm-project/vllm/pull/33088"
 WORLD_SIZE = 2
@@ -14,8 +13,10 @@ aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 
 def build(rank, world_size):
     def model(x, weight, residual):
-        return collectives.reduce_scatter_single(x @ weight, "sum", 0, dist.group.WORLD) + residual
+        part = c10d.reduce_scatter_tensor(x @ weight, "sum", world_size, group)
+        return c10d.wait_tensor(part) + residual
 
+    group = dist.group.WORLD.group_name
     torch.manual_seed(rank)
     return model, (torch.randn(4 * world_size, 4), torch.randn(4, 6), torch.randn(4, 6))
 
