@@ -186,6 +186,11 @@ def in_bfloat16(x, y):
         return (x @ y.T).softmax(-1).float()
 
 
+def with_a_hook(x, y):
+    x.register_hook(lambda grad: grad * 2)
+    return x * y
+
+
 SOUND = {
     "checkpoint": lambda x, y: checkpoint(wave, x, y, use_reentrant=False),
     "autograd function": lambda x, y: Reverse.apply(x) * y,
@@ -194,6 +199,7 @@ SOUND = {
     "autocast": in_bfloat16,
     "dropout": lambda x, y: F.dropout(x) * y + torch.randn_like(y),
     "ties": lambda x, y: x.gather(1, y.sign().topk(3).indices),
+    "hook": with_a_hook,
     "unused input": lambda x, y: x * y.detach(),
 }
 

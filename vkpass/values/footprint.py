@@ -91,7 +91,7 @@ class Footprint:
         """The model is compared with its trace, where a generator that it creates is a constant."""
         self._surroundings: list[Reach] = []
         self._generators: dict[int, torch.Generator] = {}
-        self._scanned: set[CodeType] = set()
+        self._scanned: dict[int, CodeType] = {}  # Code that Dynamo made may not be hashable.
         self._run: _Run | None = None
 
     @property
@@ -272,8 +272,8 @@ class Footprint:
     def _scan_frames(self, run: _Run) -> None:
         """Save the variables of each of the user's functions, the first time that it is running."""
         for frame in _users_frames(run.root):
-            if frame.f_code not in self._scanned:
-                self._scanned.add(frame.f_code)
+            if id(frame.f_code) not in self._scanned:
+                self._scanned[id(frame.f_code)] = frame.f_code
                 roots: dict[str, Any] = {"": Variables.of_frame(frame)}
                 if "self" in frame.f_locals:
                     roots[type(frame.f_locals["self"]).__name__] = type(frame.f_locals["self"])

@@ -101,7 +101,7 @@ class Call:
             subjects = _Program(self, reference), _Program(self, candidate)
             evidence = examine(*subjects, example, settings)
             step = Step(name, Verdict.TESTED, runs=evidence.runs, device=evidence.device)
-            step.add(*map(_unless_raised, evidence.findings))
+            step.add(*map(unless_raised, evidence.findings))
             return step
 
         if has_small_tensors(reference, example, settings.budget):
@@ -134,7 +134,7 @@ class Call:
         return stack
 
 
-def _unless_raised(finding: Finding) -> Finding:
+def unless_raised(finding: Finding) -> Finding:
     """The user's own call did not raise, so an exception comes from how vkpass ran the code."""
     if finding.kind != Kind.EXCEPTION:
         return finding

@@ -20,7 +20,7 @@ from vkpass.results import Label, Results, Role, Step, Undecidable, UsageError, 
 from vkpass.values.reachable import Reach, Scope
 from vkpass.values.saving import SavedContents
 from vkpass.watching.budgets import budget_for
-from vkpass.watching.calls import intermediate
+from vkpass.watching.calls import intermediate, unless_raised
 from vkpass.watching.graphs import autocast_dtypes, under_autocast
 from vkpass.watching.whole import WholeCompile
 
@@ -78,7 +78,7 @@ def capture_step(
     ):
         evidence = examine(old, new, example, settings.with_trials([TrialKind.GIVEN]))
     step.runs, step.device = evidence.runs, evidence.device
-    step.add(*evidence.findings)
+    step.add(*map(unless_raised, evidence.findings))
     code = frame.original.__code__
     for finding in step.findings:
         finding.source = f"{code.co_filename}:{code.co_firstlineno}: {code.co_name}"
