@@ -1,5 +1,7 @@
 """An `ExportedProgram` as the model."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 from torch import nn
@@ -131,3 +133,32 @@ def test_a_graph_that_does_not_fit_the_signature_is_invalid():
 def test_arguments_of_other_sizes_are_refused():
     with pytest.raises(vkpass.UsageError):
         vkpass.verify(exported(*mlp())[0], (torch.randn(3, 16),), [decompose])
+
+
+@pytest.mark.parametrize(("count", "kinds"), [(4, []), (8, ["pinned-size"])])
+@pytest.mark.parametrize("largest", [None, 64])
+def test_a_program_has_to_keep_taking_the_given_inputs(largest, count, kinds):
+    before, args = rows(lambda x: x.clone().sin(), largest)
+    shapes = largest and ({0: Dim("rows", min=count - 2, max=largest)},)
+    after, _ = exported(*of(lambda _, x: x.sin(), count, 3), dynamic_shapes=shapes)
+    assert refuting(vkpass.verify(before, args, [lambda program: after])) == kinds
+
+
+@pytest.mark.parametrize(("dynamic", "kinds"), [(False, []), (True, ["pinned-size"])])
+def test_a_pass_that_exports_a_module_has_to_keep_its_sizes_dynamic(dynamic, kinds):
+    after, args = rows(torch.sin, None)
+    module = torch.fx.symbolic_trace(lambda x: x.clone().sin())
+    report = vkpass.verify(module, args, [lambda module: after], stage="given", dynamic=dynamic)
+    assert refuting(report) == kinds
+
+
+Pair, Swapped = namedtuple("Pair", "a b"), namedtuple("Swapped", "b a")
+
+
+@pytest.mark.parametrize(
+    ("pack", "kinds"), [(Pair, []), (Swapped, ["structure"]), (lambda *ab: ab, ["structure"])]
+)
+def test_a_named_tuple_has_to_keep_its_fields(pack, kinds):
+    before, args = rows(lambda x: Pair(x.clone().sin(), x.cos()), None)
+    after, _ = rows(lambda x: pack(x.sin(), x.cos()), None)
+    assert refuting(vkpass.verify(before, args, [lambda program: after])) == kinds

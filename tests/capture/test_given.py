@@ -151,3 +151,63 @@ def test_an_observer_may_reject_nan_but_may_not_change_values(observer, ok):
 def test_a_model_with_no_graph_is_refused():
     with pytest.raises(vkpass.UsageError, match="symbolic_trace"):
         given(*conv_norm(), fuse)
+
+
+class Caches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("keys", "values", "offset"):
+            self.register_buffer(name, torch.zeros(4))
+
+    def forward(self, x):
+        self.keys.add_(x)
+        self.values.add_(x.clone().sin())
+        return self.keys * self.values + self.offset
+
+
+def without_clone(module):
+    (node,) = (node for node in module.graph.nodes if "clone" in str(node.target))
+    node.replace_all_uses_with(node.args[0])
+    module.graph.erase_node(node)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("tied", "name", "value", "verdict"),
+    [
+        (False, "values", lambda m: m.values.clone(), "proved"),
+        (False, "values", lambda m: m.keys, "unknown"),
+        (False, "offset", lambda m: m.keys[:1], "unknown"),
+        (True, "values", lambda m: m.keys, "proved"),
+        (True, "values", lambda m: m.keys.clone(), "unknown"),
+    ],
+)
+def test_written_weights_have_to_share_memory_as_they_did(tied, name, value, verdict):
+    def edit(module):
+        module = without_clone(copy.deepcopy(module))
+        setattr(module, name, value(module))
+        return module
+
+    args = (torch.randn(4),)
+    model = torch.export.export(Caches(), args).module()
+    model.values = model.keys if tied else model.values
+    assert given(model, args, edit).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("device", "edit", "ok"),
+    [
+        ("cpu", lambda weight: None, True),
+        ("cpu", lambda weight: weight.requires_grad_(False), False),
+        ("meta", lambda weight: weight.data * 2, True),
+        ("meta", lambda weight: weight.data.mul_(2), False),
+        ("meta", nn.init.zeros_, False),
+    ],
+)
+def test_an_edit_that_leaves_the_bits_of_a_weight_still_counts(device, edit, ok):
+    def edits(module):
+        edit(module.layer.weight)
+        return without_clone(module)
+
+    model, (x,) = traced(*of(lambda m, x: m.layer(x.clone()).sin(), 4, 3, layer=nn.Linear(3, 3)))
+    assert given(model.to(device), (x.to(device),), edits, backward=device == "cpu").ok == ok

@@ -108,3 +108,35 @@ def test_bad_requests_are_refused():
         vkpass.verify_rewrite(model, model, (draw(2, 2, 6, 6),))
     with pytest.raises(vkpass.UsageError, match="after should be"):
         vkpass.verify_rewrite(model, None, (draw(2, 2, 6, 6),))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_branch_on_a_dynamic_size_is_not_passed_unseen(dynamic):
+    pair = lambda x: x.sin(), lambda x: x.sin() if x.shape[0] < 10 else x.cos()
+    report = vkpass.verify_rewrite(*pair, (draw(4, 3),), dynamic=dynamic)
+    assert kinds(report) == ({"new-guard"} if dynamic else set())
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_frozen_weight_counts_with_backward(trained):
+    layer = nn.Linear(3, 3)
+    other = copy.deepcopy(layer)
+    other.weight.requires_grad_(trained)
+    assert vkpass.verify_rewrite(layer, other, (draw(4, 3),)).ok
+    assert vkpass.verify_rewrite(layer, other, (draw(4, 3),), backward=True).ok == trained
+
+
+class Total(nn.Module):
+    def __init__(self, shared):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4, 3))
+        self.register_buffer("first", self.total[0] if shared else torch.zeros(3))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return x + self.first
+
+
+@pytest.mark.parametrize(("old", "new"), [(False, True), (True, True), (True, False)])
+def test_a_view_of_a_written_buffer_stays_a_view(old, new):
+    assert vkpass.verify_rewrite(Total(old), Total(new), (draw(4, 3),)).ok == (old == new)

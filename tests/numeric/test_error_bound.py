@@ -141,3 +141,23 @@ def test_torchao_quantize(config):
 def test_a_bound_that_means_nothing_is_refused(bound):
     with pytest.raises(vkpass.UsageError, match="max_error"):
         vkpass.compare(torch.sin, torch.sin, (draw(2),), max_error=bound)
+
+
+@pytest.mark.parametrize(("factor", "ok"), [(1.001, True), (3.0, False)])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: y.masked_fill(torch.arange(8) > 5, -1e9),
+        lambda y: y.double() * 1e200,
+        lambda y: y.double() * 1e-200,
+    ],
+)
+def test_neither_a_mask_nor_an_extreme_scale_hides_an_error(finish, factor, ok):
+    pair = finish, lambda x: finish(x * factor)
+    assert vkpass.verify_rewrite(*pair, (torch.randn(4, 8),), max_error=0.01).ok == ok
+
+
+def test_inputs_of_a_single_value_have_no_range():
+    pair = lambda x: x * 2, lambda x: x + 1, (torch.ones(4, 8),)
+    assert vkpass.verify_rewrite(*pair, max_error=0.01).verdict == "unknown"
+    assert vkpass.verify_rewrite(*pair, max_error=0.01, domains={0: (0, 2)}).verdict == "refuted"

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from vkpass.capture.flattening import Boundary, LiveWeights
+from vkpass.capture.flattening import Boundary
 from vkpass.capture.given_values import declared_sizes, input_fakes
+from vkpass.capture.live_weights import LiveWeights
 from vkpass.compat import export
 from vkpass.compat.core import pytree
 from vkpass.ops.observing import traced_value
@@ -32,7 +33,7 @@ class DeclaredSizes:
     traced: dict[int, Any]
     """What the graph records about each leaf of the arguments."""
     calls: dict[str, list[Any]]
-    """Leaves with other sizes that the model takes, by a description. They hold no data."""
+    """Leaves that the model takes, by a description. Those with other sizes hold no data."""
 
     @classmethod
     def of(
@@ -51,9 +52,16 @@ class DeclaredSizes:
         traced = dict(zip(positions, map(traced_value, placeholders(model)), strict=True))
         if not declared_sizes(list(traced.values())):
             return None
-        result = cls(boundary, leaves, traced, dict(_other_calls(model, leaves, positions)))
+        result = cls(boundary, leaves, traced, dict(_calls(model, leaves, positions)))
         result.lost_in(model)
         return result
+
+    @classmethod
+    def traced_for(
+        cls, flat: GraphModule, boundary: Boundary, leaves: list[Any]
+    ) -> "DeclaredSizes":
+        """For a model that declares none, the sizes of its flat graph. A pass may export it."""
+        return cls(boundary, leaves, {}, dict(_calls(flat, leaves, range(len(leaves)))))
 
     def fakes(self) -> tuple[Any, dict[int, Any]]:
         """A fake mode, and by its `id` a fake of each argument that has the declared sizes."""
@@ -63,13 +71,13 @@ class DeclaredSizes:
 
     def lost_in(self, module: Any) -> Finding | None:
         """The first call that `module` rejects. No rejected call is tried again."""
-        if not isinstance(module, GraphModule) or self._rejection(module, self.leaves):
+        if not isinstance(module, GraphModule):
             return None
         errors = {trial: self._rejection(module, call) for trial, call in self.calls.items()}
         self.calls = {trial: call for trial, call in self.calls.items() if not errors[trial]}
         for trial, error in errors.items():
             if error:
-                message = f"it rejects a size that the original was exported for: {brief(error)}"
+                message = f"it rejects inputs that the original takes: {brief(error)}"
                 return Finding(Kind.PINNED_SIZE, message, counterexample=Counterexample(trial, 0))
         return None
 
@@ -78,15 +86,18 @@ class DeclaredSizes:
         try:
             inputs = self.boundary.bind(module, leaves).values()
             export.run_input_checks(module, args, kwargs, list(inputs))
+        except InvalidGraph:  # A call of the module reports this.
+            return None
         except Exception as error:
             return error
         return None
 
 
-def _other_calls(
+def _calls(
     model: GraphModule, leaves: Sequence[Any], positions: Sequence[int]
 ) -> Iterator[tuple[str, list[Any]]]:
-    """Each size in turn is next to the traced one, and at the ends of its range."""
+    """The given call. Then each size is next to the traced one, and at the ends of its range."""
+    yield "given inputs", list(leaves)
     sizes, names = DynamicSizes.of(model), [node.name for node in placeholders(model)]
     if sizes is None:
         return
@@ -94,7 +105,7 @@ def _other_calls(
     for symbol in sizes.symbols:
         for values in sizes.neighbours(symbol, [sizes.traced[symbol] + 1, *bounds, _LARGE]):
             call = list(leaves)
-            for position, described in zip(positions, sizes.inputs, strict=True):
+            for position, described in zip(positions, sizes.inputs, strict=False):
                 call[position] = _resized(leaves[position], described, values)
             yield f"{sizes.name(symbol, names)} = {values[symbol]}", call
 

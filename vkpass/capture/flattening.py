@@ -6,61 +6,21 @@ can change between calls. The other weights are constants, since a pass may read
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from vkpass.capture.live_weights import LiveWeights
 from vkpass.compat import export
 from vkpass.compat.core import pytree
 from vkpass.compat.tracing import lazy_module
 from vkpass.ops.layers import OnFiniteValues, WithWeights, weights_of
-from vkpass.results import Undecidable
-from vkpass.values.layouts import view_key
 from vkpass.values.snapshot import DIALECT_OP, InvalidGraph, attribute, copy_graph, placeholders
-from vkpass.values.tensors import is_strided, same_tensor_contents
 
 _PLAIN = (tuple, list, dict)
-
-
-@dataclass
-class LiveWeights:
-    """The weights that are inputs of the flat graph, and how to know them after a pass."""
-
-    tensors: Sequence[Tensor]
-    paths: Mapping[str, int]
-    _copies: dict[Any, tuple[int, Tensor]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self._copies.update({view_key(t): (i, t) for i, t in enumerate(self.tensors)})
-
-    def copied(self, original: Tensor, copy: Tensor) -> None:
-        if is_strided(original) and (known := self._copies.get(view_key(original))):
-            self._copies[view_key(copy)] = known[0], copy
-
-    def position(self, path: str, tensor: Any) -> int | None:
-        """Which of them a module holds at `path`: the same tensor, or a copy under its name."""
-        if not (self.tensors and is_strided(tensor)):
-            return None
-        known = self._copies.get(view_key(tensor))
-        if tensor.is_meta:
-            if not known and path in self.paths:
-                raise Undecidable(f"the pass replaced {path}, which has no values to compare")
-            return known and known[0]
-        position = known[0] if known else self.paths.get(path)
-        if position is None:  # The pass may have wrapped a copy of the module in another.
-            inner = self.position(path.partition(".")[2], tensor) if "." in path else None
-            return inner
-        if not same_tensor_contents(tensor.detach(), self.tensors[position].detach()):
-            raise Undecidable(
-                f"the pass changed {path}, which the model writes or trains, so the two programs "
-                "have no common state to compare; to check inference, call eval() on the model and "
-                "give backward=False"
-            )
-        return position
 
 
 @dataclass
@@ -102,6 +62,7 @@ class Boundary:
         attributes: dict[str, Any] = {}
         inputs = self.bind(module, leaves).values()
         output = self._copy_body(module, "", graph, inputs, dict(enumerate(weights)), attributes)
+        self.live.check_sharing(module)
         output.args = (packed(module, output.args[0]),)
         return lazy_module(attributes, graph)
 

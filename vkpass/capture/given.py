@@ -11,9 +11,10 @@ from torch.fx import GraphModule
 from vkpass.capture.capturing import Capture
 from vkpass.capture.declared_sizes import DeclaredSizes
 from vkpass.capture.editing import History
-from vkpass.capture.flattening import Boundary, LiveWeights
+from vkpass.capture.flattening import Boundary
 from vkpass.capture.given_form import GivenForm
 from vkpass.capture.given_values import declared_sizes, input_fakes, record_values
+from vkpass.capture.live_weights import LiveWeights
 from vkpass.capture.stage import Stage
 from vkpass.compat import export
 from vkpass.compat.core import pytree
@@ -57,10 +58,11 @@ class Given(Stage):
         mode, fakes = input_fakes([*leaves, *live.tensors], traced, varying)
         shape_env = next(map(shape_env_of, declared_sizes(list(traced.values()))), None)
         declared = DeclaredSizes.of(model, invocation.args, invocation.kwargs)
-        form = GivenForm(boundary, fakes, invocation.program, shape_env, declared)
+        form = GivenForm(boundary, fakes, invocation.program, shape_env)
         module = form.start(model)
         if capture.dynamic and not shape_env:  # Find the conditions that the ops put on the sizes.
             record_values(snapshot(form.judged(module)), mode, add_guards=True)
+        form.declared = declared or DeclaredSizes.traced_for(form.judged(module), boundary, leaves)
         with shape_env_kept(shape_env) if shape_env else nullcontext():
             graph = capture.add_graph(module, "forward", sort=False, form=form)
         for version in _versions(graph.history):
@@ -107,7 +109,9 @@ def _statistics(capture: Capture, model: GraphModule) -> set[int]:
 def _live_weights(capture: Capture, model: GraphModule, positions: Sequence[int]) -> LiveWeights:
     numbers = {id(capture.invocation.tensors[i]): n for n, i in enumerate(positions)}
     paths = {path: numbers[id(t)] for path, t in weights_of(model).items() if id(t) in numbers}
-    return LiveWeights([capture.example.values[i] for i in positions], paths)
+    own = capture.invocation.tensors
+    trained = {n for n, i in enumerate(positions) if capture.backward and own[i].requires_grad}
+    return LiveWeights([capture.example.values[i] for i in positions], paths, trained)
 
 
 def _versions(history: History) -> set[GraphModule]:

@@ -22,9 +22,10 @@ from vkpass.compat.core import FakeTensor, no_dispatch_modes, pytree
 from vkpass.compat.fakes import detect_fake_mode
 from vkpass.compat.module_code import copy_with_code
 from vkpass.compat.shapes import assumed
+from vkpass.compat.tracing import meta_writes_counted
 from vkpass.ops.layers import weights_of
 from vkpass.ops.observing import traced_value
-from vkpass.results import brief, not_checked
+from vkpass.results import Finding, Kind, brief, not_checked
 from vkpass.values.snapshot import OWN_CODE, InvalidGraph, copy_graph, placeholders
 from vkpass.values.tensors import copy_values
 
@@ -46,18 +47,20 @@ class GivenForm(Form):
     users_program: ExportedProgram | None
     shape_env: Any
     """That of the dynamic sizes in the user's graph, if it has any."""
-    declared: DeclaredSizes | None
+    declared: DeclaredSizes | None = None
     program: ExportedProgram | None = None
     """The program as the last pass left it."""
     _conditions: list[Any] = field(default_factory=list)
     _weights: set[str] = field(default_factory=set)
+    _fields: list[Any] | None = None
 
     def start(self, model: GraphModule) -> GraphModule:
         """The module for the first pass."""
         self._conditions = assumed(self.shape_env) if self.shape_env else []
         program = self.users_program
         module, self.program = self._copy(program.graph_module if program else model, program)
-        self._weights = self._weight_names()
+        self._weights, self._fields = self._weight_names(), export.result_fields(model)
+        self.boundary.live.start(self._runnable(module))
         return module
 
     def judged(self, module: GraphModule) -> GraphModule:
@@ -83,6 +86,8 @@ class GivenForm(Form):
             if member.takes_when_given(self.program is not None) is Takes.GRAPH:
                 mode = detect_fake_mode(list(map(traced_value, placeholders(module))))
                 stack.enter_context(inductor.hook_surroundings(mode))
+            if any(tensor.is_meta for tensor in self.boundary.live.tensors):
+                stack.enter_context(meta_writes_counted())
             made = member.run_given(module, self.program, is_inference)
             if self.program and made is self.users_program:
                 made = self.program
@@ -98,7 +103,13 @@ class GivenForm(Form):
 
     def complete(self, edit: Edit, module: GraphModule) -> None:
         if self.declared and not edit.crash:
-            edit.lost_size = self.declared.lost_in(self._runnable(module, check_guards=True))
+            runnable = self._runnable(module, check_guards=True)
+            edit.lost_size = self.declared.lost_in(runnable)
+            old, new = self._fields, export.result_fields(runnable)
+            if old and new is not None and old != new:
+                message = f"the named tuples that it returns have the fields {new}, not {old}"
+                edit.doubts.append(Finding(Kind.STRUCTURE, message))
+            self._fields = new
         if edit.after and export.delegate_calls(edit.after) > export.delegate_calls(edit.before):
             edit.doubts.append(not_checked(_DELEGATED))
         now = assumed(self.shape_env) if self.shape_env else []

@@ -11,7 +11,7 @@ from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.fx import GraphModule, Node
 
 from vkpass.compat import require
-from vkpass.compat.core import OpOverload, OpOverloadPacket
+from vkpass.compat.core import OpOverload, OpOverloadPacket, pytree
 from vkpass.compat.module_code import added_code
 
 _GUARDS = "_guards_fn"
@@ -106,6 +106,20 @@ def packing(module: GraphModule) -> Any:
     codegen: Any = module.graph._codegen
     is_plain = type(codegen) is require("torch.fx.graph:_PyTreeCodeGen")
     return codegen.pytree_info if is_plain else None
+
+
+def result_fields(module: GraphModule) -> list[Any] | None:
+    """The fields of each named tuple that a module packs its results in. None if it packs none."""
+    if (spec := getattr(packing(module), "out_spec", None)) is None:
+        return None
+    found = []
+
+    def look(value: Any) -> bool:
+        found.append(getattr(value, "_fields", None))
+        return False
+
+    pytree.tree_leaves(pytree.tree_unflatten([0] * spec.num_leaves, spec), look)
+    return list(filter(None, found))
 
 
 def unpacked(module: GraphModule, values: list[Any]) -> list[Any]:

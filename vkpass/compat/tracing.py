@@ -159,5 +159,17 @@ def raised_by_autograd(error: BaseException) -> bool:
     return any(frame.f_code is engine for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+@contextmanager
+def meta_writes_counted() -> Iterator[None]:
+    """Let `write_count` see `x.data.mul_(2)` on the meta device, where no bits can show it."""
+    plain: Any = torch.Tensor.data
+
+    def get(tensor: torch.Tensor) -> Any:
+        return tensor.detach() if tensor.is_meta else plain.__get__(tensor)
+
+    with patched(torch.Tensor, "data", property(get, plain.__set__)):
+        yield
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version

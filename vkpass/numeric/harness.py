@@ -40,14 +40,19 @@ from vkpass.results import (
     Verdict,
     brief,
     new_findings,
+    not_checked,
     of_new_kinds,
 )
 from vkpass.values.example import Example
 from vkpass.values.seeds import random_state_kept
-from vkpass.values.tensors import same_bits, tensors_in
+from vkpass.values.tensors import is_strided, is_uniform, same_bits, tensors_in
 
 _NUMERIC = (Kind.VALUE, Kind.PRECISION, Kind.BITS)
 
+_NO_RANGE = (
+    "max_error holds over the range of the given inputs, but each holds a single value: give "
+    "realistic inputs, or domains"
+)
 ONLY_EMPTY_RESULTS = (
     "nothing was compared, as all inputs or all results are empty: give inputs that have elements"
 )
@@ -71,7 +76,18 @@ def examine(
         trials = [kind for kind in settings.budget.trials if kind != TrialKind.SPECIALS]
         settings = settings.with_trials(trials)
     with random_state_kept(), kernels.cpu_triton():
-        return with_state(once, (reference, candidate), example, settings)
+        evidence = with_state(once, (reference, candidate), example, settings)
+    is_redrawn = settings.lossy and TrialKind.REDRAWN in settings.budget.trials
+    if is_redrawn and evidence.clean and _has_no_range(example):
+        evidence.findings.append(not_checked(_NO_RANGE))
+    return evidence
+
+
+def _has_no_range(example: Example) -> bool:
+    """True if fresh inputs from the range of the given ones would all be the given ones."""
+    arguments = [v for i, v in enumerate(example.values) if i not in example.weights]
+    tensors = [value for value in arguments if is_strided(value) and value.numel() > 1]
+    return bool(tensors) and not example.domains and all(map(is_uniform, tensors))
 
 
 class _Examination:

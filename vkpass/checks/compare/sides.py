@@ -14,6 +14,7 @@ from torch import Tensor
 from vkpass import kernels
 from vkpass.capture.invocation import Invocation, label_outputs
 from vkpass.checks.backward import Backward
+from vkpass.compat.core import storage_id
 from vkpass.compat.subclasses import with_plain_weights
 from vkpass.kernels.pointer_writes import writes_unseen
 from vkpass.numeric.running.interpreter import Observer
@@ -22,7 +23,16 @@ from vkpass.numeric.running.subjects import Subject
 from vkpass.ops.declarations import Declarations
 from vkpass.results import Label, Results, Role
 from vkpass.values.reachable import Reach
-from vkpass.values.tensors import is_strided, is_uniform, same_tensor_contents
+from vkpass.values.tensors import (
+    copy_autograd_flags,
+    is_real,
+    is_strided,
+    is_uniform,
+    same_bits,
+    same_tensor_contents,
+    view_like,
+    whole_storage,
+)
 
 _PYTHON_DATA = (int, float, complex, str, bytes, type(None), torch.dtype, np.generic)
 _PYTHON_BUFFERS = (np.ndarray, set, frozenset, bytearray)
@@ -51,8 +61,15 @@ class Sides:
         roots = _counterparts(first, second)
         paired = _paired_positions(first, second, roots)
         own = [position for position in range(len(second.tensors)) if position not in paired]
+        views = _views_of_paired(first, second, paired)
+        self.frozen = [
+            first.names[i]
+            for j, i in paired.items()
+            if first.tensors[i].requires_grad and not second.tensors[j].requires_grad
+        ]
+        """The shared inputs that only the reference trains."""
         example = given.with_state(
-            [(second.names[i], second.tensors[i]) for i in own], declarations
+            [(second.names[i], views.get(i, second.tensors[i])) for i in own], declarations
         )
         paired |= {position: len(given.values) + number for number, position in enumerate(own)}
         arguments = set(map(id, Reach.of({"": (args, kwargs)}).tensors.values()))
@@ -134,6 +151,25 @@ def _paired_positions(
                 paired[j] = i
                 free.remove(i)
     return paired
+
+
+def _views_of_paired(
+    first: Invocation, second: Invocation, paired: Mapping[int, int]
+) -> dict[int, Tensor]:
+    """The second side runs on the first's twin of a paired tensor, so its views have to follow."""
+    twins = {
+        storage_id(tensor): first.tensors[i]
+        for j, i in paired.items()
+        if is_real(tensor := second.tensors[j]) and tensor is not first.tensors[i]
+    }
+    views = {}
+    for j, tensor in enumerate(second.tensors):
+        is_own = j not in paired and is_real(tensor) and not tensor.is_meta and tensor.is_leaf
+        if is_own and (twin := twins.get(storage_id(tensor))) is not None:
+            view = view_like(whole_storage(twin.detach()), tensor)
+            if same_bits(view, tensor.detach()):
+                views[j] = copy_autograd_flags(view, tensor)
+    return views
 
 
 def _same_input(left: Tensor, right: Tensor) -> bool:

@@ -24,6 +24,8 @@ from vkpass.numeric.settings import Settings
 from vkpass.ops.declarations import Domain, InputName, State
 from vkpass.options import Options
 from vkpass.results import (
+    Finding,
+    Kind,
     Report,
     Step,
     Undecidable,
@@ -100,6 +102,8 @@ def verify_rewrite(
                 options = replace(options, dynamic=True)
             _judge_calls(report, name, sides, options, str(reason))
     (step,) = report.steps
+    if sides.has_gradients and sides.frozen and step.verdict.clean:
+        step.add(not_checked(f"after no longer trains {', '.join(sides.frozen[:4])}"))
     # Neither proof covers gradients, nor what the runs of the programs themselves have found.
     step.equal_over_reals &= step.verdict == Verdict.TESTED and not sides.has_gradients
     methods.require_proof(step, Settings(options))
@@ -124,6 +128,12 @@ def _callable(role: str, program: Any) -> Any:
 def _judge_graphs(report: Report, pair: TracedPair, sides: Sides, options: Options) -> None:
     judge = Judge(Settings(options))
     step = judge(pair.edit, pair.example)
+    if pair.edit.new_guards and step.verdict.clean:
+        # A pass leaves one graph for all sizes, but a program may branch to other code.
+        guards = ", ".join(map(str, pair.edit.new_guards))
+        message = f"after was traced only where {guards}; verify the other sizes separately"
+        step.findings = [finding for finding in step.findings if finding.kind != Kind.NEW_GUARD]
+        step.add(options.declarations.waived(Finding(Kind.NEW_GUARD, message, Verdict.UNKNOWN)))
     add_costs(step)
     report.steps = [step]
     report.findings += judge.inherited

@@ -15,6 +15,7 @@ from vkpass.results import Kind, Role, Verdict
 from vkpass.values.tensors import is_strided, whole_storage
 
 _LARGEST_ERROR = 1e9  # The error of a result that should be zero is infinite, which JSON lacks.
+_MASK = -1e4
 _INDEX_DTYPES = (torch.int32, torch.int64, torch.bool)
 _IN_RANGE = (TrialKind.GIVEN, TrialKind.REDRAWN, TrialKind.SIZES)
 
@@ -80,11 +81,23 @@ def _error(
         error = int(wrong.sum()) / max(int(written.sum()), 1)
         return error, wrong.double(), "a share of wrong elements"
     gap = torch.where(counted, old - new, 0).abs_()
-    size = float(old[written].norm())
+    size = _norm(old[written & ~_masked(old, new)])
     if given is not None:
         change = (old - as_pairs(given).double())[written]
-        size = min(size, float(change.nan_to_num(torch.inf).norm()))
-    return min(float(gap.norm()) / max(size, 1e-300), _LARGEST_ERROR), gap, "a relative error"
+        size = min(size, _norm(change.nan_to_num(torch.inf)))
+    return min(_norm(gap) / max(size, 1e-300), _LARGEST_ERROR), gap, "a relative error"
+
+
+def _masked(old: Tensor, new: Tensor) -> Tensor:
+    """A mask's stand-in for minus infinity would swamp the norm, and so hide any error."""
+    kept = (old == new) & (old <= _MASK) & old.isfinite()
+    return kept & (old == old[kept].min()) if kept.any() else kept
+
+
+def _norm(values: Tensor) -> float:
+    """The squares of float64 values may overflow or vanish."""
+    largest = float(values.abs().max()) if values.numel() else 0.0
+    return largest * float((values / largest).norm()) if 0 < largest < torch.inf else largest
 
 
 def _new_nan(expected: Tensor, actual: Tensor, defined: Tensor | None) -> Fault | None:
