@@ -107,7 +107,10 @@ def _kernel_shapes(examples: list[Tensor], rng: Random) -> dict[int, list[int]]:
     matrices = [t for t in examples if t.dim() > 1 and t.numel() > 1] or [torch.empty(2, 2)]
     rows, width = matrices[0].shape[0], rng.choice(matrices).shape[-1]
     new = {rows: rng.choice([3, 4]), width: rng.choice([width, width, 128, 256, 256])}
-    groups = [new[rows], max(1, new[width] // rng.choice([64, 128, 256]))]
+    count = max(1, new[width] // rng.choice([64, 128, 256]))
+    # Nothing says whether a kernel wants its scales by rows or by columns, so make those the same.
+    new[rows] = 1 if count > 1 and rows != width else new[rows]
+    groups = [new[rows], count]
     return {
         id(t): groups
         if t.shape == (1, 1) and rng.random() < 0.7

@@ -1,0 +1,16 @@
+"""Inductor's unbind_cat_to_view_pass: the result of cat is a view of the caller's input."""
+
+import sys
+
+import torch
+
+
+def program(x):
+    return torch.cat(torch.unbind(x)[1:])
+
+
+options = {"pre_grad_fusion_options": {"normalization_pass": {}, "unbind_cat_to_view_pass": {}}}
+args = [torch.ones(16, 2)]
+torch.compile(program, options=options)(*args).zero_()
+print("expected an input of ones\nactual  ", args[0].tolist())
+sys.exit(not args[0].all())
