@@ -7,7 +7,6 @@ def program(x):
     return torch.argmax(x / 2, dim=-1, keepdim=True)
 
 
-options = {"apply_gumbel_max_trick": True}
 args = [torch.ones(2, 4)]
 print("expected", program(*args))
-print("actual  ", torch.compile(program, options=options)(*args))
+print("actual  ", torch.compile(program)(*args))
