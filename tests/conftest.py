@@ -18,6 +18,12 @@ def device(request):
     return request.param
 
 
+def pytest_ignore_collect(collection_path, config):
+    """vLLM needs another torch, so `make test-vllm` runs its tests in an environment of its own."""
+    is_for_vllm = collection_path == config.rootpath / "tests" / "vllm"
+    return True if is_for_vllm and not config.getoption("vkpass_vllm") else None
+
+
 def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])

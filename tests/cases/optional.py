@@ -5,21 +5,11 @@ import os
 
 import pytest
 
-from tests.cases import vllm_passes
-
 
 def _missing(reason):
     if os.environ.get("CI", "").lower() in ("true", "1"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
-
-
-def need_vllm():
-    """vLLM's real passes, by name."""
-    try:
-        return vllm_passes.load()
-    except FileNotFoundError as error:
-        _missing(str(error))
 
 
 def need(module):

@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -85,6 +86,10 @@ class Fixtures:
     @pytest.fixture
     def disable_vllm_compile_cache(self, monkeypatch: pytest.MonkeyPatch) -> None:
         monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+
+    @pytest.fixture
+    def fresh_vllm_cache(self, monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+        monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
 
     @pytest.fixture
     def workspace_init(self) -> Iterator[None]:
