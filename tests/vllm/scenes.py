@@ -122,7 +122,7 @@ def rotary():
 @scene("NoOpEliminationPass", bypassing("slice.Tensor"))
 def no_ops(config):
     def program(x):
-        return (x * 2).reshape(-1, 4).reshape(-1, 8).reshape(-1, 2)[1:].sin()
+        return (x * 2).reshape(-1, 4).reshape(-1, 16).reshape(-1, 2)[1:].sin()
 
     return program, floats((4, 8))
 
@@ -148,13 +148,9 @@ def rotated_slices(config):
 
 _SWAPS_QUERY_AND_KEY = swapping("rotary_embedding", "query", "key")
 scene("ScatterSplitReplacementPass", _SWAPS_QUERY_AND_KEY, ["SplitCoalescingPass"])(rotated_slices)
-scene(
-    "PostCleanupPass",
-    bypassing("mul.Tensor"),
-    ["SplitCoalescingPass", "ScatterSplitReplacementPass"],
-)(rotated_slices)
 
 
+@scene("FixFunctionalizationPass", swapping("fused_add_rms_norm", "input", "residual"))
 def norm_in_place(config):
     def program(x, residual, weight):
         x, residual = x * 2, residual + 1
@@ -183,6 +179,12 @@ scene(
     stage="pre_grad",
     **_KERNELS,
 )(residual_norm)
+
+
+@scene("PostCleanupPass", bypassing("mul.Tensor"), ["VllmIRLoweringPass"])
+def unused_result(config):
+    layer = norm(64)
+    return lambda x, residual: layer(x * 2, residual + 1)[0], floats((4, 64), (4, 64))
 
 
 @scene("UnsafeCloneEliminationPass", bypassing("clone"), ["VllmIRLoweringPass"], **_KERNELS)

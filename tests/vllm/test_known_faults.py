@@ -29,7 +29,8 @@ CASES = load_cases("vllm")
 def interpreted():
     real_pass("PostGradPassManager")  # This registers the ops that the cases call.
     torch._dynamo.reset()
-    with no_code_generation(), torch.no_grad():
+    in_place = ir.ops.fused_add_rms_norm.set_priority(["vllm_c", "native"])
+    with no_code_generation(), torch.no_grad(), in_place:
         yield
     torch._dynamo.reset()
 
@@ -99,8 +100,7 @@ def test_inputs_that_the_pre_grad_pass_donates_may_be_overwritten():
     backend = TestBackend(*load("VllmIRLoweringPass+UnsafeCloneEliminationPass").passes)
     donate = load("VllmIRInplaceFunctionalizationPass").passes[0]
     backend.inductor_config["pre_grad_custom_pass"] = donate
-    with ir.ops.fused_add_rms_norm.set_priority(["vllm_c", "native"]):
-        compile_and_call(backend, donating, (*waves(), torch.ones(8)))
+    compile_and_call(backend, donating, (*waves(), torch.ones(8)))
     step = step_named(backend.report, "UnsafeCloneEliminationPass")
     assert step.diff.delta == {"aten.clone.default": -2} and backend.report.ok
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vkpass.compat import patched
 from vkpass.reporting.files import MIB, errors_located_at, read_text
 from vkpass.results import UsageError
 
@@ -68,6 +69,7 @@ def reductions(config: dict[str, Any]) -> dict[str, Any]:
 
 def build(config: Any, *, weights: bool, seed: int) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
     """The model and its inputs. The number of tokens is dynamic, as vLLM makes it."""
+    from vllm.model_executor.layers import rotary_embedding
     from vllm.model_executor.model_loader.utils import (
         initialize_model,
         process_weights_after_loading,
@@ -75,7 +77,11 @@ def build(config: Any, *, weights: bool, seed: int) -> tuple[nn.Module, tuple[Te
 
     device = config.device_config.device if weights else torch.device("meta")
     torch.manual_seed(seed)
-    with device:
+    with (
+        device,
+        patched(config.device_config, "device", device),
+        patched(rotary_embedding, "_ROPE_DICT", {}),  # It shares layers, whatever their devices.
+    ):
         model = initialize_model(config)
         if weights:
             for name, parameter in model.named_parameters():
