@@ -21,7 +21,7 @@ from vkpass.judging.why_not import why_not
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.observers import SubgraphInputs
 from vkpass.numeric.running.subjects import GraphSubject
-from vkpass.numeric.settings import Settings
+from vkpass.numeric.settings import Contract, Settings
 from vkpass.ops.declarations import Declarations
 from vkpass.options import Options
 from vkpass.results import Report, UsageError, Verdict, new_findings
@@ -43,6 +43,7 @@ def judge_passes(
     kwargs: Mapping[str, Any] | None = None,
     expect: Iterable[Count] = (),
     allow_unchanged: bool | Iterable[str] = False,
+    contract: Contract | None = None,
 ) -> Report:
     """The report of `verify`, before any counterexample is shrunk."""
     members = resolve_passes(passes)
@@ -54,7 +55,7 @@ def judge_passes(
         "verify", name_of(model), must_fire=must_fire, options=options.shown(), seed=options.seed
     )
     with captured(model, args, members, options, kwargs=kwargs) as result:
-        judge_capture(report, result, Settings(options))
+        judge_capture(report, result, Settings(options, contract or Contract()))
     for step in report.steps:
         add_costs(step)
     before = [graph.history.untouched for graph in result.graphs]

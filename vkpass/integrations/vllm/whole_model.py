@@ -18,8 +18,9 @@ from vkpass.integrations.specs import users_code
 from vkpass.integrations.vllm.building import build, read_config, reductions
 from vkpass.integrations.vllm.context import listed, vllm_context
 from vkpass.judging.passes import judge_passes
+from vkpass.numeric.settings import Contract
 from vkpass.options import Options
-from vkpass.results import Report, UsageError, new_findings
+from vkpass.results import Kind, Report, UsageError, new_findings
 from vkpass.results.progress import announce
 from vkpass.values.seeds import random_state_kept
 
@@ -94,8 +95,10 @@ def _judge(
     for step in split.steps:  # vLLM takes the module that it returns
         step.notes = [note for note in step.notes if note != RETURN_IGNORED]
     by_pieces = replace(options, stage=Piecewise(ops))
-    report = judge_passes(model, inputs, manager, by_pieces, expect=expect)
-    report.check = "vllm"
+    # Inductor gives the outputs of a piece the strides that they were traced with.
+    contract = Contract(is_restored=lambda kind, _: kind is Kind.STRIDES)
+    report = judge_passes(model, inputs, manager, by_pieces, expect=expect, contract=contract)
+    report.check, report.name = "vllm", config.model_config.architectures[0]
     report.steps[:0] = split.steps
     report.findings += new_findings(split.findings, report.findings)
     report.must_fire += [f"PostGradPassManager: {name_of(each)}" for each in added]
