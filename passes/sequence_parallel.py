@@ -103,7 +103,7 @@ class _Rewriter:
         readers = {n: [u for u in n.users if norm.node < u] for ns in holders.values() for n in ns}
         stays = {node for node in holders["residual"] if self._may_stay_sharded(norm, node)}
         with build.before(norm.all_reduce):
-            partial, reduction, _ = norm.all_reduce.args
+            partial, reduction = norm.all_reduce.all_input_nodes[0], norm.all_reduce.args[1]
             tokens = build.sizes(partial)[0]
             rows = build.arithmetic(operator.add, tokens, size - 1)
             rows = build.arithmetic(operator.floordiv, rows, size)

@@ -1,4 +1,4 @@
-"""Inductor's move_view_after_cat_aten_pass: a cat along a dimension that the reshape added raises."""
+"""Inductor's move_view_after_cat_aten_pass: a cat along an added dimension raises."""
 
 import torch
 

@@ -55,7 +55,8 @@ def from_tree(tree: Any, guesser: Guesser) -> tuple[Graph, list[Tensor]]:
     ):
         bias = draw(roots.value.shape[-1:], roots.value.dtype)
         roots = _run(aten.add.Tensor if is_aten else operator.add, {0: roots, 1: bias}) or roots
-    graph, inputs = Graph(), []
+    graph = Graph()
+    inputs: list[Tensor] = []
     nodes: dict[int, Node] = {}
 
     def emit(part: Any) -> Any:
@@ -109,7 +110,8 @@ class _Builder:
         return self._built[part] if isinstance(part, Op) else part
 
     def _list(self, item: Any) -> list[Any]:
-        items, outer, self._length = [], self._position, 3
+        items: list[Any] = []
+        outer, self._length = self._position, 3
         while len(items) < self._length:
             self._position, known = len(items), set(self._built)
             items.append(self.build(item))
@@ -136,7 +138,7 @@ class _Builder:
         else:
             given = dict(enumerate(self.build(op.args)))
             given |= {name: self.build(part) for name, part in op.kwargs.items()}
-        slot_of = {**dict(enumerate(slots)), **{slot.name: slot for slot in slots}}
+        slot_of = {key: slot for i, slot in enumerate(slots) for key in (i, slot.name)}
         for _ in range(_GUESSES_PER_CALL):
             named, filled = dict(self._named), dict(given)
             self._fitting = self._guesser.layer(slots)

@@ -127,7 +127,8 @@ def forget_meshes() -> None:
 @contextmanager
 def group_use_noted() -> Iterator[list[None]]:
     """The list gains an item whenever code asks for the default group, as `get_rank` does."""
-    world, uses = require(f"{_C10D}:_World"), []
+    world = require(f"{_C10D}:_World")
+    uses: list[Any] = []
     original = world.default_pg
 
     def noting(self: Any) -> Any:
@@ -143,7 +144,7 @@ def unboxed(value: Any) -> Any:
     value = getattr(value, "real_obj", value)
     if not isinstance(value, torch.ScriptObject):
         return value
-    kind = value._type().qualified_name().rpartition(".")[2]  # type: ignore[attr-defined]
+    kind = value._type().qualified_name().rpartition(".")[2]
     if kind == "ReduceOp":
         return dist.ReduceOp.RedOpType(value.op()).name.lower()  # type: ignore[attr-defined]
     return dist.ProcessGroup.unbox(value) if kind == "ProcessGroup" else value

@@ -78,6 +78,6 @@ def inductors_matchers(device: torch.device) -> Iterator[tuple[Any, Place]]:
         table = require(f"{_PASSES}.{path}")
         for name, matcher in table.items():
             alone = Place(name, {setting: {name: {}}}, None, "POST_GRAD" in path)
-            both = {setting: {first: {}, name: {}}}
+            both: dict[str, Any] = {setting: {first: {}, name: {}}}
             normalised = replace(alone, settings=both, normaliser=table[first], alone=alone)
             yield matcher, alone if name == first else normalised

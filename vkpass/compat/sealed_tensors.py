@@ -13,7 +13,7 @@ _forbid_data_pointer = require("torch._C:_set_throw_on_mutable_data_ptr")
 class SealedTensor(Tensor):
     """Wraps a CPU tensor. `on_leak` is called, and must raise, if Python asks for the memory."""
 
-    inner: Tensor
+    wrapped: Tensor
     on_leak: Any
     __torch_function__ = require("torch._C:_disabled_torch_function_impl")
 
@@ -23,11 +23,11 @@ class SealedTensor(Tensor):
         layout = inner.shape, inner.stride(), inner.storage_offset()
         sealed = make(cls, *layout, dtype=inner.dtype, device=device)
         _forbid_data_pointer(sealed)
-        sealed.inner, sealed.on_leak = inner, on_leak
+        sealed.wrapped, sealed.on_leak = inner, on_leak
         return sealed
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only a dispatch mode may compute with these tensors."""
         leaves = require("torch.utils._pytree:tree_leaves")((args, kwargs))
         next(leaf for leaf in leaves if isinstance(leaf, cls)).on_leak()

@@ -21,7 +21,8 @@ def swap(own: dict[str, Any]) -> dict[str, Any]:
     if (module := sys.modules.get(_STATE)) is None:
         return own
     groups = (name for name, kind in module.__annotations__.items() if "Coordinator" in str(kind))
-    blank = {**dict.fromkeys(groups), "_NODE_COUNT": None, "_groups": {}, "_group_name_counter": {}}
+    blank: dict[str, Any] = dict.fromkeys([*groups, "_NODE_COUNT"])
+    blank |= {"_groups": {}, "_group_name_counter": {}}
     previous = {name: vars(module).get(name) for name in blank}
     vars(module).update(blank | own)
     return previous

@@ -77,5 +77,5 @@ def _calls(module: GraphModule, declared: Declarations) -> list[Any]:
         op = _overload(callee(node))
         if is_collective(op) and isinstance(declared.reference_for(op), Refusal | None):
             constants = map_arg((*node.args, *node.kwargs.values()), lambda _: None)
-            found.append((op, [str(unboxed(value)) for value in constants]))  # type: ignore[union-attr]
+            found.append((op, [str(unboxed(value)) for value in constants]))
     return found

@@ -130,7 +130,7 @@ class Expander:
         """None if the call can stay as it is. Raises `Undecidable` if it has no meaning."""
         if is_operator(target):
             return self._operator(target, args, kwargs) if is_custom(target) else None
-        op = wrappers.wrapped_op(node) if isinstance(target, HigherOrderOperator) else None
+        op: Any = wrappers.wrapped_op(node) if isinstance(target, HigherOrderOperator) else None
         if target is WITH_EFFECTS and is_operator(op) and self._may_expand(op):
             return self._if_needed(op, lambda token, _, *a, **k: (token, op(*a, **k)), args, kwargs)
         if wrappers.is_functionalized(target) and is_operator(op) and self._may_expand(op):

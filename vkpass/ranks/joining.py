@@ -77,7 +77,8 @@ class Joiner:
             returned = _in_turn(walks, exchanges)
         if any(walker.draws for walker in walkers):  # the final state shows how often each drew
             add.graph.call_function(reseed, (seed, *(walker.draws for walker in walkers)))
-        outputs, structures, internal = {}, [], set()
+        outputs: dict[tuple[int, Label], Any] = {}
+        structures, internal = [], set()
         for rank, module in enumerate(modules):
             results, gradients = returned[rank]
             leaves, structure = pytree.tree_flatten(results)

@@ -199,12 +199,13 @@ def deliver(add: Builder, requests: Requests) -> Results:
     """Carry out one exchange. Returns each rank's results: its own buffers, or new tensors."""
     first = requests[0]
     if first.pattern is not Pattern.SEND:
-        for what, values in {
+        asked: dict[str, set[Any]] = {
             "ops": {request.pattern for request in requests},
             "reductions": {request.reduction for request in requests},
             "roots": {request.peer for request in requests},
             "group sizes": {len(requests), *filter(None, (r.group_size for r in requests))},
-        }.items():
+        }
+        for what, values in asked.items():
             if len(values) > 1:
                 raise Disagreement(what)
     results = MEANINGS[first.pattern](add, requests)

@@ -95,8 +95,8 @@ class Round:
 
     def answer(self) -> None:
         """Run the original graphs together, and tell each rank what its own returned."""
-        modules = [graph and graph.history.untouched for graph in self.graphs]
-        sizes = [module and DynamicSizes.of(module) for module in modules]
+        modules = [graph.history.untouched if graph else None for graph in self.graphs]
+        sizes = [DynamicSizes.of(module) if module else None for module in modules]
         try:
             while self.unshare(joined := self.joiner(sizes).original(modules)):
                 pass
@@ -121,7 +121,7 @@ class Round:
                 for position, name in enumerate(self.given[rank].names)
             ]
             leaves, internal = [results[rank, label] for label in labels], marked_internal(module)
-            visible = [results[rank, label] for label in labels if label not in internal]
+            visible: list[Any] = [results[rank, label] for label in labels if label not in internal]
             member.answers.append(_Answer(leaves, inputs, list(filter(is_strided, visible))))
 
     def _opinion(self, rank: int, position: int) -> Hashable:

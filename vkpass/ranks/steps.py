@@ -47,7 +47,7 @@ def aligned_edits(current: Round) -> Iterator[list[Edit | None]]:
             order.add((edit.name, seen[edit.name]))
         for earlier, later in pairwise(table):
             order.add(later, earlier)
-    latest = [graph and _untouched(graph.history) for graph in current.graphs]
+    latest = [_untouched(graph.history) if graph else None for graph in current.graphs]
     for key in order.static_order():
         edits = [table.get(key) for table in tables]
         yield [edit or _idle(last, key[0]) for edit, last in zip(edits, latest, strict=True)]
@@ -61,8 +61,10 @@ def _untouched(history: History) -> Edit:
 
 
 def _idle(last: Edit | None, name: str) -> Edit | None:
-    graph = last and (last.after or last.before)
-    return last and graph and Edit(name, last.graph, graph, graph, last.sizes)
+    if last is None:
+        return None
+    graph = last.after or last.before
+    return Edit(name, last.graph, graph, graph, last.sizes)
 
 
 def judge_step(judge: Judge, current: Round, edits: Sequence[Edit | None]) -> Step:
@@ -88,7 +90,7 @@ def judge_step(judge: Judge, current: Round, edits: Sequence[Edit | None]) -> St
         step.notes.append(ONLY_DEAD_NODES)
     shown = present[rank]
     step.graph, step.before, step.after = shown.graph, shown.before, shown.after
-    step.diff = shown.after and diff(shown.before, shown.after)
+    step.diff = diff(shown.before, shown.after) if shown.after else None
     step.notes[:0] = dict.fromkeys(note for edit in present.values() for note in edit.notes)
     if changed and shown.after and (rank or not step.verdict.clean):
         step.notes.append(f"the diff is that of rank {rank}")
@@ -145,13 +147,14 @@ def _judge_joined(
 
 def _joined(current: Round, edits: Sequence[Edit | None]) -> tuple[Joiner, Joined, Joined]:
     while True:
-        joiner = current.joiner([edit and edit.sizes for edit in edits])
+        joiner = current.joiner([edit.sizes if edit else None for edit in edits])
         try:
-            before = joiner.original([edit and edit.before for edit in edits])
+            before = joiner.original([edit.before if edit else None for edit in edits])
         except Stuck as stuck:
             detail = f"\n{stuck.finding.detail}" if stuck.finding.detail else ""
             raise Undecidable(f"even before this pass, {stuck}{detail}") from None
-        after = joiner.join([edit and edit.after for edit in edits], blocking=before.blocking)
+        edited = [edit.after if edit else None for edit in edits]
+        after = joiner.join(edited, blocking=before.blocking)
         if not current.unshare(before, after):
             return joiner, before, after
 
@@ -163,7 +166,7 @@ def _name_rank(finding: Finding, before: Joined, after: Joined) -> int | None:
         for position, (rank, label) in enumerate(before.labels)
     }
     known = "|".join(map(re.escape, names))
-    position, found = finding.label and finding.label.output_position, None
+    position, found = finding.label.output_position if finding.label else None, None
     if names:
         finding.message = re.sub(known, lambda match: names[match[0]], finding.message)
     if position is not None and finding.counterexample:

@@ -94,7 +94,7 @@ class Walker:
             return values[argument] if isinstance(argument, Node) else unboxed(argument)
 
         for node in module.graph.nodes:
-            args, kwargs = map_aggregate((node.args, node.kwargs), load)  # type: ignore[misc]
+            args, kwargs = map_aggregate((node.args, node.kwargs), load)
             if node.op == "output":
                 return args[0]
             if node.op == "placeholder":
@@ -153,10 +153,9 @@ class Walker:
         called = operators(*subgraphs(node))
         if not any(map(is_custom, called)):
             return False
+        is_cond = node.target is torch.ops.higher_order.cond
         with self.expander.rank.active():
-            return any(
-                map(is_collective if node.target.name() == "cond" else may_communicate, called)
-            )  # type: ignore[union-attr]
+            return any(map(is_collective if is_cond else may_communicate, called))
 
     def _copy(self, node: Node, args: Any, kwargs: Any) -> Pausing:
         does, operands = effects_of(node), nodes_in((args, kwargs))
@@ -175,7 +174,8 @@ class Walker:
 
     def _start(self, node: Node, arguments: dict[str, Any]) -> Pausing:
         op: Any = node.target
-        flights, results = [], []
+        flights: list[Flight] = []
+        results: list[Any] = []
         for name, value in arguments.items():  # One node may give a whole list, as `split` does.
             if isinstance(value, Node) and isinstance(self.add.value(value), list | tuple):
                 arguments[name] = self.add.items(value)

@@ -78,7 +78,7 @@ class Machine(RunMode):
     def unseal(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, SealedTensor) or tensor.on_leak != self._leaked:
             raise Undecidable("it uses a tensor from outside its arguments")
-        return tensor.inner
+        return tensor.wrapped
 
     def _leaked(self) -> NoReturn:
         error = Undecidable("it reaches memory directly, as a kernel does; give it a reference")

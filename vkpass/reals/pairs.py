@@ -67,7 +67,8 @@ def prove_pair(
     seed: int = 0,
 ) -> RealProof:
     """Any error means that there is no proof."""
-    worth_trying, failures = {Style.PLAIN}, []
+    worth_trying = {Style.PLAIN}
+    failures: list[RealProof] = []
     for style in (style for style in Style if style in worth_trying):
         algebra = Algebra(field_for(seed), style)
         runs = [Run(graph, Machine(algebra, declarations, allowance)) for graph in graphs]

@@ -278,14 +278,15 @@ COMPARISONS: dict[str, Rule] = {
 }
 """For calls whose operands are floats."""
 
+_CONNECTIVES: dict[str, Rule] = {
+    "not": lambda r, a: 1 - a,
+    "and": lambda r, a, b: a * b,
+    "or": lambda r, a, b: a + b - a * b,
+}
 LOGIC: dict[str, Rule] = {
     f"{family}_{name}": rule
     for family in ("logical", "bitwise")
-    for name, rule in {
-        "not": lambda r, a: 1 - a,
-        "and": lambda r, a, b: a * b,
-        "or": lambda r, a, b: a + b - a * b,
-    }.items()
+    for name, rule in _CONNECTIVES.items()
 }
 """For calls on booleans, which count as 0 and 1."""
 

@@ -131,7 +131,7 @@ class GraphSteps:
 
     def _fired_step(self, edit: Edit, edited: GraphModule) -> Step:
         prepared, inconclusive = self._prepared(edit, edited)
-        graph, inputs = self._graph, tensors_in(self._example.values)
+        graph, inputs = self._graph, list(tensors_in(self._example.values))
         before_autograd = graph.phase is Phase.PRE_GRAD
         settings = self._settings
         if edit.by_inductor:

@@ -210,7 +210,7 @@ class StageSteps:
         edited = compile.latest(Phase.PRE_GRAD)
         traced = as_inputs(edited, compile.held) if edited else compile.module
         is_dynamic = any(type(value) is int for value in call.example.values)
-        cleared = []
+        cleared: list[Step] = []
         for name in (AOT_AUTOGRAD, DECOMPOSITION):
             retraced = _retraced(traced, name == DECOMPOSITION, is_dynamic)
             # A new trace draws as eager mode does, unless it drops a draw that nothing uses.
