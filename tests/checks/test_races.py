@@ -1,4 +1,4 @@
-"""`check_memory` refutes two programs whose order changes a result, and nothing else."""
+"""Two programs whose order changes a result are refuted, and nothing else is."""
 
 import pytest
 import torch
@@ -61,6 +61,85 @@ def each_has_its_own_lock(Out, X, Lock):
 
 
 @triton.jit
+def one_stores_another_value(Out, X, Lock):
+    tl.store(Out, (tl.program_id(0) == 3).to(tl.float32))
+
+
+@triton.jit
+def small_beside_an_atomic(Out, X, Lock):
+    tl.atomic_add(Out + 1, 1e6)
+    tl.store(Out, tl.load(Out) + 1)
+
+
+@triton.jit
+def never_takes_the_lock(Out, X, Lock):
+    while tl.atomic_cas(Lock, 0, 0) == 1:
+        pass
+    tl.store(Out, tl.load(Out) + 1)
+    tl.atomic_xchg(Lock, 0)
+
+
+@triton.jit
+def reads_before_locking(Out, X, Lock):
+    old = tl.load(Out)
+    acquire(Lock)
+    tl.store(Out, old + 1)
+    tl.atomic_xchg(Lock, 0)
+
+
+@triton.jit
+def sums_one_ticket_early(Out, X, Lock):
+    tl.store(Out + tl.program_id(0), tl.load(X + tl.program_id(0)))
+    if tl.atomic_add(Lock, 1) == tl.num_programs(0) - 2:
+        tl.store(Out + 8, tl.sum(tl.load(Out + tl.arange(0, 8))))
+
+
+@triton.jit
+def queued_tiles_overlap(Out, X, Lock):
+    tile = tl.atomic_add(Lock, 1)
+    while tile < 16:
+        tl.store(Out + tile // 2, tl.load(Out + tile // 2) + tl.load(X + tile))
+        tile = tl.atomic_add(Lock, 1)
+
+
+@triton.jit
+def queued_tiles(Out, X, Lock):
+    tile = tl.atomic_add(Lock, 1)
+    while tile < 16:
+        tl.store(Out + tile, tl.load(Out + tile) + tl.load(X + tile))
+        tile = tl.atomic_add(Lock, 1)
+
+
+@triton.jit
+def tickets_beside_equal_stores(Out, X, Lock):
+    tl.store(Out + 31, 5.0)
+    tl.store(Out + tl.atomic_add(Lock, 1), tl.load(X + tl.program_id(0)) * tl.load(Out + 31))
+
+
+@triton.jit
+def peeks_before_an_atomic(Out, X, Lock):
+    value = tl.load(X + tl.program_id(0)) + 2
+    if value > tl.load(Out):
+        tl.atomic_max(Out, value)
+
+
+@triton.jit
+def unlocks_with_a_store(Out, X, Lock):
+    acquire(Lock)
+    tl.store(Out, tl.load(Out) * 2 + tl.program_id(0))
+    tl.store(Lock, 0)
+
+
+@triton.jit
+def locks_with_a_store(Out, X, Lock):
+    while tl.load(Lock, volatile=True) == 1:
+        pass
+    tl.store(Lock, 1)
+    tl.store(Out, tl.load(Out) + 1)
+    tl.atomic_xchg(Lock, 0)
+
+
+@triton.jit
 def sums_with_atomics(Out, X, Lock):
     tl.atomic_add(Out, tl.load(X + tl.program_id(0)))
 
@@ -120,6 +199,12 @@ def checked(kernel, programs=8):
         (wide_store_over_narrow, ["1.0)", "tl.int64"]),
         (updates_after_unlocking, ["tl.store(Out, old + 1)"]),
         (each_has_its_own_lock, ["tl.store(Out, old + 1)"]),
+        (one_stores_another_value, ["program (3, 0, 0)"]),
+        (small_beside_an_atomic, ["tl.load(Out) + 1"]),
+        (never_takes_the_lock, ["tl.load(Out) + 1"]),
+        (reads_before_locking, ["tl.store(Out, old + 1)", "old = tl.load(Out)"]),
+        (sums_one_ticket_early, ["tl.store(Out + tl.program_id(0)", "tl.sum"]),
+        (queued_tiles_overlap, ["tile // 2"]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -139,12 +224,54 @@ def test_a_race_is_refuted_with_both_lines(kernel, lines):
         last_program_sums,
         waits_for_the_one_before,
         ignores_what_it_read,
+        queued_tiles,
+        tickets_beside_equal_stores,
+        peeks_before_an_atomic,
+        unlocks_with_a_store,
     ],
     ids=lambda kernel: kernel.__name__,
 )
 def test_ordered_or_harmless_accesses_raise_no_alarm(kernel):
     report = checked(kernel)
     assert report.ok and not report.steps[0].findings, report
+
+
+def test_a_lock_that_is_taken_with_a_store_is_not_passed():
+    (finding,) = checked(locks_with_a_store).steps[0].findings
+    assert finding.verdict == "unknown" and "tl.store(Lock, 1)" in finding.message
+
+
+def summing(kernel):
+    def total(x):
+        kernel[(len(x),)](out := x.new_zeros(()), x, None)
+        return out
+
+    return total
+
+
+@pytest.mark.parametrize("check", [vkpass.verify_rewrite, vkpass.compare])
+def test_a_rewrite_may_not_bring_in_a_race_that_lockstep_hides(check):
+    x, racy = torch.randn(8), summing(first_program_clears)
+    (finding,) = check(torch.sum, racy, (x,)).all_findings
+    assert (finding.kind, finding.verdict) == ("race", "refuted")
+    check(torch.sum, summing(sums_with_atomics), (x,)).assert_ok()
+    check(lambda x: racy(x) * 2, lambda x: racy(x * 2), (x,)).assert_ok()
+
+
+@triton.jit
+def scatter_kernel(Out, X, Index):
+    tl.store(Out + tl.load(Index + tl.program_id(0)), tl.load(X + tl.program_id(0)))
+
+
+def test_an_index_that_the_original_writes_twice_is_no_new_race():
+    def scatter(x, index):
+        scatter_kernel[(len(x),)](out := torch.zeros_like(x), x, index)
+        return out
+
+    def original(x, index):
+        return torch.zeros_like(x).index_copy(0, index, x)
+
+    vkpass.verify_rewrite(original, scatter, (torch.randn(3), torch.tensor([2, 0, 2]))).assert_ok()
 
 
 @triton.jit

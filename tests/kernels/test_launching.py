@@ -160,6 +160,13 @@ def test_programs_can_be_shuffled(interpreter):
     assert shuffled != sorted(shuffled) == order()
 
 
+def test_a_grid_that_cuda_refuses_raises(interpreter):
+    x = torch.ones(4)
+    scale_kernel[1, 65535](x, torch.ones(4), 4)
+    with pytest.raises(RuntimeError, match="at most 65535 programs"):
+        scale_kernel[1, 65536](x, torch.ones(4), 4)
+
+
 def test_every_patch_is_undone_after_an_exception():
     def state():
         owners = (jit.JITFunction, autotuner.Autotuner, autotuner.Heuristics, tl.dtype, tl.tensor)

@@ -25,6 +25,7 @@ EFFECT_RULES = control.RULES | accesses.RULES | tiles.RULES
 
 BATCH_LANES = 1 << 17
 """The lanes of a batch's widest value. More would not fit the processor's cache."""
+MOST_PROGRAMS_IN_Y_AND_Z = 65535
 
 
 class KernelError(RuntimeError):
@@ -39,21 +40,29 @@ def interpret(
     call: KernelCall,
     programs: Sequence[int] | None = None,
     *,
-    in_turn: bool = False,
+    in_turn: bool | None = None,
     observer: Callable[[Access], None] | None = None,
     kernel: Kernel | None = None,
     memory: LaunchMemory | None = None,
 ) -> None:
     """Run the programs at these positions of the grid, or all. See `KernelCall.program`.
 
-    They run in batches, unless `in_turn` asks that each ends before the next starts. `kernel` can
-    give the call's IR with other rules, and `memory` can stand in for its tensors.
+    With `in_turn`, each ends before the next starts, and otherwise they run in batches. By default
+    they take turns only if they may wait for each other. `kernel` can give the call's IR with
+    other rules, and `memory` can stand in for its tensors.
     """
     kernel = kernel or kernel_of(call)
+    if memory is None and max(call.grid[1:]) > MOST_PROGRAMS_IN_Y_AND_Z and min(call.grid) > 0:
+        raise KernelError(
+            f"kernel {call.name} has the grid {call.grid}, but CUDA allows at most "
+            f"{MOST_PROGRAMS_IN_Y_AND_Z} programs along its second and third axis",
+            None,
+        )
     casts = not kernel.op_names.isdisjoint(("tt.bitcast", "tt.int_to_ptr"))
     launch = Launch(call, kernel, memory or LaunchMemory(call, casts_pointers=casts), observer)
     programs = range(math.prod(call.grid)) if programs is None else programs
-    size = 1 if in_turn or _may_wait(kernel) else max(1, BATCH_LANES // kernel.widest)
+    in_turn = may_wait(kernel) if in_turn is None else in_turn
+    size = 1 if in_turn else max(1, BATCH_LANES // kernel.widest)
     with no_dispatch_modes(), np.errstate(all="ignore"):
         try:
             arguments = _arguments(launch)
@@ -98,7 +107,7 @@ def _prepared(ir: KernelIR) -> Kernel:
 
 
 @lru_cache(maxsize=512)
-def _may_wait(kernel: Kernel) -> bool:
+def may_wait(kernel: Kernel) -> bool:
     """In a batch, a lock would never come free: its holder would wait for the others."""
     polls = any("atomic" in op.name or op.flag("isVolatile") for op in kernel.ops)
     return "scf.while" in kernel.op_names and polls

@@ -1,244 +1,245 @@
-"""Finds two programs of a launch that touch one element, with a write and no synchronisation.
+"""Finds two accesses by different programs whose order changes a result.
 
-Such a conflict is only a suspicion, as the value may never be used. `schedules` gives the orders
-in which to run the launch again, to see whether a result changes.
+One program pauses just before its access, or just after it, while the other runs. The two runs
+differ in nothing else, not even in the order of their atomics, so any difference is a race.
 """
 
-import itertools
+import ctypes
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-
-import numpy as np
+from itertools import count
+from typing import TypeVar
 
 from vkpass.compat.triton_launches import KernelCall
 from vkpass.kernels.addresses import Span
 from vkpass.kernels.batch import Access
-from vkpass.kernels.evaluator import interpret, kernel_of
-from vkpass.kernels.formats import Array
-from vkpass.kernels.ir import Op
+from vkpass.kernels.conflicts import Conflict, Conflicts, Touch, is_atomic
+from vkpass.kernels.evaluator import KernelError, interpret, kernel_of, may_wait
+from vkpass.kernels.launching import interpreted_by
+from vkpass.results import Finding, KernelFault, Kind, Undecidable, Verdict, progress
+
+R = TypeVar("R")
+D = TypeVar("D")
+Observer = Callable[[Access], None]
+Order = Callable[[KernelCall, Observer | None], None]
+"""A way to run a launch."""
+
+_MOST_POLLS = 64
 
 
 @dataclass(frozen=True)
-class Touch:
-    """One program's access to one element."""
+class Race:
+    conflict: Conflict
+    description: str
+    orders: tuple[Order, Order]
+    """They leave different bytes behind."""
+    blocks: bool
+    """In the second order, the other program waits for the paused one, so it cannot be run."""
 
-    op: Op
-    source: str | None
-    writes: bool
-    tensor: str
-    offset: int
-    """In bytes, from the start of `tensor`."""
-    position: int
-    """Of the program, in the grid."""
+    @property
+    def lines(self) -> frozenset[str | None]:
+        return frozenset((self.conflict.writer.source, self.conflict.other.source))
 
-
-@dataclass(frozen=True)
-class Conflict:
-    writer: Touch
-    other: Touch
-
-    def describe(self, call: KernelCall) -> str:
-        first, second = self.writer, self.other
-        target = "it" if first.tensor == second.tensor else f"it through {second.tensor}"
-        return (
-            f"kernel {call.name}, program {call.program(first.position)} writes byte offset "
-            f"{first.offset} of {first.tensor} ({first.source}), and program "
-            f"{call.program(second.position)} {'writes' if second.writes else 'reads'} {target} "
-            f"({second.source})"
-        )
+    def finding(self, effect: object) -> Finding:
+        source = self.conflict.writer.source
+        if self.blocks:
+            message = (
+                f"{self.description}; nothing orders the two, and one order makes a program "
+                "wait, which cannot be run here; take a lock with an atomic"
+            )
+            return Finding(Kind.NOT_CHECKED, message, Verdict.UNKNOWN, source=source)
+        message = f"{self.description}; {effect} if they swap places"
+        return Finding(Kind.RACE, message, source=source)
 
 
-class _Range:
-    """For each cell, the least and the greatest of the numbers that it was given.
+def find_races(
+    run: Callable[[], R], difference: Callable[[R, R], D | None]
+) -> Iterator[tuple[Race, D | None]]:
+    """The races in the launches that `run` makes, each with the difference in its results.
 
-    The least is held inverted, so that untouched cells are zeros, which take no memory.
+    Those that block come last, and have no difference.
     """
+    suspects, numbers = list[tuple[int, Race]](), count()
 
-    def __init__(self, cells: int, dtype: str) -> None:
-        self._inverted, self.high = np.zeros(cells, dtype), np.zeros(cells, dtype)
+    def examine(call: KernelCall) -> None:
+        number = next(numbers)
+        suspects.extend((number, race) for race in _suspects(call))
 
-    def add(self, cells: Array, numbers: Array) -> None:
-        numbers = numbers.astype(self.high.dtype, copy=False)
-        np.maximum.at(self.high, cells, numbers)
-        np.maximum.at(self._inverted, cells, ~numbers)
+    def under(number: int, order: Order) -> R:
+        progress.announce("reordering programs")
+        seen = count()
+        with interpreted_by(lambda call: (order if next(seen) == number else _usual)(call, None)):
+            return run()
 
-    def ends(self, cells: Array) -> tuple[Array, Array]:
-        return ~self._inverted[cells], self.high[cells]
-
-    def varied(self) -> Array:
-        return np.flatnonzero(~self._inverted < self.high)
-
-
-@dataclass
-class _Site:
-    """What one op did to one tensor."""
-
-    op: Op
-    source: str | None
-    writes: bool
-    tensor: str
-    start: int
-    """The tensor's offset in its storage, in bytes."""
-    programs: _Range
-
-    def touch(self, byte: int, position: int) -> Touch:
-        return Touch(self.op, self.source, self.writes, self.tensor, byte - self.start, position)
-
-
-class _Shadow:
-    """What a launch did to one storage, whose cells are as wide as the first access."""
-
-    def __init__(self, storage: Span, width: int) -> None:
-        self._start, self.width = storage.start, width
-        self._cells = -((storage.start - storage.end) // width) + 1
-        self.programs, self.stored = _Range(self._cells, "u4"), _Range(self._cells, f"u{width}")
-        self.sites: dict[tuple[Op, str], _Site] = {}
-
-    def add(self, access: Access) -> None:
-        name, start = access.place.extent.title, access.place.extent.start - self._start
-        if (key := (access.op, name)) not in self.sites:
-            seen = _Range(self._cells, "u4")
-            self.sites[key] = _Site(access.op, access.source, access.writes, name, start, seen)
-        offsets, programs, bits = access.lanes()
-        for part in range(0, access.place.cells.itemsize, self.width):
-            cells = (offsets + (start + part)) // self.width
-            self.programs.add(cells, programs)
-            self.sites[key].programs.add(cells, programs)
-            if bits is not None:
-                self.stored.add(cells, bits >> 8 * part)
-
-
-def _is_atomic(op: Op) -> bool:
-    return "atomic" in op.name or op.name == "tt.descriptor_reduce" or op.flag("isVolatile")
-
-
-def has_atomics(call: KernelCall) -> bool:
-    return any(map(_is_atomic, kernel_of(call).ops))
-
-
-@dataclass
-class _Signals:
-    """The atomics by which programs may wait for each other, such as a lock or a counter."""
-
-    acquiring: set[Op]
-    """The atomics whose result is used."""
-    clock: int = 0
-    released: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
-    """By program and address, the time of the last atomic write."""
-    acquired: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
-    first: dict[tuple[Op, int], int] = field(default_factory=dict)
-    """By op and program, the time at which it first ran."""
-    last: dict[tuple[Op, int], int] = field(default_factory=dict)
-
-    def add(self, access: Access) -> None:
-        self.clock += 1
-        for position in access.programs.ravel().tolist():
-            self.first.setdefault((access.op, position), self.clock)
-            self.last[access.op, position] = self.clock
-        if not _is_atomic(access.op):
-            return
-        offsets, programs, _ = access.lanes()
-        addresses = offsets + access.place.extent.start
-        for position, address in zip(programs.tolist(), addresses.tolist(), strict=True):
-            if access.writes:
-                self.released[position][address] = self.clock
-            if access.op in self.acquiring:
-                self.acquired[position].setdefault(address, self.clock)
-
-    def orders(self, before: Touch, after: Touch) -> bool:
-        """True if one program signalled after its access, and the other looked before its own."""
-        acquired = self.acquired[after.position]
-        return any(
-            time >= self.first[before.op, before.position]
-            and acquired.get(address, math.inf) <= self.last[after.op, after.position]
-            for address, time in self.released[before.position].items()
-        )
-
-
-def conflicts(call: KernelCall, earlier: KernelCall) -> list[Conflict]:
-    """Run a launch, and return one conflict for each pair of ops that has any.
-
-    `earlier` is the same launch in another run. It tells which tensors are written, and so matter.
-    """
-    kernel, shadows = kernel_of(call), dict[int, _Shadow]()
-    names = call.tensors if earlier.written_elsewhere else earlier.written & call.tensors.keys()
-    written = {Span.of(name, call.tensors[name]).start for name in names}
-    signals = _Signals({op for op in kernel.ops if _is_atomic(op) and kernel.is_used(op)})
-
-    def observe(access: Access) -> None:
-        storage = access.place.extent.storage
-        if storage and (storage.start in written or storage.name in earlier.written_elsewhere):
-            if storage.start not in shadows:
-                shadows[storage.start] = _Shadow(storage, access.place.cells.itemsize)
-            shadows[storage.start].add(access)
-            if signals.acquiring:
-                signals.add(access)
-
-    interpret(call, observer=observe)
-    found = [conflict for shadow in shadows.values() for conflict in _conflicts(shadow, signals)]
-    return sorted(found, key=lambda conflict: not conflict.other.writes)
-
-
-def _conflicts(shadow: _Shadow, signals: _Signals) -> Iterator[Conflict]:
-    shared = shadow.programs.varied()
-    unequal = np.not_equal(*shadow.stored.ends(shared))
-    sites = sorted(shadow.sites.values(), key=lambda site: not site.writes) if shared.size else []
-    for a, b in itertools.combinations_with_replacement(sites, 2):
-        if not a.writes or (_is_atomic(a.op) and _is_atomic(b.op)):
+    with interpreted_by(examine):
+        run()
+    for number, race in sorted(suspects, key=lambda suspect: suspect[1].blocks):
+        if race.blocks:
+            yield race, None
             continue
-        both_store = b.writes and not (_is_atomic(a.op) or _is_atomic(b.op))
-        for conflict in _between(a, b, shared[unequal] if both_store else shared, shadow.width):
-            pair = conflict.writer, conflict.other
-            if not (signals.orders(*pair) or signals.orders(*reversed(pair))):
-                yield conflict
-                break
+        first, second = (under(number, order) for order in race.orders)
+        # Results that vary by themselves show nothing.
+        found = difference(first, second)
+        if found and not difference(first, under(number, race.orders[0])):
+            yield race, found
 
 
-def _between(a: _Site, b: _Site, cells: Array, width: int) -> Iterator[Conflict]:
-    """One conflict for each pair of programs that are the first or last at one of the cells."""
-    (a_low, a_high), (b_low, b_high) = a.programs.ends(cells), b.programs.ends(cells)
-    both = (a_low <= a_high) & (b_low <= b_high)
-    for ours, theirs in ((a_low, b_high), (a_high, b_low)):
-        where = np.flatnonzero(both & (ours != theirs))
-        pairs = ours[where].astype(np.uint64) << 32 | theirs[where]
-        for i in where[np.unique(pairs, return_index=True)[1]]:
-            byte = int(cells[i]) * width
-            yield Conflict(a.touch(byte, int(ours[i])), b.touch(byte, int(theirs[i])))
+def _suspects(call: KernelCall) -> list[Race]:
+    """Run a launch as usual, and find the races that change what it leaves in memory."""
+    if math.prod(call.grid) < 2:
+        interpret(call)
+        return []
+    trials = _Trials(call)
+    usual = trials.writes(_usual)
+    try:
+        return list(_races(call, trials))
+    finally:
+        trials.put(usual)
 
 
-def schedules(conflict: Conflict) -> dict[str, Callable[[KernelCall], None]]:
-    """Ways to run the launch that differ only in how the two programs take turns."""
-    pair = [conflict.writer.position, conflict.other.position]
-    return {
-        "the first ends before the second starts": partial(_pair_last, pair),
-        "the second ends before the first starts": partial(_pair_last, pair[::-1]),
-        "the second runs just before the first writes": partial(_interrupted, conflict),
-    }
+def _races(call: KernelCall, trials: "_Trials") -> Iterator[Race]:
+    def first_race(conflict: Conflict, attempts: Iterable[tuple[Order, Order]]) -> Iterator[Race]:
+        for orders in attempts:
+            if (first := trials.outcome(orders[0])) is None:  # as when a lock is held
+                continue
+            if (second := trials.outcome(orders[1])) != first:
+                yield Race(conflict, conflict.describe(call), orders, blocks=second is None)
+                return
+
+    # Lockstep comes first, as one program alone would take all the work from a queue.
+    for order in (_in_lockstep, _usual):
+        if isinstance(trials.outcome(order, (seen := Conflicts(trials.written)).see), dict):
+            break
+    for conflict in (conflicts := seen.found()):
+        yield from first_race(conflict, _swaps(call, conflict))
+    # Other programs with the same lines may have values that matter.
+    if conflicts and not any(map(is_atomic, kernel_of(call).ops)):
+        yield from first_race(conflicts[0], [(_usual, _backwards)])
 
 
-def backwards(call: KernelCall) -> None:
-    interpret(call, range(math.prod(call.grid))[::-1], in_turn=True)
+class _Trials:
+    """Runs one launch many times, and undoes its writes each time."""
+
+    def __init__(self, call: KernelCall) -> None:
+        self._call = call
+        self.written: dict[int, tuple[Span, bytes]] = {}
+        """By its address, each storage that a run wrote to, with its first contents."""
+
+    def writes(self, order: Order, observer: Observer | None = None) -> dict[int, bytes]:
+        """The contents of each storage that the launch changes."""
+
+        def see(access: Access) -> None:
+            span = access.place.extent.storage
+            if access.writes and span and span.start not in self.written:
+                self.written[span.start] = span, _contents(span)
+            if observer:
+                observer(access)
+
+        try:
+            order(self._call, see)
+            now = ((start, _contents(span), old) for start, (span, old) in self.written.items())
+            return {start: new for start, new, old in now if new != old}
+        finally:
+            self.put({start: old for start, (_, old) in self.written.items()})
+
+    def outcome(self, order: Order, observer: Observer | None = None) -> object:
+        """The writes, or the type of the error. None if the programs cannot run in that order."""
+        try:
+            return self.writes(order, observer)
+        except (KernelFault, KernelError) as error:
+            return type(error)
+        except Undecidable:
+            return None
+
+    def put(self, contents: Mapping[int, bytes]) -> None:
+        for start, data in contents.items():
+            ctypes.memmove(start, data, len(data))
 
 
-def _all_but(pair: list[int], call: KernelCall) -> None:
-    interpret(call, [position for position in range(math.prod(call.grid)) if position not in pair])
+def _contents(span: Span) -> bytes:
+    return bytes((ctypes.c_char * (span.end - span.start)).from_address(span.start))
 
 
-def _pair_last(pair: list[int], call: KernelCall) -> None:
-    _all_but(pair, call)
-    interpret(call, pair, in_turn=True)
+def _usual(call: KernelCall, observer: Observer | None) -> None:
+    interpret(call, observer=observer)
 
 
-def _interrupted(conflict: Conflict, call: KernelCall) -> None:
-    writer, waiting = conflict.writer, [conflict.other.position]
+def _in_lockstep(call: KernelCall, observer: Observer | None) -> None:
+    interpret(call, in_turn=False, observer=_impatient(call, observer))
 
-    def interrupt(access: Access) -> None:
-        if waiting and access.op is writer.op and writer.offset in access.lanes()[0]:
-            interpret(call, [waiting.pop()])
 
-    _all_but([writer.position, *waiting], call)
-    interpret(call, [writer.position], observer=interrupt)
-    interpret(call, waiting)
+def _backwards(call: KernelCall, observer: Observer | None) -> None:
+    interpret(call, range(math.prod(call.grid))[::-1], in_turn=True, observer=observer)
+
+
+def _swaps(call: KernelCall, conflict: Conflict) -> Iterator[tuple[Order, Order]]:
+    """Pairs of orders. Pausing at an atomic would also reorder it with the other atomics."""
+    pair, everyone = (conflict.writer, conflict.other), range(math.prod(call.grid))
+    for paused, other in (pair, pair[::-1]):
+        if is_atomic(paused.op):
+            continue
+        here, there = paused.position, other.position
+        rest = [position for position in everyone if position not in (here, there)]
+        # A program may wait for those before it, so first keep close to the order of the grid.
+        plans = [
+            (
+                [position for position in rest if position < here],
+                [*range(here + 1, there), there],
+                [position for position in rest if position > max(here, there)],
+            )
+        ]
+        if paused.writes and other.writes:  # Later programs could overwrite the difference.
+            plans.append((rest, [there], []))
+        for plan in plans:
+            yield partial(_pausing, paused, False, *plan), partial(_pausing, paused, True, *plan)
+
+
+def _pausing(
+    paused: Touch,
+    afterwards: bool,
+    earlier: Sequence[int],
+    meanwhile: Sequence[int],
+    later: Sequence[int],
+    call: KernelCall,
+    observer: Observer | None,
+) -> None:
+    """Run `meanwhile` just before the access `paused`, or just after it."""
+    waiting, is_made = [meanwhile], False
+
+    def run(programs: Sequence[int]) -> None:
+        interpret(call, programs, observer=_impatient(call, observer))
+
+    def pause(access: Access) -> None:
+        nonlocal is_made
+        was_made, is_made = is_made, is_made or paused.is_made_by(access)
+        if waiting and (was_made if afterwards else is_made):
+            run(waiting.pop())
+        if observer:
+            observer(access)
+
+    run(earlier)
+    interpret(call, [paused.position], observer=_impatient(call, pause))
+    run(waiting.pop() if waiting else [])
+    run(later)
+
+
+def _impatient(call: KernelCall, observer: Observer | None) -> Observer | None:
+    """Give up on a program that only polls, as what it waits for is not running."""
+    if not may_wait(kernel := kernel_of(call)):
+        return observer
+    polls, poller = 0, -1
+
+    def see(access: Access) -> None:
+        nonlocal polls, poller
+        program = int(access.programs[0])
+        if program != poller or (access.writes and not is_atomic(access.op)):
+            polls, poller = 0, program
+        polls += is_atomic(access.op) and kernel.is_used(access.op)
+        if polls > _MOST_POLLS:
+            raise Undecidable("it waits for a program that is paused")
+        if observer:
+            observer(access)
+
+    return see

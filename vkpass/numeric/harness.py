@@ -21,6 +21,7 @@ from vkpass.numeric.evidence import Evidence
 from vkpass.numeric.inputs.drawing import is_float
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.inputs.trials import Trial, Trials
+from vkpass.numeric.races import new_race
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.poison import POISONS
 from vkpass.numeric.running.subjects import Subject
@@ -158,7 +159,18 @@ class _Examination:
                 self.evidence.error, self._lossiest = reached, trial
         self._ran_in_float64 |= run.widened
         self._note(*run.limits())
+        # Drawn indices could repeat where the user's never do.
+        if trial.kind == TrialKind.GIVEN and run.actual.launched and self.evidence.clean:
+            self._look_for_races(trial, run)
         return going_on
+
+    def _look_for_races(self, trial: Trial, run: JudgedRun) -> None:
+        on_cpu = all(tensor.is_cpu for tensor in tensors_in(run.values))
+        if not on_cpu or run.actual.error or Kind.RACE in self.contract.ignore:
+            return
+        if finding := new_race(run, self.settings.criterion):
+            finding.counterexample = self._counterexample(trial, run)
+            self.evidence.findings.append(self.settings.declarations.waived(finding))
 
     def _record(self, trial: Trial, run: JudgedRun) -> bool:
         """Record what one trial shows. False if further trials would be of no use."""
