@@ -65,6 +65,11 @@ def unsigned(Out, X, rows, stride):
 
 
 @triton.jit
+def by_bits(Out, X, rows, stride):
+    copy_row(Out, X, tl.program_id(0) << 4 | 0)
+
+
+@triton.jit
 def wide(Out, X, rows, stride):
     copy_row(Out, X, tl.program_id(0).to(tl.int64) * stride)
 
@@ -122,6 +127,7 @@ def note_of(function, *args, check=vkpass.check_memory):
         (by_loop_index, ROWS_THAT_FIT, "row * stride"),
         (by_running_offset, ROWS_THAT_FIT, "for _ in"),
         (skips_negative_offsets, ROWS_THAT_FIT, ">= 0"),
+        (by_bits, ROWS_THAT_FIT, "<< 4"),
         (unsigned, 2 * ROWS_THAT_FIT, "tl.uint32"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -160,6 +166,28 @@ def test_a_gpu_goes_wrong_at_the_same_size():
     assert copies_the_last_row(ROWS_THAT_FIT)
     assert not copies_the_last_row(ROWS_THAT_FIT + 1)
     assert f"at {ROWS_THAT_FIT + 1}," in note_of(launcher(narrow), rows().cuda())
+
+
+@triton.jit
+def chosen_rows(Out, X, Chosen, rows):
+    if tl.program_id(0) < rows:  # noqa: SIM102 (Triton's `and` evaluates both sides)
+        if tl.load(Chosen + tl.program_id(0)) != 0:
+            copy_row(Out, X, tl.program_id(0) * 16)
+
+
+def copy_chosen(x, chosen):
+    chosen_rows[(len(x) + 1000,)](out := torch.zeros_like(x), x, chosen, len(x))
+    return out
+
+
+def test_the_last_programs_of_a_grid_may_be_idle():
+    note = note_of(copy_chosen, rows(), torch.ones(3, dtype=torch.bool))
+    assert f"at {ROWS_THAT_FIT + 1}," in note
+
+
+def test_a_declared_size_at_which_no_program_worked_is_unknown():
+    assert "were not tried" in note_of(copy_chosen, rows(), torch.ones(3))
+    assert vkpass.check_memory(copy_chosen, (rows(2**30), torch.ones(3))).verdict == "unknown"
 
 
 def test_a_launcher_may_switch_to_wide_offsets():
@@ -286,7 +314,7 @@ def flat(Out, X, count, BLOCK: tl.constexpr):
 
 
 @pytest.mark.parametrize(("most", "verdict"), [(2**15, "tested"), (2**16, "refuted")])
-def test_two_bounded_sizes_may_wrap_together_in_a_launch_node(most, verdict):
+def test_two_bounded_sizes_may_wrap_together(most, verdict):
     def launch(x):
         out = torch.empty_like(x)
         flat[((x.numel() + 63) // 64,)](out, x, x.numel(), 64)
@@ -295,3 +323,4 @@ def test_two_bounded_sizes_may_wrap_together_in_a_launch_node(most, verdict):
     x = rows(2**16)
     torch._dynamo.mark_dynamic(x, 1, min=2, max=most)
     assert vkpass.verify_rewrite(lambda x: x.clone(), launch, (x,)).verdict == verdict
+    assert vkpass.check_memory(launch, (x,)).verdict == verdict

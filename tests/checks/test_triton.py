@@ -130,6 +130,13 @@ def test_configs_may_differ_by_only_a_few_roundings_in_bf16(error, expected, x):
     assert kinds(vkpass.check_triton(fn, (x.bfloat16(),))) == expected
 
 
+@pytest.mark.parametrize(("error", "expected"), [(2**-20, {}), (0.07, {"autotuning": "value"})])
+def test_a_large_fill_excuses_no_difference_between_configs(error, expected, x):
+    fn = adder(tuned(16, 32, kernel=scaling_kernel), ERROR=error)
+    report = vkpass.check_triton(lambda x: torch.cat([fn(x), torch.full_like(x, -1e9)]), (x,))
+    assert kinds(report) == expected
+
+
 def test_a_heuristic_that_is_wrong_for_a_later_config(x):
     kernel = triton.heuristics({"EVEN": lambda a: a["n"] % 16 == 0})(add_kernel)
     report = vkpass.check_triton(adder(tuned(16, 32, kernel=kernel, restore_value=["Out"])), (x,))

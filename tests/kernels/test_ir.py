@@ -19,6 +19,9 @@ def after_a_loop(Out, n, USE: tl.constexpr):
         last = i
     if USE == "store":
         tl.store(Out + lanes, i + lanes)
+    elif USE == "another row":
+        rows = tl.where(lanes[:, None] == 3, i, lanes[None, :])
+        tl.store(Out + lanes, tl.sum(rows, 1), mask=lanes < 3)
     elif USE == "sum":
         tl.store(Out + lanes, tl.sum(tl.where(lanes == 2, i, 0)))
     elif USE == "address":
@@ -54,7 +57,7 @@ def test_the_use_of_an_undefined_value_is_refuted_with_its_line(use, line, check
     assert "for i in range(n)" in finding.message
 
 
-@pytest.mark.parametrize("use", ["not selected", "masked off", "a copy"])
+@pytest.mark.parametrize("use", ["not selected", "masked off", "a copy", "another row"])
 def test_an_undefined_value_that_is_not_used_is_harmless(use):
     checked(use).assert_ok()
 

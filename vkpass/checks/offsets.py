@@ -1,6 +1,6 @@
 """How large the arguments of a function may be before a 32-bit offset in a kernel wraps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,15 @@ from vkpass.numeric.offsets import Growth, Limit, as_given, find_limit
 from vkpass.numeric.running.dry import DryProgram, Resized
 from vkpass.numeric.running.subjects import CallSubject
 from vkpass.ops.declarations import Declarations
-from vkpass.results import Step
+from vkpass.results import Step, not_checked
 from vkpass.values.tensors import is_strided
 
 _ADVICE = "widen it with .to(tl.int64) before it grows, or declare a smaller size"
 
 Place = tuple[int, int]
 """The position of a tensor, and one of its dimensions."""
+Grown = tuple[Sequence[Place], int]
+"""Dimensions that have one length, and that length."""
 
 
 def check_offsets(checked: GuardedFunction, step: Step) -> None:
@@ -28,17 +30,22 @@ def check_offsets(checked: GuardedFunction, step: Step) -> None:
     execute = partial(CallSubject(checked.call).execute, observer=None)
     program = DryProgram(execute, checked.tensors, Declarations())
     program.footprint = checked.footprint
-    for place, largest in _growing_sizes(checked).items():
+    held: list[Grown] = []  # Two declared sizes may overflow only together.
+    for place, largest in sorted(_growing_sizes(checked).items(), key=lambda x: (not x[1], x[0])):
         limits: list[Limit] = []
         for places in _companions(checked, place):
-            limits.append(find_limit(program, _growth(checked, places, largest)))
+            limits.append(find_limit(program, _growth(checked, places, largest, held)))
             if not limits[-1].obstacle:
                 break
         limit = limits[0] if limits[-1].obstacle else limits[-1]
         if limit.wrap and largest:
             step.add(limit.finding(checked.report.seed, _ADVICE))
-        else:
-            step.notes.append(str(limit))
+            return
+        if limit.obstacle and largest and limit.safe < largest:
+            step.add(not_checked(f"the declared size {largest} was not reached, as {limit}"))
+            return
+        step.notes.append(str(limit))
+        held += [(places, limit.safe)] if largest else []
 
 
 def _arguments(checked: GuardedFunction) -> dict[int, Tensor]:
@@ -73,21 +80,30 @@ def _companions(checked: GuardedFunction, place: Place) -> Iterator[tuple[Place,
     return iter(dict.fromkeys(guesses))
 
 
-def _growth(checked: GuardedFunction, places: Sequence[Place], largest: int | None) -> Growth:
+def _growth(
+    checked: GuardedFunction, places: Sequence[Place], largest: int | None, held: Sequence[Grown]
+) -> Growth:
     def inputs_at(size: int) -> list[Any]:
         inputs = [as_given(tensor) for tensor in checked.tensors]
-        for i in {i for i, _ in places}:
-            inputs[i] = _grown(checked.tensors[i], {dim for j, dim in places if j == i}, size)
+        sizes = {place: n for group, n in (*others, (places, size)) for place in group}
+        for i in {i for i, _ in sizes}:
+            inputs[i] = _grown(checked.tensors[i], {d: n for (j, d), n in sizes.items() if j == i})
         return inputs
 
-    position, dim = places[0]
-    name, start = f"{checked.names[position]}.shape[{dim}]", checked.tensors[position].shape[dim]
-    return Growth(name, start, inputs_at, lambda size: largest is None or size <= largest)
+    def name(place: Place) -> str:
+        return f"{checked.names[place[0]]}.shape[{place[1]}]"
+
+    others = [(group, n) for group, n in held if group[0] not in places]
+    settled = "".join(f"{name(group[0])} = {n} and " for group, n in others)
+    start = checked.tensors[places[0][0]].shape[places[0][1]]
+    return Growth(
+        settled + name(places[0]), start, inputs_at, lambda size: not largest or size <= largest
+    )
 
 
-def _grown(tensor: Tensor, dims: set[int], size: int) -> Resized:
+def _grown(tensor: Tensor, grown: Mapping[int, int]) -> Resized:
     """With the same order of dimensions, and with gaps in proportion."""
-    sizes = [size if dim in dims else old for dim, old in enumerate(tensor.shape)]
+    sizes = [grown.get(dim, old) for dim, old in enumerate(tensor.shape)]
     strides, old_reach, reach = [0] * tensor.dim(), 1, 1
     for dim in sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), -dim)):
         if step := tensor.stride(dim):

@@ -74,6 +74,9 @@ def passing_on(op: Op, function: Function, skipped: int = 0) -> Function:
             spoilt = function(*lanes)
         elif op.name in arithmetic.RULES:
             spoilt = reduce(np.logical_or, lanes)
+        elif op.name in ("tt.reduce", "tt.scan"):
+            along = op.number("axis") + 1
+            spoilt = reduce(np.logical_or, lanes).any(along, keepdims=op.name == "tt.scan")
         else:
             spoilt = reduce(np.logical_or, [x.reshape(len(x), -1).any(1) for x in lanes])
         if not isinstance(results, list):

@@ -6,6 +6,7 @@ so a hash may overflow, and so may a lane that is masked off.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -26,11 +27,12 @@ from vkpass.kernels.undefined import defined
 from vkpass.results import KernelFault, OutOfBounds, Undecidable
 
 _MOST_WHILE_ITERATIONS = 64
+_PROBES = 16
 
 _WIDENED = [
     f"arith.{name}"
     for name in ("addi", "subi", "muli", "shli", "shrsi", "divsi", "remsi", "minsi", "maxsi")
-] + ["arith.trunci"]
+] + ["arith.andi", "arith.ori", "arith.trunci"]
 _TAKE_ANY_WIDTH = {
     *("arith.cmpi", "arith.select", "arith.extsi", "arith.extui"),
     *("tt.addptr", "tt.make_tensor_ptr", "tt.advance", "tt.call", "scf.while"),
@@ -51,31 +53,64 @@ class Wrap:
 
 def find_wrap(call: KernelCall, contents: Contents) -> Wrap | None:
     """Raises `Undecidable` if the programs fail even with wide integers."""
-    corners = _corners(call)
-    if not _wrap_in(call, contents, corners):
+    if min(call.grid) < 1:
         return None
-    return next(filter(None, (_wrap_in(call, contents, [p]) for p in reversed(corners))), None)
+    ends = [{0, size - 1} for size in call.grid]
+    wrap, writers = _wrap_in(call, contents, _corners(call, ends))
+    if not (wrap or writers):
+        raise Undecidable(f"no program of kernel {call.name} that was tried writes anything")
+    if not wrap and (last := _last_writers(call, contents, writers)):
+        ends = [{0, last.get(axis, size - 1)} for axis, size in enumerate(call.grid)]
+        wrap, _ = _wrap_in(call, contents, _corners(call, ends))
+    alone = (_wrap_in(call, contents, [p])[0] for p in reversed(_corners(call, ends)))
+    return wrap and next(filter(None, alone), None)
 
 
-def _corners(call: KernelCall) -> list[int]:
+def _corners(call: KernelCall, ends: Sequence[set[int]]) -> list[int]:
     x, y, _ = call.grid
-    ends = itertools.product(*({0, size - 1} if size else () for size in call.grid))
-    return sorted(i + x * (j + y * k) for i, j, k in ends)
+    return sorted(i + x * (j + y * k) for i, j, k in itertools.product(*ends))
 
 
-def _wrap_in(call: KernelCall, contents: Contents, programs: Sequence[int]) -> Wrap | None:
-    def accesses(kernel: Kernel) -> tuple[list[Access], Exception | None]:
-        made, memory = list[Access](), HollowMemory(call, contents)
-        try:
-            interpret(call, programs, observer=made.append, kernel=kernel, memory=memory)
-        except (KernelFault, KernelError, Undecidable) as error:
-            return made, error
-        return made, None
+def _last_writers(call: KernelCall, contents: Contents, writers: set[int]) -> dict[int, int]:
+    """For each axis whose last programs are idle, as in a padded grid, the last one that is not."""
+    wide, last = _variants(kernel_of(call))[0], {}
+    for axis, size in enumerate(call.grid):
+        if any(call.program(position)[axis] == size - 1 for position in writers):
+            continue
+        low, high, step = 0, size - 1, math.prod(call.grid[:axis])
+        while high - low > 1:
+            ids = np.unique(np.linspace(low, high, _PROBES, dtype=np.int64))
+            programs = min(writers) + ids * step
+            busy = _writers(_accesses(call, contents, programs.tolist(), wide)[0])
+            low = max([low, *ids[np.isin(programs, list(busy)) & (ids < high)].tolist()])
+            high = int(ids[ids > low][0])
+        last[axis] = low
+    return last
 
+
+def _writers(accesses: Sequence[Access]) -> set[int]:
+    return {p for a in accesses if a.writes for p in np.unique(a.lanes()[1]).tolist()}
+
+
+def _accesses(
+    call: KernelCall, contents: Contents, programs: Sequence[int], kernel: Kernel
+) -> tuple[list[Access], Exception | None]:
+    made, memory = list[Access](), HollowMemory(call, contents)
+    try:
+        interpret(call, programs, observer=made.append, kernel=kernel, memory=memory)
+    except (KernelFault, KernelError, Undecidable) as error:
+        return made, error
+    return made, None
+
+
+def _wrap_in(
+    call: KernelCall, contents: Contents, programs: Sequence[int]
+) -> tuple[Wrap | None, set[int]]:
+    """A wrap in these programs, and those of them that are meant to write."""
     wide, narrow, overflows = _variants(kernel_of(call))
     overflows.clear()
-    intended, failure = accesses(wide)
-    actual, stop = accesses(narrow) if overflows else (intended, None)
+    intended, failure = _accesses(call, contents, programs, wide)
+    actual, stop = _accesses(call, contents, programs, narrow) if overflows else (intended, None)
     pairs = itertools.zip_longest(intended, actual[: len(intended)] if failure else actual)
     for right, wrong in pairs if overflows else ():
         if wrong is None and isinstance(stop, OutOfBounds):
@@ -88,10 +123,10 @@ def _wrap_in(call: KernelCall, contents: Contents, programs: Sequence[int]) -> W
             program, source = call.program(programs[0]), (right or wrong).source
             effect = f"kernel {call.name}, program {program}, accesses the wrong elements"
         lines = (op.line for op in overflows if op.line and not is_tritons_own(op.line.file))
-        return Wrap(effect, source, list(dict.fromkeys(map(str, lines))))
+        return Wrap(effect, source, list(dict.fromkeys(map(str, lines)))), _writers(intended)
     if failure:
         raise Undecidable(str(failure))
-    return None
+    return None, _writers(intended)
 
 
 def _same(a: Access, b: Access) -> bool:

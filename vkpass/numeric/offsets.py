@@ -17,6 +17,7 @@ import torch
 
 from vkpass.compat.triton_nodes import is_rejected_config
 from vkpass.numeric.running.dry import DryLaunch, DryProgram, Resized
+from vkpass.numeric.running.indices import is_integer
 from vkpass.results import Counterexample, Finding, Kind, Undecidable, brief, progress
 
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ class _Search:
         inputs, given = self._growth.inputs_at(self._growth.start), {}
         for name, position in launch.inputs.items():
             tensor = inputs[position].tensor
-            if tensor.dtype in _INDICES and tensor.numel() and not tensor.is_meta:
+            if is_integer(tensor) and tensor.numel() and not tensor.is_meta:
                 given[name] = tensor.flatten()[:_MOST_INDICES].cpu().numpy()
         try:
             if wrap := find_wrap(launch.call, given):
@@ -178,7 +179,8 @@ class _Search:
             raise Undecidable(f"at {size}, {brief(error)}") from error
         # A launcher that reads values may choose its kernel by the largest index.
         for name in () if self._program.readings else given:
-            if launch.inputs[name] not in self._growth.restricted and size <= WRAP:
+            is_index = launch.call.tensors[name].dtype in _INDICES
+            if is_index and launch.inputs[name] not in self._growth.restricted and size <= WRAP:
                 with suppress(Undecidable):  # Then it is no index into what has grown.
                     if wrap := find_wrap(launch.call, {**given, name: np.array([size - 1])}):
                         effect = f"{wrap.effect}, if {name} holds {size - 1}"

@@ -10,6 +10,7 @@ from vkpass.numeric.elements import as_pairs, unequal_bits
 from vkpass.results import Results
 
 _ROUNDINGS = 3
+_FILL = 100
 
 
 class ConfigRounding(Elementwise):
@@ -31,11 +32,16 @@ class ConfigRounding(Elementwise):
             return unequal_bits(left, right)
         epsilon = max([torch.finfo(left.dtype).eps, *self._epsilons])
         left, right = left.double(), right.double()
+        same = (left == right) | (left.isnan() & right.isnan())
+        if same.all():
+            return ~same
         size = left.nan_to_num(0, 0, 0).abs()
+        # A fill such as -1e9 stands for infinity, and says nothing about the size of the rest.
+        usual = size[~same].max().maximum(size.unique().median())
+        size = size.masked_fill(size > _FILL * usual, 0)
         allowed = math.sqrt(epsilon) * size.max()
         if epsilon > torch.finfo(torch.float32).eps:
             # A sum that cancels keeps its terms' rounding error. Its neighbours show their size.
             typical = size.square().mean(-1, keepdim=True).maximum(size.square().mean()).sqrt()
             allowed = allowed.minimum(_ROUNDINGS * epsilon * (size + typical))
-        same = (left == right) | (left.isnan() & right.isnan())
         return ~(same | ((left - right).abs() <= allowed))
