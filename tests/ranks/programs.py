@@ -58,5 +58,16 @@ def becomes(program):
     return rewrite
 
 
+def dropping(how):
+    """A pass that keeps each rank's own value in place of an all-reduce of this kind."""
+
+    def drop(graph):
+        for node in calls(graph, c10d.all_reduce):
+            if node.args[1] == how:
+                node.target, node.args = aten.clone.default, node.args[:1]
+
+    return drop
+
+
 def kinds(report):
     return {finding.kind for finding in report.all_findings if finding.verdict}

@@ -124,6 +124,29 @@ def test_a_custom_op_in_python_is_followed_into_its_collectives(stage):
     assert kinds(vkpass.verify_ranks(wrong, [becomes(all_reduce)], stage=stage)) == {"value"}
 
 
+@torch.library.custom_op("rank_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor, reduces: bool, in_numpy: bool) -> torch.Tensor:
+    result = torch.from_numpy(x.numpy() * 2) if in_numpy else x * 2
+    if reduces and dist.is_initialized():
+        dist.all_reduce(result)
+    return result
+
+
+doubled.register_fake(lambda x, *flags: torch.empty_like(x))
+
+
+def test_an_op_may_communicate_in_one_call_and_not_in_another():
+    build = on_rows(lambda x: doubled(doubled(x, False, False), True, False))
+    vkpass.verify_ranks(build, [becomes(lambda x: all_reduce(x * 4))]).assert_ok()
+    assert kinds(vkpass.verify_ranks(build, [becomes(lambda x: x * 4)])) == {"value"}
+
+
+@pytest.mark.parametrize(("reduces", "verdict"), [(False, "tested"), (True, "unknown")])
+def test_an_op_that_cannot_be_traced_must_stay_local_when_it_runs(reduces, verdict):
+    build = on_rows(lambda x: doubled(x, reduces, True))
+    assert vkpass.verify_ranks(build, [becomes(lambda x: x * 2)]).verdict == verdict
+
+
 @torch.library.custom_op("rank_tests::on_a_gpu", mutates_args=(), device_types="cuda")
 def on_a_gpu(x: torch.Tensor, group_name: str) -> torch.Tensor:
     raise NotImplementedError

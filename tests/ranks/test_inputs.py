@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import vkpass
-from tests.ranks.programs import all_reduce, becomes, kinds, on_rows
+from tests.ranks.programs import all_reduce, becomes, dropping, kinds, on_rows, world
 from vkpass.ranks.check import MOST_RANKS
 
 
@@ -65,6 +65,79 @@ def test_each_rank_writes_its_own_copy_of_an_equal_input():
 
     vkpass.verify_ranks(build, update(lambda: True)).assert_ok()
     assert kinds(vkpass.verify_ranks(build, update(lambda: dist.get_rank() == 0))) == {"mutation"}
+
+
+def after_a_break(first, make):
+    def build(rank, world_size):
+        group = world()
+
+        def model(x):
+            y = first(x)
+            torch._dynamo.graph_break()
+            return all_reduce(y, "max", group)
+
+        return model, (make(4),)
+
+    return build
+
+
+def test_what_an_earlier_graph_computes_is_equal_only_if_it_must_be():
+    def found(first, make, **options):
+        build = after_a_break(first, make)
+        return kinds(vkpass.verify_ranks(build, [dropping("max")], stage="post_grad", **options))
+
+    assert not found(torch.sin, torch.zeros)
+    assert found(torch.sin, torch.zeros, per_rank=["x"]) == {"value"}
+    assert found(lambda x: x.add_(1), torch.zeros, per_rank=["x"]) == {"value"}
+    assert found(lambda x: x.isinf().any().float(), torch.randn) == {"value"}
+
+
+def test_a_graph_is_judged_again_when_it_gets_inputs_that_differ():
+    def build(rank, world_size):
+        group = world()
+
+        def largest(x):
+            return all_reduce(x, "max", group)
+
+        model = torch.compiler.disable(lambda a, b: (largest(a), largest(b)), recursive=False)
+        return model, (torch.arange(4.0), torch.randn(4))
+
+    assert kinds(vkpass.verify_ranks(build, [dropping("max")], stage="post_grad")) == {"value"}
+
+
+class AveragesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return all_reduce(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return all_reduce(gradient, "avg")
+
+
+def test_the_tangents_can_be_declared():
+    def build(rank, world_size):
+        return lambda x: AveragesItsGradient.apply(x), (torch.randn(4, requires_grad=True),)
+
+    def found(**options):
+        return kinds(vkpass.verify_ranks(build, [dropping("avg")], backward=True, **options))
+
+    assert not found()
+    assert found(per_rank=["tangents"]) == {"gradient"}
+
+
+def test_with_no_weights_what_is_reduced_is_not_guessed_to_be_equal():
+    def build(rank, world_size):
+        return lambda x: all_reduce(x, "max") + x, (torch.empty(4, device="meta"),)
+
+    assert kinds(vkpass.verify_ranks(build, [dropping("max")])) == {"value"}
+
+
+def test_the_report_says_if_no_input_differs():
+    def notes(make):
+        return vkpass.verify_ranks(lambda *_: (all_reduce, (make(4),)), [dropping("max")]).notes
+
+    assert "per_rank=" in notes(torch.ones)[0] and not notes(torch.randn)
 
 
 @pytest.mark.parametrize("world_size", [0, -1, 2.0, True, MOST_RANKS + 1, 10**9])

@@ -19,6 +19,7 @@ from tests.ranks.programs import (
     becomes,
     c10d,
     calls,
+    dropping,
     kinds,
     on_rows,
     reduce_scatter,
@@ -173,6 +174,70 @@ def test_a_write_to_a_buffer_in_flight_is_a_race():
     assert kinds(verify(all_gather, lambda x: reusing(x, slice(5, 12)))) == {"race"}
 
 
+def test_an_input_that_the_original_waits_for_may_be_in_flight():
+    def model(x):
+        return c10d.wait_tensor(x).sin()
+
+    verify(model, lambda x: c10d.wait_tensor(x.view(-1)).view(6, 4).sin()).assert_ok()
+    assert kinds(verify(model, lambda x: x.sin())) == {"race"}
+    verify(lambda x: x.cos() + model(x), lambda x: x.cos() + x.sin()).assert_ok()
+
+
+def test_a_send_must_be_waited_for():
+    def exchange(x, waits):
+        other = 1 - dist.get_rank()
+        sent = c10d.isend(x, other, 0, world())
+        received = c10d.irecv(torch.empty_like(x), other, 0, world())
+        for started in waits(sent, received):
+            c10d.wait_tensor(started)
+        return received
+
+    def model(x):
+        return exchange(x, lambda *both: both)
+
+    verify(model, lambda x: exchange(x, lambda *both: both[::-1])).assert_ok()
+    assert kinds(verify(model, lambda x: exchange(x, lambda *both: both[1:]))) == {"race"}
+
+
+def summed_in_place(x, **options):
+    dist.all_reduce(y := x + 1, **options)
+    return y.sin()
+
+
+def test_a_wait_that_no_graph_shows_is_not_taken_for_granted():
+    verify(lambda x: all_reduce(x + 1).sin(), summed_in_place).assert_ok()
+    assert verify(summed_in_place, lambda x: summed_in_place(x, async_op=True)).verdict == "unknown"
+
+
+def test_a_barrier_may_be_added_but_not_dropped():
+    def fenced(x):
+        dist.barrier()
+        return x.sin()
+
+    verify(lambda x: x.sin() * 1, fenced).assert_ok()
+    assert verify(fenced, lambda x: x.sin()).verdict == "unknown"
+
+
+def test_a_reduction_that_torch_rejects_does_not_pass():
+    assert not verify(all_reduce, lambda x: all_reduce(x, "SUM")).ok
+
+
+@pytest.mark.parametrize(
+    ("buffer", "found"),
+    [
+        (lambda x: x.t().contiguous().t(), set()),
+        (lambda x: torch.cat([x, x], 1)[:, :4], {"mismatched-calls"}),
+        (lambda x: x.t().contiguous().t() if dist.get_rank() else x + 0, {"mismatched-calls"}),
+    ],
+    ids=["transposed", "gaps", "transposed on one rank"],
+)
+def test_an_in_place_collective_sees_memory_as_it_lies(buffer, found):
+    def in_place(x):
+        return c10d.wait_tensor(c10d.all_reduce_(buffer(x), "sum", world())).contiguous()
+
+    assert kinds(verify(all_reduce, in_place)) == found
+
+
 def test_an_all_reduce_may_work_in_place_only_on_a_tensor_of_its_own():
     def in_place(x):
         return c10d.wait_tensor(c10d.all_reduce_(x, "sum", world()))
@@ -277,16 +342,8 @@ def test_the_graph_after_a_break_gets_the_true_sum():
 
         return model, (torch.randn(6, 4),)
 
-    def drop(how):
-        def drop(graph):
-            for node in calls(graph, c10d.all_reduce):
-                if node.args[1] == how:
-                    node.target, node.args = aten.clone.default, node.args[:1]
-
-        return drop
-
-    vkpass.verify_ranks(build, [drop("max")], stage="post_grad").assert_ok()
-    assert kinds(vkpass.verify_ranks(build, [drop("sum")], stage="post_grad")) == {"value"}
+    vkpass.verify_ranks(build, [dropping("max")], stage="post_grad").assert_ok()
+    assert kinds(vkpass.verify_ranks(build, [dropping("sum")], stage="post_grad")) == {"value"}
 
 
 class SumsItsGradient(torch.autograd.Function):

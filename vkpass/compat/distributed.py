@@ -168,6 +168,15 @@ def local_part(value: Any) -> Any:
     return value._local_tensor if is_dtensor(value) else value
 
 
+def shard_number(dtensor: Any) -> int:
+    """A number that this rank shares only with those that hold the same part of the DTensor."""
+    mesh, number = dtensor.device_mesh, 0
+    for dim, placement in enumerate(dtensor.placements):
+        if not (placement.is_replicate() or placement.is_partial()):
+            number = number * mesh.size(dim) + mesh.get_local_rank(dim)
+    return number
+
+
 def distributed_like(example: Any, local: Tensor) -> Any:
     """A DTensor with the mesh and placements of `example`. Its gradient is the local one."""
     if local.requires_grad and not torch.is_grad_enabled():

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from vkpass.compat.core import schema_of
 from vkpass.compat.custom_ops import overload_of, python_kernels
+from vkpass.compat.distributed import group_use_noted
 from vkpass.compat.operators import has_registered_effect
 from vkpass.ops.effects import (
     draws_random,
@@ -39,6 +40,7 @@ _INDIRECT_ACCESS = frozenset(
 _CONSTANTS = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.Tensor)
 _is_simulated = ContextVar("vkpass_simulated_peers", default=False)
 _is_silent = ContextVar("vkpass_silent", default=False)
+_strays: ContextVar[list[Any] | None] = ContextVar("vkpass_strays", default=None)
 
 
 def is_ordered(op: Any, bound: Mapping[str, Any]) -> bool:
@@ -56,6 +58,8 @@ def _schema_shows_state(op: Any) -> bool:
 
 
 def has_peers() -> bool:
+    if _strays.get() is not None:  # Asking torch would count as a use of the group.
+        return False
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
@@ -86,6 +90,36 @@ def silence() -> Iterator[None]:
 
 def must_not_run(op: Any) -> bool:
     return _is_silent.get() and has_live_peers() and may_communicate(op)
+
+
+@contextmanager
+def only_local_ops() -> Iterator[None]:
+    """For the runs of a joined graph, in which no op has a group. Raises if one looked for it."""
+    strays: list[Any] = []
+    token = _strays.set(strays)
+    try:
+        yield
+    finally:
+        _strays.reset(token)
+    if strays:
+        raise Undecidable(
+            f"{strays[0]} uses a process group where vkpass cannot follow it; "
+            f"give its meaning in references={{{strays[0]}: function}}"
+        )
+
+
+@contextmanager
+def running_custom(op: Any, outermost: Any) -> Iterator[None]:
+    """Under `only_local_ops`, note an op that asks for the default group or calls a collective."""
+    if (strays := _strays.get()) is None:
+        yield
+        return
+    with group_use_noted() as uses:
+        try:
+            yield
+        finally:
+            if uses or is_collective(op):
+                strays.append(outermost)
 
 
 class NotSent(Undecidable):

@@ -47,6 +47,8 @@ class Request:
     """The size that the caller says the group has."""
     copies: bool = False
     """The op copies `sent` before it returns, so the caller may write to it at once."""
+    is_async: bool = False
+    """An in-place op of c10d that leaves the wait to its caller."""
 
 
 Arguments = Mapping[str, Any]
@@ -66,19 +68,19 @@ def _reader(pattern: Pattern, sent: str = "", into: str = "", peer: str = "") ->
     """`sent`, `into` and `peer` name arguments. The others have the same name in all ops."""
 
     def read(arguments: Arguments) -> list[Request]:
-        reduction = arguments.get("reduce_op")
         splits = (arguments.get(f"{side}_split_sizes") or () for side in ("input", "output"))
         request = Request(
             pattern,
             arguments.get("process_group", arguments.get("group_name")),
             _flat(arguments[sent]) if sent else [],
             _flat(arguments[into]) if into else None,
-            reduction and reduction.lower(),
+            arguments.get("reduce_op"),
             arguments[peer] if peer else None,
             arguments.get("tag", 0),
             (next(splits), next(splits)),
             arguments.get("group_size"),
             copies=not into and pattern in (Pattern.ALL_REDUCE, Pattern.BROADCAST),
+            is_async=bool(arguments.get("async_op")),
         )
         return [request]
 

@@ -29,7 +29,7 @@ from vkpass.numeric.settings import Settings
 from vkpass.ops.declarations import Declarations, Domain, InputName, State
 from vkpass.options import Options
 from vkpass.ranks.exchanges import ranks_named
-from vkpass.ranks.rounds import RankCapture, Round, rounds
+from vkpass.ranks.rounds import TANGENTS, RankCapture, Round, rounds
 from vkpass.ranks.simulation import Building, Rank, RankInvocation, built
 from vkpass.ranks.steps import aligned_edits, judge_step
 from vkpass.results import (
@@ -43,9 +43,15 @@ from vkpass.results import (
     progress,
 )
 from vkpass.values.seeds import check_seed, random_state_kept, seed_generators
+from vkpass.values.sizes import DynamicSizes
+from vkpass.values.tensors import is_strided
 
 MOST_RANKS = 128
 _NAMES_SHOWN = 12
+_ALL_EQUAL = (
+    "every input is equal on all ranks, which can hide a wrong reduction or a wrong rank; "
+    "name those that may differ in per_rank="
+)
 
 Names = InputName | Iterable[InputName]
 
@@ -201,10 +207,13 @@ def _build_all(
 def _declared(
     own: RankInvocation, everyone: Sequence[RankInvocation], replicated: Names, per_rank: Names
 ) -> dict[str, bool]:
-    equal, different = (
-        {own.names[i] for i in own.example(Declarations.checked(donated=names), *everyone).donated}  # type: ignore[arg-type]
-        for names in (replicated, per_rank)
-    )
+    def resolved(given: Any) -> set[str]:
+        names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else [*given]
+        inputs = [name for name in names if name != TANGENTS]
+        positions = own.example(Declarations.checked(donated=inputs), *everyone).donated
+        return {own.names[i] for i in positions} | ({TANGENTS} if inputs != names else set())
+
+    equal, different = resolved(replicated), resolved(per_rank)
     if both := equal & different:
         raise UsageError(f"{min(both)} is in both replicated and per_rank")
     return dict.fromkeys(equal, True) | dict.fromkeys(different, False)
@@ -234,8 +243,12 @@ def _capture(
 
 def _judge(report: Report, captures: Sequence[RankCapture], options: Options) -> None:
     judge, first_edits = Judge(Settings(options)), []
+    unreached = {g.history.untouched: g.history for each in captures for g in each.capture.graphs}
     try:
-        for current in rounds(captures, options):
+        for number, current in enumerate(rounds(captures, options)):
+            for graph in filter(None, current.graphs):
+                unreached.pop(graph.history.untouched, None)
+            report.notes += [_ALL_EQUAL] * (number == 0 and _is_all_equal(current))
             _judge_subgraphs(report, judge, current)
             for edits in aligned_edits(current):
                 first_edits.append((len(report.steps), first := next(filter(None, edits))))
@@ -243,6 +256,9 @@ def _judge(report: Report, captures: Sequence[RankCapture], options: Options) ->
                 report.steps.append(judge_step(judge, current, edits))
                 equal = _equal_inputs(current)
                 report.declarations += [line for line in equal if line not in report.declarations]
+        for history in unreached.values():
+            if any(edit.fired for edit in history.edits):
+                raise Undecidable(f"{history.name} does not run when the ranks run together")
     except Undecidable as reason:
         report.findings.append(not_checked(f"later graphs may be unchecked: {reason}"))
     never_fired = report.never_fired
@@ -291,6 +307,19 @@ def _equal_inputs(current: Round) -> Iterator[str]:
         where = "all ranks" if len(ranks) == len(current.members) else ranks_named(ranks)
         distinct = list(dict.fromkeys(_without_numbers(names) if names[_NAMES_SHOWN:] else names))
         yield f"these inputs of {graph} are equal on {where}: {', '.join(distinct)}"
+    if current.members[1:] and DynamicSizes.of(
+        next(filter(None, current.graphs)).history.untouched
+    ):
+        yield "a dynamic size that is equal on two ranks in the example stays equal on them"
+
+
+def _is_all_equal(current: Round) -> bool:
+    """As when `build` seeds every rank alike and forgets to take a shard."""
+    values, count = current.inputs.example().values, len(current.members)
+    seats = [
+        s for s, value in zip(current.inputs.classes, values, strict=True) if is_strided(value)
+    ]
+    return count > 1 and not current.members[0].declared and {*map(len, seats)} == {count}
 
 
 def _without_numbers(names: Iterable[str]) -> Iterator[str]:

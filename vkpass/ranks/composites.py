@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from vkpass.compat import distributed, vllm_groups
 from vkpass.compat.core import WITH_EFFECTS, HigherOrderOperator, pytree, schema_of
@@ -25,6 +26,7 @@ from vkpass.ops.declarations import Declarations
 from vkpass.ops.effects import bind, is_collective, is_custom, is_operator
 from vkpass.ops.functions import ARITHMETIC
 from vkpass.ops.ordering import may_communicate
+from vkpass.ranks.builder import shape_of
 from vkpass.ranks.calls import qualified
 from vkpass.ranks.simulation import Rank
 from vkpass.results import Undecidable, brief
@@ -124,7 +126,7 @@ class Expander:
     rank: Rank
     declarations: Declarations
     _local: set[Any] = field(default_factory=set)
-    """The calls that were found to use no process group."""
+    """The ops that can use no process group, and the calls that were found to use none."""
 
     def expand(self, node: Node, target: Any, args: Any, kwargs: Any) -> Expansion | None:
         """None if the call can stay as it is. Raises `Undecidable` if it has no meaning."""
@@ -176,7 +178,14 @@ class Expander:
         return self._if_needed(op, op, args, kwargs)
 
     def _if_needed(self, op: Any, call: Any, args: Any, kwargs: Any) -> Expansion | None:
-        """Trace `call`, which calls `op`, if the op uses a process group."""
+        """Trace `call`, which calls `op`, if the op uses a process group with such arguments."""
+        key = op, call is op, repr(map_arg((args, kwargs), _sizes_and_dtype))
+        expansion = None if key in self._local else self._if_it_uses_a_group(op, call, args, kwargs)
+        if expansion is None:
+            self._local.add(key)
+        return expansion
+
+    def _if_it_uses_a_group(self, op: Any, call: Any, args: Any, kwargs: Any) -> Expansion | None:
         meaning = self.declarations.reference_for(op)
         if meaning is None and is_written_in_python(op):
             meaning = partial(_kernel, op)
@@ -209,8 +218,12 @@ class Expander:
                 raise Undecidable(f"{op} is a collective that vkpass does not know; {advice}")
             if uses or any(map(is_collective, {op, *operators(expansion.module)})):
                 return expansion
-        self._local.add(op)
         return None
+
+
+def _sizes_and_dtype(node: Node) -> Any:
+    value = node.meta.get("val")
+    return (shape_of(value), value.dtype) if isinstance(value, Tensor) else type(value)
 
 
 def _by_position(op: Any, *args: Any, **kwargs: Any) -> Any:

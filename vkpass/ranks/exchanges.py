@@ -7,13 +7,14 @@ from typing import Any
 
 from torch.fx import Node
 
+from vkpass.compat.core import no_dispatch_modes
 from vkpass.ops.origin import nearest_source_line
 from vkpass.ranks.builder import Builder
 from vkpass.ranks.calls import Pattern, Request
 from vkpass.ranks.meanings import Disagreement, deliver
 from vkpass.ranks.simulation import Rank
 from vkpass.results import Finding, Kind
-from vkpass.values.example import traced_size
+from vkpass.values.example import describe, meta_twin
 
 _CALLS_SHOWN = 16
 _POINT_TO_POINT = (Pattern.SEND, Pattern.RECEIVE)
@@ -90,6 +91,9 @@ class Exchanges:
             message = f"rank {first.rank.number} would wait for ever in {first.text}"
             raise self._stuck(first, Kind.DEADLOCK, message)
 
+    def requests(self) -> list[list[Request]]:
+        return [[flight.request for flight in self._logs[rank]] for rank in range(self.world_size)]
+
     def _meet(self, flights: list[Flight]) -> list[Flight]:
         try:
             if len({flight.fused for flight in flights}) > 1:
@@ -119,10 +123,9 @@ class Exchanges:
 
     def _describe(self, flight: Flight, members: Sequence[int]) -> str:
         request = flight.request
-        parts = [
-            f"{str(tensor.dtype).removeprefix('torch.')}{[traced_size(n) for n in tensor.shape]}"
-            for tensor in self.add.value(request.sent or request.into or [])
-        ]
+        tensors = self.add.value(request.sent or request.into or [])
+        with no_dispatch_modes():
+            parts = [describe(twin) for twin in meta_twin(tensors, {})]
         parts += filter(None, [request.reduction])
         if request.peer is not None:
             role = {Pattern.SEND: "to", Pattern.RECEIVE: "from"}.get(request.pattern, "root")

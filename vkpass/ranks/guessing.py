@@ -4,6 +4,10 @@ The result of an all-reduce is equal on all ranks. A tensor-parallel model combi
 element, only with other such values: the residual, a bias, the weight of a norm.
 """
 
+from collections.abc import Iterator
+from functools import reduce
+from operator import or_
+
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -23,20 +27,44 @@ def probably_replicated(module: GraphModule) -> set[int]:
     partners: set[Node] = set()
     for node in module.graph.nodes:
         op, operands = callee(node), node.all_input_nodes
-        name = str(getattr(op, "__name__", op)).partition(".")[0]
         common = [operand for operand in operands if operand in summed]
-        if "allreduce" in name.replace("_", ""):
+        if _is_all_reduce(node):
             summed.add(node)
         elif common and (qualified(op) in WAITS or not is_collective(op)):
             others = [operand for operand in operands if operand not in summed]
             fit = all(any(_broadcasts(other, own) for own in common) for other in others)
-            if fit and not name.endswith(_PRODUCTS) and node.op != "output":
+            if fit and not _name(node).endswith(_PRODUCTS) and node.op != "output":
                 summed.add(node)
                 partners.update(others)
     for node in reversed(module.graph.nodes):
         if node in partners and node not in summed and not is_collective(callee(node)):
             partners.update(node.all_input_nodes)
-    return {position for position, node in enumerate(placeholders(module)) if node in partners}
+    guess = {position for position, node in enumerate(placeholders(module)) if node in partners}
+    for sources in _reduced_inputs(module):
+        if sources <= guess:  # Nobody reduces a value that all ranks have.
+            guess -= sources
+    return guess
+
+
+def _reduced_inputs(module: GraphModule) -> Iterator[set[int]]:
+    """For each all-reduce, the inputs that reach it without passing another collective."""
+    positions = {node: position for position, node in enumerate(placeholders(module))}
+    masks: dict[Node, int] = {}
+    for node in module.graph.nodes:
+        mask = reduce(or_, (masks[operand] for operand in node.all_input_nodes), 0)
+        if _is_all_reduce(node):
+            yield {position for position in positions.values() if mask >> position & 1}
+        if node in positions:
+            mask = isinstance(traced_value(node), Tensor) << positions[node]
+        masks[node] = 0 if is_collective(callee(node)) else mask
+
+
+def _name(node: Node) -> str:
+    return str(getattr(callee(node), "__name__", callee(node))).partition(".")[0]
+
+
+def _is_all_reduce(node: Node) -> bool:
+    return "allreduce" in _name(node).replace("_", "")
 
 
 def _broadcasts(node: Node, to: Node) -> bool:

@@ -23,6 +23,9 @@ Seat = tuple[int, int]
 Opinion = Callable[[int, int], Hashable]
 """For a seat: None to go by its values, or else a key that it shares with the seats it equals."""
 
+Origin = Callable[[int, int], Hashable]
+"""For a seat that goes by its values, a key that must be equal too."""
+
 
 class Symbols:
     """One set of symbols for the dynamic sizes of all ranks, which were each traced on their own.
@@ -82,12 +85,13 @@ class JoinedInputs:
     """The inputs of each rank's graph."""
     classes: list[list[Seat]]
     """For each input of the joined graph, the seats that it fills."""
-    pinned: set[Seat] = field(default_factory=set)
+    pinned: dict[Seat, int] = field(default_factory=dict)
+    """The seats that keep their given values, and the shared input that they were."""
     copied: set[int] = field(default_factory=set)
     """The shared inputs that some rank writes. Each rank gets a copy, which is also a result."""
 
     @classmethod
-    def of(cls, examples: Sequence[Example], opinion: Opinion) -> "JoinedInputs":
+    def of(cls, examples: Sequence[Example], opinion: Opinion, origin: Origin) -> "JoinedInputs":
         classes: list[list[Seat]] = []
         namesakes: dict[Hashable, list[tuple[Any, list[Seat]]]] = defaultdict(list)
         for rank, example in enumerate(examples):
@@ -99,7 +103,8 @@ class JoinedInputs:
                 key = opinion(rank, position)
                 layout = value.shape, value.stride(), value.dtype, value.storage_offset()
                 seen[name := example.names[position]] += 1  # Two views may have one name.
-                known = namesakes[name, seen[name], layout, key]
+                source = origin(rank, position) if key is None else None
+                known = namesakes[name, seen[name], layout, key, source]
                 # Inputs that share a storage must all be shared, or none of them.
                 bits = whole_storage(value) if groups[storage_id(value)][1:] else value
                 equal = (s for b, s in known if key is not None or _same_values(b, bits))
@@ -112,7 +117,7 @@ class JoinedInputs:
     def written(self, shared: Collection[int]) -> "JoinedInputs":
         """These inputs, once the graphs are known to write to some that are `shared`."""
         result = replace(
-            self, classes=[*self.classes], pinned={*self.pinned}, copied={*self.copied}
+            self, classes=[*self.classes], pinned={**self.pinned}, copied={*self.copied}
         )
         for number in shared:
             (rank, position), *others = seats = self.classes[number]
@@ -124,7 +129,7 @@ class JoinedInputs:
             else:  # A copy would have another layout, so the ranks keep their given, equal values.
                 result.classes[number] = seats[:1]
                 result.classes += [[seat] for seat in others]
-                result.pinned.update(seats)
+                result.pinned |= dict.fromkeys(seats, number)
         return result
 
     def name(self, number: int) -> str:
@@ -132,6 +137,15 @@ class JoinedInputs:
         name = self.examples[seats[0][0]].names[seats[0][1]]
         everywhere = len(seats) == len(self.examples)
         return name if everywhere else f"{name} on {ranks_named(rank for rank, _ in seats)}"
+
+    def keys(self) -> list[Hashable]:
+        """For each input, a key that it shares only with inputs that always equal it."""
+        keys: list[Hashable] = []
+        for number, ((rank, position), *_) in enumerate(self.classes):
+            value = self.examples[rank].values[position]
+            own = repr(value) if isinstance(value, int | float) else number
+            keys.append(self.pinned.get((rank, position), own))
+        return keys
 
     def example(self) -> Example:
         firsts = [(self.examples[seats[0][0]], seats[0][1]) for seats in self.classes]

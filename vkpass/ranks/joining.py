@@ -16,6 +16,7 @@ from vkpass.judging.judge import marked_internal
 from vkpass.options import Options
 from vkpass.ranks.builder import Builder
 from vkpass.ranks.composites import Expander
+from vkpass.ranks.doubts import Calls
 from vkpass.ranks.exchanges import Exchanges, Flight, Stuck
 from vkpass.ranks.inputs import JoinedInputs, Symbols
 from vkpass.ranks.simulation import Rank, local
@@ -38,6 +39,9 @@ class Joined:
     """The shared inputs that a rank wrote. If there are any, the graph must be joined again."""
     blocking: bool
     builder: Builder
+    awaited: list[set[int]]
+    """For each rank, the inputs that it waits for before it uses them."""
+    calls: Calls
 
 
 @dataclass
@@ -51,6 +55,8 @@ class Joiner:
     options: Options
     dtensors: Sequence[Mapping[int, Any]]
     """For each rank, the inputs that its graph takes as DTensors."""
+    equal_tangents: bool | None
+    """What the user has declared, if anything."""
     _expanders: list[Expander] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -59,17 +65,25 @@ class Joiner:
     def original(self, modules: Sequence[GraphModule | None]) -> Joined:
         """In-place collectives wait at once, unless the original could not finish in that way."""
         try:
-            return self.join(modules, blocking=True)
+            return self._join(modules, True, ())
         except Stuck:
-            return self.join(modules, blocking=False)
+            return self._join(modules, False, ())
 
-    def join(self, modules: Sequence[GraphModule | None], *, blocking: bool) -> Joined:
+    def rewritten(self, modules: Sequence[GraphModule | None], original: Joined) -> Joined:
+        """An input that the original waits for is in flight until this version waits for it."""
+        return self._join(modules, original.blocking, original.awaited)
+
+    def _join(
+        self, modules: Sequence[GraphModule | None], blocking: bool, in_flight: Sequence[set[int]]
+    ) -> Joined:
         """Raises `Stuck` if the ranks cannot all finish. A rank with no graph does nothing."""
         add = Builder(self.symbols.mode)
         exchanges, seed = Exchanges(add, len(self.ranks)), self.options.seed
         walkers = [Walker(add, exchanges, e, self.symbols, seed, blocking) for e in self._expanders]
         with faking(self.symbols.mode):
             given, kept = self._placeholders(add)
+            for walker in walkers:
+                walker.begin(given[walker.rank], in_flight[walker.rank] if in_flight else ())
             walks = {
                 w.rank: self._walk(w, m, given[w.rank])
                 for w, m in zip(walkers, modules, strict=True)
@@ -99,7 +113,9 @@ class Joiner:
             if seats[1:] and is_strided(fake) and storage_id(fake) in storages
         }
         races = [race for walker in walkers for race in walker.races]
-        return Joined(joined, list(outputs), structures, races, written, blocking, add)
+        awaited, calls = [walker.awaited for walker in walkers], exchanges.requests()
+        labels = list(outputs)
+        return Joined(joined, labels, structures, races, written, blocking, add, awaited, calls)
 
     def _placeholders(self, add: Builder) -> tuple[list[list[Any]], dict[tuple[int, Label], Node]]:
         """The nodes that each rank's graph takes, and the copies whose final values are results."""
@@ -119,18 +135,16 @@ class Joiner:
         if module is None:
             return (), {}
         if not (self.options.stage.before_autograd or OWN_CODE in module.meta):
-            return (
-                yield from walker.finish(((yield from walker.walk(module, inputs)), {}), inputs)
-            )
+            return (yield from walker.finish(((yield from walker.walk(module, inputs)), {})))
         example, dtensors = self.inputs.examples[walker.rank], self.dtensors[walker.rank]
         gradients = self.options.backward and self.options.stage.before_autograd
-        call = _WholeCall(module, example, dtensors, walker.rank, gradients)
+        call = _WholeCall(module, example, dtensors, walker.rank, gradients, self.equal_tangents)
         try:
             expansion = walker.expander.traced(call, inputs, {})
         except Exception as error:
             why = f"on rank {walker.rank}, the graph cannot be traced to aten ops: {brief(error)}"
             raise Undecidable(why) from error
-        return (yield from walker.finish((yield from walker.inline(expansion)), inputs))
+        return (yield from walker.finish((yield from walker.inline(expansion))))
 
 
 def _in_turn(walks: dict[int, Pausing], exchanges: Exchanges) -> dict[int, Any]:
@@ -161,6 +175,7 @@ class _WholeCall:
     dtensors: Mapping[int, Any]
     rank: int
     gradients: bool
+    equal_tangents: bool | None
 
     def __call__(self, *inputs: Any) -> tuple[Any, dict[str, Tensor]]:
         example, wanted, given = self.example, {}, list(inputs)
@@ -188,10 +203,11 @@ class _WholeCall:
             }
 
     def _tangent(self, number: int, output: Tensor) -> Tensor:
-        """Irregular values of any size. They differ between ranks, except for a replica."""
-        placements = getattr(output, "placements", ())
-        is_common = not all(placement.is_shard() for placement in placements)
+        """Irregular values of any size. They differ between ranks, except between replicas."""
+        part = 0 if self.equal_tangents else self.rank
+        if self.equal_tangents is None and distributed.is_dtensor(output):
+            part = distributed.shard_number(output)
         output = distributed.local_part(output)
         steps = torch.arange(output.numel(), device=output.device) * 7919 + 31 * number
-        codes = (steps + (0 if is_common else 613 * self.rank)) % 4093 - 2046
+        codes = (steps + 613 * part) % 4093 - 2046
         return (codes.to(torch.float32) / 1024).to(output.dtype).view(output.shape)

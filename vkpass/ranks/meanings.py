@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from vkpass.compat.core import no_dispatch_modes
 from vkpass.ranks.builder import Builder, shape_of
 from vkpass.ranks.calls import Pattern, Request
 from vkpass.results import Undecidable
-from vkpass.values.example import traced_size
+from vkpass.values.example import meta_twin, traced_size
+from vkpass.values.layouts import significant_strides
 
 aten = torch.ops.aten
 
@@ -28,6 +30,7 @@ class Disagreement(Exception):
     """The ranks have met, but what they ask for does not fit together."""
 
 
+_IN_ONE_BUFFER = (Pattern.ALL_REDUCE, Pattern.REDUCE, Pattern.BROADCAST)
 _OVER_STACK = {"max": aten.amax.default, "min": aten.amin.default}
 _PAIRWISE = {
     "product": aten.mul.Tensor,
@@ -195,6 +198,22 @@ MEANINGS: dict[Pattern, Meaning] = {
 }
 
 
+def _check_strides(add: Builder, requests: Requests) -> None:
+    """A backend works on a buffer's memory as it lies, where a functional op makes a copy."""
+    is_pair = requests[0].pattern is Pattern.SEND
+    if not (is_pair or requests[0].pattern in _IN_ONE_BUFFER):
+        return
+    for tensors in zip(*(request.into or request.sent for request in requests), strict=False):
+        used = (add.value(t) for t, r in zip(tensors, requests, strict=True) if not r.copies)
+        twins = meta_twin(list(used), {})
+        if all(twin.is_contiguous() for twin in twins):
+            continue
+        layouts = {(twin.shape, significant_strides(twin)) for twin in twins}
+        in_order = twins[0].permute(twins[0].dim_order())
+        if is_pair or len(twins) < len(tensors) or len(layouts) > 1 or not in_order.is_contiguous():
+            raise Disagreement("strides")
+
+
 def deliver(add: Builder, requests: Requests) -> Results:
     """Carry out one exchange. Returns each rank's results: its own buffers, or new tensors."""
     first = requests[0]
@@ -208,6 +227,8 @@ def deliver(add: Builder, requests: Requests) -> Results:
         for what, values in asked.items():
             if len(values) > 1:
                 raise Disagreement(what)
+    with no_dispatch_modes():
+        _check_strides(add, requests)
     results = MEANINGS[first.pattern](add, requests)
     # All results are copied before any is stored, as a buffer may also be the source of another.
     copies = [[add.copy(tensor) for tensor in own] for own in results]

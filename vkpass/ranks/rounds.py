@@ -4,6 +4,7 @@ A rank is captured alone, where a collective gives it no true values. So its lat
 the backward one, take their inputs from a replay in which the joined graphs give the answers.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -15,16 +16,18 @@ from torch.fx import GraphModule, Node
 from vkpass.capture.capturing import Capture, CapturedGraph
 from vkpass.capture.editing import History
 from vkpass.compat import distributed
-from vkpass.compat.core import pytree
+from vkpass.compat.core import pytree, storage_id
 from vkpass.judging.judge import marked_internal
 from vkpass.numeric.running.conditions import Conditions
 from vkpass.numeric.running.subjects import GraphSubject
 from vkpass.ops.observing import traced_value
+from vkpass.ops.ordering import only_local_ops
 from vkpass.options import Options
 from vkpass.ranks.exchanges import Stuck
 from vkpass.ranks.guessing import probably_replicated
 from vkpass.ranks.inputs import JoinedInputs, Symbols
 from vkpass.ranks.joining import Joined, Joiner
+from vkpass.ranks.origins import Origins
 from vkpass.ranks.simulation import Rank
 from vkpass.results import Label, Role, Undecidable, brief
 from vkpass.values.example import Example
@@ -33,6 +36,8 @@ from vkpass.values.snapshot import placeholders
 from vkpass.values.tensors import copy_values, is_strided, same_bits
 
 _MOST_CALLS = 256
+TANGENTS = "tangents"
+"""The name under which the gradients of a model's outputs can be declared."""
 
 
 @dataclass
@@ -42,6 +47,8 @@ class RankCapture:
     declared: dict[str, bool]
     """By name, whether an input is declared to be equal on all ranks or to differ."""
     answers: list["_Answer"] = field(default_factory=list)
+    origins: list[Hashable] = field(default_factory=list)
+    """For each input of the graph that the replay has reached, how earlier graphs computed it."""
 
 
 @dataclass
@@ -49,8 +56,10 @@ class _Answer:
     returned: Any
     inputs: list[Any]
     """As the call left them."""
-    visible: list[Tensor]
-    """The results that the model's caller gets."""
+    origins: list[Hashable]
+    """For each result and then each input, its `Origins` number. None for an unwritten input."""
+    visible: list[tuple[Tensor, Hashable]]
+    """The results that the model's caller gets, with their origins."""
 
 
 class _Reached(BaseException):
@@ -78,14 +87,15 @@ class Round:
             for g, e in zip(self.graphs, plain, strict=True)
         ]
         self._tangents = [_tangents(graph) for graph in self.graphs]
-        self.inputs = JoinedInputs.of(plain, self._opinion)
+        self.inputs = JoinedInputs.of(plain, self._opinion, self._origin)
 
     def joiner(self, sizes: Sequence[DynamicSizes | None]) -> Joiner:
         if any(own and dtensors for own, dtensors in zip(sizes, self.dtensors, strict=True)):
             raise Undecidable("a graph that takes DTensors must have static sizes; use post_grad")
         symbols, ranks = Symbols(sizes), [member.rank for member in self.members]
         fakes = self.inputs.fakes(symbols, sizes)
-        return Joiner(ranks, self.inputs, symbols, fakes, self.options, self.dtensors)
+        tangents = self.members[0].declared.get(TANGENTS)
+        return Joiner(ranks, self.inputs, symbols, fakes, self.options, self.dtensors, tangents)
 
     def unshare(self, *joined: Joined) -> bool:
         """Give each rank its own memory for the shared inputs that were written, if any were."""
@@ -103,14 +113,21 @@ class Round:
         except Stuck as stuck:
             raise Undecidable(f"before any pass, {stuck}") from None
         subject = GraphSubject(joined.module, self.options.declarations)
-        outcome = subject.run(self.inputs.example().values, Conditions(self.options.seed))
+        with only_local_ops():
+            outcome = subject.run(self.inputs.example().values, Conditions(self.options.seed))
         if outcome.error:
             raise Undecidable(f"the original cannot run here: {brief(outcome.error)}")
-        results = {key: outcome.outputs.get(Label.output(i)) for i, key in enumerate(joined.labels)}
+        origins = Origins(joined.module, self.inputs.keys())
+        returned = zip(joined.labels, joined.module.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+        results = {
+            key: (outcome.outputs.get(Label.output(position)), origins.of(node))
+            for position, (key, node) in enumerate(returned)
+        }
+        given = zip(self.inputs.classes, outcome.inputs, placeholders(joined.module), strict=True)
         left = {
-            s: v
-            for seats, v in zip(self.inputs.classes, outcome.inputs, strict=True)
-            for s in seats
+            seat: (value, origins.of(node) if origins.is_written(node) else None)
+            for seats, value, node in given
+            for seat in seats
         }
         for rank, (member, module) in enumerate(zip(self.members, modules, strict=True)):
             if module is None:
@@ -122,11 +139,23 @@ class Round:
             ]
             leaves, internal = [results[rank, label] for label in labels], marked_internal(module)
             visible: list[Any] = [results[rank, label] for label in labels if label not in internal]
-            member.answers.append(_Answer(leaves, inputs, list(filter(is_strided, visible))))
+            answer = _Answer(
+                [value for value, _ in leaves],
+                [value for value, _ in inputs],
+                [origin for _, origin in (*leaves, *inputs)],
+                [(value, origin) for value, origin in visible if is_strided(value)],
+            )
+            member.answers.append(answer)
+
+    def _origin(self, rank: int, position: int) -> Hashable:
+        origins = self.members[rank].origins
+        return origins[position] if origins else None
 
     def _opinion(self, rank: int, position: int) -> Hashable:
         example, member = self.given[rank], self.members[rank]
         value, declared = example.values[position], member.declared.get(example.names[position])
+        if position in self._tangents[rank]:
+            declared = member.declared.get(TANGENTS)
         if declared is not None or (value.is_meta and position in self._guessed[rank]):
             return rank if declared is False else "all"
         if position not in self._tangents[rank]:
@@ -134,12 +163,12 @@ class Round:
         # Every rank is given the same tangents. Real ones are equal only where the outputs are.
         own = self._outputs_like(member, value)
         others = (self._outputs_like(other, value) for other in self.members)
-        equal = (len(o) == len(own) and all(map(same_bits, o, own)) for o in others)
-        return next(i for i, same in enumerate(equal) if same) if own else rank
+        return next(i for i, other in enumerate(others) if other == own) if own else rank
 
     @staticmethod
-    def _outputs_like(member: RankCapture, tangent: Tensor) -> list[Tensor]:
-        return [t for answer in member.answers for t in answer.visible if t.shape == tangent.shape]
+    def _outputs_like(member: RankCapture, tangent: Tensor) -> list[Hashable]:
+        outputs = (output for answer in member.answers for output in answer.visible)
+        return [origin for value, origin in outputs if value.shape == tangent.shape]
 
 
 def rounds(members: Sequence[RankCapture], options: Options) -> Iterator[Round]:
@@ -156,7 +185,9 @@ def rounds(members: Sequence[RankCapture], options: Options) -> Iterator[Round]:
         if not any(graphs):
             return
         current = Round(members, graphs, [example for _, example in calls], options)
-        if (key := tuple(graph and graph.history.untouched for graph in graphs)) not in seen:
+        # A graph that has passed on equal inputs may still be wrong on others.
+        modules = tuple(graph and graph.history.untouched for graph in graphs)
+        if (key := (modules, *map(tuple, current.inputs.classes))) not in seen:
             seen.add(key)
             yield current
         if replays:
@@ -171,11 +202,15 @@ def _captured_call(capture: Capture, number: int) -> tuple[CapturedGraph | None,
 
 
 def _next_call(member: RankCapture) -> tuple[CapturedGraph | None, Example]:
-    capture, answers = member.capture, iter(member.answers)
+    capture, answers = member.capture, enumerate(member.answers)
     capture.is_replayed = True
+    origins: dict[int, list[Hashable]] = defaultdict(list)
+    alive = []  # so that no other storage gets the id of a known one
 
     def execute(module: GraphModule, inputs: Sequence[Any]) -> Any:
-        if (answer := next(answers, None)) is None:
+        number, answer = next(answers, (0, None))
+        if answer is None:
+            member.origins = [tuple(origins.get(_storage(value), ())) for value in inputs]
             raise _Reached(module, capture.runtime.copy(inputs))
         for value, left in zip(map(distributed.local_part, inputs), answer.inputs, strict=True):
             if is_strided(value) and not same_bits(value, left):
@@ -188,6 +223,10 @@ def _next_call(member: RankCapture) -> tuple[CapturedGraph | None, Example]:
             objects[node] if node in objects else _as_traced(node, value, capture)
             for node, value in zip(leaves, copy_values(answer.returned), strict=True)
         ]
+        for value, origin in zip((*values, *inputs), answer.origins, strict=True):
+            if origin is not None and (storage := _storage(value)):
+                origins[storage].append((number, origin))
+                alive.append(value)
         returned = pytree.tree_unflatten(values, structure)
         return list(returned) if isinstance(returned, list) else returned
 
@@ -206,6 +245,11 @@ def _next_call(member: RankCapture) -> tuple[CapturedGraph | None, Example]:
             f"the collectives have their true results ({brief(error)}); remove the graph break"
         ) from error
     return None, Example([], [])
+
+
+def _storage(value: Any) -> int:
+    """0 for what has none."""
+    return storage_id(local) if is_strided(local := distributed.local_part(value)) else 0
 
 
 def _as_traced(node: Any, value: Any, capture: Capture) -> Any:

@@ -12,7 +12,9 @@ from vkpass.capture.editing import History
 from vkpass.differ import diff
 from vkpass.differ.outlines import changed_only_dead_nodes
 from vkpass.judging.judge import ONLY_DEAD_NODES, Judge
+from vkpass.ops.ordering import only_local_ops
 from vkpass.ranks.builder import rank_of
+from vkpass.ranks.doubts import doubts_about
 from vkpass.ranks.exchanges import Stuck
 from vkpass.ranks.joining import Joined, Joiner
 from vkpass.ranks.replicas import share_replicas
@@ -69,7 +71,9 @@ def _idle(last: Edit | None, name: str) -> Edit | None:
 
 def judge_step(judge: Judge, current: Round, edits: Sequence[Edit | None]) -> Step:
     present = {rank: edit for rank, edit in enumerate(edits) if edit}
-    changed = {r: edit for r, edit in present.items() if edit.fired or edit.new_guards}
+    changed = {
+        r: edit for r, edit in present.items() if edit.fired or edit.new_guards or edit.lost_size
+    }
     rank, shown = next(iter((changed or present).items()))
     step = Step(shown.name, Verdict.UNCHANGED)
     if crashed := [(rank, edit.crash) for rank, edit in present.items() if edit.crash]:
@@ -127,6 +131,7 @@ def _judge_joined(
         share_replicas(before.builder, after.builder, judge.settings.declarations)
     ranked = [(rank, edit) for rank, edit in enumerate(edits) if edit]
     guards = (joiner.symbols.renamed(r, guard) for r, edit in ranked for guard in edit.new_guards)
+    doubts = (doubt for _, edit in ranked for doubt in edit.doubts)
     sizes = DynamicSizes.of(before.module)
     edit = Edit(
         shown.name,
@@ -135,10 +140,12 @@ def _judge_joined(
         after.module,
         sizes and sizes.also_assuming(joiner.symbols.conditions),
         list(dict.fromkeys(guards)),
+        next((edit.lost_size for _, edit in ranked if edit.lost_size), None),
         removes_dead_code=True,
-        doubts=new_findings((doubt for _, edit in ranked for doubt in edit.doubts), ()),
+        doubts=[*new_findings(doubts, ()), *doubts_about(before.calls, after.calls)],
     )
-    step = judge(edit, example)
+    with only_local_ops():
+        step = judge(edit, example)
     step.add(*races)
     step.assumptions += [_MEANINGS] * bool(step.verdict == Verdict.PROVED or step.assumptions)
     ranks = [_name_rank(finding, before, after) for finding in step.findings]
@@ -154,7 +161,7 @@ def _joined(current: Round, edits: Sequence[Edit | None]) -> tuple[Joiner, Joine
             detail = f"\n{stuck.finding.detail}" if stuck.finding.detail else ""
             raise Undecidable(f"even before this pass, {stuck}{detail}") from None
         edited = [edit.after if edit else None for edit in edits]
-        after = joiner.join(edited, blocking=before.blocking)
+        after = joiner.rewritten(edited, before)
         if not current.unshare(before, after):
             return joiner, before, after
 

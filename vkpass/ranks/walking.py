@@ -1,7 +1,7 @@
 """Copy one rank's graph into the joined graph, and pause wherever the rank would wait."""
 
 import operator
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,8 @@ from vkpass.judging.effects import operators
 from vkpass.ops.effects import bind, draws_random, is_collective, is_custom, is_operator
 from vkpass.ops.nodes import effects_of, nodes_in, subgraphs
 from vkpass.ops.ordering import may_communicate
-from vkpass.ranks.builder import Builder
-from vkpass.ranks.calls import READERS, UNWRAPS, WAITS, Pattern, qualified
+from vkpass.ranks.builder import Builder, rank_of, storages
+from vkpass.ranks.calls import READERS, UNWRAPS, WAITS, Pattern, Request, qualified
 from vkpass.ranks.composites import COMPOSITES, Expander, Expansion
 from vkpass.ranks.exchanges import Exchanges, Flight, Stuck
 from vkpass.ranks.inputs import Symbols
@@ -63,6 +63,9 @@ class Walker:
     written: set[int] = field(default_factory=set)
     """The fake storages that the rank has written."""
     draws: int = 0
+    awaited: set[int] = field(default_factory=set)
+    """The positions of the inputs that the rank waits for before it uses them."""
+    _inputs: Sequence[Any] = ()
     _flights: list[Flight] = field(default_factory=list)
     _phase: int = 0
     _fused: str | None = None
@@ -72,12 +75,23 @@ class Walker:
     def rank(self) -> int:
         return self.expander.rank.number
 
-    def finish(self, results: Any, inputs: Sequence[Any]) -> Pausing:
+    def begin(self, inputs: Sequence[Any], in_flight: Iterable[int]) -> None:
+        """An earlier graph, or the caller, may have started a collective that fills an input."""
+        self._inputs = inputs
+        for node in (inputs[position] for position in in_flight):
+            request, text = Request(Pattern.RECEIVE, None, into=[node]), "an earlier collective"
+            self._flights.append(Flight(self.expander.rank, node, request, None, [node], text=text))
+
+    def finish(self, results: Any) -> Pausing:
         """The nodes of what a graph returns. Its caller may read those, and its inputs too."""
         results = yield from self._resolved(results)
-        seen = [*pytree.tree_leaves(results), *inputs]
+        seen = [*pytree.tree_leaves(results), *self._inputs]
         for position, leaf in enumerate(seen):
             yield from self._touch("the caller", nodes_in(leaf), (), position)
+        sends = (f for f in self._flights if f.request.pattern is Pattern.SEND)
+        for number, send in enumerate(f for f in sends if not f.waits_when_used):
+            how = f"nothing waits for {send.text}, so its buffer may be reused in flight"
+            self._note_race(send, how, f"send {number}")
         return results
 
     def inline(self, expansion: Expansion) -> Pausing:
@@ -216,12 +230,23 @@ class Walker:
             yield from self._land(tensor.flight)
             return (yield from self._resolved(tensor))
         storage = storage_id(self.add.value(tensor))
+        self.awaited.update(self._unused_inputs(storage))
         for flight in list(self._flights):
             is_send = flight.request.pattern is Pattern.SEND
             waited = flight.request.sent if is_send else _destinations(flight)
             if any(storage_id(each) == storage for each in self.add.value(waited)):
                 yield from self._land(flight)
         return tensor
+
+    def _unused_inputs(self, storage: int) -> Iterator[int]:
+        sent = (tensor for flight in self._flights for tensor in flight.request.sent)
+        if storage in self.written or storage in storages(sent):
+            return
+        for position, node in enumerate(self._inputs):
+            if storage in storages(nodes_in(node)):
+                own = (user for user in node.users if rank_of(user) == self.rank)
+                if not any(effects_of(user).reads and storages([user]) for user in own):
+                    yield position
 
     def _land(self, flight: Flight) -> Pausing:
         while flight.results is None:
@@ -261,10 +286,14 @@ class Walker:
             else:
                 continue
             if not flight.waits_when_used:
-                race = flight.finding(Kind.RACE, f"on rank {self.rank}, {user} {how}")
-                race.identity = Kind.RACE, self.rank, output
-                self.races.append(race)
+                self._note_race(flight, f"{user} {how}", output)
             yield from self._land(flight)
+
+    def _note_race(self, flight: Flight, how: str, left_to_caller: Hashable) -> None:
+        """A race with the caller is no fault if the original has it too, as the caller may wait."""
+        race = flight.finding(Kind.RACE, f"on rank {self.rank}, {how}")
+        race.identity = Kind.RACE, self.rank, left_to_caller
+        self.races.append(race)
 
     def _overlap(self, some: Iterable[Node], others: Sequence[Node]) -> bool:
         return any(

@@ -59,7 +59,7 @@ from vkpass.ops.effects import (
     written_arguments,
 )
 from vkpass.ops.framework import FRAMEWORK
-from vkpass.ops.ordering import must_not_run, not_sent
+from vkpass.ops.ordering import must_not_run, not_sent, running_custom
 from vkpass.ops.origin import nearest_source_line
 from vkpass.ops.wrappers import FUNCTIONAL_WRAPPERS
 from vkpass.results import Finding, Undecidable
@@ -200,6 +200,7 @@ class Machine(RunMode):
             with (
                 patched(self, "_depth", self._depth + 1),
                 patched(self, "_outermost", self._outermost or op),
+                running_custom(op, self._outermost),
                 stops_kept(),
                 self,
             ):
