@@ -1,17 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-VLLM := 0.35.0
-export VLLM_DIR := $(abspath .deps/vllm-$(VLLM))
+VLLM ?= 0.36.0
+VLLM_VENV := $(abspath .venv-vllm-$(VLLM))
+VLLM_TESTS ?= tests/vllm
+VLLMS_OWN_TESTS ?= tests/compile/passes/test_functionalization.py
 
-.PHONY: demo test lint suite baseline install clean
+.PHONY: demo test test-vllm lint suite baseline install clean
 
 demo: install  ## verify every shipped pass on every shipped model, then catch a real fault
 	$(BIN)/vkpass verify -j 2
 	@$(BIN)/python tools/demo.py
 
-test: install $(VLLM_DIR)
+test: install
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-vllm: $(VLLM_VENV)/.installed  ## our tests of vLLM, then a slice of its own
+	$(VLLM_VENV)/bin/pytest -n 2 --dist worksteal --vkpass-vllm $(VLLM_TESTS)
+	cd $(VLLM_VENV)/source && ../bin/pytest --vkpass-vllm --noconftest $(VLLMS_OWN_TESTS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -31,10 +37,14 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-# The tests run vLLM's real passes, which need none of its dependencies.
-$(VLLM_DIR): | $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $@.part vllm==$(VLLM)
-	mv $@.part $@
+# vLLM pins its own torch. Its tests are only in its source distribution.
+$(VLLM_VENV)/.installed: pyproject.toml | $(VENV)/.installed
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) vllm==$(VLLM) pytest pytest-xdist --editable .
+	mkdir -p $(@D)/source
+	$(BIN)/unearth vllm==$(VLLM) --no-binary --download $(@D) >/dev/null
+	tar -xzf $(@D)/vllm-$(VLLM).tar.gz -C $(@D)/source --strip-components 1 vllm-$(VLLM)/tests
+	touch $@
 
 clean:
-	rm -rf $(VENV) .deps build dist *.egg-info
+	rm -rf $(VENV) .venv-vllm-* build dist *.egg-info

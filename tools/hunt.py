@@ -3,7 +3,7 @@
     python -m tools.hunt [--seconds 30] [--only fuzz|watch] [--waive KIND] [NAME ...]
 
 `fuzz` searches near each program of tools/hunt_programs.py. `watch` then judges a real compile of
-it. The programs for vLLM need VLLM_DIR. docs/reference/found.md lists the confirmed finds.
+it. The programs for vLLM need vLLM. docs/reference/found.md lists the confirmed finds.
 """
 
 import argparse
@@ -76,7 +76,7 @@ def pre_grad_pipeline():
 
 
 def vllm_passes_of(pipeline):
-    return [vllm_passes.load()[name] for name in pipeline.removeprefix("vllm:").split()]
+    return [vllm_passes.load(name) for name in pipeline.removeprefix("vllm:").split()]
 
 
 def fuzz(function, args, pipeline, options):
@@ -128,8 +128,8 @@ def main():
         parser.error(f"no program is called {unknown[0]}; there are {', '.join(PROGRAMS)}")
     if any(PROGRAMS[name][2].startswith("vllm:") for name in options.names):
         try:
-            vllm_passes.load()
-        except FileNotFoundError as error:
+            vllm_passes.config()
+        except vkpass.UsageError as error:
             parser.error(str(error))
     if options.reports:
         options.reports.mkdir(parents=True, exist_ok=True)

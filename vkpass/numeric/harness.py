@@ -29,6 +29,7 @@ from vkpass.numeric.settings import Settings
 from vkpass.numeric.state import with_state
 from vkpass.numeric.tuning import under_each_config
 from vkpass.ops.effects import is_check
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.ops.origin import nearest_source_line
 from vkpass.results import (
     Counterexample,
@@ -194,8 +195,8 @@ class _Examination:
             return True  # the original breaks a schema on these inputs, so they are not valid
         if trial.kind == TrialKind.GIVEN:
             self._trials.seen.learn(expected, actual)
-        if isinstance(actual.error, Undecidable):
-            self._undecided(str(actual.error), actual)
+        if actual.error is not None and (reason := _obstacle(actual.error)):
+            self._undecided(reason, actual)
             return False
         for finding in self._differences(trial, run):
             self._report(finding, trial, run)
@@ -303,7 +304,7 @@ class _Examination:
         assert error is not None
         if isinstance(error, KernelFault):
             self._inherit(trial, run, _failure(error))
-        reason = str(error) if isinstance(error, Undecidable) else brief(error)
+        reason = _obstacle(error) or brief(error)
         self._undecided(f"the original cannot run here: {reason}", run.expected)
 
     def _undecided(self, message: str, outcome: Outcome | None = None) -> None:
@@ -333,6 +334,11 @@ class _Examination:
 
     def _note(self, *notes: str) -> None:
         self.evidence.notes += [note for note in notes if note not in self.evidence.notes]
+
+
+def _obstacle(error: Exception) -> str | None:
+    """Why a run could not be made here, if the error is no fault of the program."""
+    return str(error) if isinstance(error, Undecidable) else FRAMEWORK.reason_it_cannot_run(error)
 
 
 def _failure(error: Exception) -> Finding:

@@ -16,6 +16,9 @@ class Framework(Protocol):
     def reason_to_skip(self, function: Any) -> str | None:
         """Why it would not run this pass, if it would not."""
 
+    def reason_it_cannot_run(self, error: Exception) -> str | None:
+        """What to change, if the library's own set-up on this machine explains the error."""
+
     def donated_positions(self, untouched: Any) -> frozenset[int]:
         """The inputs of this graph module that its passes may overwrite."""
 

@@ -108,6 +108,18 @@ def reason_to_skip(function: Any) -> str | None:
     return f"the pass does not apply to the compile range {compile_range}"
 
 
+def reason_it_cannot_run(error: Exception) -> str | None:
+    """With no GPU, vLLM's `triton.jit` returns the plain function, which cannot be launched."""
+    has_triton = getattr(sys.modules.get("vllm.triton_utils"), "HAS_TRITON", True)
+    if has_triton or not isinstance(error, TypeError):
+        return None
+    return (
+        f"vLLM has replaced Triton by a placeholder, which may be why it raises ({error}); before "
+        "vLLM is imported, call vkpass.vllm_on_cpu(), or set CUDA_VISIBLE_DEVICES to the empty "
+        "string"
+    )
+
+
 def is_manager(function: Any) -> bool:
     return any(kind.__name__ == "PostGradPassManager" for kind in type(function).__mro__)
 

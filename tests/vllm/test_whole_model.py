@@ -1,0 +1,115 @@
+"""`verify_vllm` on vLLM's own models, and the ways to ask for vLLM."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from vllm.compilation.passes.inductor_pass import InductorPass
+
+import vkpass
+from tests.vllm.scenes import calls
+from vkpass.integrations.vllm.hub import DEFAULT_MODEL
+
+ALL = {"custom_ops": "all"}
+LLAMA = DEFAULT_MODEL.with_name("llama")
+EXPERTS = Path(__file__).with_name("configs") / "qwen3_moe.json"
+
+
+class DropsTheRotation(InductorPass):
+    """Each token is rotated as if it came first."""
+
+    def __call__(self, graph):
+        for node in calls(graph, "rotary_embedding"):
+            with graph.inserting_before(node):
+                positions = node.kwargs["positions"]
+                zeros = graph.call_function(torch.ops.aten.zeros_like.default, (positions,))
+            node.update_kwarg("positions", zeros)
+
+
+def with_one_layer(place, folder):
+    config = json.loads((place / "config.json" if place.is_dir() else place).read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 1}))
+    return folder
+
+
+@pytest.mark.parametrize("place", [DEFAULT_MODEL, EXPERTS], ids=["qwen3", "experts"])
+def test_a_model_is_ok_with_all_custom_ops_and_no_waiver(place, tmp_path):
+    report = vkpass.verify_vllm(with_one_layer(place, tmp_path), settings=ALL)
+    report.assert_ok()
+    assert (report.steps[0].name, report.steps[0].verdict) == ("split_graph", "proved")
+
+
+def test_a_wrong_pass_in_the_manager_is_refuted_and_vllms_own_are_not(tmp_path):
+    report = vkpass.verify_vllm(with_one_layer(LLAMA, tmp_path), [DropsTheRotation()], settings=ALL)
+    failed = {step.name for step in report.steps if not step.verdict.clean}
+    assert failed == {"PostGradPassManager: DropsTheRotation"}
+    assert report.verdict == "refuted"
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"architectures": ["X"], "model_type": "x"}'])
+def test_a_file_that_is_no_decoders_config_is_refused(text, tmp_path):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(vkpass.UsageError, match=r"config\.json"):
+        vkpass.verify_vllm(tmp_path)
+
+
+def test_a_misspelt_fusion_is_refused():
+    with pytest.raises(vkpass.UsageError, match="fuse_norm_quant"):
+        vkpass.verify_vllm(DEFAULT_MODEL, fusions=["fuse_norm"])
+
+
+LAYER = """
+import torch
+from vllm.model_executor.layers.layernorm import RMSNorm
+
+def build():
+    norm = RMSNorm(64)
+    return lambda x, residual: (norm(total := x + residual), total), tuple(torch.randn(2, 4, 64))
+"""
+SUITE = """
+[[case]]
+name = "add-norm"
+model = "layer.py:build"
+passes = ["vllm.compilation.passes.fusion.add_rms_fusion:AddRMSNormFusionPass"]
+stage = "post_grad"
+vllm = { custom_ops = "all" }
+"""
+
+
+def in_a_new_process(folder, *arguments):
+    """This process has already set the variable that tells vLLM to keep Triton."""
+    environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+    command = sys.executable, *arguments
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_a_suite_runs_a_case_under_vllm(tmp_path):
+    (tmp_path / "layer.py").write_text(LAYER)
+    (tmp_path / "vkpass.toml").write_text(SUITE)
+    ran = in_a_new_process(tmp_path, "-m", "vkpass", "ci", "vkpass.toml", "--update")
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+
+
+TOO_LATE = """
+import pytest, torch, vkpass
+from vllm.triton_utils import triton
+
+@triton.jit
+def kernel(x):
+    pass
+
+report = vkpass.compare(lambda x: x, lambda x: kernel[(1,)](x), (torch.randn(4),))
+assert report.verdict == "unknown" and "CUDA_VISIBLE_DEVICES" in str(report), report
+with pytest.raises(vkpass.UsageError, match="too late"):
+    vkpass.vllm_on_cpu()
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM keeps Triton where there is a GPU")
+def test_importing_vllm_first_gives_errors_that_name_the_cure(tmp_path):
+    ran = in_a_new_process(tmp_path, "-c", TOO_LATE)
+    assert ran.returncode == 0, ran.stderr
