@@ -1,5 +1,7 @@
 """Call the prover over the reals on two functions, with no tracing and no trials."""
 
+import random
+
 import torch
 from torch.fx import Graph
 
@@ -45,4 +47,5 @@ def function(expression):
 
 
 _SCOPE = {**vars(torch), "F": torch.nn.functional, "aten": torch.ops.aten, "torch": torch}
+_SCOPE["random"] = random
 del _SCOPE["__builtins__"]

@@ -17,7 +17,7 @@ DISTRIBUTED = (lambda x, y: (x + y) * 2), (lambda x, y: x * 2 + y * 2)
 
 @torch.library.custom_op("reals_steps::doubled_sum", mutates_args=())
 def doubled_sum(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    return x * 2 + y * 2
+    return x * torch.tensor(2.0) + y * 2
 
 
 @torch.library.custom_op("reals_steps::through_numpy", mutates_args=())

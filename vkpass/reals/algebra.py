@@ -215,7 +215,12 @@ class Algebra:
             return replace(b + mask * (a - b), sign=min(a.sign, b.sign))
         if _are_masked(a, b) and all(x.range != Range.PARTIAL and not x.conditions for x in (a, b)):
             return self._masked(self.exp(b) + mask * (self.exp(a) - self.exp(b)))
-        return self.call("where", mask, a, b, sign=min(a.sign, b.sign))
+        # A `where` may be guarding one branch, so it matters which branch has which conditions.
+        needs = [[(kind, self._digest(x, kind)) for kind in x.kinds_of_condition] for x in (a, b)]
+        return self.call(("where", needs), mask, a, b, sign=min(a.sign, b.sign))
+
+    def _digest(self, a: Real, kind: str) -> int:
+        return int(self.field.reduce("conditions", Residues(a.subjects(kind), None)).p)
 
     def compare(self, relation: str, a: Real, b: Real) -> Real:
         """`relation` is the name of an op, such as "le"."""

@@ -34,6 +34,8 @@ _SHAPE_ONLY = frozenset(
     ["full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones"]
 )
 _DEPENDS_ON_DATA = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+_READS_STORAGE = "as_strided", "reshape_alias", "empty", "resize"
+"""An op with such a word in its name depends on more than the elements of its operands."""
 _PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 _MULTIPLICATIONS_PER_ELEMENT = 256  # about as many as take the time of one elementwise result
 _UNWRITTEN = count()
@@ -114,6 +116,8 @@ class Machine(RunMode):
                 if reference:
                     return reference(*args, **kwargs)
                 return call_kernel(op, device, args, kwargs)
+        if op is torch.ops.aten.detach_.default:  # `torch.tensor` calls it in the body of an op
+            return args[0]
         if op.namespace not in ("aten", "prims") or torch.Tag.inplace_view in op.tags:
             raise Undecidable(f"there is no rule for {op}")
         if is_composite(op):
@@ -146,7 +150,7 @@ class Machine(RunMode):
         self.allowance.spend(_work(name, bound, operands))
         if op in effects.ALLOCATORS:
             return self._unwritten(op(*args, **kwargs))
-        if "as_strided" in name or "empty" in name or "resize" in name:
+        if any(word in name for word in _READS_STORAGE):
             raise Undecidable(f"there is no rule for {op}")
         if (name in _SHAPE_ONLY and not targets) or all(map(memory.is_constant, operands)):
             return op(*args, **kwargs)

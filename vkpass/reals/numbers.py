@@ -64,6 +64,15 @@ class Real:
             return ()
         return (self.residues,) if self.factors is None else self.factors
 
+    @property
+    def kinds_of_condition(self) -> list[str]:
+        return sorted({condition.kind for condition in self.conditions})
+
+    def subjects(self, kind: str) -> Tensor:
+        """The distinct residues that a condition of this kind is about, in order."""
+        parts = [each.subject.p.reshape(-1) for each in self.conditions if each.kind == kind]
+        return torch.cat([torch.zeros(0, dtype=torch.long), *parts]).unique()
+
     def requiring(self, kind: str, *subjects: Residues) -> "Real":
         if not subjects:
             return self

@@ -19,6 +19,7 @@ from vkpass.reals.field import field_for
 from vkpass.reals.machine import Allowance, Machine
 from vkpass.reals.numbers import Range, Real
 from vkpass.results import Undecidable, brief
+from vkpass.values.seeds import python_random_state
 from vkpass.values.snapshot import attribute, placeholders
 from vkpass.values.tensors import is_strided, view_like
 
@@ -43,6 +44,7 @@ class RealProof:
     def assumptions(self) -> list[str]:
         return [
             "the inputs are finite, and have the traced shapes, strides and aliasing",
+            "each weight, buffer or Python number that is a constant of a graph keeps its value",
             "neither graph divides by zero, overflows or makes a NaN",
             "floats of 16 bits or more do not round, and constants may move by one part in 2**50",
             *(f"{op} does what its Python body or reference does" for op in sorted(self.opened)),
@@ -110,12 +112,16 @@ class Run:
             nodes, values = placeholders(self.module), {}
             for number, self.node in enumerate(nodes):
                 values[self.node] = self._input(inputs, number, traced_value(self.node))
+            draws = python_random_state()
             for node in self.module.graph.nodes:
                 self.node = node
                 if node.op not in ("placeholder", "output"):
                     values[node] = self._evaluate(node, values)
                 if self.machine.failure:
                     raise self.machine.failure
+            if python_random_state() != draws:
+                self.node = None
+                raise Undecidable("an op draws random numbers from Python or NumPy")
             output = self.module.graph.output_node()
             for leaf in pytree.tree_leaves(map_arg(output.args, lambda node: node)):
                 is_node = isinstance(leaf, Node)
@@ -189,12 +195,7 @@ def _compare(before: Run, after: Run) -> RealProof:
             continue
         if not torch.equal(old.value.residues.p, new.value.residues.p):
             return RealProof("its value is not the same by the laws that are known", new.node)
-        for kind in sorted({c.kind for c in old.value.conditions | new.value.conditions}):
-            if not torch.equal(_subjects(old.value, kind), _subjects(new.value, kind)):
+        for kind in sorted({*old.value.kinds_of_condition, *new.value.kinds_of_condition}):
+            if not torch.equal(old.value.subjects(kind), new.value.subjects(kind)):
                 return RealProof(f"the two graphs need different values to be {kind}", new.node)
     return RealProof(opened=before.machine.opened | after.machine.opened)
-
-
-def _subjects(value: Real, kind: str) -> Tensor:
-    parts = [each.subject.p.reshape(-1) for each in value.conditions if each.kind == kind]
-    return torch.cat([torch.zeros(0, dtype=torch.long), *parts]).unique()

@@ -1,5 +1,6 @@
 """The global random generators: seeding them for a run, and putting them back afterwards."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,11 @@ def seed_generators(seed: int) -> None:
         generator.manual_seed(seed)
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
+
+
+def python_random_state() -> Any:
+    """A value that changes with each draw from the global generator of Python or of NumPy."""
+    return random.getstate(), pickle.dumps(numpy.random.get_state())
 
 
 @contextmanager
