@@ -84,6 +84,32 @@ def products(*, sound):
     return matcher
 
 
+def tiles(*, sound):
+    """The wrong twin forgets all but the first 64 terms of each sum."""
+    matcher = PatternMatcherPass(pass_name="tiles")
+
+    def replacement(x, w):
+        return torch.mm(x.neg(), w) if sound else torch.mm(x[:, :64].neg(), w[:64])
+
+    examples = [torch.empty(4, 4), torch.empty(4, 4)]
+    register_replacement(
+        lambda x, w: torch.mm(x, w).neg(), replacement, examples, fwd_only, matcher
+    )
+    return matcher
+
+
+def activations(*, sound):
+    """A pre-grad pattern. The wrong twin drops a keyword that takes a string."""
+    matcher = PatternMatcherPass(pass_name="activations")
+
+    @register_graph_pattern(CallFunctionVarArgs(torch.nn.functional.gelu), pass_dict=matcher)
+    def as_operator(match, x, **keywords):
+        node = match.output_node()
+        node.target, node.kwargs = aten.gelu.default, keywords if sound else {}
+
+    return matcher
+
+
 @torch.library.custom_op("audited::scale", mutates_args=("result",))
 def scale(result: torch.Tensor, x: torch.Tensor, factor: float) -> None:
     if x.shape[-1] % 128:

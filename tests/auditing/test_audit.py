@@ -1,20 +1,26 @@
 """`audit` on a user's own patterns."""
 
 import ctypes
+import functools
 import runpy
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor.pattern_matcher import PatternMatcherPass
 
 import vkpass
 from tests.auditing import patterns
 from tests.auditing.patterns import with_handler
+from vkpass.auditing.baseline import Baseline, Record
+from vkpass.auditing.reaching import matchers_held_by
 from vkpass.compat.pattern_trees import examples_kept
-from vkpass.results import Kind, UsageError
+from vkpass.compat.patterns import entries
+from vkpass.results import Kind, Report, Step, UsageError, Verdict
 
 TWINS = [patterns.transposes, patterns.subtractions, patterns.concatenations, patterns.products]
+TWINS += [patterns.tiles, patterns.activations]
 
 
 @pytest.mark.parametrize("make", TWINS)
@@ -63,6 +69,60 @@ def test_the_patterns_that_a_pass_holds_are_found():
     assert (step.name, step.verdict) == ("Holder: cancel", "refuted")
 
 
+def _helper(graph):
+    return [patterns.WRONG_PRODUCTS.apply(graph) for _ in range(1)]
+
+
+def _through_a_helper(graph):
+    if len(graph.nodes) > 3:
+        _helper(graph)
+
+
+class _ThroughItsClass:
+    matchers = frozenset([patterns.WRONG_PRODUCTS])
+
+    def __init__(self):
+        self.name = patterns.SOUND_PRODUCTS.pass_name  # it never applies this one
+
+    def __call__(self, graph):
+        if len(graph.nodes) > 3:
+            self.rewrite(graph)
+
+    def rewrite(self, graph):
+        for matcher in self.matchers:
+            matcher.apply(graph)
+
+
+class _ThroughASlot:
+    __slots__ = ("run",)
+
+    def __init__(self):
+        self.run = functools.partial(PatternMatcherPass.apply, patterns.WRONG_PRODUCTS)
+
+    def __call__(self, graph):
+        if len(graph.nodes) > 3:
+            self.run(graph)
+
+
+@pytest.mark.parametrize("graph_pass", [_through_a_helper, _ThroughItsClass(), _ThroughASlot()])
+def test_the_patterns_that_a_pass_can_reach_are_found(graph_pass):
+    assert matchers_held_by(graph_pass) == [patterns.WRONG_PRODUCTS]
+
+
+def test_other_work_of_the_pass_is_no_firing():
+    matcher = with_handler(lambda: None)
+
+    def with_copies(graph):
+        matcher.apply(graph)
+        output = graph.output_node()
+        for result in output.all_input_nodes:
+            with graph.inserting_before(output):
+                copy = graph.call_function(torch.ops.aten.clone.default, (result,))
+            output.replace_input_with(result, copy)
+
+    assert verdicts([with_copies], only="on_sine") == [("unknown", [Kind.NOT_CHECKED])]
+
+
 def test_the_reproducer_fails_until_the_pass_is_mended(tmp_path, monkeypatch):
     report = vkpass.audit(patterns.WRONG_PRODUCTS, programs=0, reproducers=tmp_path)
     path = report.steps[0].findings[0].counterexample.reproducer
@@ -109,6 +169,39 @@ def test_a_filter_selects_patterns_by_name():
 def test_a_lowering_is_judged_through_a_real_compile(sound):
     (step,) = vkpass.audit(patterns.lowerings(sound=sound), programs=0).steps
     assert step.verdict == ("tested" if sound else "refuted")
+
+
+def test_a_lowering_is_neither_proved_nor_exact():
+    found = verdicts(patterns.lowerings(sound=True), require_proof=True, exact=True)
+    assert found == [("unknown", [Kind.NOT_CHECKED] * 2)]
+
+
+@pytest.mark.parametrize("dtypes, verdict", [([torch.float32], "tested"), (None, "unknown")])
+def test_require_proof_needs_a_proof_of_every_program(dtypes, verdict):
+    """Integers wrap, so nothing is proved about their products."""
+    matcher = patterns.products(sound=True)
+    (entry,) = entries(matcher)
+    check = entry.extra_check
+    entry.extra_check = lambda match: (
+        (not dtypes or match.output_node().meta["val"].dtype in dtypes) and check(match)
+    )
+    assert verdicts(matcher, require_proof=True)[0][0] == verdict
+
+
+@pytest.mark.parametrize(
+    "old, new, ok",
+    [
+        ("refuted", "unknown", False),
+        ("tested", "unknown", False),
+        ("unknown", "unknown", True),
+        ("unknown", "tested", True),
+    ],
+)
+def test_a_baseline_fails_if_a_pattern_can_no_longer_be_checked(old, new, ok):
+    baseline = Baseline({"a": Record(Verdict(old), ["value"] * (old == "refuted"))})
+    report = Report("audit", steps=[Step("a", Verdict(new))])
+    baseline.compare(report, unfinished=[], existing=["a"])
+    assert report.ok == ok
 
 
 def test_verify_does_not_run_a_lowering():

@@ -63,7 +63,7 @@ class Baseline:
             if old == new:
                 continue
             changed.append(step)
-            lost_check = old.verdict.clean and not new.verdict.clean
+            lost_check = new.verdict == Verdict.UNKNOWN
             if lost_check or not set(new.faults) <= set(old.faults):
                 message = f"{step.name} was {old} and is {new}"
                 report.findings.append(Finding(Kind.REGRESSION, message, None))

@@ -3,12 +3,14 @@
 import random
 import time
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 from torch.nn import Parameter
 
 from vkpass.auditing.as_written import graph_of, prepared
@@ -162,16 +164,19 @@ def try_on(pattern: Pattern, program: Program) -> Progress:
     if not pattern_trees.matches_somewhere(pattern.entry, module.graph):
         return Progress.NO_MATCH
     before = str(module.graph)
-    with (
-        pattern_trees.firings(pattern.entry) as firings,
-        FRAMEWORK.pass_context([]),
-        inductor.hook_surroundings(fake_mode),
-        torch.no_grad(),
-    ):
+    with pattern_trees.firings(pattern.entry) as firings:
         try:
-            after = str(pattern.apply(module).graph)
+            after = _text_after(pattern, module, fake_mode)
         except Exception:
             return Progress.RAISED
     if not firings:
         return Progress.REFUSED
+    if pattern.owner and after != before:  # the rest of the pass may have made the change
+        with pattern_trees.switched_off([pattern.entry]), suppress(Exception):
+            before = _text_after(pattern, *prepared(pattern, program, program.tensors))
     return Progress.DECLINED if after == before else Progress.FIRED
+
+
+def _text_after(pattern: Pattern, module: GraphModule, fake_mode: Any) -> str:
+    with FRAMEWORK.pass_context([]), inductor.hook_surroundings(fake_mode), torch.no_grad():
+        return str(pattern.apply(module).graph)

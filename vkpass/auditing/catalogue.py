@@ -1,25 +1,22 @@
 """The patterns to audit: those that the user's passes hold, or Inductor's own."""
 
-import inspect
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from vkpass.auditing.reaching import matchers_held_by
 from vkpass.capture.calling import NamedPass, on_module, resolve_passes
 from vkpass.compat import inductor, pattern_trees, patterns
 from vkpass.compat.inductor_patterns import SETTINGS_BY_PREFIX, Place, inductors_matchers
 from vkpass.judging.trace import captured
 from vkpass.options import Options
 from vkpass.results import UsageError
-
-_SEARCH_DEPTH = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +92,7 @@ def patterns_in(passes: Sequence[NamedPass]) -> list[Pattern]:
 
 def entries_of(member: NamedPass) -> list[Any]:
     with pattern_trees.examples_kept():  # a pass may register its patterns on its first call
-        matchers = [*_applied_by(member), *_held_by(member.function, _SEARCH_DEPTH)]
+        matchers = [*_applied_by(member), *matchers_held_by(member.function)]
     return list({id(e): e for matcher in matchers for e in patterns.entries(matcher)}.values())
 
 
@@ -116,32 +113,6 @@ def _applied_by(member: NamedPass) -> list[Any]:
     """The matchers that the pass applies to a graph with no calls. It may keep them anywhere."""
     with captured(lambda x: x, [torch.ones(2, device="cpu")], [member], Options()) as capture:
         return [matcher for edit in capture.graphs[0].history.edits for matcher in edit.matchers]
-
-
-def _held_by(value: Any, depth: int) -> Iterator[Any]:
-    """The matchers among a pass's attributes, since it may apply some only to certain graphs."""
-    value = getattr(value, "__self__", value)
-    if inductor.is_pattern_pass(value):
-        yield value
-    elif depth:
-        for part in _parts(value):
-            yield from _held_by(part, depth - 1)
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, FunctionType):
-        named = inspect.getclosurevars(value)
-        return [
-            *named.nonlocals.values(),
-            *filter(inductor.is_pattern_pass, named.globals.values()),
-        ]
-    return (
-        vars(value).values() if hasattr(value, "__dict__") and not inspect.ismodule(value) else ()
-    )
 
 
 def _name(pass_name: str, entry: Any) -> str:

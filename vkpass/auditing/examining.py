@@ -20,10 +20,11 @@ from vkpass.auditing.variety import could_be_traced
 from vkpass.compat.pattern_trees import calls_in, search_function, tree_of
 from vkpass.fuzzing.corpus import Corpus
 from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TARGETED_TRIALS
-from vkpass.numeric.inputs.resizing import MOST_ELEMENTS
+from vkpass.numeric.inputs.resizing import MOST_ELEMENTS, TooLarge
 from vkpass.numeric.screening import LAYOUT
 from vkpass.numeric.settings import Budget
 from vkpass.options import Options
+from vkpass.programs.editing import resized, sizes_in
 from vkpass.programs.failures import FailingProgram, Shrinker, confirmed, show_program
 from vkpass.programs.placement import Placement, quiet
 from vkpass.programs.pool import DEFAULT_TIMEOUT, ProgramPool
@@ -40,12 +41,14 @@ _HIDING = (*LAYOUT, Kind.LOST_NAN, Kind.NEW_NAN)
 """A comparison stops at its first fault. These kinds could hide a wrong value."""
 _TRIES_PER_PROGRAM = 8
 _MOST_CONFIRMATIONS = 2
+_SIZES_TO_GROW, _LARGER_SIZES, _MOST_GROWN_ELEMENTS = 3, (1025, 257, 33), 1 << 17
 _LARGE = 7
 """A traced pattern with this many calls is slow to judge, so it gets fewer programs."""
 _OTHER_DRAWS = "values cannot be compared, as Inductor draws other random numbers on purpose"
 _NOT_REACHED = (
     "the pattern fails ({}) on this graph as written, but a real compile does not reach it there"
 )
+_BEYOND_LOWERINGS = "{} cannot be met: a lowering is judged only by running generated code"
 _REPAIRED = "a real compile of this program is right, but directly after the pattern"
 
 
@@ -129,6 +132,12 @@ class _Examination:
         step.add(*(doubt for kind, doubt in self._doubts.items() if kind not in found))
         if not step.runs and step.verdict == Verdict.TESTED:
             step.add(not_checked(f"the pattern fired, but {self._why_no_run}"))
+        options = self._plan.options
+        if self._pattern.is_lowering and step.verdict == Verdict.TESTED:
+            for name in (name for name in ("exact", "require_proof") if getattr(options, name)):
+                step.add(not_checked(_BEYOND_LOWERINGS.format(name)))
+        if options.require_proof and step.verdict == Verdict.TESTED:
+            step.notes.append("each of its programs is proved, exactly or over the reals")
         return step
 
     def _programs(self, starts: list[Program]) -> Iterator[Program]:
@@ -144,8 +153,9 @@ class _Examination:
         wanted = self._effort.nearby
         largest = max(MOST_ELEMENTS, *(program.most_elements for program in valid))
         only_traced = could_be_traced(graph_of(valid[0]).graph)
+        grown = _grown(valid[0]) if self._pattern.owner else iter(())
         for _ in range(_TRIES_PER_PROGRAM * wanted):
-            mutant = corpus.next_program() if wanted else None
+            mutant = (next(grown, None) or corpus.next_program()) if wanted else None
             if mutant is None:
                 return
             try:
@@ -185,7 +195,7 @@ class _Examination:
         elif result.undecided:
             self._why_no_run = f"its programs cannot be judged: {result.undecided}"
             control = probe(job, program, replace(plan, with_passes=False))
-            if control.program and not control.undecided:
+            if job.options.require_proof or (control.program and not control.undecided):
                 message = f"a program could not be judged after the pattern: {result.undecided}"
                 self._doubt(Kind.NOT_CHECKED, not_checked(message), program)
         elif result.judged:
@@ -222,7 +232,7 @@ class _Examination:
             found = shrinker.smallest(program) or confirmed(pool, program, symptom, float("inf"))
         if found is None:
             message = f"it failed ({kind}) in the quick check, but not under verify"
-            self._doubt(kind, Finding(Kind.NOT_CHECKED, message, None), program)
+            self._doubt(kind, not_checked(message), program)
         elif pattern.owner:
             step, finding = found.as_step()
             self._step.notes += reproducers.for_a_pass(
@@ -247,6 +257,9 @@ class _Examination:
             self._attempts[_key(kind, original)] = _MOST_CONFIRMATIONS
         elif judged.verdict.clean and not is_random(graph_of(program)):
             self._ran(original)
+            if self._plan.options.require_proof:
+                why = "a proof is required, and a program is right only after a whole compile"
+                self._doubt(Kind.NOT_CHECKED, not_checked(why), program)
             self._ignored |= {kind} & set(LAYOUT)
             message = f"{_REPAIRED} {finding.message}"
             self._doubt(kind, replace(finding, message=message, verdict=None), program)
@@ -303,6 +316,17 @@ class _Examination:
         known = self._doubts.get(kind)
         if known is None or (finding.verdict and not known.verdict):
             self._doubts[kind] = finding
+
+
+def _grown(program: Program) -> Iterator[Program]:
+    """Guessed programs are tiny, and a replacement may be right only within one tile."""
+    for old in sizes_in(program)[:_SIZES_TO_GROW]:
+        for new in _LARGER_SIZES:
+            with suppress(TooLarge):
+                grown = resized(program, {old: new}, f"size {old} is {new}", only_shapes=True)
+                if all(tensor.numel() <= _MOST_GROWN_ELEMENTS for tensor in grown.tensors):
+                    yield grown
+                    break
 
 
 def _key(kind: Kind, program: Program) -> Hashable:

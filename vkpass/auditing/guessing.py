@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vkpass.fuzzing.mutations.arguments import WORDS
 from vkpass.programs.slots import Slot
 
 _FLOATS = (torch.float32, torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -66,6 +67,8 @@ class Guesser:
             return rng.choice(_BY_NAME[slot.name])
         if slot.optional and rng.random() < 0.25:
             return None
+        if slot.type == "str" and slot.name in WORDS:
+            return rng.choice(WORDS[slot.name])
         if slot.type in _CHOICES:
             return rng.choice(_CHOICES[slot.type])
         rule = _RULES.get(slot.type)

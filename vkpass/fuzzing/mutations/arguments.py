@@ -16,7 +16,7 @@ _NUMBERS = (0.5, 0, 1, -1, 1.0, -0.0, 2, 0.0, 3.25, 1e-3, 70000, float("inf"), f
 _DTYPES = (torch.float16, torch.float64, torch.int64, torch.bfloat16, torch.float32, torch.bool)
 _FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
 # A schema does not list the strings that it accepts.
-_WORDS = {
+WORDS = {
     "approximate": ("tanh", "none"),
     "rounding_mode": ("floor", "trunc"),
     "reduce": ("sum", "amax", "mean", "prod", "add", "multiply"),
@@ -257,7 +257,7 @@ _RULES = {
     "Tensor": _numbers,
     "List[Tensor]": _tensor_lists,
     "bool": lambda site, slot: [not slot.value],
-    "str": lambda site, slot: _WORDS.get(slot.name, ()),
+    "str": lambda site, slot: WORDS.get(slot.name, ()),
     "ScalarType": lambda site, slot: _DTYPES,
     "MemoryFormat": lambda site, slot: _FORMATS,
 }
