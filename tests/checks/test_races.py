@@ -263,6 +263,12 @@ def scatter_kernel(Out, X, Index):
     tl.store(Out + tl.load(Index + tl.program_id(0)), tl.load(X + tl.program_id(0)))
 
 
+@triton.jit
+def other_scatter_kernel(Out, X, Index):
+    value = tl.load(X + tl.program_id(0))
+    tl.store(Out + tl.load(Index + tl.program_id(0)), value)
+
+
 def test_an_index_that_the_original_writes_twice_is_no_new_race():
     def scatter(x, index):
         scatter_kernel[(len(x),)](out := torch.zeros_like(x), x, index)
@@ -271,7 +277,13 @@ def test_an_index_that_the_original_writes_twice_is_no_new_race():
     def original(x, index):
         return torch.zeros_like(x).index_copy(0, index, x)
 
-    vkpass.verify_rewrite(original, scatter, (torch.randn(3), torch.tensor([2, 0, 2]))).assert_ok()
+    def other_kernel(x, index):
+        other_scatter_kernel[(len(x),)](out := torch.zeros_like(x), x, index)
+        return out
+
+    args = torch.randn(3), torch.tensor([2, 0, 2])
+    for before in (original, other_kernel):
+        vkpass.verify_rewrite(before, scatter, args).assert_ok()
 
 
 @triton.jit

@@ -6,7 +6,8 @@ differ in nothing else, not even in the order of their atomics, so any differenc
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -17,6 +18,7 @@ from vkpass.kernels.addresses import Span
 from vkpass.kernels.batch import Access
 from vkpass.kernels.conflicts import Conflict, Conflicts, Touch, is_atomic
 from vkpass.kernels.evaluator import KernelError, interpret, kernel_of, may_wait
+from vkpass.kernels.ir import Op
 from vkpass.kernels.launching import interpreted_by
 from vkpass.results import Finding, KernelFault, Kind, Undecidable, Verdict, progress
 
@@ -27,6 +29,8 @@ Order = Callable[[KernelCall, Observer | None], None]
 """A way to run a launch."""
 
 _MOST_POLLS = 64
+_MOST_WAITS = 2
+"""After so many orders in which one line had to wait for another, a lock lies between them."""
 
 
 @dataclass(frozen=True)
@@ -100,23 +104,30 @@ def _suspects(call: KernelCall) -> list[Race]:
 
 
 def _races(call: KernelCall, trials: "_Trials") -> Iterator[Race]:
-    def first_race(conflict: Conflict, attempts: Iterable[tuple[Order, Order]]) -> Iterator[Race]:
-        for orders in attempts:
-            if (first := trials.outcome(orders[0])) is None:  # as when a lock is held
-                continue
-            if (second := trials.outcome(orders[1])) != first:
-                yield Race(conflict, conflict.describe(call), orders, blocks=second is None)
-                return
+    waits = Counter[tuple[Op, Op]]()
+
+    def swapped(conflict: Conflict, paused: Touch, other: Touch) -> Race | None:
+        for orders in _swaps(call, paused, other):
+            if waits[paused.op, other.op] == _MOST_WAITS:
+                break
+            if (first := trials.outcome(orders[0])) is None:
+                waits[paused.op, other.op] += 1
+            elif (second := trials.outcome(orders[1])) != first:
+                return Race(conflict, conflict.describe(call), orders, blocks=second is None)
+        return None
 
     # Lockstep comes first, as one program alone would take all the work from a queue.
     for order in (_in_lockstep, _usual):
         if isinstance(trials.outcome(order, (seen := Conflicts(trials.written)).see), dict):
             break
     for conflict in (conflicts := seen.found()):
-        yield from first_race(conflict, _swaps(call, conflict))
+        pair = conflict.writer, conflict.other
+        if race := swapped(conflict, *pair) or swapped(conflict, *pair[::-1]):
+            yield race
     # Other programs with the same lines may have values that matter.
-    if conflicts and not any(map(is_atomic, kernel_of(call).ops)):
-        yield from first_race(conflicts[0], [(_usual, _backwards)])
+    is_plain = conflicts and not any(map(is_atomic, kernel_of(call).ops))
+    if is_plain and trials.outcome(_usual) != trials.outcome(_backwards):
+        yield Race(conflicts[0], conflicts[0].describe(call), (_usual, _backwards), blocks=False)
 
 
 class _Trials:
@@ -174,26 +185,17 @@ def _backwards(call: KernelCall, observer: Observer | None) -> None:
     interpret(call, range(math.prod(call.grid))[::-1], in_turn=True, observer=observer)
 
 
-def _swaps(call: KernelCall, conflict: Conflict) -> Iterator[tuple[Order, Order]]:
+def _swaps(call: KernelCall, paused: Touch, other: Touch) -> Iterator[tuple[Order, Order]]:
     """Pairs of orders. Pausing at an atomic would also reorder it with the other atomics."""
-    pair, everyone = (conflict.writer, conflict.other), range(math.prod(call.grid))
-    for paused, other in (pair, pair[::-1]):
-        if is_atomic(paused.op):
-            continue
-        here, there = paused.position, other.position
-        rest = [position for position in everyone if position not in (here, there)]
-        # A program may wait for those before it, so first keep close to the order of the grid.
-        plans = [
-            (
-                [position for position in rest if position < here],
-                [*range(here + 1, there), there],
-                [position for position in rest if position > max(here, there)],
-            )
-        ]
-        if paused.writes and other.writes:  # Later programs could overwrite the difference.
-            plans.append((rest, [there], []))
-        for plan in plans:
-            yield partial(_pausing, paused, False, *plan), partial(_pausing, paused, True, *plan)
+    here, there = paused.position, other.position
+    rest = [position for position in range(math.prod(call.grid)) if position not in (here, there)]
+    earlier, later = [p for p in rest if p < here], [p for p in rest if p > max(here, there)]
+    # A program may wait for those before it, so first keep close to the order of the grid.
+    plans = [(earlier, [*range(here + 1, there), there], later)]
+    if paused.writes and other.writes:  # Later programs could overwrite the difference.
+        plans.append((rest, [there], []))
+    for plan in () if is_atomic(paused.op) else plans:
+        yield partial(_pausing, paused, False, *plan), partial(_pausing, paused, True, *plan)
 
 
 def _pausing(

@@ -1,7 +1,7 @@
 """Refute a candidate whose Triton kernels race. In lockstep, such a kernel is often right."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from vkpass.numeric.comparing import structure
@@ -9,34 +9,33 @@ from vkpass.numeric.comparing.criteria import Criterion
 from vkpass.numeric.comparing.paired_run import PairedRun
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.subjects import Subject
-from vkpass.results import Finding, brief
+from vkpass.results import Finding, Label, Role
 
 if TYPE_CHECKING:
     from vkpass.kernels.races import Race
 
 
 def new_race(run: PairedRun, criterion: Criterion) -> Finding | None:
-    """A race that changes a result of the candidate, at lines where the reference has none."""
+    """A race that changes a result of the candidate which no race of the reference changes."""
     from vkpass.kernels.races import find_races  # needs Triton
 
-    def difference(first: Outcome, second: Outcome) -> str | None:
-        if error := first.error or second.error:
-            return None if first.error and second.error else f"it raises {brief(error)}"
+    def changed(first: Outcome, second: Outcome) -> list[Label]:
+        if first.error or second.error:
+            return [] if first.error and second.error else [Label(Role.CALL)]
         seen = (structure.observed(outcome, run.pair.example) for outcome in (first, second))
-        changed = (label for label, fault in criterion.faults(*seen) if fault.verdict)
-        return next((f"{label} changes" for label in changed), None)
+        return [label for label, fault in criterion.faults(*seen) if fault.verdict]
 
-    def races(subject: Subject) -> Iterator[tuple["Race", str | None]]:
-        conditions = Conditions(run.conditions.seed)
-        return find_races(partial(subject.run, run.values, conditions), difference)
+    def effects(subject: Subject) -> Iterator[tuple["Race", object]]:
+        """A race that cannot be run stands for itself."""
+        again = partial(subject.run, run.values, Conditions(run.conditions.seed))
+        for race, labels in find_races(again, changed):
+            yield from ((race, effect) for effect in labels or [race.lines])
 
-    known = None
-    for race, effect in races(run.pair.candidate):
-        if known is None:
-            known = {old.lines for old, _ in races(run.pair.reference)}
+    known = cache(lambda: {effect for _, effect in effects(run.pair.reference)})
+    for race, effect in effects(run.pair.candidate):
         is_tie = race.conflict.other.writes and _writes_an_index_twice(run)
-        if race.lines not in known and not is_tie:
-            return race.finding(effect)
+        if not is_tie and effect not in known():
+            return race.finding(f"{effect} changes")
     return None
 
 

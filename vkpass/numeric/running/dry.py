@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -80,7 +81,8 @@ class DryProgram(Subject):
 
     def launches(self, inputs: Sequence[Any]) -> list[DryLaunch]:
         """The distinct launches under every autotune config. Raises what the program raises."""
-        with random_state_kept(), kernels.cpu_triton():
+        with random_state_kept(), kernels.cpu_triton(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about fakes that the user never made.
             try:
                 return self._launches(inputs)
             except Exception:
