@@ -29,7 +29,7 @@ def new_race(run: PairedRun, criterion: Criterion) -> Finding | None:
         """A race that cannot be run stands for itself."""
         again = partial(subject.run, run.values, Conditions(run.conditions.seed))
         for race, labels in find_races(again, changed):
-            yield from ((race, effect) for effect in labels or [race.lines])
+            yield from ((race, label) for label in labels) if labels else [(race, race.lines)]
 
     known = cache(lambda: {effect for _, effect in effects(run.pair.reference)})
     for race, effect in effects(run.pair.candidate):
