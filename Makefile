@@ -6,6 +6,9 @@ VLLM_VENV := $(abspath .venv-vllm-$(VLLM))
 VLLM_TESTS ?= tests/vllm
 VLLMS_OWN_TESTS ?= tests/compile/passes/test_functionalization.py
 
+# The tests start many processes, and without bytecode each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-vllm lint suite baseline install clean
 
 demo: install  ## verify every shipped pass on every shipped model, then catch a real fault

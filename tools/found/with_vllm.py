@@ -19,8 +19,12 @@ def worker():
 def compiled(program, names, config=None):
     from vllm.compilation.passes.inductor_pass import pass_context
 
+    before_autograd = vllm_passes.real_pass("VllmIRInplaceFunctionalizationPass")
+
     def call(*args):
         hook = {"post_grad_custom_post_pass": call.hook, "fx_graph_cache": False}
+        if config:
+            hook["pre_grad_custom_pass"] = before_autograd(config)
         with inductor.patch(**hook, **vllm_passes.VLLM_CONFIG), pass_context(None):
             return torch.compile(program)(*args)
 

@@ -126,6 +126,8 @@ def _install(capability: int, stack: ExitStack) -> None:
         stack.enter_context(once_imported(module, _replacing(functions)))
     pair = divmod(capability, 10)
     stack.enter_context(patched(torch.cuda, "get_device_capability", lambda device=None: pair))
+    # vLLM asks for NCCL by default, and falls back to gloo where that is missing.
+    stack.enter_context(around(torch.distributed, "is_backend_available", _available_on_cpu))
     set_device = torch.set_default_device
 
     def set_default_device(call: Callable[[], None], device: Any) -> None:
@@ -142,6 +144,10 @@ def _install(capability: int, stack: ExitStack) -> None:
     stack.enter_context(cpu_triton())
     import_module("vkpass.integrations.vllm.references").register()
     atexit.register(_patches.pop_all)  # so that no generator is closed while Python shuts down
+
+
+def _available_on_cpu(call: Callable[[], bool], backend: str) -> bool:
+    return backend != "nccl" and call()
 
 
 def _replacing(functions: dict[str, Callable[..., Any]]) -> Callable[[ModuleType], None]:
