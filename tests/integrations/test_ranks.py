@@ -36,6 +36,7 @@ def test_the_command_line_judges_all_ranks(cli):
     ("line", "named"),
     [
         (f"{COMMAND} --world-size 1000", "128"),
+        (COMMAND, "--world-size"),
         (f"{COMMAND} --per-rank bias", "--world-size"),
         (f"{COMMAND} --world-size 2 --reproducers found", "--reproducers"),
         ("verify silu-mul --pass cleanup --world-size 2", "(rank, world_size)"),

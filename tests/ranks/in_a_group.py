@@ -17,6 +17,19 @@ def summing():
     return lambda x: c10d.wait_tensor(c10d.all_reduce(x * 2, "sum", group))
 
 
+@torch.library.custom_op("rank_tests::sums_unseen", mutates_args=())
+def sums_unseen(x: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(total := x.clone())
+    return total
+
+
+sums_unseen.register_fake(lambda x: torch.empty_like(x))
+
+
+def between_graphs(x):
+    return torch.compiler.disable(sums_unseen)(x * 2).sin()
+
+
 def reducing(how):
     def change_reduction(graph):
         for node in calls(graph, c10d.all_reduce):
@@ -54,6 +67,8 @@ def alone():
         for name, each in PASSES.items()
         for stage in ("aten", "post_grad")
     }
+    report = vkpass.verify(between_graphs, args, [PASSES["sound"]], stage="post_grad")
+    found["between graphs"] = outcome(report)
     found["fuzz"] = outcome(vkpass.fuzz(summing(), args, [PASSES["collective"]], programs=5))
     found["verify_ranks"] = outcome(
         vkpass.verify_ranks(lambda *_: (summing(), (torch.randn(4),)), [reducing("max")])

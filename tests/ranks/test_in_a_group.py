@@ -16,7 +16,7 @@ ALONE = {
         ("faulty", POINTS),  # The other ranks might cancel the difference.
     ]
     for stage in ("aten", "post_grad")
-} | {"fuzz": POINTS, "verify_ranks": ["refuted", False]}
+} | {"between graphs": POINTS, "fuzz": POINTS, "verify_ranks": ["refuted", False]}
 
 
 def test_in_a_fake_group():

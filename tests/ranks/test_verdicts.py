@@ -320,6 +320,25 @@ def test_an_exported_program_is_given_as_it_is():
     assert kinds(vkpass.verify_ranks(build, [split_reduce("avg")])) == {"value"}
 
 
+def test_an_exported_program_must_keep_its_range_on_every_rank():
+    class Summed(torch.nn.Module):
+        def forward(self, x):
+            return all_reduce(x).relu()
+
+    def exported(most):
+        rows = {"x": {0: torch.export.Dim("rows", max=most)}}
+        return torch.export.export(Summed(), (torch.randn(6, 4),), dynamic_shapes=rows)
+
+    def found(most):
+        def export_again(program: torch.export.ExportedProgram):
+            return exported(most) if dist.get_rank() else program
+
+        args = (torch.randn(6, 4),)
+        return kinds(vkpass.verify_ranks(lambda *_: (exported(64), args), [export_again]))
+
+    assert not found(64) and found(16) == {"pinned-size"}
+
+
 @pytest.mark.parametrize("stage", ["aten", "post_grad"])
 def test_a_pass_that_needs_a_size_to_divide_is_refuted_at_other_sizes(stage):
     def reduce_in_place(graph):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vkpass.compat import patched, require, vllm_groups
 from vkpass.compat.core import FakeTensor, TorchDispatchMode, pytree
-from vkpass.compat.fakes import is_wrapper_subclass
+from vkpass.compat.fakes import faking, is_wrapper_subclass, static_fake_mode
 
 _C10D = "torch.distributed.distributed_c10d"
 _NATIVE = "torch._C._distributed_c10d"
@@ -111,17 +111,26 @@ def join_fake_world(rank: int, world_size: int) -> None:
 
 def forget_meshes() -> None:
     """DTensor caches by mesh, and the meshes of two ranks are equal, unlike their groups."""
-    for name, module in list(sys.modules.items()):
-        for key, value in list(vars(module).items()) if name.startswith(_DTENSOR) else ():
-            if key == "_planner_cache":
-                value.clear()
-            elif type(value).__name__ == "_lru_cache_wrapper":
-                value.cache_clear()
+    for clear in _dtensor_caches(len(sys.modules)):
+        clear()
     if _DTENSOR in sys.modules:
         require(f"{_DTENSOR}.debug:_clear_sharding_prop_cache")()
         propagator = require(f"{_DTENSOR}:DTensor._op_dispatcher.sharding_propagator")
         for method in vars(type(propagator)).values():
             getattr(method, "cache_clear", lambda: None)()
+
+
+@lru_cache(maxsize=1)
+def _dtensor_caches(modules: int) -> list[Callable[[], None]]:
+    """What clears each cache. The search is repeated only when the number of `modules` changes."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        for key, value in list(vars(module).items()) if name.startswith(_DTENSOR) else ():
+            if key == "_planner_cache":
+                found.append(value.clear)
+            elif type(value).__name__ == "_lru_cache_wrapper":
+                found.append(value.cache_clear)
+    return found
 
 
 @contextmanager
@@ -192,8 +201,24 @@ def is_faking(arguments: Any = ()) -> bool:
     return bool(mode) or any(isinstance(v, FakeTensor) for v in pytree.tree_leaves(arguments))
 
 
+def _zeros_for(op: Any, args: Any, kwargs: Any) -> Any:
+    """What the op's fake kernel says that it returns, filled with zeros."""
+
+    def zeros(fake: Tensor) -> Tensor:
+        options = {"dtype": fake.dtype, "device": fake.device}
+        return torch.empty_strided(fake.shape, fake.stride(), **options).zero_()  # type: ignore[arg-type]
+
+    with faking(mode := static_fake_mode()):
+        args, kwargs = pytree.tree_map_only(Tensor, mode.from_tensor, (args, kwargs))
+        results = op(*args, **kwargs)
+    return pytree.tree_map_only(Tensor, zeros, results)
+
+
 class Muted(TorchDispatchMode):
-    """Sends each of torch's collectives to a fake group of the same size, and not to the user's."""
+    """Sends each of torch's collectives to a fake group of the same size, and not to the user's.
+
+    Any other op that may communicate does not run, as it could have a connection of its own.
+    """
 
     supports_higher_order_operators = True
 
@@ -201,9 +226,11 @@ class Muted(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __init__(self, is_collective: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, is_collective: Callable[[Any], bool], may_communicate: Callable[[Any], bool]
+    ) -> None:
         super().__init__()
-        self._is_collective = is_collective
+        self._is_collective, self._may_communicate = is_collective, may_communicate
         self._twins: dict[str, Any] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -213,6 +240,8 @@ class Muted(TorchDispatchMode):
         if self._is_collective(op) and not is_faking(args):
             names = (argument.name for argument in op._schema.arguments)
             args = [self._muted(name, value) for name, value in zip(names, args, strict=False)]
+        elif self._may_communicate(op) and not is_faking((args, kwargs)):
+            return _zeros_for(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
 
     def __exit__(self, *details: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vkpass.compat import patched, require
-from vkpass.compat.core import FakeTensorMode, no_dispatch_modes
+from vkpass.compat.core import FakeTensor, FakeTensorMode, no_dispatch_modes
 from vkpass.compat.shapes import PrivateShapes
 
 FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
@@ -33,6 +33,15 @@ def static_fake_mode() -> Any:
     mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
     mode.cache_enabled = False
     return mode
+
+
+def fake_over(
+    mode: Any, storage: Any, offset: int, sizes: Any, strides: Any, dtype: Any, device: Any
+) -> Any:
+    """A fake tensor over a meta storage. This is many times quicker than an op in `mode`."""
+    with torch._C._DisableTorchDispatch(), no_python_dispatcher():
+        meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, sizes, strides)
+    return FakeTensor(mode, meta, device)
 
 
 @contextmanager

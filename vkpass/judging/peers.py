@@ -30,7 +30,7 @@ _CHANGED = (
 @contextmanager
 def muted() -> Iterator[None]:
     """Send nothing, even from the Python between two graphs, which Dynamo runs for real."""
-    mode = Muted(lambda op: is_operator(op) and is_torch_collective(op))
+    mode = Muted(lambda op: is_operator(op) and is_torch_collective(op), may_communicate)
     with silence(), mode if has_live_peers() else nullcontext():
         yield
 

@@ -15,6 +15,7 @@ from vkpass.compat.shapes import size_hint
 from vkpass.compat.tracing import lazy_module
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.ops.wrappers import clone_keywords
+from vkpass.values.fake_calls import FakeCalls
 from vkpass.values.tensors import is_strided, tensors_in
 
 _RANK, _PHASE = "vkpass_rank", "vkpass_phase"
@@ -47,6 +48,7 @@ class Builder:
         self.mode, self.graph = mode, Graph()
         self.origin: Mapping[str, Any] = {}
         """The `meta` for the nodes of a collective, which gives them the user's line."""
+        self._calls = FakeCalls(mode)
         self._attributes: dict[str, Any] = {}
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -99,11 +101,16 @@ class Builder:
 
     def evaluated(self, node: Node) -> Node:
         target: Any = node.target
-        args, kwargs = self.value((node.args, node.kwargs))
         if is_launch(target) and target is not TRITON_FUNCTIONAL:
             node.meta["val"] = None
-        elif keywords := clone_keywords(node):
-            node.meta["val"] = dense_kernel(target)(*args, **{**kwargs, **keywords})
-        else:
-            node.meta["val"] = target(*args, **kwargs)
+            return node
+        keywords, operands = clone_keywords(node), node.all_input_nodes
+
+        def compute() -> Any:
+            args, kwargs = self.value((node.args, node.kwargs))
+            return (dense_kernel(target) if keywords else target)(*args, **{**kwargs, **keywords})
+
+        shown = map_arg((node.args, node.kwargs), lambda operand: {operands.index(operand)})
+        call = target, repr((shown, keywords))
+        node.meta["val"] = self._calls.result(call, self.value(operands), compute)
         return node

@@ -125,8 +125,9 @@ class Expander:
 
     rank: Rank
     declarations: Declarations
+    _may_use_a_group: dict[Any, bool] = field(default_factory=dict)
     _local: set[Any] = field(default_factory=set)
-    """The ops that can use no process group, and the calls that were found to use none."""
+    """The calls that were found to use no process group."""
 
     def expand(self, node: Node, target: Any, args: Any, kwargs: Any) -> Expansion | None:
         """None if the call can stay as it is. Raises `Undecidable` if it has no meaning."""
@@ -161,12 +162,11 @@ class Expander:
         return Expansion(module, [leaves[i] for i in positions], structures[0])
 
     def _may_expand(self, op: Any) -> bool:
-        if op in self._local or not is_custom(op):
-            return False
-        with self.rank.active():
-            if not (may_communicate(op) or self.declarations.reference_for(op)):
-                self._local.add(op)
-        return op not in self._local
+        if is_custom(op) and op not in self._may_use_a_group:
+            with self.rank.active():
+                has_reference = self.declarations.reference_for(op) is not None
+                self._may_use_a_group[op] = has_reference or may_communicate(op)
+        return self._may_use_a_group.get(op, False)
 
     def _operator(self, op: Any, args: Any, kwargs: Any) -> Expansion | None:
         if not self._may_expand(op):

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,13 @@ from vkpass.compat.dispatch import dense_kernel
 from vkpass.compat.fakes import faking
 from vkpass.compat.triton_nodes import is_launch
 from vkpass.differ.matcher import Matching
+from vkpass.differ.outlines import Entry
 from vkpass.ops.layers import runs_only_torch
 from vkpass.ops.observing import traced_value
 from vkpass.ops.wrappers import clone_keywords
 from vkpass.results import Undecidable
 from vkpass.values.example import traced_size
+from vkpass.values.fake_calls import FakeCalls
 from vkpass.values.sizes import Assignment
 from vkpass.values.snapshot import attribute
 from vkpass.values.tensors import by_storage, is_strided, tensors_in
@@ -76,39 +79,27 @@ def propagate(matching: Matching, modules: tuple[GraphModule, GraphModule]) -> l
     if mode is None:
         raise Undecidable("the graph's inputs carry no traced values")
     values: list[list[Any]] = [[], []]
-    seen: dict[Hashable, Any] = {}  # layers repeat their calls, and fake kernels are slow
+    calls = FakeCalls(mode)
     with faking(mode):
         for side, module, own in zip(matching.sides, modules, values, strict=True):
             known: dict[Node, Any] = {}
             remaining = iter(inputs)
             for key, entry in zip(side.keys, side.entries, strict=True):
                 operands = [own[operand] for operand in entry.operands]
-                plain = entry.is_op and not entry.aliases and all(map(is_strided, operands))
-                call = (key, *map(layout_key, operands)) if plain else None
+                compute = partial(_value_of, entry, module, known, mode)
                 if entry.op == "placeholder":
                     value = next(remaining)
-                elif call in seen:
-                    value = pytree.tree_map_only(Tensor, _fresh_like, seen[call])
                 else:
-                    value = _evaluate(module, entry.node, known, mode)
-                    if entry.is_op and not entry.aliases:
-                        value = _with_real_strides(value, module, entry.node, known, mode)
-                    if call and _is_fresh(value, operands):
-                        seen[call] = value
+                    value = calls.result(key, operands, compute) if entry.is_op else compute()
                 known[entry.node] = value
                 own.append(value)
     return values
 
 
-def _is_fresh(value: Any, operands: list[Tensor]) -> bool:
-    """True for tensors of fixed sizes, each at the start of a storage of its own."""
-    tensors = [leaf for leaf in pytree.tree_leaves(value) if leaf is not None]
-    if not all(is_strided(t) and all(type(n) is int for n in t.shape) for t in tensors):
-        return False
-    storages = set(map(storage_id, tensors)) - set(map(storage_id, operands))
-    return len(storages) == len(tensors) and all(
-        _size_key(t.storage_offset()) == 0 for t in tensors
-    )
+def _value_of(entry: Entry, module: GraphModule, known: dict[Node, Any], mode: Any) -> Any:
+    value = _evaluate(module, entry.node, known, mode)
+    is_new = entry.is_op and not entry.aliases
+    return _with_real_strides(value, module, entry.node, known, mode) if is_new else value
 
 
 def _fresh_like(tensor: Tensor, device: Any = None) -> Tensor:

@@ -179,8 +179,10 @@ def _check_keywords(function: Callable[..., Any], case: Case, args: tuple[int, .
         signature.bind(*args, **case.arguments)
     except TypeError as error:
         job = "take (rank, world_size)" if args else "build"
+        is_for_ranks = "world_size" in parameters and not args
+        hint = " To check all ranks, give --world-size or the key world_size." * is_for_ranks
         raise UsageError(
-            f"cannot call {case.model}: {error}. It should {job} and return {_wanted(case)}."
+            f"cannot call {case.model}: {error}. It should {job} and return {_wanted(case)}.{hint}"
         ) from None
 
 
