@@ -110,7 +110,7 @@ class Builder:
             args, kwargs = self.value((node.args, node.kwargs))
             return (dense_kernel(target) if keywords else target)(*args, **{**kwargs, **keywords})
 
-        shown = map_arg((node.args, node.kwargs), lambda operand: {operands.index(operand)})
+        shown = map_arg((node.args, node.kwargs), lambda operand: f"%{operands.index(operand)}")
         call = target, repr((shown, keywords))
         node.meta["val"] = self._calls.result(call, self.value(operands), compute)
         return node

@@ -32,7 +32,8 @@ class Origins:
             elif node.op == "get_attr":
                 key = self._constant(attribute(module, node.target))
             elif not does.ordered:
-                key = node.target, repr(map_arg((node.args, node.kwargs), self.of))
+                arguments = map_arg((node.args, node.kwargs), lambda n: f"%{self.of(n)}")
+                key = node.target, repr(arguments)
             self._numbers[node] = number = known.setdefault((node.op, key), len(known))
             self._last_write |= dict.fromkeys(storages(does.writes), number)
 
