@@ -29,8 +29,8 @@ class Scene:
     spoil: Callable
     """Edits the graph that the pass has left."""
     settings: dict = field(default_factory=dict)
-    earlier: tuple[str, ...] = ()
-    """The passes that vLLM runs first."""
+    earlier: tuple[str | Callable, ...] = ()
+    """The passes that run first, with vLLM's own by name."""
     stage: str = "post_grad"
 
 
@@ -160,11 +160,6 @@ def norm_in_place(config):
     return program, floats((4, 64), (4, 64), (64,))
 
 
-scene("FixFunctionalizationPass", swapping("fused_add_rms_norm", "input", "residual"))(
-    norm_in_place
-)
-
-
 def residual_norm(config):
     layer = norm(64)
     return lambda x, residual: layer(x * 2, residual + 1), floats((4, 64), (4, 64))
@@ -181,10 +176,14 @@ scene(
 )(residual_norm)
 
 
-@scene("PostCleanupPass", bypassing("mul.Tensor"), ["VllmIRLoweringPass"])
-def unused_result(config):
-    layer = norm(64)
-    return lambda x, residual: layer(x * 2, residual + 1)[0], floats((4, 64), (4, 64))
+def leave_a_dead_node(graph):
+    with graph.inserting_before(graph.output_node()):
+        graph.call_function(aten.neg.default, (calls(graph, "mul.Tensor")[0],))
+
+
+@scene("PostCleanupPass", bypassing("mul.Tensor"), [leave_a_dead_node])
+def doubled_sine(config):
+    return lambda x: (x * 2).sin(), floats((4, 8))
 
 
 @scene("UnsafeCloneEliminationPass", bypassing("clone"), ["VllmIRLoweringPass"], **_KERNELS)

@@ -25,7 +25,9 @@ def test_the_pass_is_ok_and_its_spoilt_twin_is_refuted(name):
     scene = SCENES[name]
     with vkpass.vllm_context(**scene.settings) as config:
         program, args = scene.build(config)
-        *earlier, sound = (real_pass(each)(config) for each in (*scene.earlier, name))
+        *earlier, sound = (
+            each if callable(each) else real_pass(each)(config) for each in (*scene.earlier, name)
+        )
         if name == "PostCleanupPass":
             sound.removes_dead_code = True
         options = {"stage": scene.stage, "shrink": False, "allow_unchanged": earlier}

@@ -19,20 +19,19 @@ LLAMA = DEFAULT_MODEL.with_name("llama")
 EXPERTS = Path(__file__).with_name("configs") / "qwen3_moe.json"
 
 
-class DropsTheRotation(InductorPass):
-    """Each token is rotated as if it came first."""
+class DropsTheResidual(InductorPass):
+    """The last norm adds its input to itself."""
 
     def __call__(self, graph):
-        for node in calls(graph, "rotary_embedding"):
-            with graph.inserting_before(node):
-                positions = node.kwargs["positions"]
-                zeros = graph.call_function(torch.ops.aten.zeros_like.default, (positions,))
-            node.update_kwarg("positions", zeros)
+        for node in calls(graph, "fused_add_rms_norm")[-1:]:
+            node.update_arg(1, node.args[0])
 
 
 def with_one_layer(place, folder):
     config = json.loads((place / "config.json" if place.is_dir() else place).read_text())
-    (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 1}))
+    narrow = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    narrow |= {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 64}
+    (folder / "config.json").write_text(json.dumps(config | narrow))
     return folder
 
 
@@ -44,9 +43,9 @@ def test_a_model_is_ok_with_all_custom_ops_and_no_waiver(place, tmp_path):
 
 
 def test_a_wrong_pass_in_the_manager_is_refuted_and_vllms_own_are_not(tmp_path):
-    report = vkpass.verify_vllm(with_one_layer(LLAMA, tmp_path), [DropsTheRotation()], settings=ALL)
+    report = vkpass.verify_vllm(with_one_layer(LLAMA, tmp_path), [DropsTheResidual()], settings=ALL)
     failed = {step.name for step in report.steps if not step.verdict.clean}
-    assert failed == {"PostGradPassManager: DropsTheRotation"}
+    assert failed == {"PostGradPassManager: DropsTheResidual"}
     assert report.verdict == "refuted"
 
 

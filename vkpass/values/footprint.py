@@ -5,7 +5,7 @@ such outside state. It is saved before the op uses it, and restored when the run
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +20,7 @@ from vkpass.compat.core import generator_id, no_dispatch_modes, storage_id
 from vkpass.ops.origin import is_users_module
 from vkpass.results import Undecidable
 from vkpass.values import saving
-from vkpass.values.holders import Variables
+from vkpass.values.holders import Holder, Variables
 from vkpass.values.reachable import Reach, Scope
 from vkpass.values.saving import SavedContents, SavedMemory, SavedValues, saved, undo_later
 from vkpass.values.tensors import is_real, is_strided, tensors_in, view_like, whole_storage
@@ -90,6 +90,8 @@ class Footprint:
         self.is_traced = False
         """The model is compared with its trace, where a generator that it creates is a constant."""
         self._surroundings: list[Reach] = []
+        self._holders: dict[Hashable, Holder] = {}
+        """Those of the surroundings, once each: the functions of a library reach the same ones."""
         self._generators: dict[int, torch.Generator] = {}
         self._scanned: dict[int, CodeType] = {}  # Code that Dynamo made may not be hashable.
         self._run: _Run | None = None
@@ -102,6 +104,8 @@ class Footprint:
     def surround(self, reach: Reach) -> None:
         """Save the containers of `reach` in every run, and name tensors by its paths."""
         self._surroundings.append(reach)
+        for holder in reach.holders:
+            self._holders.setdefault(holder.identity, holder)
 
     def include(self, tensors: Mapping[str, Tensor]) -> None:
         """Save these tensors in every run, whether or not an op is seen to use them."""
@@ -118,7 +122,7 @@ class Footprint:
     def kept(self) -> Iterator[None]:
         """One run. Whatever it touches and does not `own` is restored afterwards."""
         with saving.undoing() as cleanup:
-            contents = SavedContents(h for reach in self._surroundings for h in reach.holders)
+            contents = SavedContents(self._holders.values())
             cleanup.callback(setattr, self, "_run", self._run)
             run = self._run = _Run(sys._getframe(2), cleanup, contents=[contents])
             for storage, entry in list(self.storages.items()):
@@ -278,7 +282,7 @@ class Footprint:
                 if "self" in frame.f_locals:
                     roots[type(frame.f_locals["self"]).__name__] = type(frame.f_locals["self"])
                 reach = Reach.of(roots, Scope.SURROUNDINGS)
-                self._surroundings.append(reach)
+                self.surround(reach)
                 run.contents.append(SavedContents(reach.holders))
                 undo_later(partial(run.restore_tensors, run.contents[-1]))
                 run.values.save(reach, run.own, run.memory)

@@ -2,14 +2,17 @@
 
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Hashable, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 Items = list[tuple[Any, Any]]
+
+_UNSET = object()
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +30,15 @@ class Holder:
     def is_sequence(self) -> bool:
         return isinstance(self.table, list | deque)
 
+    @cached_property
+    def identity(self) -> Hashable:
+        """Equal for two holders of the same entries, by whatever path they were reached."""
+        table = self.table
+        return self.enclosed, table.identity() if isinstance(table, _Named) else id(table)
+
     def items(self) -> Items:
+        if isinstance(self.table, _Named):
+            return self.table.pairs()
         return list(enumerate(self.table) if self.is_sequence else self.table.items())
 
     def paths(self) -> Iterator[tuple[str, Any, Any]]:
@@ -68,11 +79,19 @@ class _Named(MutableMapping[str, Any]):
 
     names: list[str]
 
+    def identity(self) -> Hashable:
+        raise NotImplementedError
+
+    def pairs(self) -> Items:
+        """The items, with one look-up each. Every run reads each holder several times."""
+        found = ((name, self.get(name, _UNSET)) for name in self.names)
+        return [pair for pair in found if pair[1] is not _UNSET]
+
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self.names if name in self)
+        return (name for name, _ in self.pairs())
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self.pairs())
 
 
 class Variables(_Named):
@@ -93,6 +112,14 @@ class Variables(_Named):
         code, values = frame.f_code, frame.f_locals
         cells = {name: types.CellType(values[name]) for name in code.co_freevars if name in values}
         return cls([*cells, *code.co_names], frame.f_globals, cells)
+
+    def identity(self) -> Hashable:
+        return id(self._globals), *map(id, self.cells.values()), *self.names
+
+    def pairs(self) -> Items:
+        if self.cells:
+            return super().pairs()
+        return [(name, self._globals[name]) for name in self.names if name in self._globals]
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -119,6 +146,9 @@ class Attributes(_Named):
     def __init__(self, owner: Any, names: Iterable[str]) -> None:
         self._owner, self.names = owner, list(names)
         self._base: Any = type if isinstance(owner, type) else object
+
+    def identity(self) -> Hashable:
+        return id(self._owner), *self.names
 
     def __getitem__(self, name: str) -> Any:
         try:
