@@ -34,7 +34,7 @@ def test_the_mended_pass_is_tested_on_the_whole_budget_and_leaves_everything_alo
     report = vkpass.fuzz(s.centre, args, [s.add_to_sub], programs=60)
     assert report.ok and report.verdict == "tested" and not report.findings
     assert report.figures["tried"] >= report.figures["valid"] == 60 > report.figures["fired"] > 20
-    assert len(report.steps[-1].runs) == report.figures["fired"]
+    assert len(report.steps[-1].runs) + report.figures["undecided"] == report.figures["fired"]
     assert all(map(torch.equal, args, s.centre_args())) and not args[0].is_shared()
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
 

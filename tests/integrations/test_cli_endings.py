@@ -68,7 +68,7 @@ def stops(graph):
 """
 
 
-@pytest.mark.parametrize("command", ["verify", "fuzz"])
+@pytest.mark.parametrize("command", ["verify", "fuzz --programs 1"])
 def test_an_old_report_is_withdrawn_before_the_users_code_runs(cli, command):
     Path("stopping.py").write_text(PASSES)
     earlier = Report("verify", "an-earlier-run", steps=[Step("fuse", Verdict.PROVED)])

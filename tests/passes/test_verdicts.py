@@ -52,8 +52,10 @@ def test_the_suite_has_every_pass_and_every_model_in_both_half_precisions():
     assert shipped == {"functionalize", "defunctionalize", *MAY_NOT_FIRE} | {
         "fuse-act-quant",
         "fuse-norm-quant",
+        "sequence-parallel",
     }
-    assert {(c.model, c.arguments["dtype"], c.arguments["kernels"]) for c in cases} == {
+    on_one_rank = [case for case in cases if "world_size" not in case.options]
+    assert {(c.model, c.arguments["dtype"], c.arguments["kernels"]) for c in on_one_rank} == {
         (name, dtype, kernels)
         for name in SMALL_MODELS
         for dtype in ("float16", "bfloat16")

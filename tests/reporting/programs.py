@@ -74,6 +74,7 @@ def sample(variant):
         scale_(y, 2.0 + variant, "label")
         return torch.cond(y.sum() > 0, lambda z: z.cos(), lambda z: z + 1, (y,))
 
+    torch.compiler.reset()  # or the sizes that an earlier `cond` saw would make these dynamic
     return traced(fn)
 
 

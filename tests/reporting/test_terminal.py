@@ -26,7 +26,7 @@ class Log(io.StringIO):
 
     def write(self, text):
         count = super().write(text)
-        if "fuzzing" in text:
+        if text.startswith("vkpass: "):
             self.heard.set()
         return count
 
