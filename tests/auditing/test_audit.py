@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import runpy
 import time
 from pathlib import Path
@@ -14,9 +15,16 @@ import vkpass
 from tests.auditing import patterns
 from tests.auditing.patterns import with_handler
 from vkpass.auditing.baseline import Baseline, Record
+from vkpass.auditing.building import build_programs
+from vkpass.auditing.catalogue import patterns_in
+from vkpass.auditing.compiling import Compiled
 from vkpass.auditing.reaching import matchers_held_by
+from vkpass.auditing.variety import reorders_pieces
+from vkpass.capture.calling import resolve_passes
 from vkpass.compat.pattern_trees import examples_kept
 from vkpass.compat.patterns import entries
+from vkpass.numeric.inputs.recipes import TrialKind
+from vkpass.options import Options
 from vkpass.results import Kind, Report, Step, UsageError, Verdict
 
 TWINS = [patterns.transposes, patterns.subtractions, patterns.concatenations, patterns.products]
@@ -47,13 +55,32 @@ def test_a_kernel_gets_sizes_that_it_can_run_on(sound):
     assert step.verdict == ("tested" if sound else "refuted")
 
 
-def test_a_fault_of_inductors_is_confirmed_and_reproduced_without_vkpass(tmp_path):
-    report = vkpass.audit("inductor", only="unbind_cat_to_view", programs=0, reproducers=tmp_path)
+@pytest.mark.parametrize("name", ["unbind_cat_to_view", "replace_randint"])  # one has no inputs
+def test_a_fault_of_inductors_is_confirmed_and_reproduced_without_vkpass(name, tmp_path):
+    report = vkpass.audit("inductor", only=name, programs=0, reproducers=tmp_path)
     (fault, *_) = (f for f in report.steps[0].findings if f.verdict == "refuted")
     path = Path(fault.counterexample.reproducer)
     assert "vkpass" not in path.read_text()
     with pytest.raises(AssertionError):
         runpy.run_path(str(path), run_name="__main__")
+
+
+@pytest.mark.parametrize("order, reordered", [([0, 1], False), ([1, 0], True), ([0, 0], True)])
+def test_a_reordered_list_is_told_from_one_in_order(order, reordered):
+    def program(x):
+        pieces = x.unbind()
+        return torch.cat([pieces[index] for index in order])
+
+    assert reorders_pieces(torch.fx.symbolic_trace(program).graph) == reordered
+
+
+@pytest.mark.parametrize("error, verdict", [(2e-5, "tested"), (1e-2, "refuted")])
+def test_generated_code_may_round_differently(error, verdict):
+    with examples_kept():
+        (pattern,) = patterns_in(resolve_passes(patterns.products(sound=True)))
+    (program,) = build_programs(pattern, Options(), torch.device("cpu"), 1, math.inf).programs
+    code = Compiled(pattern, program, Options(), lambda x, w: -(x @ w) * (1 + error))
+    assert code.judge(program, (), [TrialKind.GIVEN]).verdict == verdict
 
 
 def test_the_patterns_that_a_pass_holds_are_found():

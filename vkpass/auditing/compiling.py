@@ -19,7 +19,7 @@ from vkpass.numeric.inputs.recipes import ALL_TRIALS, TrialKind
 from vkpass.numeric.running.interpreter import Observer
 from vkpass.numeric.running.machine import Machine
 from vkpass.numeric.running.subjects import Subject
-from vkpass.numeric.settings import Budget, Contract, Settings
+from vkpass.numeric.settings import Budget, Contract
 from vkpass.options import Options
 from vkpass.programs import shrinking
 from vkpass.programs.printing import function_of
@@ -27,6 +27,7 @@ from vkpass.programs.program import Program
 from vkpass.results import Finding, Kind, Results, Step, Verdict, brief
 from vkpass.values.example import Example
 from vkpass.values.tensors import copy_values
+from vkpass.watching.rounding import CodeSettings
 
 
 class Compiled(Subject):
@@ -71,7 +72,8 @@ class Compiled(Subject):
         waived = {**dict.fromkeys(map(str, ignored), ""), **self._options.declarations.waive}
         # Generated code rounds differently and draws other random numbers, by design.
         options = replace(self._options, exact=False, require_proof=False).declaring(waive=waived)
-        settings = Settings(options, Contract(ignore=[Kind.RANDOM_STREAM]), Budget(trials=trials))
+        contract = Contract(ignore=[Kind.RANDOM_STREAM])
+        settings = CodeSettings(options, contract, Budget(trials=trials))
         module = graph_of(program, frozen=self._pattern.frozen)
         example = Example(program.tensors, list(program.inputs), pinned=frozenset(self._constants))
         edit = Edit(name, "the compiled program", module, module, by_inductor=True)

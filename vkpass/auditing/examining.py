@@ -16,7 +16,7 @@ from vkpass.auditing.as_written import AsWrittenJob, graph_of
 from vkpass.auditing.building import Progress, build_programs, try_on
 from vkpass.auditing.catalogue import Pattern
 from vkpass.auditing.compiling import compiled, fault_in, is_reached
-from vkpass.auditing.variety import could_be_traced
+from vkpass.auditing.variety import could_be_traced, reorders_pieces
 from vkpass.compat.pattern_trees import calls_in, search_function, tree_of
 from vkpass.fuzzing.corpus import Corpus
 from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TARGETED_TRIALS
@@ -330,11 +330,12 @@ def _grown(program: Program) -> Iterator[Program]:
 
 
 def _key(kind: Kind, program: Program) -> Hashable:
-    """Floats, integer inputs and casts to integers tend to give wrong values for other reasons."""
+    """Integer inputs, casts to integers and reordered lists each have their own wrong values."""
 
     def has_integers(values: Any) -> bool:
         return any(not t.is_floating_point() and t.dtype != torch.bool for t in tensors_in(values))
 
     if kind != Kind.VALUE:
         return kind
-    return has_integers(program.tensors), has_integers(list(program.values.values()))
+    integers = has_integers(program.tensors), has_integers(list(program.values.values()))
+    return *integers, reorders_pieces(graph_of(program).graph)

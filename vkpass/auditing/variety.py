@@ -1,6 +1,8 @@
 """Order guessed graphs so that each one tries something that the earlier ones did not."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
+from operator import getitem
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +36,14 @@ def could_be_traced(graph: Graph) -> bool:
     calls = (node for node in graph.nodes if is_operator(node.target) and node.args)
     last = ((n.args[-1], schema_of(n.target).arguments[len(n.args) - 1]) for n in calls)
     return not any(slot.has_default_value() and slot.default_value == x for x, slot in last)
+
+
+def reorders_pieces(graph: Graph) -> bool:
+    """True if some list holds the results of a call, such as a split, out of their order."""
+    lists = (a for n in graph.nodes for a in (*n.args, *n.kwargs.values()) if isinstance(a, list))
+    pieces = ([x for x in each if getattr(x, "target", None) is getitem] for each in lists)
+    indices = ([piece.args[1] for piece in each] for each in pieces)
+    return any(a >= b for each in indices for a, b in pairwise(each) if type(a) is type(b) is int)
 
 
 def _of_argument(value: Any, position: dict[Node, int]) -> Iterator[Hashable]:

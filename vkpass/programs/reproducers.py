@@ -143,7 +143,8 @@ class Writer:
             indents: dict[str, Any] = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
             lines.append(textwrap.fill(line, _WIDTH, break_on_hyphens=False, **indents))
         names = list(self._program.inputs)
-        return "\n".join([*lines, f"    return {', '.join(names)}{',' * (len(names) == 1)}"])
+        returned = ", ".join(names) + "," * (len(names) == 1) or "()"
+        return "\n".join([*lines, f"    return {returned}"])
 
     def test(self, title: str) -> str:
         chosen = self._job.options_for(self._program)
