@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import compile_fx, config, lowering
+from torch._inductor import compile_fx, config, decomposition, lowering
 from torch._inductor.virtualized import V
 
 import vkpass
@@ -38,6 +38,25 @@ def lowered_as(op, other):
     planted = mock.patch.dict(lowering.lowerings, {op: lowering.lowerings[other]})
     with planted, config.patch(fx_graph_cache=False):
         yield
+
+
+@contextmanager
+def decomposed(op, function):
+    with mock.patch.dict(decomposition.decompositions, {op: function}):
+        decomposition.fast_random_decomps.cache_clear()
+        try:
+            with no_code_generation():
+                yield
+        finally:
+            decomposition.fast_random_decomps.cache_clear()
+
+
+def wrong_softplus():
+    return decomposed(aten.softplus.default, lambda x, *_: x.relu())
+
+
+def wrong_tanh_gradient():
+    return decomposed(aten.tanh_backward.default, lambda grad, y: grad * (1 - y))
 
 
 def watched(function, args, settings=None, *, backward=False, compile=None, **options):
@@ -78,6 +97,11 @@ def waves(grad=False):
 
 def named(report, verdict):
     return [step.name for step in report.steps if step.verdict == verdict]
+
+
+def refutation(report):
+    (step,) = [step for step in report.steps if step.verdict == "refuted"]
+    return step, next(finding for finding in step.findings if finding.verdict == "refuted")
 
 
 def step_named(report, part):

@@ -9,7 +9,15 @@ from torch._inductor import config
 
 import vkpass
 from tests.regions.region_models import blocked_silu, replacing
-from tests.watching.compiling import POST, aten, commute, no_code_generation, watched
+from tests.watching.compiling import (
+    POST,
+    aten,
+    commute,
+    decomposed,
+    no_code_generation,
+    watched,
+    wrong_softplus,
+)
 from vkpass.watching import budgets
 
 
@@ -73,6 +81,28 @@ def test_training_at_several_sizes_raises_no_alarm(hook):
     assert watcher.report.ok, watcher.report
     tested = [step for step in watcher.report.steps if step.verdict == "tested"]
     assert {sum("later call" in run for run in step.runs) for step in tested} == {2}
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_call_after_one_that_raised_is_judged(wrong):
+    compiled = torch.compile(lambda x, rows: F.softplus(x[rows]))
+    with wrong_softplus() if wrong else no_code_generation(), vkpass.watch() as watcher:
+        with pytest.raises(IndexError):
+            compiled(noise(4, 8), torch.tensor([99]))
+        compiled(noise(4, 8), torch.tensor([1]))
+    assert watcher.report.verdict == ("refuted" if wrong else "tested")
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_call_after_a_warm_up_on_zeros_is_judged(wrong):
+    compiled = torch.compile(lambda x: x.tanh())
+    compiling = decomposed(aten.tanh.default, torch.sin) if wrong else no_code_generation()
+    with compiling, vkpass.watch() as watcher:
+        for x in (torch.zeros(4, 8), torch.zeros(4, 8), noise(4, 8), noise(4, 8) + 1):
+            compiled(x)
+    assert watcher.report.verdict == ("refuted" if wrong else "tested")
+    (codegen,) = [step for step in watcher.report.steps if step.name == "codegen"]
+    assert codegen.runs.count("a later call") == (0 if wrong else 1)
 
 
 CACHE = torch.zeros(8)

@@ -1,5 +1,6 @@
 """Passes that Inductor runs off its usual path."""
 
+import copy
 from contextlib import contextmanager
 from unittest import mock
 
@@ -8,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import compile_fx, config
+from torch._inductor.fx_passes import pre_grad
 from torch.utils.checkpoint import checkpoint
 
 import vkpass
-from tests.watching.compiling import POST, commute, named, sin_to_cos, watched, wave, waves
+from tests.watching.compiling import POST, commute, named, sin_to_cos, swap, watched, wave, waves
 from vkpass.compat import pipeline
 
 HOOKS = [(sin_to_cos, "refuted"), (commute, "tested")]
@@ -41,6 +43,46 @@ def test_a_backend_that_calls_the_inner_compile_is_watched(edit, verdict):
     assert watcher.report.verdict == verdict
     assert "codegen" in named(watcher.report, "tested")
     assert "aot_autograd" not in watcher.report.options["judged"]
+
+
+@pytest.mark.parametrize(("method", "verdict"), [("cos", "refuted"), ("sin_", "tested")])
+@pytest.mark.parametrize("take", [lambda module: module, copy.deepcopy], ids=["in place", "copy"])
+def test_what_a_backend_does_before_inductor_is_judged(take, method, verdict):
+    def editing(module, inputs):
+        module = take(module)
+        module.graph.find_nodes(op="call_method", target="sin")[0].target = method
+        module.recompile()
+        return compile_fx.compile_fx(module, inputs)
+
+    report = watched(lambda x, y: (x * y).sin(), waves(), compile={"backend": editing}, eager=True)
+    assert report.verdict == verdict and "dynamo" in named(report, "tested")
+    assert named(report, "refuted") == ["backend: editing"] * (verdict == "refuted")
+
+
+def test_a_backend_may_compile_another_graph_inside_a_wrapper():
+    def negating_twice(module, inputs):
+        module = copy.deepcopy(module)
+        module.graph.find_nodes(op="call_function", target=torch.neg)[0].target = torch.clone
+        module.recompile()
+        compiled = compile_fx.compile_fx(module, inputs)
+        return lambda *args: [-result for result in compiled(*args)]
+
+    assert watched(lambda x: torch.neg(x), waves()[:1], compile={"backend": negating_twice}).ok
+
+
+@pytest.mark.parametrize(
+    ("op", "verdict"), [(torch.detach, "refuted"), (torch.alias_copy, "tested")]
+)
+def test_gradients_are_compared_through_inductors_own_pre_grad_passes(op, verdict):
+    def fuse_fx(module, inputs):
+        swap(torch.clone, op)(module.graph)
+        module.recompile()
+        return module
+
+    with mock.patch.object(pre_grad, "fuse_fx", fuse_fx):
+        report = watched(lambda x, y: torch.clone(x) * y, waves(grad=True), passes=["fuse_fx"])
+    assert report.verdict == verdict
+    assert all(f.kind == "gradient" for step in report.steps for f in step.findings if f.verdict)
 
 
 def test_a_compile_that_is_meant_for_a_subprocess_stays_in_this_one():

@@ -1,13 +1,11 @@
 """The stages that are no graph passes: Dynamo, AOTAutograd, decompositions and generated code."""
 
-from contextlib import contextmanager
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor import config, decomposition
+from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 import vkpass
@@ -15,25 +13,24 @@ from tests.cases import load_cases
 from tests.watching.compiling import (
     POST,
     aten,
+    decomposed,
     lowered_as,
     named,
     no_code_generation,
+    refutation,
     sin_to_cos,
     step_named,
     swap,
     watched,
     wave,
     waves,
+    wrong_softplus,
+    wrong_tanh_gradient,
 )
 from vkpass.watching import budgets
 
 CASES = load_cases("compiled")
 STAGES = ["aot_autograd", "decomposition", "codegen"]
-
-
-def refutation(report):
-    (step,) = [step for step in report.steps if step.verdict == "refuted"]
-    return step, next(finding for finding in step.findings if finding.verdict == "refuted")
 
 
 def script_fails(script):
@@ -43,17 +40,6 @@ def script_fails(script):
     except AssertionError:
         return True
     return False
-
-
-@contextmanager
-def decomposed(op, function):
-    with mock.patch.dict(decomposition.decompositions, {op: function}):
-        decomposition.fast_random_decomps.cache_clear()
-        try:
-            with no_code_generation():
-                yield
-        finally:
-            decomposition.fast_random_decomps.cache_clear()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -82,7 +68,7 @@ def test_a_wrong_decomposition_is_shrunk_to_its_op():
     def model(x, y):
         return F.softplus((x * y).cos() + 1).sum(0) * 3
 
-    with decomposed(aten.softplus.default, lambda x, *_: x.relu()):
+    with wrong_softplus():
         step, finding = refutation(watched(model, waves()))
         assert step.name == "decomposition" and "softplus" in finding.node_name
         assert "cos" not in finding.counterexample.program
@@ -100,7 +86,7 @@ def test_a_wrong_gradient_is_refuted(monkeypatch, size):
         monkeypatch.setattr(budgets, "free_bytes", lambda device: 0)
     x = torch.randn(64, 64, requires_grad=True)
     assert watched(torch.tanh, [x], backward=True).ok
-    with decomposed(aten.tanh_backward.default, lambda grad, y: grad * (1 - y)):
+    with wrong_tanh_gradient():
         step, finding = refutation(watched(torch.tanh, [x], backward=True))
     assert (step.name, step.graph, finding.kind) == ("decomposition", "backward", "gradient")
 
@@ -121,38 +107,6 @@ def test_a_wrong_kernel_is_named():
         step, finding = refutation(watcher.report)
         assert step.name == "codegen" and "cpp_fused_mul_sin" in str(watcher.report)
         assert script_fails(finding.counterexample.program)
-
-
-def test_a_fault_beside_a_random_draw_is_refuted():
-    def model(x, y):
-        return F.dropout(x), y.sin()
-
-    with lowered_as(aten.sin.default, aten.cos.default), vkpass.watch(["codegen"]) as watcher:
-        torch.compile(model)(*waves())
-    assert named(watcher.report, "refuted") == ["codegen"]
-
-
-def test_a_fault_behind_dropout_is_refuted_and_its_script_draws_alike():
-    def model(x, y):
-        return F.dropout(F.softplus(F.dropout(x.T, 0.2)) * y.T, 0.2)
-
-    for settings in ({}, {"fallback_random": True}):
-        report = watched(model, waves(grad=True), settings, backward=True)
-        assert report.ok and "not compared" not in str(report), str(report)
-    with decomposed(aten.softplus.default, lambda x, *_: x.relu()):
-        step, finding = refutation(watched(model, waves(grad=True)))
-        assert step.name == "decomposition" and "softplus" in finding.node_name
-
-
-def test_a_wrong_kernel_behind_dropout_is_refuted():
-    with lowered_as(aten.sin.default, aten.cos.default), vkpass.watch() as watcher:
-        torch.compile(lambda x: F.dropout(x).sin())(waves(grad=True)[0])
-    assert named(watcher.report, "refuted") == ["codegen"]
-
-
-def test_the_first_line_says_that_other_draws_were_not_compared():
-    report = watched(lambda x, y: x * torch.randn_like(y), waves())
-    assert report.ok and "not compared" in str(report).splitlines()[0]
 
 
 def test_a_faulty_pass_is_not_charged_to_a_stage_too():
@@ -255,7 +209,7 @@ def test_an_activation_may_be_written_in_place():
         return watched(lambda x: x.mul_(2).tanh(), [waves(True)[0] * 3], backward=True, eager=True)
 
     assert run().ok
-    with decomposed(aten.tanh_backward.default, lambda grad, y: grad * (1 - y)):
+    with wrong_tanh_gradient():
         assert refutation(run())[1].kind == "gradient"
 
 
@@ -294,3 +248,71 @@ def test_rows_whose_rounding_is_one_random_number_raise_no_alarm(monkeypatch, si
     with vkpass.watch(STAGES) as watcher:
         torch.compile(model)(x, weight.requires_grad_()).sum().backward()
     assert watcher.report.ok, str(watcher.report)
+
+
+def test_an_overflow_in_eager_mode_excuses_no_other_element():
+    x, y = waves()[0].half(), torch.ones(4, 8).half()
+    x[0, 0], y[0, 0] = 30, 60000
+
+    def run():
+        return watched(lambda x, y: F.softplus(x) * y, [x, y])
+
+    assert run().ok
+    with wrong_softplus():
+        assert named(run(), "refuted") == ["decomposition"]
+
+
+@pytest.mark.parametrize(("cuts", "refuted"), [(False, []), (True, ["aot_autograd"])])
+def test_a_result_must_not_lose_its_gradient(cuts, refuted):
+    @torch.compiler.allow_in_graph
+    def double(x):
+        return 2 * (x if cuts and type(x) is torch.Tensor else x.detach())
+
+    report = watched(lambda x: double(x), waves(grad=True)[:1])
+    assert named(report, "refuted") == refuted and report.ok != cuts
+
+
+def test_the_first_line_says_that_gradients_were_not_compared():
+    for backward in (False, True):
+        report = watched(wave, waves(grad=True), backward=backward)
+        assert ("gradients" in str(report).splitlines()[0]) != backward
+
+
+def test_a_graph_of_compiled_autograd_is_compared():
+    def run():
+        x, _ = waves(grad=True)
+        with vkpass.watch() as watcher, torch._dynamo.compiled_autograd._enable(torch.compile):
+            x.tanh().sum().backward()
+        torch._dynamo.reset()
+        return watcher.report
+
+    with no_code_generation():
+        assert named(run(), "tested")[-3:] == STAGES
+    with wrong_tanh_gradient():
+        assert named(run(), "refuted") == ["decomposition"]
+
+
+def test_a_checkpoint_around_the_compiled_function_does_not_see_the_check():
+    x, y = waves(grad=True)
+    with no_code_generation(), vkpass.watch() as watcher:
+        checkpoint(torch.compile(wave), x, y, use_reentrant=False).sum().backward()
+    assert watcher.report.ok, str(watcher.report)
+    torch.testing.assert_close(x.grad, x.cos() * y)
+
+
+def test_a_weight_that_backward_writes_is_written_once():
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, count):
+            ctx.save_for_backward(count)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.saved_tensors[0].add_(1)
+            return grad * 2, None
+
+    count = torch.nn.Parameter(torch.zeros(8), requires_grad=False)
+    large = torch.ones(2100, 1024, requires_grad=True)
+    report = watched(lambda x: Counted.apply(x, count), [large], backward=True, passes=STAGES)
+    assert report.ok and count.tolist() == [1] * 8

@@ -132,6 +132,13 @@ class Recorder:
         name = self._name() if self._running else f"{self.outside} ({when})"
         self._record(name, even_unchanged=False)
 
+    def record_since(self, name: str, module: GraphModule) -> None:
+        """Record that the user's code has turned the graph into `module`, if the two differ."""
+        self.module = module
+        self._running.append(_Pass(name, by_inductor=False))
+        self._record(name, even_unchanged=False)
+        self._running.pop()
+
     def record_copy(self, name: str, make: Callable[[GraphModule], GraphModule]) -> None:
         """Record a pass that makes a new graph and leaves this one. `make` builds the result."""
         edit = self._begin(name)

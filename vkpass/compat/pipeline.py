@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from vkpass.compat import around, inductor, optional, patched, require, whole_compile
 from vkpass.compat.core import KERNEL_TABLE, TracingContext, no_dispatch_modes
@@ -127,6 +127,32 @@ def compiles_routed(handler: Callable[..., Any], bare: Callable[..., Any]) -> It
         patched(driver, "_compile_fx_inner", routed_inner),
     ):
         yield
+
+
+def backends_routed(handler: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send each call of a backend other than Inductor to `handler(call, name, module)`."""
+    plain = require("torch:_TorchCompileInductorWrapper").compiler_name
+
+    def route(call: Callable[[], Any], output: Any, module: GraphModule, *_: Any) -> Any:
+        name = getattr(output.compiler_fn, "__name__", "")
+        is_users = name != plain and not whole_compile.is_checking()
+        return handler(call, name, module) if is_users else call()
+
+    return around(require("torch._dynamo.output_graph:OutputGraph"), "call_user_compiler", route)
+
+
+def with_flat_inputs(wrapper: Any, count: int) -> GraphModule | None:
+    """Inductor wraps a graph that takes lists, as those of compiled autograd do.
+
+    This returns that graph as a function of the items. Its code takes them all in one list.
+    """
+    if not isinstance(wrapper, require("torch._dynamo.utils:GmWrapper")):
+        return None
+    graph = Graph()
+    nested = wrapper.unflatten_fn([graph.placeholder(f"input_{i}") for i in range(count)])
+    twins = dict(zip(wrapper.gm.graph.find_nodes(op="placeholder"), nested, strict=True))
+    graph.output(graph.graph_copy(wrapper.gm.graph, twins))
+    return GraphModule(wrapper.gm, graph)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -285,6 +311,7 @@ def plain_eager() -> Iterator[None]:
     """Turn off the caller's modes, so that they neither record a check nor change its result."""
     with (
         no_dispatch_modes(),
+        whole_compile.no_saved_tensor_hooks(),
         require("torch._dynamo.variables.torch_function:TorchFunctionModeStackStateManager")(),
         torch.inference_mode(False),
         torch.no_grad(),

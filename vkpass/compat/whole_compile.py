@@ -102,6 +102,20 @@ def contexts_closed() -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
+@contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    """A `checkpoint` around the user's call would count what a check saves for backward."""
+    autograd, hooks = torch._C._autograd, []
+    while top := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
 def kernel_names(code: Any) -> list[str]:
     """The fused kernels of some generated code."""
     scope = getattr(inspect.unwrap(code), "__globals__", {}) if callable(code) else {}

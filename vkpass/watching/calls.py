@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from vkpass.capture.invocation import gradients, label_outputs
+from vkpass.capture.invocation import differentiable, gradients, label_outputs
 from vkpass.compat.core import storage_id
 from vkpass.compat.tracing import write_count
-from vkpass.compat.whole_compile import checking, contexts_closed
+from vkpass.compat.whole_compile import checking, contexts_closed, kernel_names
 from vkpass.judging.budgeting import confirmed, has_small_tensors, is_cleared, with_aliases
 from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import TrialKind
@@ -26,11 +26,18 @@ from vkpass.numeric.screening import screen, sketch_of
 from vkpass.numeric.settings import Settings
 from vkpass.results import Finding, Kind, Label, Results, Role, Step, Verdict, not_checked
 from vkpass.values.example import Example
-from vkpass.values.seeds import default_generators, random_state_kept
+from vkpass.values.seeds import random_state_kept
 from vkpass.values.tensors import is_strided, tensors_in
-from vkpass.watching.dropout import Dropouts, Replay, SeededAttention, saved_masks
 from vkpass.watching.graphs import WatchedGraph, under_autocast
 from vkpass.watching.held import backed_by
+from vkpass.watching.replaying import (
+    DrawLog,
+    Drawn,
+    Replay,
+    SeededAttention,
+    draws_of,
+    generator_states,
+)
 
 Form = GraphModule | Callable[..., Any]
 """A Dynamo graph, or something that was made from it and takes the same inputs."""
@@ -56,34 +63,46 @@ class Call:
     """The user's tensors that compiled code uses in place of the last inputs."""
     drawn: set[Label] = field(default_factory=set)
     """The results that depend on a random draw. Only their shapes and dtypes are compared."""
-    dropouts: Dropouts | None = None
+    replayed: Drawn | None = None
     """The draws of the compiled code that a graph repeats when it runs."""
 
-    def repeating_dropouts(self, compiled: Form, forward: WatchedGraph) -> "Call":
-        """Run `compiled` once, and keep the masks that the code of `forward` returns."""
-        found, module = Dropouts(), forward.recorder.latest
+    def repeating_draws(self, compiled: Form, forward: WatchedGraph) -> "Call":
+        """Run `compiled` once, and keep what the code of `forward` draws."""
+        found, module = Drawn(), forward.recorder.latest
         assert module is not None
 
-        def reading_masks(run: Callable[..., Any], values: list[Any]) -> Any:
-            with SeededAttention() as attention:
+        is_cpp = any(name.startswith("cpp") for name in kernel_names(forward.code))
+
+        def reading(run: Callable[..., Any], values: list[Any]) -> Any:
+            with SeededAttention() as seen:
                 outputs = run(values)
-            found.masks, found.attention = saved_masks(module, outputs), attention.calls
+            seeds = seen.seeds[0] if is_cpp and len(seen.seeds) == 1 else []
+            found.draws, found.attention = draws_of(module, outputs, seeds), seen.calls
             return outputs
 
-        with checking(lambda code, run: partial(reading_masks, run) if code is forward else run):
+        with checking(lambda code, run: partial(reading, run) if code is forward else run):
             program = _Program(replace(self, differentiate=False), compiled)
             program.run(self.example.values, self._conditions())
-        return replace(self, dropouts=found) if found.masks or found.attention else self
+        return replace(self, replayed=found) if found.draws or found.attention else self
+
+    def draws_alike(self, *forms: Form) -> bool:
+        """Run each form once, to learn whether they all draw the same random numbers."""
+        logs = [DrawLog() for _ in forms]
+        for form, log in zip(forms, logs, strict=True):
+            with log:
+                _Program(self, form, sketches=True).run(self.example.values, self._conditions())
+        return all(log.entries and log.entries == logs[0].entries for log in logs)
 
     def leaving_out_draws(self, module: GraphModule) -> "Call":
         """Run `module` once, to learn which results and written inputs depend on a draw."""
         taint, program = _Taint(), _Program(self, module, sketches=True)
         outcome = program.run(self.example.values, self._conditions(), taint)
-        if outcome.error and self.dropouts:
-            return replace(self, dropouts=None).leaving_out_draws(module)
+        if outcome.error and self.replayed:
+            return replace(self, replayed=None).leaving_out_draws(module)
         inputs = {i for i, value in enumerate(outcome.inputs) if taint.holds(value)} & self.written
         drawn = {label for label, value in outcome.outputs.items() if taint.holds(value)}
-        if drawn or inputs:
+        drawn |= {Label(Role.UPDATED, self.example.names[i]) for i in inputs}
+        if drawn or program.drew_in_backward:
             drawn |= {label for label in outcome.outputs if label.role is Role.GRADIENT}
         example = replace(self.example, donated=self.example.donated | inputs)
         return replace(self, example=example, drawn=drawn)
@@ -148,6 +167,7 @@ class _Program(Subject):
         self._call, self._form, self._sketches = call, form, sketches
         self.can_widen = isinstance(form, GraphModule)
         self.runs_python = call.has_custom_ops
+        self.drew_in_backward = False
 
     def execute(self, machine: Machine, observer: Observer | None) -> Results:
         call, form, leaves = self._call, self._form, self.inputs(machine)
@@ -166,8 +186,10 @@ class _Program(Subject):
                     with observed:
                         results = label_outputs(list(form(*inputs)))
             if call.differentiate:
+                states = generator_states()
                 with observed, torch.autograd.set_multithreading_enabled(False):
                     results |= _gradients({**results, **computed}, leaves, call)
+                self.drew_in_backward = generator_states() != states
         for label, value in results.items():
             if label in call.drawn:
                 results[label] = _blank(value)
@@ -176,14 +198,16 @@ class _Program(Subject):
         return results
 
     def _draws(self) -> AbstractContextManager[Any]:
-        dropouts = self._call.dropouts
-        if dropouts and isinstance(self._form, GraphModule):
-            return Replay(dropouts)
-        return SeededAttention() if dropouts and dropouts.attention else nullcontext()
+        drawn = self._call.replayed
+        if drawn and isinstance(self._form, GraphModule):
+            return Replay(drawn)
+        return SeededAttention() if drawn and drawn.attention else nullcontext()
 
 
 def _gradients(results: Mapping[Any, Any], inputs: Sequence[Any], call: Call) -> Results:
     """An input that no result depends on gets None in eager mode, and may get zeros if compiled."""
+    if not differentiable(results.values()):
+        return {}
     names = call.example.names
     found = gradients(results, inputs, names)
     for name, value in zip(names, inputs, strict=True):
@@ -226,9 +250,8 @@ class _Taint:
         given = tensors_in([values[operand] for operand in node.all_input_nodes])
         operands = [tensor for tensor in given if is_strided(tensor)]
         counts = [write_count(tensor) for tensor in operands]
-        states = [generator.get_state() for generator in default_generators()]
-        value = evaluate()
-        drew = not all(map(torch.equal, states, (g.get_state() for g in default_generators())))
+        states, value = generator_states(), evaluate()
+        drew = generator_states() != states
         depends = drew or self.holds(operands) or not self._nodes.isdisjoint(node.all_input_nodes)
         if depends and node.op != "output":
             self._nodes.add(node)

@@ -13,10 +13,11 @@ from vkpass.capture.managers import members_recorded
 from vkpass.capture.recording import Recorder
 from vkpass.compat import patterns, pipeline, whole_compile
 from vkpass.ops.framework import FRAMEWORK
+from vkpass.ops.nodes import written_inputs
 from vkpass.results import not_checked
 from vkpass.values.sizes import DynamicSizes
 from vkpass.values.snapshot import placeholders
-from vkpass.watching import lowerings
+from vkpass.watching import backends, lowerings
 from vkpass.watching.first_calls import with_calls_watched, with_whole_calls_watched
 from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.held import held_by
@@ -92,15 +93,20 @@ class Compilation:
         """They follow the forward and the backward graph from the moment of the partition."""
         self.whole: WholeCompile | None = None
         self.is_bare = False
-        """A backend called Inductor's inner compile itself, so no Dynamo graph is known."""
+        """No Dynamo graph is known, as when a backend calls Inductor's inner compile itself."""
 
     def run(self, compile: Callable[[Any], Any], module: Any, inputs: Any, inner: Any) -> Any:
-        self._given = inputs
+        self._given, backend = inputs, backends.running()
+        flat = edited = None
         with self._contained():
             self.names = InputNames.of(module, inputs)
             is_wanted = any(each.judges_stages() for each in self.subscribers.active)
-            if is_wanted and isinstance(module, GraphModule):
-                self.whole = WholeCompile.of(module, self.stand_ins)
+            flat = pipeline.with_flat_inputs(module, len(inputs))
+            if is_wanted and isinstance(flat or module, GraphModule):
+                self.whole = WholeCompile.of(flat or module, self.stand_ins)
+            self.is_bare = is_wanted and self.whole is None
+            if backend and (edited := backend.handing_over(module, inputs, self.names)):
+                self._fresh.append(edited)
         try:
             with self._listening():
                 compiled = compile(lambda *args, **kwargs: self._compile(inner, *args, **kwargs))
@@ -112,13 +118,21 @@ class Compilation:
             self._hand_over()
         # Run on other inputs, the code would still write the tensors that the graph holds.
         may_write = self.whole is None or self.whole.written
-        if self._pre_grad and callable(compiled) and not (may_write and held_by(module)):
-            self._pre_grad.code = lambda inputs: compiled(*inputs)
+        for graph in filter(None, (edited, self._pre_grad)):
+            if callable(compiled) and not flat and not (may_write and held_by(module)):
+                graph.code = lambda inputs: compiled(*inputs)
         self._pre_grad = None
+        result = self._watched(compiled, boxed=flat is not None)
+        if backend and edited:
+            backend.compiled = result
+        return result
+
+    def _watched(self, compiled: Any, *, boxed: bool) -> Any:
         if self.whole is None or not callable(compiled):
             return compiled
-        self.whole.compiled = compiled
-        return with_whole_calls_watched(self.whole, self.subscribers)
+        self.whole.compiled = (lambda *values: compiled(list(values))) if boxed else compiled
+        watched = with_whole_calls_watched(self.whole, self.subscribers)
+        return functools.wraps(compiled)(lambda values: watched(*values)) if boxed else watched
 
     def run_bare(self, inner: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
         self.is_bare = True
@@ -160,6 +174,8 @@ class Compilation:
                 held = len(self.whole.held)
                 count = len(self.whole.names) - held
                 self.whole.written = whole_compile.written_positions(count, held)
+            elif self.whole and written_inputs(module.graph):  # AOTAutograd does not list these.
+                self.whole.written = set(range(len(self.whole.names)))
         graph = self._inner = self._begin_inner(module, backward)
         lazily = self._given is None
         try:

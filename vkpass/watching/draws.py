@@ -57,6 +57,11 @@ def is_random(module: GraphModule) -> bool:
     return any(_consumes(node) or node.target in REFERENCES for node in all_nodes(module))
 
 
+def has_own(*modules: GraphModule) -> bool:
+    """True if generated kernels draw, and not only the ops of eager mode."""
+    return any(node.target in REFERENCES for module in modules for node in all_nodes(module))
+
+
 def moves_the_stream(before: GraphModule, after: GraphModule) -> bool:
     old, new = (
         [(n.name, n.target) for n in m.graph.nodes if _consumes(n)] for m in (before, after)

@@ -48,6 +48,8 @@ class WatchedGraph:
     recorder: Recorder
     parent: "WatchedGraph | None" = None
     """For a subgraph, the graph that calls it."""
+    by_backend: bool = False
+    """Its only edit is what the user's backend did before it called Inductor."""
     visible: frozenset[int] | None = None
     """The outputs whose layout and aliasing the caller sees. None for all."""
     donated: frozenset[int] = frozenset()

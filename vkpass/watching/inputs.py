@@ -22,7 +22,7 @@ from vkpass.values.example import Example
 from vkpass.values.layouts import view_key
 from vkpass.values.sizes import Assignment, DynamicSizes, SymbolicLayout, evaluate
 from vkpass.values.snapshot import placeholders
-from vkpass.values.tensors import copy_values, is_strided
+from vkpass.values.tensors import copy_values, is_packed, is_strided
 
 COPIED_BYTES = 8 << 20
 """A full comparison holds about ten copies of its inputs, so larger ones are not copied."""
@@ -30,6 +30,16 @@ COPIED_BYTES = 8 << 20
 
 def _is_real(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and is_strided(value)
+
+
+def is_uniform(value: Any) -> bool:
+    """True for an activation or a buffer whose elements are all equal."""
+    if type(value) is not Tensor or not is_strided(value) or value.is_meta or value.numel() < 2:
+        return False
+    if value.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True  # It cannot be read now, and no check may run.
+    is_readable = value.untyped_storage().nbytes() > 0 and not is_packed(value.dtype)
+    return is_readable and torch.equal(value, value[(0,) * value.dim()].expand_as(value))
 
 
 @dataclass

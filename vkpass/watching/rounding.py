@@ -43,6 +43,7 @@ def _in_usual_rows(expected: Tensor, actual: Tensor, oracle: Tensor) -> Tensor:
     if expected.dim() < 2 or expected.numel() < _MANY_ROWS * expected.shape[-1]:
         return expected.new_zeros((), dtype=torch.bool)
     usual, error = ((side - oracle).norm(dim=-1, keepdim=True) for side in (expected, actual))
+    usual = usual.where(usual.isfinite(), torch.nan)  # An overflow in eager mode excuses nothing.
     is_biased = error.nanmedian() > ROW_FACTOR * usual.nanmedian()
     return (error <= PEAK_FACTOR * usual.nanmedian()) & error.isfinite() & ~is_biased
 
@@ -91,8 +92,8 @@ class GeneratedRounding(KernelRounding):
             close |= _is_close(oracle, actual, expected.dtype)
             close |= _in_usual_rows(expected, actual, oracle)
             # A result that cancels to zero, as the gradient of a key's bias does, is all noise.
-            noise = float((expected - oracle).abs().max())
-            if noise > float(oracle.abs().max()):
+            noise = float((expected - oracle).abs().nan_to_num(0, 0).max())
+            if noise > float(oracle.abs().nan_to_num(0, 0).max()):
                 close |= actual.abs() <= _NOISE_FACTOR * noise
         if close.all():
             return None

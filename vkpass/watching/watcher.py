@@ -25,6 +25,7 @@ from vkpass.results import (
 )
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.sizes import DynamicSizes
+from vkpass.watching import backends
 from vkpass.watching.compilation import Compilation
 from vkpass.watching.earlier_passes import note_root_causes
 from vkpass.watching.frames import DYNAMO, capture_step
@@ -349,10 +350,14 @@ class Watcher:
         judged = [*(stage for stage in stages if stage in names), *passes]
         report.options["judged"] = " + ".join(judged) or "nothing"
         warned = (f for step in report.steps if step.name in STAGES for f in step.findings)
+        left_out = []
         if any(finding.kind == Kind.NOT_CHECKED and not finding.verdict for finding in warned):
-            report.options["not compared"] = "results that depend on random draws"
+            left_out.append("results that depend on random draws")
         if count := Counter(c.awaits_backward for c in self._compilations)[True]:
             report.notes.append(f"backward graphs that were not compiled inside the block: {count}")
+            left_out.append("gradients that no backward() computed")
+        if left_out:
+            report.options["not compared"] = " + ".join(left_out)
         for name in self._names:
             if not any(name in step.name for step in report.steps):
                 message = f"no step has {name!r} in its name"
@@ -388,6 +393,7 @@ def _routing() -> Iterator[None]:
     with _entry:
         if _users == 0:
             _patch.enter_context(pipeline.compiles_routed(_on_compile, _on_bare_compile))
+            _patch.enter_context(pipeline.backends_routed(backends.follow))
         _users += 1
     try:
         yield

@@ -24,6 +24,7 @@ from vkpass.watching.calls import Call, Form
 from vkpass.watching.graphs import Phase, WatchedGraph, autocast_dtypes
 from vkpass.watching.held import as_inputs, held_by
 from vkpass.watching.inputs import kept_for_later
+from vkpass.watching.replaying import Redrawing
 from vkpass.watching.rounding import CodeSettings
 
 AOT_AUTOGRAD, DECOMPOSITION, CODEGEN = STAGES = ("aot_autograd", "decomposition", "codegen")
@@ -59,6 +60,10 @@ class WholeCompile:
         return cls(as_inputs(module, held), [*names, *held], stand_ins, held)
 
     def run_eagerly(self, *values: Any) -> Any:
+        """Run the graph as Dynamo made it, before any backend changed it."""
+        first = next((g.recorder for g in self.graphs if g.by_backend and g.recorder.edits), None)
+        if first and first.first and not self.held:
+            return first.first(*values)
         return self.module(*values, *self.held.values())
 
     @property
@@ -67,7 +72,8 @@ class WholeCompile:
         return [self.module, *filter(None, sides)]
 
     def graph(self, phase: Phase) -> WatchedGraph | None:
-        return next((g for g in self.graphs if g.phase is phase and not g.parent), None)
+        own = (g for g in self.graphs if not (g.parent or g.by_backend))
+        return next((g for g in own if g.phase is phase), None)
 
     def latest(self, phase: Phase) -> GraphModule | None:
         return graph.recorder.latest if (graph := self.graph(phase)) else None
@@ -117,8 +123,8 @@ class StageSteps:
             except Undecidable as reason:
                 finding = not_checked(f"the compiled result was not compared: {reason}")
                 return Step(CODEGEN, Verdict.UNKNOWN, [finding])
-            if call.drawn and not any(graph.own_random_stream for graph in compile.graphs):
-                # Under `fallback_random` the draws are eager mode's, unless a layout moves them.
+            if call.drawn and not draws.has_own(*compile.modules):
+                # The numbers may still be eager mode's, as when a `checkpoint` draws them again.
                 step = self._plain_call.compare(CODEGEN, compile.module, compile.compiled)
                 if step.verdict.clean:
                     self.agrees = True
@@ -192,8 +198,12 @@ class StageSteps:
             return call
         forward = compile.graph(Phase.FORWARD)
         if compile.compiled and forward and forward.recorder.latest:
-            call = call.repeating_dropouts(compile.compiled, forward)
-        return call.leaving_out_draws(compile.module)
+            call = call.repeating_draws(compile.compiled, forward)
+        call = call.leaving_out_draws(compile.module)
+        if not call.drawn or compile.compiled is None or draws.has_own(*compile.modules):
+            return call
+        is_alike = self._plain_call.draws_alike(compile.module, compile.compiled)
+        return self._plain_call if is_alike else call
 
     def _apart(self, whole: Step, passes: Sequence[Verdict]) -> Iterator[Step]:
         """Run what each stage made, in order. The first that differs is the guilty one."""
@@ -214,8 +224,8 @@ class StageSteps:
         for name in (AOT_AUTOGRAD, DECOMPOSITION):
             retraced = _retraced(traced, name == DECOMPOSITION, is_dynamic)
             # A new trace draws as eager mode does, unless it drops a draw that nothing uses.
-            same = self._plain_call if call.dropouts and not call.drawn else call
-            same = replace(same, dropouts=None, held=())
+            same = self._plain_call if call.replayed and not call.drawn else call
+            same = replace(same, replayed=None, held=())
             step = same.compare(name, traced, retraced, blames=True)
             if step.verdict == Verdict.REFUTED:
                 yield from (*cleared, self._explained(step, traced))
@@ -237,10 +247,8 @@ class StageSteps:
         if not isinstance(graph, WatchedGraph) or graph.recorder.latest is None:
             return run
         module = lowerings.without_lowerings(graph.recorder.latest, self._compile.stand_ins)
-        dropouts = self._call.dropouts if graph.phase is Phase.FORWARD else None
-        masks = {mask.name: mask.kept for mask in dropouts.masks} if dropouts else {}
-        drawn = {node: masks[node.name] for node in module.graph.nodes if node.name in masks}
-        return lambda values: torch.fx.Interpreter(module).run(*values, initial_env={**drawn})
+        drawn = self._call.replayed if graph.phase is Phase.FORWARD else None
+        return lambda values: Redrawing(module, drawn).run(*values)
 
     def _explained(self, step: Step, module: GraphModule) -> Step:
         if step.name == CODEGEN:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from vkpass.capture.edit import internal_fault
+from vkpass.capture.invocation import differentiable
 from vkpass.options import Options
 from vkpass.results import Step, Verdict
 from vkpass.watching.graphs import Phase, WatchedGraph
 from vkpass.watching.result import Shown
-from vkpass.watching.steps import LATER_CALL
 from vkpass.watching.whole import CODEGEN, STAGES, StageSteps, WholeCall, WholeCompile
 
 
@@ -38,7 +38,9 @@ class WholeCalls:
         """Gradients are compared once the user's own backward pass has compiled its graph."""
         self.record(call.compile).awaiting_gradients = call if awaits_backward else None
         has_backward = call.compile.latest(Phase.BACKWARD) is not None
-        self.waiting.append(replace(call, differentiate=has_backward))
+        # If AOTAutograd made no backward graph, eager mode must have no gradient either.
+        needs_none = not awaits_backward and call.grad_enabled and bool(differentiable(call.values))
+        self.waiting.append(replace(call, differentiate=has_backward or needs_none))
 
     def backward_ran(self, compile: WholeCompile) -> None:
         if call := self.record(compile).awaiting_gradients:
@@ -57,7 +59,7 @@ class WholeCalls:
                 yield Step(CODEGEN, Verdict.UNKNOWN, [internal_fault(error)])
 
     def _judge(self, call: WholeCall, record: _Record) -> Iterator[Step]:
-        """A call at other sizes adds to the steps of the first call."""
+        """A later call adds to the steps of the first call."""
         is_wanted = any(map(self._wants, STAGES))
         is_refuted = any(step.verdict == Verdict.REFUTED for step in record.steps.values())
         if is_refuted or not (is_wanted or record.shown):
@@ -71,13 +73,14 @@ class WholeCalls:
             while record.shown:
                 step, position = record.shown.pop()
                 step.notes[position] = Shown.NOT_ON_THE_CALL.value
-        phase = Phase.BACKWARD if call.differentiate else Phase.FORWARD
+        is_backward = call.differentiate and call.compile.latest(Phase.BACKWARD) is not None
+        phase = Phase.BACKWARD if is_backward else Phase.FORWARD
         verdicts += [Verdict.UNKNOWN] * record.skipped_a_pass
         for step in stages.steps(whole, verdicts) if is_wanted else ():
             known = record.steps.get((step.name, phase))
             is_new = known is None or known.verdict != step.verdict
             if known and step.verdict.clean:
-                known.runs.append(LATER_CALL)
+                known.runs.append("a later call")
             elif is_new and (step.name not in STAGES or self._wants(step.name)):
                 step.graph = phase.value + f" {record.number}" * (record.number > 1)
                 record.steps[step.name, phase] = step
