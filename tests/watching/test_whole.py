@@ -316,3 +316,25 @@ def test_a_weight_that_backward_writes_is_written_once():
     large = torch.ones(2100, 1024, requires_grad=True)
     report = watched(lambda x: Counted.apply(x, count), [large], backward=True, passes=STAGES)
     assert report.ok and count.tolist() == [1] * 8
+
+
+def test_the_first_line_says_that_no_call_returned():
+    with no_code_generation(), vkpass.watch() as watcher, pytest.raises(IndexError):
+        torch.compile(lambda x, rows: x[rows])(waves()[0], torch.tensor([99]))
+    assert "no call returned" in str(watcher.report).splitlines()[0]
+
+
+def test_an_exported_module_is_compared():
+    x, _ = waves()
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Softplus())
+
+    def run():
+        module = torch.export.export(model, (x,)).module()
+        with vkpass.watch() as watcher, torch.no_grad():
+            torch._inductor.compile(module, [x])(x)
+        return watcher.report
+
+    with no_code_generation():
+        assert run().verdict == "tested"
+    with wrong_softplus():
+        assert named(run(), "refuted") == ["decomposition"]

@@ -24,6 +24,8 @@ def as_inputs(module: GraphModule, held: Mapping[str, Tensor]) -> GraphModule:
     """A snapshot that takes these attributes after its own inputs."""
     graph = copy_graph(module.graph, sort=True)
     first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="placeholder"):  # An exported graph reads its weights first.
+        first.prepend(node)
     with graph.inserting_before(first):
         inputs = {path: graph.placeholder(f"held_{i}") for i, path in enumerate(held)}
     for node in graph.find_nodes(op="get_attr"):

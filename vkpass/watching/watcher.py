@@ -356,6 +356,8 @@ class Watcher:
         if count := Counter(c.awaits_backward for c in self._compilations)[True]:
             report.notes.append(f"backward graphs that were not compiled inside the block: {count}")
             left_out.append("gradients that no backward() computed")
+        if self._whole_calls.has_uncalled:
+            left_out.append("graphs from which no call returned")
         if left_out:
             report.options["not compared"] = " + ".join(left_out)
         for name in self._names:

@@ -19,6 +19,7 @@ class _Record:
     number: int = 1
     passes: list[Step] = field(default_factory=list)
     skipped_a_pass: bool = False
+    was_called: bool = False
     shown: list[tuple[Step, int]] = field(default_factory=list)
     """Steps whose fault seems to reach the result, each with the position of that note."""
     steps: dict[tuple[str, Phase], Step] = field(default_factory=dict)
@@ -34,9 +35,14 @@ class WholeCalls:
     def record(self, compile: WholeCompile) -> _Record:
         return self._records.setdefault(compile, _Record())
 
+    @property
+    def has_uncalled(self) -> bool:
+        return not all(record.was_called for record in self._records.values())
+
     def add(self, call: WholeCall, awaits_backward: bool) -> None:
         """Gradients are compared once the user's own backward pass has compiled its graph."""
-        self.record(call.compile).awaiting_gradients = call if awaits_backward else None
+        record = self.record(call.compile)
+        record.was_called, record.awaiting_gradients = True, call if awaits_backward else None
         has_backward = call.compile.latest(Phase.BACKWARD) is not None
         # If AOTAutograd made no backward graph, eager mode must have no gradient either.
         needs_none = not awaits_backward and call.grad_enabled and bool(differentiable(call.values))
