@@ -8,11 +8,11 @@ VOCABULARY, TOKENS = 96, 12
 _TASKS = {
     "CausalLM": """
         gpt2 llama mixtral mistral qwen2 qwen3 gemma gemma2 phi phi3 gpt_neox gptj opt bloom
-        falcon olmo2 starcoder2 stablelm granite cohere gpt_bigcode qwen3_moe
+        falcon olmo2 starcoder2 stablelm granite cohere gpt_bigcode qwen3_moe mpt
     """,
     "MaskedLM": "bert roberta albert distilbert electra deberta-v2 mpnet modernbert",
-    "Seq2SeqLM": "t5 bart",
-    "ImageClassification": "resnet vit convnext poolformer",
+    "Seq2SeqLM": "t5 bart pegasus",
+    "ImageClassification": "resnet vit convnext poolformer regnet",
 }
 TASKS = {name: task for task, names in _TASKS.items() for name in names.split()}
 
