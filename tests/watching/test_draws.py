@@ -91,3 +91,12 @@ def test_a_draw_in_backward_raises_no_alarm():
 
     report = watched(lambda x: Noisy.apply(x), waves(grad=True)[:1], backward=True)
     assert report.ok and "not compared" in str(report).splitlines()[0]
+
+
+def test_an_unknown_draw_does_not_hide_a_fault_behind_a_known_mask():
+    def model(x, y):
+        return F.dropout(F.softplus(x)), torch.rand_like(y, dtype=torch.bfloat16)
+
+    assert watched(model, waves(grad=True)).ok
+    with wrong_softplus():
+        assert named(watched(model, waves(grad=True)), "refuted") == ["decomposition"]

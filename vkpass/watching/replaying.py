@@ -67,24 +67,23 @@ class Draw:
         with no_dispatch_modes():
             return philox.numbers(self.seed, prod(shape), str(self.node.args[2])).view(shape)
 
-    def numbers_like(self, tensor: Tensor, mode: str) -> Tensor:
+    def predicts(self, tensor: Tensor, mode: str) -> bool:
         """Generated code does not round what it draws, and numbers the elements in memory order."""
         sizes: Any = self.node.args[0]
         pairs = zip(sizes, tensor.shape, strict=False)
         fits = len(sizes) == tensor.dim() and all(isinstance(a, Node) or a == b for a, b in pairs)
         is_plain = tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.is_cpu
-        if self.seed is None or self.node.args[2] != mode or not (fits and is_plain):
-            raise Undecidable(_OTHER_DRAWS)
-        return self.numbers(tensor.shape)
+        return self.seed is not None and self.node.args[2] == mode and fits and is_plain
 
     def mask_like(self, tensor: Tensor, rate: float) -> Tensor:
         own: Any = self.mask.args[1] if self.mask else None
         if own is None or not isclose(own, rate):
             raise Undecidable(_OTHER_DRAWS)
-        kept = self.numbers_like(tensor, "rand") > own if self.kept is None else self.kept
-        if kept.shape != tensor.shape:
+        if self.kept is not None and self.kept.shape == tensor.shape:
+            return self.kept
+        if not self.predicts(tensor, "rand"):
             raise Undecidable(_OTHER_DRAWS)
-        return kept
+        return self.numbers(tensor.shape) > own
 
 
 def draws_of(forward: GraphModule, outputs: Sequence[Any], seeds: Sequence[int]) -> list[Draw]:
@@ -153,10 +152,11 @@ class Replay(SeededAttention):
         if op is aten.bernoulli_.float:  # dropout on a CPU
             rate = 1 - bind(op, args, kwargs)["p"]
             return args[0].copy_(self._next().mask_like(args[0], rate))
-        if op in _MODES:
+        if op in _MODES and (draw := next(self._draws, None)):
             with random_state_kept():
                 result = op(*args, **kwargs)
-            return result.copy_(self._next().numbers_like(result, _MODES[op]))
+            if draw.predicts(result, _MODES[op]):
+                return result.copy_(draw.numbers(result.shape))
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _next(self) -> Draw:
