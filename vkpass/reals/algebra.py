@@ -217,7 +217,7 @@ class Algebra:
             return self._masked(self.exp(b) + mask * (self.exp(a) - self.exp(b)))
         # A `where` may be guarding one branch, so it matters which branch has which conditions.
         needs = [[(kind, self._digest(x, kind)) for kind in x.kinds_of_condition] for x in (a, b)]
-        return self.call(("where", needs), mask, a, b, sign=min(a.sign, b.sign))
+        return self.call(f"where {needs}", mask, a, b, sign=min(a.sign, b.sign))
 
     def _digest(self, a: Real, kind: str) -> int:
         return int(self.field.reduce("conditions", Residues(a.subjects(kind), None)).p)
