@@ -63,7 +63,7 @@ class Built:
     """The pattern changes each of these, except for a few on which it raises."""
     progress: Progress = Progress.NO_PROGRAM
     error: str = ""
-    """Why the latest attempt gave no program."""
+    """Why an attempt gave no program."""
 
     @property
     def why_not(self) -> str:
@@ -113,7 +113,8 @@ def _candidates(
             assert search is not None
             yield from_function(search, Guesser(rng), attempt)
         except Exception as error:
-            built.error = str(error) if isinstance(error, NoProgram) else brief(error)
+            why = str(error) if isinstance(error, NoProgram) else brief(error)
+            built.error = built.error or why
     # A traced pattern checks each match with a new trace, so guessing at its tree is slow.
     if search and built.progress >= Progress.REFUSED:
         return

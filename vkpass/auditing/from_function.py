@@ -49,6 +49,7 @@ def _arguments(search: SearchFunction, guesser: Guesser, attempt: int) -> list[A
             scalars[name] = guesser.rng.choice([number, 0.5, 1e-5, 2.0, -0.5])
     count = sum(name not in scalars for name in search.parameters)
     examples, rng = [t for t in tensors_in(search.examples) if t.dim()], guesser.rng
+    why = ""
     for guess in range(_GUESSES):
         if search.examples is None:
             others = _guessed(count, guesser, needs_gradient=search.is_joint)
@@ -63,7 +64,7 @@ def _arguments(search: SearchFunction, guesser: Guesser, attempt: int) -> list[A
                 search.function(*values)
             return values
         except Exception as error:
-            why = brief(error)
+            why = why or brief(error)  # the first guess is closest to the examples
     raise NoProgram(f"the pattern's function raised {why}")
 
 
