@@ -134,9 +134,9 @@ class Capture:
         inputs.include({e.name: e.tensor(s) for s, e in list(self.footprint.storages.items())})
         is_inference = not (self.backward or self.calls_autograd)
         runner = PassRunner(self.passes, inputs, is_inference, sort, form or Form())
+        donated = FRAMEWORK.donations()
         history = runner.run(module, name)
-        donated = FRAMEWORK.donated_positions(history.untouched)
-        self.graphs.append(CapturedGraph(history, donated=donated))
+        self.graphs.append(CapturedGraph(history, donated=donated(history.untouched)))
         return self.graphs[-1]
 
     def first_run(self, compiled: ModelCall, tensors: Sequence[Tensor]) -> None:

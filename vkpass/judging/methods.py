@@ -14,6 +14,7 @@ from vkpass.numeric.harness import examine
 from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TrialKind
 from vkpass.numeric.running.subjects import GraphSubject, Subject
 from vkpass.numeric.settings import Settings
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.ops.origin import nearest_source_line
 from vkpass.prover import Proof, prove
 from vkpass.reals.steps import prove_over_reals
@@ -163,7 +164,8 @@ def doubts(judgement: Judgement) -> list[Finding]:
     if not is_tested or edit.by_inductor:
         return edit.doubts
     early = unguarded_write(*judgement.graphs, judgement.example.donated)
-    found = filter(None, (early, dropped_check(*judgement.graphs)))
+    others = dropped_check(*judgement.graphs), FRAMEWORK.doubt(*judgement.graphs)
+    found = filter(None, (early, *others))
     return [*edit.doubts, *map(judgement.settings.declarations.waived, found)]
 
 

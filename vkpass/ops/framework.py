@@ -19,8 +19,14 @@ class Framework(Protocol):
     def reason_it_cannot_run(self, error: Exception) -> str | None:
         """What to change, if the library's own set-up on this machine explains the error."""
 
-    def donated_positions(self, untouched: Any) -> frozenset[int]:
-        """The inputs of this graph module that its passes may overwrite."""
+    def donations(self) -> Callable[[Any], frozenset[int]]:
+        """Call it before a graph's passes, and its result after them with the untouched module.
+
+        That gives the inputs which the passes may overwrite.
+        """
+
+    def doubt(self, before: Any, after: Any) -> Any:
+        """A finding, if the change breaks one of its rules in a way that no run can show."""
 
     def is_manager(self, function: Any) -> bool:
         """True for a pass that runs a list of other passes."""

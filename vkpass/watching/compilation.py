@@ -252,6 +252,7 @@ class Compilation:
     def stage(self, stage: str, module: GraphModule, call: Callable[[], Any]) -> Any:
         graph = self._graph_for(stage, module)
         graph.recorder.outside = f"{stage}_passes"
+        donated = FRAMEWORK.donations()
         with self._following(graph):
             result = call()
             recorder = self._current() or graph.recorder
@@ -260,7 +261,7 @@ class Compilation:
         if graph.parent:
             self._with_changed_subgraphs.add(graph.parent)
         elif graph.phase is not Phase.BACKWARD:
-            graph.donated = FRAMEWORK.donated_positions(graph.recorder.first)
+            graph.donated = donated(graph.recorder.first)
         if graph is self._pre_grad:
             with self._contained():
                 graph.call = CallInputs.at_compile_time(

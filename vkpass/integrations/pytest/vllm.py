@@ -25,6 +25,8 @@ class VllmTests:
     def __init__(self, config: pytest.Config) -> None:
         self._backends: list[backend.TestBackend] = []
         self._verdicts: Counter[str] = Counter()
+        self._unverified: Counter[str] = Counter()
+        """By file, the tests that passed although no pass changed a graph under `TestBackend`."""
         self._seed = config.stash[SEED] or 0
         stack = ExitStack()
         config.add_cleanup(stack.close)
@@ -54,11 +56,18 @@ class VllmTests:
         item.stash.setdefault(OUTBOX, {}).update(vllm_verdicts=dict(verdicts))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._verdicts.update(getattr(report, "vkpass", {}).get("vllm_verdicts", {}))
+        verdicts = getattr(report, "vkpass", {}).get("vllm_verdicts", {})
+        self._verdicts.update(verdicts)
+        if report.when == "call" and report.passed and verdicts.keys() <= {Verdict.UNCHANGED.value}:
+            self._unverified[report.nodeid.partition("::")[0]] += 1
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         counts = [f"{self._verdicts[v]} {v}" for v in Verdict if self._verdicts[v]]
         terminalreporter.write_line(f"vkpass: steps of TestBackend: {', '.join(counts) or 'none'}")
+        for file, count in self._unverified.items():
+            terminalreporter.write_line(
+                f"vkpass: {file}: {count} passed with no change judged by TestBackend"
+            )
 
 
 class Fixtures:

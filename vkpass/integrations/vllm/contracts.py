@@ -16,8 +16,8 @@ from vkpass.ops.observing import traced_value
 from vkpass.values.snapshot import placeholders
 from vkpass.values.tensors import tensors_in
 
-_READ_THE_CACHE = "unified_attention_with_output", "unified_mla_attention_with_output"
-_WRITE_THE_CACHE = (
+READ_THE_CACHE = "unified_attention_with_output", "unified_mla_attention_with_output"
+WRITE_THE_CACHE = (
     "unified_kv_cache_update",
     "unified_mla_kv_cache_update",
     "fused_rope_and_unified_kv_cache_update",
@@ -52,7 +52,7 @@ def caller(op: Any) -> Callable[..., Any] | None:
     name = op.name().partition("::")[2]
     if _takes_donations(op):
         return lambda *args, **kwargs: _in_new_memory(_kernel(op, args, kwargs))
-    if name in (*_READ_THE_CACHE, *_WRITE_THE_CACHE):
+    if name in (*READ_THE_CACHE, *WRITE_THE_CACHE):
         return lambda *args, **kwargs: _with_a_batch(op, name, args, kwargs)
     return None
 
@@ -71,7 +71,7 @@ def _in_new_memory(results: Any) -> Any:
 def _with_a_batch(op: Any, name: str, args: Any, kwargs: Any) -> Any:
     from vkpass.integrations.vllm import batches
 
-    arguments, reads = bind(op, args, kwargs), name in _READ_THE_CACHE
+    arguments, reads = bind(op, args, kwargs), name in READ_THE_CACHE
     if not batches.lacks_batch(arguments["layer_name"], reads):
         return _kernel(op, args, kwargs)
     with batches.made_up_batch(arguments["layer_name"], args[0], reads):

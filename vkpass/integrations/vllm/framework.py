@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cache
 from importlib import import_module
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vkpass.integrations.vllm.registered import REFERENCES
 
@@ -17,6 +18,8 @@ _CONFIGURED_PASS_MODULE = "vllm.compilation.passes.vllm_inductor_pass"
 _DEFAULT_TOKENS = 2048
 
 _own_contexts: list[Any] = []
+_unfounded: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
+"""By pass context, the inputs that a pass has called donated and that the model did not donate."""
 
 
 def _context() -> Any:
@@ -84,12 +87,34 @@ def _inductor_settings(functions: Sequence[Any], config: Any) -> AbstractContext
     return inductor.config.patch(settings)
 
 
-def donated_positions(untouched: Any) -> frozenset[int]:
+def _claimed(context: Any) -> set[int]:
+    return set(getattr(context, "donated_input_ids", ()))
+
+
+def donations() -> Callable[[Any], frozenset[int]]:
+    """A pass can add any input to the pass context, so only `maybe_inplace` vouches for those."""
     if "vllm" not in sys.modules:
-        return frozenset()
+        return lambda untouched: frozenset()
     from vkpass.integrations.vllm.contracts import donated_inputs
 
-    return donated_inputs(untouched).union(getattr(_context(), "donated_input_ids", ()))
+    context = _context()
+    given = _claimed(context) - _unfounded.get(context, set()) if context else set()
+
+    def donated(untouched: Any) -> frozenset[int]:
+        found = donated_inputs(untouched).union(given)
+        if context:
+            _unfounded[context] = _claimed(context) - found
+        return found
+
+    return donated
+
+
+def doubt(before: Any, after: Any) -> Any:
+    if "vllm" not in sys.modules:
+        return None
+    from vkpass.integrations.vllm.cache_order import loosened_write
+
+    return loosened_write(before, after)
 
 
 def arguments_for(kind: type) -> tuple[Any, ...]:

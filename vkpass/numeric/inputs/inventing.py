@@ -87,7 +87,8 @@ def noise_for(traced: Sequence[Any], at: Assignment | None = None) -> list[Any]:
     }
     devices = {id(twin): traced[position].device for position, twin in twins.items()}
     real = dict(zip(twins, _filled(list(twins.values()), devices, 0, _noise), strict=True))
-    return [real[i] if i in real else traced_size(value, at) for i, value in enumerate(traced)]
+    others = (getattr(value, "real_obj", value) for value in traced)  # such as a layer's name
+    return [real[i] if i in real else traced_size(value, at) for i, value in enumerate(others)]
 
 
 def with_varied_integers(

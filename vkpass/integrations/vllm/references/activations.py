@@ -9,7 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vkpass.integrations.vllm.references import fp8, nvfp4
-from vkpass.integrations.vllm.references.table import TABLE, need, need_contiguous, reference, store
+from vkpass.integrations.vllm.references.operands import DENSE, FLOAT32, HALF
+from vkpass.integrations.vllm.references.table import (
+    TABLE,
+    checking,
+    need,
+    reference,
+    store,
+)
 
 
 def _halves(x: Tensor) -> tuple[Tensor, ...]:
@@ -56,35 +63,40 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def _store_as_input(out: Tensor, value: Tensor) -> None:
+    need(out.dtype == value.dtype, "a result of the input's dtype")
+    store(out, value)
+
+
 def _writing(formula: Callable[..., Tensor]) -> Callable[..., None]:
     def kernel(out: Tensor, input: Tensor, *options: Any) -> None:
-        store(out, formula(input, *options))
+        _store_as_input(out, formula(input, *options))
 
-    return kernel
+    return checking(kernel, out=DENSE, input=DENSE)
 
 
 TABLE.update({f"_C.{name}.default": _writing(formula) for name, formula in _FORMULAS.items()})
 
 
-@reference()
+@reference(result=DENSE, input=DENSE)
 def silu_and_mul(result: Tensor, input: Tensor) -> None:
-    store(result, _gated(input))
+    _store_as_input(result, _gated(input))
 
 
-@reference()
+@reference(result=DENSE, input=DENSE)
 def silu_and_mul_with_clamp(
     result: Tensor, input: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
 ) -> None:
     gate, up = _halves(input)
-    store(result, _clamped_swiglu(gate, up, limit, alpha, beta))
+    _store_as_input(result, _clamped_swiglu(gate, up, limit, alpha, beta))
 
 
-@reference()
+@reference(result=DENSE, input=DENSE | HALF, scale=FLOAT32)
 def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
     fp8.quantise_static(result, _gated(input), scale)
 
 
-@reference()
+@reference(out=DENSE, input=DENSE | HALF, scales=FLOAT32)
 def silu_and_mul_per_block_quant(
     out: Tensor,
     input: Tensor,
@@ -93,7 +105,6 @@ def silu_and_mul_per_block_quant(
     scale_ub: Tensor | None = None,
     is_scale_transposed: bool = False,
 ) -> None:
-    need_contiguous(out=out, input=input)
     need(group_size in (64, 128), "groups of 64 or 128")
     groups = fp8.in_groups(_gated(input), group_size)
     # This kernel bounds the scale, where the others bound the largest value.
@@ -102,7 +113,7 @@ def silu_and_mul_per_block_quant(
     fp8.quantise(out, groups, found)
 
 
-@reference()
+@reference(input=DENSE | HALF, input_global_scale=FLOAT32)
 def silu_and_mul_nvfp4_quant(
     result: Tensor, result_block_scale: Tensor, input: Tensor, input_global_scale: Tensor
 ) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import attention, mla_attention
+from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from vkpass.integrations.vllm.batches import Batch, MadeUpBatch, attention_context, is_vllms
 from vkpass.integrations.vllm.references import fp8, nvfp4
-from vkpass.integrations.vllm.references.table import need, reference, store
-from vkpass.results import Undecidable
+from vkpass.integrations.vllm.references.table import need, not_covered, reference, store
 
 _UNSUPPORTED = "alibi_slopes", "mm_prefix_range_tensor", "rswa_prefix_lens"
 
@@ -56,13 +56,18 @@ def _unpaged(x: Tensor, batch: Batch) -> Tensor:
 
 def _is_fp8(layer: Any) -> bool:
     kind = layer.kv_cache_dtype
-    if kind not in ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3"):
-        raise Undecidable(f"the reference for attention cannot read a KV cache of type {kind}")
+    known = "auto", "float16", "bfloat16", "fp8", "fp8_e4m3"
+    not_covered(kind not in known, f"attention over a KV cache of type {kind}")
     return kind.startswith("fp8")
 
 
 def _stands_in(metadata: Any, method: Any) -> bool:
     return isinstance(metadata, MadeUpBatch) or (metadata is not None and is_vllms(method))
+
+
+def _refuse_other_queries(rest: tuple[Any, ...]) -> None:
+    """Some backends read these in place of the query, for some of the tokens."""
+    not_covered(any(isinstance(x, Tensor) for x in rest), "attention with a second query")
 
 
 def _store(out: Tensor, result: Tensor, scale: Tensor | None, block_scale: Tensor | None) -> None:
@@ -92,8 +97,14 @@ def unified_attention_with_output(
             query, key, value, output, layer_name, output_scale, output_block_scale, *rest
         )
     for name in _UNSUPPORTED:
-        if any(getattr(owner, name, None) is not None for owner in (layer.impl, metadata)):
-            raise Undecidable(f"the reference for attention does not support {name}")
+        given = (getattr(owner, name, None) for owner in (layer.impl, metadata))
+        not_covered(any(each is not None for each in given), f"attention with {name}")
+    _refuse_other_queries(rest[1:])  # The first only orders attention after the cache's update.
+    if output_scale is not None or output_block_scale is not None:
+        by_blocks = output_block_scale is not None
+        kind = quant_utils.kNvfp4Dynamic if by_blocks else quant_utils.kFp8StaticTensorSym
+        backend = type(layer.impl).__name__
+        need(layer.impl.fused_output_quant_supported(kind), f"no such output scale in {backend}")
     need(query.shape[1:] == (layer.num_heads, layer.head_size), "a query with the layer's heads")
     batch = Batch.of(metadata, len(query))
     if layer.attn_type.startswith("encoder") and layer.attn_type != "encoder_decoder":
@@ -144,8 +155,8 @@ def unified_mla_attention_with_output(
             *(q, kv_c_normed, k_pe, output, layer_name, output_scale, output_block_scale),
             *(kv_cache_dummy_dep, quant_group_size, quant_scale_ue8m0, *rest),
         )
-    if layer.impl.is_sparse:
-        raise Undecidable("the reference for attention does not support sparse MLA")
+    not_covered(layer.impl.is_sparse, "sparse MLA")
+    _refuse_other_queries(rest)
     cached, fresh = Batch.of_latent(metadata, len(q))
     parts = []
     if cached:

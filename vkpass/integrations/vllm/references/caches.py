@@ -9,27 +9,36 @@ from vllm.compilation.passes.fusion import rope_kvcache_fusion
 from vkpass.integrations.vllm.batches import attention_context, is_vllms
 from vkpass.integrations.vllm.references import fp8
 from vkpass.integrations.vllm.references.norms import rotated
-from vkpass.integrations.vllm.references.table import need, reference, store
+from vkpass.integrations.vllm.references.operands import (
+    DENSE,
+    DENSE_ROWS,
+    DENSE_TOKENS,
+    FLOAT32,
+    INDICES,
+)
+from vkpass.integrations.vllm.references.table import need, not_covered, reference, store
 
 
 def _write(cache: Tensor, slots: Tensor, x: Tensor, kind: str, scale: Tensor) -> None:
     """`cache` is [blocks, block size, ...]. Later tokens, and those with slot -1, are padding."""
+    not_covered("nvfp4" in kind, f"a KV cache of type {kind}")
     need(slots.dim() == 1 and len(slots) <= len(x), "a token for each slot")
     need(x.shape[1:] == cache.shape[2:], "tokens of the shape of a slot")
     x = x[: len(slots)]
     if kind.startswith("fp8"):
-        need(
-            kind in ("fp8", "fp8_e4m3"), f"an e4m3 cache here, as there is no reference for {kind}"
-        )
+        not_covered(kind not in ("fp8", "fp8_e4m3"), f"a KV cache of type {kind}")
+        need(cache.element_size() != 2, "an FP8 cache for this kv_cache_dtype")
         cache = cache if cache.is_floating_point() else cache.view(torch.float8_e4m3fn)
         each = scale.reshape(-1, *[1] * (x.dim() - 2))  # one, or one for each head
         x = (x.float() / each).clamp(-fp8.LARGEST, fp8.LARGEST)
+    else:
+        need(cache.element_size() > 1, f"a cache that is not quantised for the type {kind}")
     used = slots >= 0
     slots = slots[used]
     cache[slots // cache.shape[1], slots % cache.shape[1]] = x[used].to(cache.dtype)
 
 
-@reference("_C_cache_ops")
+@reference("_C_cache_ops", key=DENSE_TOKENS, value=DENSE_TOKENS, slot_mapping=INDICES)
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -44,7 +53,7 @@ def reshape_and_cache_flash(
     _write(value_cache, slot_mapping, value, kv_cache_dtype, v_scale)
 
 
-@reference("_C_cache_ops")
+@reference("_C_cache_ops", kv_c=DENSE_ROWS, k_pe=DENSE_ROWS, slot_mapping=INDICES, scale=FLOAT32)
 def concat_and_cache_mla(
     kv_c: Tensor,
     k_pe: Tensor,
@@ -59,7 +68,7 @@ def concat_and_cache_mla(
     _write(kv_cache, slot_mapping, torch.cat((kv_c, k_pe), -1), kv_cache_dtype, scale)
 
 
-@reference("_C_cache_ops")
+@reference("_C_cache_ops", positions=INDICES, q_pe=DENSE_ROWS, cos_sin_cache=DENSE)
 def concat_and_cache_mla_rope_fused(
     positions: Tensor,
     q_pe: Tensor,

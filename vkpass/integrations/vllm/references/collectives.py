@@ -2,14 +2,15 @@
 
 from torch import Tensor
 from vllm.compilation.passes.fusion import allreduce_rms_fusion
-from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.distributed import get_tp_group, tensor_model_parallel_all_reduce
 
 from vkpass.integrations.vllm.references import fp8, nvfp4
 from vkpass.integrations.vllm.references.norms import normed
-from vkpass.integrations.vllm.references.table import need, reference, store
+from vkpass.integrations.vllm.references.operands import DENSE
+from vkpass.integrations.vllm.references.table import need, not_covered, reference, store
 
 
-@reference("vllm")
+@reference("vllm", allreduce_in=DENSE, residual=DENSE, rms_gamma=DENSE, norm_out=DENSE)
 def flashinfer_trtllm_fused_allreduce_norm(
     allreduce_in: Tensor,
     residual: Tensor,
@@ -27,6 +28,7 @@ def flashinfer_trtllm_fused_allreduce_norm(
     weight_bias: float = 0.0,
 ) -> None:
     patterns = allreduce_rms_fusion.ar_fusion_patterns
+    need(world_size == get_tp_group().world_size, "the world size of the tensor-parallel group")
     need(allreduce_in.shape[:-1].numel() <= max_token_num, f"at most {max_token_num} tokens")
     total, summed = residual.clone(), tensor_model_parallel_all_reduce(allreduce_in)
     if weight_bias:  # Gemma adds it in float32
@@ -41,6 +43,7 @@ def flashinfer_trtllm_fused_allreduce_norm(
         return need(False, "quant_out and scale_factor for a pattern that quantises")
     if pattern_code == patterns.kARResidualRMSNormFP8Quant:
         return fp8.quantise_static(quant_out, result, scale_factor)
-    if pattern_code != patterns.kARResidualRMSNormFP4Quant or scale_out is None:
-        return need(False, f"a pattern that has a reference, not {pattern_code}")
+    not_covered(pattern_code != patterns.kARResidualRMSNormFP4Quant, f"pattern {pattern_code}")
+    if scale_out is None:
+        return need(False, "scale_out for NVFP4")
     return nvfp4.quantise(quant_out, scale_out, result, scale_factor)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vkpass.integrations.vllm.references.table import need, reference, store
+from vkpass.integrations.vllm.references.table import not_covered, reference, store
 
 
 def _route(
@@ -14,7 +14,7 @@ def _route(
     is_padding: Tensor | None,
 ) -> None:
     weights, indices, rows = outputs
-    need(is_padding is None, "no is_padding here, as there is no reference for it")
+    not_covered(is_padding is not None, "routing with is_padding")
     tokens, chosen = weights.shape
     ranked = scores if bias is None else scores + bias
     best = ranked.argsort(dim=-1, descending=True, stable=True)[:, :chosen]
@@ -66,7 +66,7 @@ def moe_align_block_size(
     scatter_idx: Tensor | None = None,
 ) -> None:
     """Sort the choices by expert, and pad each expert's share to whole blocks."""
-    need(maybe_expert_map is None and scatter_idx is None, "all experts on this rank, here")
+    not_covered(maybe_expert_map is not None or scatter_idx is not None, "experts on other ranks")
     experts, order = topk_ids.flatten().long().sort(stable=True)
     counts = torch.bincount(experts, minlength=num_experts)
     blocks = (counts + block_size - 1) // block_size
@@ -82,5 +82,5 @@ def moe_align_block_size(
 def moe_sum(
     input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
 ) -> None:
-    need(expert_map is None, "all experts on this rank, here")
+    not_covered(expert_map is not None, "experts on other ranks")
     store(output, input.float().sum(1))

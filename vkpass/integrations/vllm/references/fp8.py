@@ -9,14 +9,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vkpass.integrations.vllm.references.table import need, need_contiguous, reference, store
+from vkpass.integrations.vllm.references.operands import DENSE, EVEN_ROWS, FLOAT32
+from vkpass.integrations.vllm.references.table import need, not_covered, reference, store
 
 LARGEST = 448.0
 SMALLEST_SCALE = 1 / (LARGEST * 512)
 
 
 def quantise(out: Tensor, x: Tensor, scale: Tensor) -> None:
-    need(out.dtype != torch.int8, "an FP8 result here, as there is no reference for int8")
+    not_covered(out.dtype == torch.int8, "a quantiser to int8")
     store(out, (x.float() * scale.float().reciprocal()).clamp(-LARGEST, LARGEST))
 
 
@@ -63,11 +64,10 @@ def spread(scale: Tensor, shape: Sequence[int], group: Sequence[int] | None = No
     return scale
 
 
-@reference()
+@reference(result=EVEN_ROWS, input=EVEN_ROWS, scale=FLOAT32)
 def static_scaled_fp8_quant(
     result: Tensor, input: Tensor, scale: Tensor, group_shape: Sequence[int] | None = None
 ) -> None:
-    need(input.stride(-1) == result.stride(-1) == 1, "contiguous rows")
     if scale.numel() == 1:
         return quantise_static(result, input, scale)
     x = input.reshape(-1, input.shape[-1])
@@ -75,23 +75,24 @@ def static_scaled_fp8_quant(
         need(group_shape is not None and len(group_shape) == 2, "a group_shape for 1D scales")
         per_row = (group_shape or ())[1] in (-1, x.shape[1])
         scale = scale[:, None] if per_row else scale[None]
+    for size, count, given in zip(x.shape, scale.shape, group_shape or (), strict=False):
+        need(size == count * (size if given == -1 else given), "a group_shape that fits the scales")
     return quantise(result, x, spread(scale, x.shape))
 
 
-@reference()
+@reference(result=EVEN_ROWS, input=EVEN_ROWS, scale=FLOAT32)
 def dynamic_scaled_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
     quantise_rows(result, input.reshape(1, -1), scale, None)
 
 
-@reference()
+@reference(result=EVEN_ROWS, input=EVEN_ROWS, scale=FLOAT32)
 def dynamic_per_token_scaled_fp8_quant(
     result: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None
 ) -> None:
-    need(input.stride(-1) == result.stride(-1) == 1, "contiguous rows")
     quantise_rows(result, input, scale, scale_ub)
 
 
-@reference()
+@reference(input=DENSE, output_q=DENSE)
 def per_token_group_fp8_quant(
     input: Tensor,
     output_q: Tensor,
@@ -104,7 +105,6 @@ def per_token_group_fp8_quant(
     dummy_is_scale_transposed: bool = False,
     dummy_is_tma_aligned: bool = False,
 ) -> None:
-    need_contiguous(input=input, output_q=output_q)
     groups = in_groups(input, group_size)
     scales = (groups.abs().amax(-1, keepdim=True).clamp_min(eps) / fp8_max).clamp_min(
         SMALLEST_SCALE
@@ -115,7 +115,7 @@ def per_token_group_fp8_quant(
     store(output_q, (groups * scales.reciprocal()).clamp(fp8_min, fp8_max))
 
 
-@reference()
+@reference(a_scales=FLOAT32, b_scales=FLOAT32, bias=DENSE)
 def cutlass_scaled_mm(
     out: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None
 ) -> None:

@@ -7,7 +7,15 @@ from torch import Tensor
 from vllm import ir
 
 from vkpass.integrations.vllm.references import fp8
-from vkpass.integrations.vllm.references.table import need, need_contiguous, reference, store
+from vkpass.integrations.vllm.references.operands import (
+    DENSE,
+    DENSE_ROWS,
+    EVEN_ROWS,
+    FLOAT32,
+    HALF,
+    INDICES,
+)
+from vkpass.integrations.vllm.references.table import need, reference, store
 
 
 def _native(name: str) -> Any:
@@ -28,39 +36,37 @@ def normed(x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None
     return result
 
 
-@reference()
+@reference(result=DENSE, weight=DENSE)
 def rms_norm(result: Tensor, input: Tensor, weight: Tensor | None, epsilon: float) -> None:
-    need_contiguous(result=result, weight=weight)
-    if weight is not None and weight.dim() == 2:  # one for each index of the first dimension
+    need(result.dtype == input.dtype, "a result of the input's dtype")
+    if weight is not None and weight.dim() == 2:
+        need(len(weight) == len(input), "a weight for each index of the first dimension")
         weight = weight.view(len(weight), *[1] * (input.dim() - 2), -1)
     store(result, normed(input, weight, epsilon))
 
 
-@reference()
+@reference(input=EVEN_ROWS, residual=EVEN_ROWS, weight=DENSE)
 def fused_add_rms_norm(
     input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
 ) -> None:
-    need(residual.stride(-1) == 1, "a residual with contiguous rows")
     store(input, normed(input, weight, epsilon, residual))
 
 
-@reference()
+@reference(result=DENSE, input=EVEN_ROWS, weight=DENSE, scale=FLOAT32)
 def rms_norm_static_fp8_quant(
     result: Tensor, input: Tensor, weight: Tensor, scale: Tensor, epsilon: float
 ) -> None:
-    need_contiguous(result=result)
     fp8.quantise_static(result, normed(input, weight, epsilon), scale)
 
 
-@reference()
+@reference(result=DENSE, input=EVEN_ROWS, residual=DENSE, weight=DENSE, scale=FLOAT32)
 def fused_add_rms_norm_static_fp8_quant(
     result: Tensor, input: Tensor, residual: Tensor, weight: Tensor, scale: Tensor, epsilon: float
 ) -> None:
-    need_contiguous(result=result, residual=residual)
     fp8.quantise_static(result, normed(input, weight, epsilon, residual), scale)
 
 
-@reference()
+@reference(result=DENSE, input=EVEN_ROWS, residual=DENSE, weight=DENSE, scale=FLOAT32)
 def rms_norm_dynamic_per_token_quant(
     result: Tensor,
     input: Tensor,
@@ -70,12 +76,10 @@ def rms_norm_dynamic_per_token_quant(
     scale_ub: Tensor | None,
     residual: Tensor | None,
 ) -> None:
-    need_contiguous(result=result, residual=residual)
-    need(input.stride(-1) == 1, "contiguous rows")
     fp8.quantise_rows(result, normed(input, weight, epsilon, residual), scale, scale_ub)
 
 
-@reference()
+@reference(result=DENSE, input=EVEN_ROWS, residual=DENSE, weight=DENSE, scale=FLOAT32)
 def rms_norm_per_block_quant(
     result: Tensor,
     input: Tensor,
@@ -87,8 +91,6 @@ def rms_norm_per_block_quant(
     group_size: int,
     is_scale_transposed: bool,
 ) -> None:
-    need_contiguous(result=result, residual=residual)
-    need(input.stride(-1) == 1, "contiguous rows")
     need(group_size in (64, 128), "groups of 64 or 128")
     alignment = scale.stride(1)
     need(alignment <= 1 or is_scale_transposed, "is_scale_transposed for scales by columns")
@@ -114,7 +116,7 @@ def rotated(positions: Tensor, x: Tensor, head_size: int, cache: Tensor, is_neox
     )
 
 
-@reference()
+@reference(positions=INDICES, query=DENSE_ROWS, key=DENSE_ROWS, cos_sin_cache=DENSE)
 def rotary_embedding(
     positions: Tensor,
     query: Tensor,
@@ -125,6 +127,11 @@ def rotary_embedding(
     rope_dim_offset: int = 0,
     inverse: bool = False,
 ) -> None:
+    if key is not None and key.shape[positions.dim() :].numel() > head_size:
+        of_query, of_key = (
+            x.stride(-2) if x.dim() == positions.dim() + 2 else head_size for x in (query, key)
+        )
+        need(of_query == of_key, "the heads of the key as far apart as those of the query")
     if inverse:
         cos, sin = cos_sin_cache.chunk(2, -1)
         cos_sin_cache = torch.cat((cos, -sin), -1)
@@ -133,7 +140,7 @@ def rotary_embedding(
         store(part, rotated(positions, part, head_size - rope_dim_offset, cos_sin_cache, is_neox))
 
 
-@reference()
+@reference(positions=INDICES, query=DENSE_ROWS, key=DENSE_ROWS, cos_sin_cache=DENSE)
 def rotary_embedding_out(
     positions: Tensor,
     query: Tensor,
@@ -150,7 +157,9 @@ def rotary_embedding_out(
             store(out, rotated(positions, x, head_size, cos_sin_cache, is_neox))
 
 
-@reference()
+@reference(
+    qkv=DENSE | HALF, q_weight=DENSE, k_weight=DENSE, cos_sin_cache=DENSE, position_ids=INDICES
+)
 def fused_qk_norm_rope(
     qkv: Tensor,
     num_heads_q: int,
@@ -166,7 +175,6 @@ def fused_qk_norm_rope(
     forced_token_heads_per_warp: int = -1,
 ) -> None:
     widths = [heads * head_dim for heads in (num_heads_q, num_heads_k, num_heads_v)]
-    need_contiguous(qkv=qkv, q_weight=q_weight, k_weight=k_weight)
     need(qkv.dim() == 2 and qkv.shape[1] == sum(widths), "rows of all heads of q, k and v")
     need(q_weight.shape == k_weight.shape == (head_dim,), "weights as long as a head")
     need((cos_sin_cache is None) == (position_ids is None), "a cache and positions together")

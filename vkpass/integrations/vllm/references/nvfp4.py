@@ -5,7 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vkpass.integrations.vllm.references.fp8 import LARGEST, in_groups
-from vkpass.integrations.vllm.references.table import TABLE, need, reference, store
+from vkpass.integrations.vllm.references.operands import DENSE, FLOAT32
+from vkpass.integrations.vllm.references.table import (
+    TABLE,
+    need,
+    reference,
+    store,
+)
 
 _BLOCK = 16
 _MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
@@ -53,7 +59,7 @@ def _decoded(packed: Tensor, swizzled: Tensor) -> Tensor:
     return (values[codes.long()] * scales).flatten(1)
 
 
-@reference(overload="out")
+@reference(overload="out", input=DENSE, input_scale=FLOAT32)
 def scaled_fp4_quant(
     input: Tensor,
     input_scale: Tensor,
