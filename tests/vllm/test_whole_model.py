@@ -12,6 +12,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 
 import vkpass
 from tests.vllm.scenes import calls
+from vkpass.integrations.vllm.building import build
 from vkpass.integrations.vllm.hub import DEFAULT_MODEL
 
 ALL = {"custom_ops": "all"}
@@ -47,6 +48,14 @@ def test_a_wrong_pass_in_the_manager_is_refuted_and_vllms_own_are_not(tmp_path):
     failed = {step.name for step in report.steps if not step.verdict.clean}
     assert failed == {"PostGradPassManager: DropsTheResidual"}
     assert report.verdict == "refuted"
+
+
+@pytest.mark.parametrize("weights", [True, False])
+def test_a_model_that_is_quantised_as_it_loads_is_built(weights, tmp_path):
+    with vkpass.vllm_context(with_one_layer(DEFAULT_MODEL, tmp_path), quantization="fp8") as config:
+        model, _ = build(config, weights=weights, seed=0)
+    weight = model.model.layers[0].mlp.down_proj.weight
+    assert (weight.dtype, weight.is_meta) == (torch.float8_e4m3fn, not weights)
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"architectures": ["X"], "model_type": "x"}'])

@@ -1,6 +1,7 @@
 """vLLM's own model for a Hugging Face config, made small or left without weights."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from vkpass.compat import patched
+from vkpass.compat.core import TorchDispatchMode, schema_of
+from vkpass.ops.effects import is_custom
 from vkpass.reporting.files import MIB, errors_located_at, read_text
 from vkpass.results import UsageError
 
@@ -84,9 +87,9 @@ def build(config: Any, *, weights: bool, seed: int) -> tuple[nn.Module, tuple[Te
     ):
         model = initialize_model(config)
         if weights:
-            for name, parameter in model.named_parameters():
-                parameter.data.copy_(_drawn(name, parameter))
-        process_weights_after_loading(model, config.model_config, device)
+            _load_random_weights(model)
+        with nullcontext() if weights else _WithoutKernels():
+            process_weights_after_loading(model, config.model_config, device)
         vocabulary = config.model_config.get_vocab_size()
         inputs = torch.randint(vocabulary, (_TOKENS,), dtype=torch.int32), torch.arange(_TOKENS)
     for module in model.modules():
@@ -96,6 +99,25 @@ def build(config: Any, *, weights: bool, seed: int) -> tuple[nn.Module, tuple[Te
         torch._dynamo.mark_dynamic(tensor, 0)
     model.register_forward_pre_hook(_one_position_for_each_token)
     return model.eval(), inputs
+
+
+def _load_random_weights(model: nn.Module) -> None:
+    from vllm.model_executor.model_loader.reload import layerwise, meta
+
+    for layer in model.modules():
+        # A layer that is quantised while it loads has no memory until then.
+        if (info := layerwise.get_layerwise_info(layer)).can_load():
+            meta.materialize_layer(layer, info)
+            info.reset()
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(_drawn(name, parameter))
+
+
+class _WithoutKernels(TorchDispatchMode):
+    """A kernel that only fills its arguments has nothing to do when they are meta tensors."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if is_custom(op) and not schema_of(op).returns else op(*args, **(kwargs or {}))
 
 
 def _one_position_for_each_token(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:

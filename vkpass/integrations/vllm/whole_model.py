@@ -82,6 +82,7 @@ def _judge(
         model, inputs = build(config, weights=weights, seed=options.seed)
     manager, ops = PostGradPassManager(), splitting_ops(config)
     manager.configure(config)
+    manager.post_cleanup.removes_dead_code = True
     added = [member.function for member in resolve_passes(passes)]
     if plain := [each for each in added if not hasattr(each, "is_applicable_for_range")]:
         raise UsageError(f"vLLM's pass manager takes an InductorPass, not {name_of(plain[0])}")
