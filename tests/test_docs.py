@@ -111,7 +111,7 @@ def test_the_figures_in_the_readme_follow_from_the_benchmarks():
         assert found, pattern
         return found
 
-    cases, refuted = re.search(r"(\d+) faulty passes, re-created.*?\| (\d+) ", benchmarks).groups()
+    cases, refuted = re.search(r"(\d+) faulty passes, re-created.*?\| (\d+)\b", benchmarks).groups()
     assert f"| {refuted} of {cases}," in readme
     ratios = numbers(r"plain PyTorch \|.* ([\d.]+) \|\n", benchmarks)
     assert numbers(r"over (\d+) times faster", readme)[0] < min(ratios)

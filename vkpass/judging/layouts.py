@@ -29,9 +29,13 @@ IsRestored = Callable[[Kind, Label | None], bool]
 def despite_restored_layouts(judgement: Judgement) -> Step:
     """Decide a step, and decide it again without each kind of change that the compile undoes."""
     settings, notes = judgement.settings, []
-    is_restored = settings.contract.is_restored
-    if is_restored is None:
+    contract, undoes = settings.contract, settings.contract.is_restored
+    if undoes is None:
         return within_budget(judgement)
+
+    def is_restored(kind: Kind, label: Label | None) -> bool:
+        return label in contract.internal_outputs or undoes(kind, label)
+
     while True:
         step = within_budget(replace(judgement, settings=settings))
         finding = next((f for f in step.findings if f.verdict == Verdict.REFUTED), None)

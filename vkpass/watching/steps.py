@@ -247,8 +247,6 @@ class GraphSteps:
         return CompiledResult(self._graph, self._untouched, self._example, self._settings)
 
     def _is_restored(self, kind: Kind, label: Label | None) -> bool:
-        if label in self._settings.contract.internal_outputs:
-            return True
         result = self._outermost._result
         changes = result.layout_changes if result else None
         if changes is None:  # code generation undoes what happens to strides after the joint stage

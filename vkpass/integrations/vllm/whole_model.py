@@ -20,7 +20,7 @@ from vkpass.integrations.vllm.context import listed, vllm_context
 from vkpass.judging.passes import judge_passes
 from vkpass.numeric.settings import Contract
 from vkpass.options import Options
-from vkpass.results import Kind, Report, UsageError, new_findings
+from vkpass.results import Report, UsageError, new_findings
 from vkpass.results.progress import announce
 from vkpass.values.seeds import random_state_kept
 
@@ -96,8 +96,8 @@ def _judge(
     for step in split.steps:  # vLLM takes the module that it returns
         step.notes = [note for note in step.notes if note != RETURN_IGNORED]
     by_pieces = replace(options, stage=Piecewise(ops))
-    # Inductor gives the outputs of a piece the strides that they were traced with.
-    contract = Contract(is_restored=lambda kind, _: kind is Kind.STRIDES)
+    # Only the outputs that `Piecewise` marks as internal may change their layout.
+    contract = Contract(is_restored=lambda kind, label: False)
     report = judge_passes(model, inputs, manager, by_pieces, expect=expect, contract=contract)
     report.check, report.name = "vllm", config.model_config.architectures[0]
     report.steps[:0] = split.steps
