@@ -15,6 +15,7 @@ from tests.vllm.scenes import calls
 from vkpass.integrations.vllm.building import build
 from vkpass.integrations.vllm.hub import DEFAULT_MODEL
 
+aten = torch.ops.aten
 ALL = {"custom_ops": "all"}
 LLAMA = DEFAULT_MODEL.with_name("llama")
 EXPERTS = Path(__file__).with_name("configs") / "qwen3_moe.json"
@@ -28,6 +29,27 @@ class DropsTheResidual(InductorPass):
             node.update_arg(1, node.args[0])
 
 
+class LeavesGaps(InductorPass):
+    """Each matrix that a piece returns becomes half of a wider one, with the same values."""
+
+    def __call__(self, graph):
+        output = graph.output_node()
+        for node in output.all_input_nodes:
+            if node.op != "placeholder" and getattr(node.meta["val"], "ndim", 0) == 2:
+                with graph.inserting_before(output):
+                    wide = traced_call(graph, aten.cat.default, [node, node], 1)
+                    half = traced_call(
+                        graph, aten.slice.Tensor, wide, 1, 0, node.meta["val"].size(1)
+                    )
+                output.replace_input_with(node, half)
+
+
+def traced_call(graph, op, *args):
+    node = graph.call_function(op, args)
+    node.meta["val"] = op(*torch.fx.map_arg(args, lambda used: used.meta["val"]))
+    return node
+
+
 def with_one_layer(place, folder):
     config = json.loads((place / "config.json" if place.is_dir() else place).read_text())
     narrow = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -36,18 +58,27 @@ def with_one_layer(place, folder):
     return folder
 
 
-@pytest.mark.parametrize("place", [DEFAULT_MODEL, EXPERTS], ids=["qwen3", "experts"])
-def test_a_model_is_ok_with_all_custom_ops_and_no_waiver(place, tmp_path):
-    report = vkpass.verify_vllm(with_one_layer(place, tmp_path), settings=ALL)
+@pytest.mark.parametrize(
+    ("place", "fusions"),
+    [(DEFAULT_MODEL, []), (EXPERTS, ["enable_qk_norm_rope_fusion"])],
+    ids=["qwen3", "experts"],
+)
+def test_a_model_is_ok_with_all_custom_ops_and_no_waiver(place, fusions, tmp_path):
+    """The fusion leaves gaps in the query and the key, which only attention reads."""
+    report = vkpass.verify_vllm(with_one_layer(place, tmp_path), fusions=fusions, settings=ALL)
     report.assert_ok()
     assert (report.steps[0].name, report.steps[0].verdict) == ("split_graph", "proved")
 
 
-def test_a_wrong_pass_in_the_manager_is_refuted_and_vllms_own_are_not(tmp_path):
-    report = vkpass.verify_vllm(with_one_layer(LLAMA, tmp_path), [DropsTheResidual()], settings=ALL)
-    failed = {step.name for step in report.steps if not step.verdict.clean}
-    assert failed == {"PostGradPassManager: DropsTheResidual"}
-    assert report.verdict == "refuted"
+def test_wrong_passes_in_the_manager_are_refuted_and_vllms_own_are_not(tmp_path):
+    wrong = [DropsTheResidual(), LeavesGaps()]
+    report = vkpass.verify_vllm(with_one_layer(LLAMA, tmp_path), wrong, settings=ALL)
+    failed = [step for step in report.steps if not step.verdict.clean]
+    assert {(step.name, step.verdict, step.findings[0].kind) for step in failed} == {
+        ("PostGradPassManager: DropsTheResidual", "refuted", "value"),
+        ("PostGradPassManager: LeavesGaps", "refuted", "strides"),
+    }
+    assert sum("LeavesGaps" in step.name for step in failed) == 2  # in each piece
 
 
 @pytest.mark.parametrize("weights", [True, False])

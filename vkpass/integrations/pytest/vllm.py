@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
@@ -16,9 +16,18 @@ from vkpass.compat.import_hooks import once_imported
 from vkpass.integrations.pytest.stash import OUTBOX, SEED
 from vkpass.integrations.vllm import backend
 from vkpass.integrations.vllm.on_cpu import pretended_capability
-from vkpass.results import Verdict
+from vkpass.results import Kind, Verdict
 
 _BACKEND_MODULE = "tests.compile.backend"
+_ROTATE_IN_PLACE = "QKNormRoPEFusionPass", "MLARoPEKVCacheCatFusionPass"
+_FOR_ATTENTION = "the pass rotates in place by design, and in a model only attention reads that"
+
+
+def _waivers(passes: Sequence[Any]) -> dict[str, str] | None:
+    """A test's model ends before attention, so it returns what would be internal to a real one."""
+    if any(type(each).__name__ in _ROTATE_IN_PLACE for each in passes):
+        return dict.fromkeys((Kind.STRIDES, Kind.ALIASING), _FOR_ATTENTION)
+    return None
 
 
 class VllmTests:
@@ -39,7 +48,7 @@ class VllmTests:
 
         class TestBackend(backend.TestBackend):
             def __init__(self, *passes: Any, **options: Any) -> None:
-                super().__init__(*passes, **{"seed": seed, **options})
+                super().__init__(*passes, **{"seed": seed, "waive": _waivers(passes), **options})
                 made.append(self)
 
         vars(module)["TestBackend"] = TestBackend
