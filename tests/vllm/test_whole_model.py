@@ -30,16 +30,16 @@ class DropsTheResidual(InductorPass):
 
 
 class LeavesGaps(InductorPass):
-    """Each matrix that a piece returns becomes half of a wider one, with the same values."""
+    """Each tensor that a piece returns becomes half of a wider one, with the same values."""
 
     def __call__(self, graph):
         output = graph.output_node()
         for node in output.all_input_nodes:
-            if node.op != "placeholder" and getattr(node.meta["val"], "ndim", 0) == 2:
+            if node.op != "placeholder" and getattr(node.meta["val"], "ndim", 0) >= 2:
                 with graph.inserting_before(output):
-                    wide = traced_call(graph, aten.cat.default, [node, node], 1)
+                    wide = traced_call(graph, aten.cat.default, [node, node], -1)
                     half = traced_call(
-                        graph, aten.slice.Tensor, wide, 1, 0, node.meta["val"].size(1)
+                        graph, aten.slice.Tensor, wide, -1, 0, node.meta["val"].size(-1)
                     )
                 output.replace_input_with(node, half)
 

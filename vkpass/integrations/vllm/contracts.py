@@ -1,7 +1,9 @@
 """What vLLM's ops promise beyond their schemas."""
 
+import operator
 from collections.abc import Callable
 from importlib import import_module
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -54,10 +56,24 @@ def caller(op: Any) -> Callable[..., Any] | None:
         return lambda *args, **kwargs: _in_new_memory(_kernel(op, args, kwargs))
     if name in (*READ_THE_CACHE, *WRITE_THE_CACHE):
         return lambda *args, **kwargs: _with_a_batch(op, name, args, kwargs)
+    if _rotates(op):
+        return lambda *args, **kwargs: _kernel(op, args, kwargs)
     return None
 
 
+def _rotates(op: Any) -> bool:
+    return op.namespace == "vllm_ir" and op.name().startswith("vllm_ir::rotary_embedding")
+
+
+def _check_one_position_for_each_token(positions: Tensor, query: Tensor, **_: Any) -> None:
+    """The op would reshape any query that divides evenly, so such sizes would count as valid."""
+    if positions.numel() not in accumulate(query.shape[:-1], operator.mul):
+        raise RuntimeError("the op needs one position for each token")
+
+
 def _kernel(op: Any, args: Any, kwargs: Any) -> Any:
+    if _rotates(op):
+        _check_one_position_for_each_token(**bind(op, args, kwargs))
     if op in REFERENCES:
         return REFERENCES[op](*args, **kwargs)
     return call_kernel(op, next(iter(tensors_in((args, kwargs)))).device, args, kwargs)
