@@ -397,3 +397,13 @@ def test_an_expectation_must_hold_on_every_rank():
     assert verify(torch.sin, lambda x: (x - torch.pi / 2).cos(), expect=expect).expectations[0].met
     uneven = verify(torch.sin, lambda x: x.sin() * 1 if dist.get_rank() else x.cos(), expect=expect)
     assert not uneven.expectations[0].met
+
+
+def test_a_rank_whose_outputs_are_nested_in_another_way_is_refuted():
+    def nest(graph):
+        if dist.get_rank() == 1:
+            first, second = graph.output_node().args[0]
+            graph.output_node().args = ([[first], second],)
+
+    report = vkpass.verify_ranks(on_rows(lambda x: (all_reduce(x), x.sin())), [nest])
+    assert (report.verdict, first(report).kind) == ("refuted", "structure")

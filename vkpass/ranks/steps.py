@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from vkpass.capture.edit import Edit
 from vkpass.capture.editing import History
+from vkpass.capture.invocation import label_outputs
 from vkpass.differ import diff
 from vkpass.differ.outlines import changed_only_dead_nodes
 from vkpass.judging.judge import ONLY_DEAD_NODES, Judge
@@ -123,8 +124,10 @@ def _judge_joined(
     if any(race.verdict for race in races):
         return Step(shown.name, Verdict.REFUTED, races), races[0].identity[1]  # type: ignore[index]
     for rank, pair in enumerate(zip(before.structures, after.structures, strict=True)):
-        if pair[0].num_leaves != pair[1].num_leaves:
-            message = f"rank {rank} returns {pair[1].num_leaves} values, not {pair[0].num_leaves}"
+        old, new = (list(label_outputs(s.unflatten([0] * s.num_leaves))) for s in pair)
+        if old != new:
+            shown_as = [", ".join(map(str, labels)) or "nothing" for labels in (new, old)]
+            message = "rank {} returns {}, not {}".format(rank, *shown_as)
             raise Stuck(Finding(Kind.STRUCTURE, message))
     example = current.inputs.example()
     if not example.has_data:
