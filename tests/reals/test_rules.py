@@ -47,7 +47,8 @@ class Floats(Field):
             _, source, target = name
             source = torch.float64 if source == "float" else source
             return self._of(lambda x: x.to(source).to(target), *operands)
-        return self._of(MEANINGS.get(name) or getattr(torch, name), *operands)
+        function = name.partition(" ")[0]  # the rest tells apart calls with other conditions
+        return self._of(MEANINGS.get(name) or getattr(torch, function), *operands)
 
     commuting_call = call
 
