@@ -48,7 +48,7 @@ class Floats(Field):
             source = torch.float64 if source == "float" else source
             return self._of(lambda x: x.to(source).to(target), *operands)
         function = name.partition(" ")[0]  # the rest tells apart calls with other conditions
-        return self._of(MEANINGS.get(name) or getattr(torch, function), *operands)
+        return self._of(MEANINGS.get(function) or getattr(torch, function), *operands)
 
     commuting_call = call
 
