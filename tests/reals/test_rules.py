@@ -47,8 +47,9 @@ class Floats(Field):
             _, source, target = name
             source = torch.float64 if source == "float" else source
             return self._of(lambda x: x.to(source).to(target), *operands)
-        function = name.partition(" ")[0]  # the rest tells apart calls with other conditions
-        return self._of(MEANINGS.get(function) or getattr(torch, function), *operands)
+        if name.startswith("where "):  # The rest tells apart branches with other conditions.
+            name = "where"
+        return self._of(MEANINGS.get(name) or getattr(torch, name), *operands)
 
     commuting_call = call
 
