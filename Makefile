@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 VLLM ?= 0.36.0
 VLLM_VENV := $(abspath .venv-vllm-$(VLLM))
 VLLM_TESTS ?= tests/vllm
-VLLMS_OWN_TESTS ?= tests/compile/passes/test_functionalization.py
+VLLMS_OWN_TESTS ?= test_functionalization.py test_scatter_split_replace.py \
+	test_qk_norm_rope_fusion.py::test_qk_norm_rope_fusion_with_heterogeneous_draft_model
 
 # The tests start many processes, and without bytecode each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,7 +21,8 @@ test: install
 
 test-vllm: $(VLLM_VENV)/.installed  ## our tests of vLLM, then a slice of its own
 	$(VLLM_VENV)/bin/pytest -n 2 --dist worksteal --vkpass-vllm $(VLLM_TESTS)
-	cd $(VLLM_VENV)/source && ../bin/pytest --vkpass-vllm --noconftest $(VLLMS_OWN_TESTS)
+	cd $(VLLM_VENV)/source && ../bin/pytest --vkpass-vllm --noconftest \
+		$(addprefix tests/compile/passes/,$(VLLMS_OWN_TESTS))
 
 lint: install
 	$(BIN)/ruff check .
