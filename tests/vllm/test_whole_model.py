@@ -143,6 +143,8 @@ def kernel(x):
 
 report = vkpass.compare(lambda x: x, lambda x: kernel[(1,)](x), (torch.randn(4),))
 assert report.verdict == "unknown" and "CUDA_VISIBLE_DEVICES" in str(report), report
+report = vkpass.verify(torch.sin, (torch.randn(4),), [lambda graph: torch.ops._C.rms_norm])
+assert report.verdict == "unknown" and "vllm_on_cpu" in str(report), report
 with pytest.raises(vkpass.UsageError, match="too late"):
     vkpass.vllm_on_cpu()
 """

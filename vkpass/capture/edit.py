@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from vkpass.ops.framework import FRAMEWORK
 from vkpass.ops.origin import is_engine_file, users_frame
 from vkpass.results import Finding, Kind, Undecidable, Verdict, brief, not_checked
 from vkpass.values.sizes import DynamicSizes
@@ -71,6 +72,8 @@ def raised(error: BaseException) -> Finding:
     """The finding for an exception that came out of a pass."""
     if isinstance(error, Undecidable):
         return not_checked(str(error))
+    if isinstance(error, AttributeError) and (reason := FRAMEWORK.reason_it_cannot_run(error)):
+        return not_checked(reason)
     frames = list(traceback.extract_tb(error.__traceback__))
     frames = [frame for frame in frames if not is_engine_file(frame.filename)] or frames[-1:]
     own = users_frame(frame for frame in frames if frame.line)

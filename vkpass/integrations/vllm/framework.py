@@ -15,6 +15,7 @@ from vkpass.integrations.vllm.registered import REFERENCES
 
 _PASS_MODULE = "vllm.compilation.passes.inductor_pass"
 _CONFIGURED_PASS_MODULE = "vllm.compilation.passes.vllm_inductor_pass"
+_KERNELS = "_C"
 _DEFAULT_TOKENS = 2048
 
 _own_contexts: list[Any] = []
@@ -134,7 +135,14 @@ def reason_to_skip(function: Any) -> str | None:
 
 
 def reason_it_cannot_run(error: Exception) -> str | None:
-    """With no GPU, vLLM's `triton.jit` returns the plain function, which cannot be launched."""
+    """With no GPU, vLLM loads no compiled op, and its `triton.jit` returns the plain function."""
+    if "vllm" in sys.modules and isinstance(error, AttributeError):
+        kernels = getattr(sys.modules["torch"].ops, _KERNELS)
+        if error.obj is kernels and not hasattr(kernels, "rms_norm"):
+            return (
+                f"vLLM has not loaded its ops, such as {error.name}; before vLLM is imported, call "
+                "vkpass.vllm_on_cpu()"
+            )
     has_triton = getattr(sys.modules.get("vllm.triton_utils"), "HAS_TRITON", True)
     if has_triton or not isinstance(error, TypeError):
         return None
