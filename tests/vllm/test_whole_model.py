@@ -29,6 +29,16 @@ class DropsTheResidual(InductorPass):
             node.update_arg(1, node.args[0])
 
 
+class DropsItInLargeBatches(DropsTheResidual):
+    def is_applicable_for_range(self, compile_range):
+        return compile_range.start > 16
+
+
+class Idle(InductorPass):
+    def __call__(self, graph):
+        pass
+
+
 class LeavesGaps(InductorPass):
     """Each tensor that a piece returns becomes half of a wider one, with the same values."""
 
@@ -79,6 +89,20 @@ def test_wrong_passes_in_the_manager_are_refuted_and_vllms_own_are_not(tmp_path)
         ("PostGradPassManager: LeavesGaps", "refuted", "strides"),
     }
     assert sum("LeavesGaps" in step.name for step in failed) == 2  # in each piece
+
+
+def test_each_compile_range_is_judged(tmp_path):
+    settings = {**ALL, "compilation_config": {"compile_ranges_endpoints": [16]}}
+    passes = [DropsItInLargeBatches(), Idle()]
+    report = vkpass.verify_vllm(
+        with_one_layer(LLAMA, tmp_path), passes, settings=settings, allow_unchanged=["Idle"]
+    )
+    failed = [step for step in report.steps if not step.verdict.clean]
+    assert {(step.name, step.verdict) for step in failed} == {
+        ("PostGradPassManager: DropsItInLargeBatches", "refuted")
+    }
+    assert all(", for 17 to " in step.graph for step in failed)
+    assert not report.never_fired
 
 
 @pytest.mark.parametrize("weights", [True, False])

@@ -211,15 +211,11 @@ reproducers = click.option(
     type=click.Path(file_okay=False),
     help="Write a pytest file here for each finding.",
 )
-judging = flags(
-    exact,
+unchanged = flags(
     _switch("--allow-unchanged", "Accept any pass that never fires."),
     _repeated("--optional", metavar="PASS", help="Accept that this pass never fires."),
-    expectations,
-    declarations,
-    state,
-    reproducers,
 )
+judging = flags(exact, unchanged, expectations, declarations, state, reproducers)
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

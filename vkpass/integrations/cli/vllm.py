@@ -17,7 +17,7 @@ from vkpass.integrations.cli.runs import run_one
 )
 @click.option("--no-weights", is_flag=True, help="Keep the model's size, and build no weights.")
 @flags.flags(flags.vllm_settings, flags.seed, flags.exact, flags.require_proof)
-@flags.flags(flags.expectations, flags.op_declarations)
+@flags.flags(flags.unchanged, flags.expectations, flags.op_declarations)
 @reported
 def vllm(config: str, no_weights: bool, output: Output, **values: Any) -> int:
     """Build vLLM's model for CONFIG, and judge its pass manager and split_graph on it.

@@ -61,7 +61,7 @@ CHECKS = {
         "verify_vllm",
         (
             *("weights", "seed", "exact", "require_proof", "stateful", "references", "waive"),
-            *("present", "absent", "count"),
+            *("present", "absent", "count", "allow_unchanged"),
         ),
         takes_passes=True,
         role="config",

@@ -44,6 +44,11 @@ def token_range(config: Any) -> Any:
     return kind and kind(1, tokens)
 
 
+def compile_ranges(config: Any) -> list[Any]:
+    """vLLM compiles a model once for each of these ranges of batch sizes."""
+    return (config and config.compilation_config.get_compile_ranges()) or [token_range(config)]
+
+
 def pre_grad_pass(config: Any) -> Any:
     """The pass that replaces `maybe_inplace`, which vLLM puts in every compile."""
     module = import_module("vllm.compilation.passes.ir.inplace_functionalization")
@@ -67,10 +72,9 @@ def in_range(compile_range: Any) -> Iterator[None]:
 @contextmanager
 def pass_context(functions: Sequence[Any]) -> Iterator[None]:
     config = current_config()
-    # vLLM ends a range where a fusion stops applying, so the first range has all of them.
-    ranges = config.compilation_config.get_compile_ranges() if config else None
     with ExitStack() as stack:
-        stack.enter_context(in_range(ranges[0] if ranges else token_range(config)))
+        # vLLM ends a range where a fusion stops applying, so the first range has all of them.
+        stack.enter_context(in_range(compile_ranges(config)[0]))
         stack.enter_context(_inductor_settings(functions, config))
         yield
 

@@ -3,21 +3,23 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.fx import GraphModule
 
-from vkpass.capture.calling import name_of, on_module, resolve_passes
+from vkpass.capture.calling import NamedPass, name_of, on_module, resolve_passes
 from vkpass.capture.recording import RETURN_IGNORED
 from vkpass.capture.stage import stage_named
 from vkpass.differ import Count
 from vkpass.integrations.specs import users_code
 from vkpass.integrations.vllm.building import build, read_config, reductions
 from vkpass.integrations.vllm.context import listed, vllm_context
-from vkpass.judging.passes import judge_passes
+from vkpass.integrations.vllm.framework import compile_ranges, in_range
+from vkpass.judging.passes import judge_passes, passes_that_must_fire
 from vkpass.numeric.settings import Contract
 from vkpass.options import Options
 from vkpass.results import Report, UsageError, new_findings
@@ -45,6 +47,7 @@ def verify_vllm(
     weights: bool = True,
     settings: Mapping[str, Any] | None = None,
     expect: Iterable[Count] = (),
+    allow_unchanged: bool | Iterable[str] = False,
     **keywords: Any,
 ) -> Report:
     """Build vLLM's model for a Hugging Face config, and judge each pass that vLLM runs on it.
@@ -62,16 +65,24 @@ def verify_vllm(
         Path(folder, "config.json").write_text(json.dumps({**given, **changes}))
         announce("building vLLM's model")
         with vllm_context(folder, fusions=fusions, **(settings or {})) as made:
-            report = _judge(made, passes, weights, options, expect)
+            members = resolve_passes(passes)
+            must_fire = passes_that_must_fire(members, allow_unchanged)
+            report = _judge(made, members, weights, options, expect)
     by_fusion = _WITH_MLA if made.model_config.use_mla else _PASS_OF_FUSION
-    report.must_fire += [f"PostGradPassManager: {by_fusion[name]}" for name in fusions]
+    if allow_unchanged is not True:
+        must_fire += [by_fusion[name] for name in fusions]
+    report.must_fire += [f"PostGradPassManager: {name}" for name in must_fire]
     if sizes := [f"{key}={value}" for key, value in changes.items() if "token_id" not in key]:
         report.notes.append(f"the model was made small: {', '.join(sizes)}")
     return report
 
 
 def _judge(
-    config: Any, passes: Any, weights: bool, options: Options, expect: Iterable[Count]
+    config: Any,
+    members: Sequence[NamedPass],
+    weights: bool,
+    options: Options,
+    expect: Iterable[Count],
 ) -> Report:
     from vllm.compilation import backends
     from vllm.compilation.passes.pass_manager import PostGradPassManager
@@ -83,7 +94,7 @@ def _judge(
     manager, ops = PostGradPassManager(), splitting_ops(config)
     manager.configure(config)
     manager.post_cleanup.removes_dead_code = True
-    added = [member.function for member in resolve_passes(passes)]
+    added = [member.function for member in members]
     if plain := [each for each in added if not hasattr(each, "is_applicable_for_range")]:
         raise UsageError(f"vLLM's pass manager takes an InductorPass, not {name_of(plain[0])}")
     manager.passes += added
@@ -98,9 +109,18 @@ def _judge(
     by_pieces = replace(options, stage=Piecewise(ops))
     # Only the outputs that `Piecewise` marks as internal may change their layout.
     contract = Contract(is_restored=lambda kind, label: False)
-    report = judge_passes(model, inputs, manager, by_pieces, expect=expect, contract=contract)
+    judge = partial(judge_passes, model, inputs, manager, by_pieces, contract=contract)
+    first, *later = compile_ranges(config)
+    with in_range(first):
+        report = judge(expect=expect)
+    for tokens in later:
+        with in_range(tokens):
+            more = judge()
+        for step in more.steps:
+            step.graph = f"{step.graph}, for {tokens.start} to {tokens.end} tokens"
+        report.steps += more.steps
+        report.findings += new_findings(more.findings, report.findings)
     report.check, report.name = "vllm", config.model_config.architectures[0]
     report.steps[:0] = split.steps
     report.findings += new_findings(split.findings, report.findings)
-    report.must_fire += [f"PostGradPassManager: {name_of(each)}" for each in added]
     return report
