@@ -1,4 +1,4 @@
-"""A pass has fired if it changed something live."""
+"""A pass has fired if it changed something live, or added nodes."""
 
 import pytest
 import torch
@@ -24,9 +24,16 @@ def forgets_to_use_its_replacement(graph):
         graph.call_function(aten.neg.default, (graph.find_nodes(op="placeholder")[0],))
 
 
-@pytest.mark.parametrize("member", [matches_nothing, forgets_to_use_its_replacement])
-def test_a_change_of_dead_nodes_is_not_firing(member):
-    report = check(member)
+def test_adding_a_dead_node_is_firing_and_the_report_says_that_nothing_uses_it():
+    report = check(forgets_to_use_its_replacement)
+    assert report.ok
+    assert any(
+        "nothing uses the nodes that the pass added" in note for note in report.steps[0].notes
+    )
+
+
+def test_removing_dead_nodes_is_not_firing():
+    report = check(matches_nothing)
     assert report.steps[0].diff
     assert report.verdict == "unchanged" and report.never_fired and not report.ok
 

@@ -43,6 +43,11 @@ class Edit:
         """True for any change, even one to dead code."""
         return self.after is not self.before
 
+    @property
+    def added_nodes(self) -> int:
+        """Negative if the graph shrank."""
+        return len((self.after or self.before).graph.nodes) - len(self.before.graph.nodes)
+
 
 def finish_edit(edit: Edit, live: GraphModule, sort: bool, new_code: bool = False) -> None:
     """Complete `edit` from `live`, the module as the pass left it.

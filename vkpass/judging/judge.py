@@ -25,10 +25,11 @@ from vkpass.values.example import Example
 from vkpass.values.inlining import inlined
 from vkpass.values.snapshot import CALLERS_OUTPUTS
 
-ONLY_DEAD_NODES = (
+_ONLY_DEAD_NODES = (
     "did not fire: it changed only nodes that nothing uses; if that is its job, "
     "give the pass the attribute removes_dead_code = True"
 )
+_UNUSED_NODES = "nothing uses the nodes that the pass added, so their values were not compared"
 
 
 @dataclass
@@ -92,11 +93,8 @@ class Judge:
             step.verdict, step.findings = Verdict.TESTED, []
             step.add(not_checked(f"values cannot be compared: {contract.inconclusive[refuted[0]]}"))
         peers.doubt_changed_collectives(step, flat, settings.declarations)
-        # Dead nodes are judged like any others, since one may have a hidden effect.
-        passed = step.verdict in (Verdict.PROVED, Verdict.TESTED)
-        if passed and not candidate and _changed_nothing_live(edit):
-            step.verdict = Verdict.UNCHANGED
-            step.notes.append(ONLY_DEAD_NODES)
+        if not candidate:
+            discount_dead_nodes(step, [edit])
         step.equal_over_reals &= step.verdict == Verdict.TESTED
         if step.verdict != Verdict.PROVED and not step.equal_over_reals:
             step.assumptions.clear()
@@ -118,6 +116,21 @@ def marked_internal(module: GraphModule) -> list[Label]:
     if visible is None:
         visible = meta.get("user_visible_output_idxs") or None
     return internal_outputs(module, visible)
+
+
+def discount_dead_nodes(step: Step, edits: Collection[Edit]) -> None:
+    """Tracing leaves dead nodes, and a pass that matches nothing may still sweep them away.
+
+    This follows the verdict, since a dead node may have a hidden effect.
+    """
+    passed = step.verdict in (Verdict.PROVED, Verdict.TESTED)
+    if not (passed and all(map(_changed_nothing_live, edits))):
+        return
+    if any(edit.added_nodes > 0 for edit in edits):
+        step.notes.append(_UNUSED_NODES)
+    else:
+        step.verdict, step.assumptions, step.equal_over_reals = Verdict.UNCHANGED, [], False
+        step.notes.append(_ONLY_DEAD_NODES)
 
 
 def _changed_nothing_live(edit: Edit) -> bool:

@@ -11,8 +11,7 @@ from vkpass.capture.edit import Edit
 from vkpass.capture.editing import History
 from vkpass.capture.invocation import label_outputs
 from vkpass.differ import diff
-from vkpass.differ.outlines import changed_only_dead_nodes
-from vkpass.judging.judge import ONLY_DEAD_NODES, Judge
+from vkpass.judging.judge import Judge, discount_dead_nodes
 from vkpass.ops.ordering import only_local_ops
 from vkpass.ranks.builder import rank_of
 from vkpass.ranks.doubts import doubts_about
@@ -89,10 +88,9 @@ def judge_step(judge: Judge, current: Round, edits: Sequence[Edit | None]) -> St
             step.add(*[not_checked("the ranks do not finish")] * step.verdict.clean)
         except Undecidable as reason:
             step.add(not_checked(str(reason)))
-    passed = step.verdict in (Verdict.PROVED, Verdict.TESTED)
-    if passed and all(map(_only_added_dead_nodes, changed.values())):
-        step.verdict, step.assumptions = Verdict.UNCHANGED, []
-        step.notes.append(ONLY_DEAD_NODES)
+    # Removing dead nodes counts as firing here, since what is dead differs between ranks.
+    if all(edit.added_nodes >= 0 for edit in changed.values()):
+        discount_dead_nodes(step, changed.values())
     shown = present[rank]
     step.graph, step.before, step.after = shown.graph, shown.before, shown.after
     step.diff = diff(shown.before, shown.after) if shown.after else None
@@ -100,14 +98,6 @@ def judge_step(judge: Judge, current: Round, edits: Sequence[Edit | None]) -> St
     if changed and shown.after and (rank or not step.verdict.clean):
         step.notes.append(f"the diff is that of rank {rank}")
     return step
-
-
-def _only_added_dead_nodes(edit: Edit) -> bool:
-    """Removing dead nodes counts as firing, since what is dead differs between ranks."""
-    if edit.removes_dead_code or edit.after is None:
-        return False
-    shrank = len(edit.after.graph.nodes) < len(edit.before.graph.nodes)
-    return not shrank and changed_only_dead_nodes(edit.before, edit.after)
 
 
 def _judge_joined(
