@@ -35,6 +35,17 @@ def transposes(*, sound):
     return matcher
 
 
+def floors():
+    """The matcher ignores the keyword in `clamp(x, 0, max=1)`, but no trace spells it that way."""
+    matcher = PatternMatcherPass(pass_name="floors")
+
+    @register_graph_pattern(CallFunction(aten.clamp.default, Arg(), 0), pass_dict=matcher)
+    def as_clamp_min(match, x):
+        match.replace_by_example(lambda x: aten.clamp_min.default(x, 0), [x])
+
+    return matcher
+
+
 def subtractions(*, sound):
     """The wrong twin drops the keyword `alpha`."""
     matcher = PatternMatcherPass(pass_name="subtractions")

@@ -231,6 +231,10 @@ def test_a_baseline_fails_if_a_pattern_can_no_longer_be_checked(old, new, ok):
     assert report.ok == ok
 
 
+def test_a_spelling_that_no_trace_has_refutes_nothing():
+    vkpass.audit(patterns.floors()).assert_ok()
+
+
 def test_verify_does_not_run_a_lowering():
     args = torch.randn(4, 4), torch.randn(4, 4)
     report = vkpass.verify(lambda x, w: -x @ -w, args, [patterns.lowerings(sound=True)])

@@ -32,10 +32,17 @@ def traits_of(graph: Graph, tensors: Sequence[Tensor]) -> set[Hashable]:
 
 
 def could_be_traced(graph: Graph) -> bool:
-    """False if a call ends in an argument that has its default, which a trace would leave out."""
-    calls = (node for node in graph.nodes if is_operator(node.target) and node.args)
-    last = ((n.args[-1], schema_of(n.target).arguments[len(n.args) - 1]) for n in calls)
-    return not any(slot.has_default_value() and slot.default_value == x for x, slot in last)
+    """False if a trace would spell the arguments of some call in another way."""
+    return all(_is_spelt_as_traced(node) for node in graph.nodes if is_operator(node.target))
+
+
+def _is_spelt_as_traced(call: Node) -> bool:
+    """A trace passes by position whatever it can, and leaves out the defaults at the end."""
+    slots = schema_of(call.target).arguments
+    if any(slot.name in call.kwargs and not slot.kwarg_only for slot in slots):
+        return False
+    last = slots[len(call.args) - 1] if call.args else None
+    return not (last and last.has_default_value() and last.default_value == call.args[-1])
 
 
 def reorders_pieces(graph: Graph) -> bool:
