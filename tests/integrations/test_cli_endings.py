@@ -13,8 +13,10 @@ from vkpass.results import Report, Step, Verdict
 
 # No torch is imported, so each of these processes starts quickly.
 COMMAND = """
-import ctypes, os, sys, time
+import ctypes, os, signal, sys, time
 from vkpass.integrations.cli import main
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 
 @main.command()
 def attempt():

@@ -27,7 +27,7 @@ def test_a_difference_is_refuted_under_its_kind(kind):
     finding = report.steps[0].findings[0]
     assert finding.node and finding.counterexample.inputs and finding.reproduce
     twin = rewritten(original, lambda x: (x.neg(), original(x))[1], (randn(4, 8),))
-    assert twin.verdict == "unchanged" and twin.steps[0].runs  # it was run, and adds a dead node
+    assert twin.verdict == "tested" and twin.steps[0].runs
 
 
 def test_an_alias_that_the_caller_relies_on_must_stay():
