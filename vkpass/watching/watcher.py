@@ -3,8 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,7 +24,7 @@ from vkpass.results import (
 )
 from vkpass.values.seeds import random_state_kept
 from vkpass.values.sizes import DynamicSizes
-from vkpass.watching import backends
+from vkpass.watching import routing
 from vkpass.watching.compilation import Compilation
 from vkpass.watching.earlier_passes import note_root_causes
 from vkpass.watching.frames import DYNAMO, capture_step
@@ -136,13 +135,11 @@ class Watcher:
         if self._stack is not None:
             raise UsageError("a watcher serves one `with` block; call vkpass.watch() again")
         with ExitStack() as stack:
-            stack.enter_context(_routing())
             stack.enter_context(pipeline.before_kernels_are_forgotten(self._judge_called))
             if self._eager and self._wants(DYNAMO):
                 stack.enter_context(whole_compile.frames_routed(self._on_frame))
             pipeline.forget_compiled_frames()
-            _active.append(self)
-            stack.callback(_active.remove, self)
+            stack.enter_context(routing.every_compile_to(self))
             self._stack, self.listening = stack.pop_all(), True
         return self
 
@@ -167,14 +164,8 @@ class Watcher:
         self._judge_called()
         return self._report
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        token = _borrowed.set((*_borrowed.get(), self))
-        try:
-            with _routing():
-                yield
-        finally:
-            _borrowed.reset(token)
+    def borrowed(self) -> AbstractContextManager[None]:
+        return routing.own_compiles_to(self)
 
     def recorded(self, compilation: Compilation, graphs: Sequence[WatchedGraph]) -> None:
         with self._lock:
@@ -381,37 +372,3 @@ def _calls_custom_ops(graph: WatchedGraph) -> bool:
         return bool(custom_ops(*filter(None, (graph.recorder.first, graph.recorder.latest))))
     except Exception:  # judging will meet this fault again, and report it
         return False
-
-
-# These are global, because the patch of Inductor that they control is.
-_active: list[Watcher] = []
-_borrowed: ContextVar[tuple[Watcher, ...]] = ContextVar("vkpass_watchers", default=())
-_patch, _entry, _users = ExitStack(), threading.Lock(), 0
-
-
-@contextmanager
-def _routing() -> Iterator[None]:
-    global _users
-    with _entry:
-        if _users == 0:
-            _patch.enter_context(pipeline.compiles_routed(_on_compile, _on_bare_compile))
-            _patch.enter_context(pipeline.backends_routed(backends.follow))
-        _users += 1
-    try:
-        yield
-    finally:
-        with _entry:
-            _users -= 1
-            if _users == 0:
-                _patch.close()
-
-
-def _on_bare_compile(inner: Any, module: Any, inputs: Any, **options: Any) -> Any:
-    if watchers := [*_active, *_borrowed.get()]:
-        return Compilation(watchers).run_bare(inner, module, inputs, **options)
-    return inner(module, inputs, **options)
-
-
-def _on_compile(compile: Callable[[Any], Any], module: Any, inputs: Any, inner: Any) -> Any:
-    watchers = [*_active, *_borrowed.get()]
-    return Compilation(watchers).run(compile, module, inputs, inner) if watchers else compile(inner)
