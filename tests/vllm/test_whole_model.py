@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.inductor_pass import InductorPass, pass_context
+from vllm.config.utils import Range
 
 import vkpass
 from tests.vllm.scenes import calls
 from vkpass.integrations.vllm.building import build
+from vkpass.integrations.vllm.framework import compile_ranges
 from vkpass.integrations.vllm.hub import DEFAULT_MODEL
 
 aten = torch.ops.aten
@@ -103,6 +105,13 @@ def test_each_compile_range_is_judged(tmp_path):
     }
     assert all(", for 17 to " in step.graph for step in failed)
     assert not report.never_fired
+
+
+def test_a_range_that_the_caller_entered_is_the_only_one():
+    with vkpass.vllm_context(compilation_config={"compile_ranges_endpoints": [16]}) as config:
+        assert len(compile_ranges(config)) == 2
+        with pass_context(Range(1, 8)):
+            assert compile_ranges(config) == [Range(1, 8)]
 
 
 @pytest.mark.parametrize("weights", [True, False])

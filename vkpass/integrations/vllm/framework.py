@@ -45,7 +45,9 @@ def token_range(config: Any) -> Any:
 
 
 def compile_ranges(config: Any) -> list[Any]:
-    """vLLM compiles a model once for each of these ranges of batch sizes."""
+    """The ranges of batch sizes that vLLM compiles for, or the one that the caller has entered."""
+    if context := _context():
+        return [context.compile_range]
     return (config and config.compilation_config.get_compile_ranges()) or [token_range(config)]
 
 

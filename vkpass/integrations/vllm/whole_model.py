@@ -110,10 +110,8 @@ def _judge(
     # Only the outputs that `Piecewise` marks as internal may change their layout.
     contract = Contract(is_restored=lambda kind, label: False)
     judge = partial(judge_passes, model, inputs, manager, by_pieces, contract=contract)
-    first, *later = compile_ranges(config)
-    with in_range(first):
-        report = judge(expect=expect)
-    for tokens in later:
+    report = judge(expect=expect)  # in the first range, as any pass is
+    for tokens in compile_ranges(config)[1:]:
         with in_range(tokens):
             more = judge()
         for step in more.steps:
