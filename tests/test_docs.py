@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.cases.optional import need
+
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 README = ROOT / "README.md"
@@ -53,6 +55,8 @@ def broken_links(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
+    if "from executorch" in read(page):
+        need("executorch")
     # A real file, since Triton and Dynamo read the source of a function.
     path = tmp_path / f"page_{page.stem.replace('-', '_').lower()}.py"
     path.write_text("\n\n".join(blocks(page)), encoding="utf-8")

@@ -56,8 +56,8 @@ def test_a_kernel_gets_sizes_that_it_can_run_on(sound):
 
 
 @pytest.mark.parametrize("name", ["unbind_cat_to_view", "replace_randint"])  # one has no inputs
-def test_a_fault_of_inductors_is_confirmed_and_reproduced_without_vkpass(name, tmp_path):
-    report = vkpass.audit("inductor", only=name, programs=0, reproducers=tmp_path)
+def test_a_fault_of_inductors_is_confirmed_and_reproduced_without_vkpass(name, device, tmp_path):
+    report = vkpass.audit("inductor", only=name, programs=0, device=device, reproducers=tmp_path)
     (fault, *_) = (f for f in report.steps[0].findings if f.verdict == "refuted")
     path = Path(fault.counterexample.reproducer)
     assert "vkpass" not in path.read_text()

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch._dynamo.repro.after_aot import save_graph_repro
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.integrations.project import case
@@ -26,7 +27,10 @@ def write_runnable(**options):
     args = torch.randn(3, 4), torch.randn(3, 4)
     module = make_fx(function, **options)(*args)
     fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    with Path(RUNNABLE).open("w") as file:
+    # torch writes out every Triton kernel that the process has traced, also in earlier tests.
+    with Path(RUNNABLE).open("w") as file, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel_side_table, "id_to_kernel", {})
+        patch.setattr(kernel_side_table, "constant_args", {})
         save_graph_repro(file, module, fakes if options else args, "inductor")
 
 

@@ -7,6 +7,7 @@ from vkpass.capture.edit import Edit
 from vkpass.capture.invocation import label_outputs
 from vkpass.judging import methods
 from vkpass.judging.judge import Judge
+from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.settings import Budget, Contract, Settings
 from vkpass.options import Options
@@ -127,3 +128,19 @@ def test_options_survive_the_keywords_of_verify():
         stage="functional", exact=True, seed=3, donated=[0], waive=["strides"]
     )
     assert Options.checked(**options.keywords()) == options
+
+
+@pytest.mark.parametrize(("clamp", "verdict"), [(torch.inf, "tested"), (30, "refuted")])
+def test_a_gradient_that_cancels_on_large_values_may_be_noise(clamp, verdict):
+    def separate(x):
+        weights, gradient = (x * x * x).softmax(-1), x.flip(-1) * 0.3
+        scaled = weights * gradient
+        return scaled - weights * scaled.sum(-1, keepdim=True)
+
+    def fused(x):
+        weights, gradient = (x * x * x).softmax(-1), x.flip(-1)
+        mean = (weights * gradient).sum(-1, keepdim=True) / 10 * 3
+        return weights * (gradient.clamp(max=clamp) * 0.3 - mean)
+
+    large = Budget(trials=[TrialKind.LARGE])
+    assert judged(separate, Function(fused), budget=large).verdict == verdict

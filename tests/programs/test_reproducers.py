@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._inductor import config
+from torch._inductor import config, inductor_prims
 
 import vkpass
 from tests.fuzzing import subjects as s
@@ -167,3 +167,12 @@ def test_the_file_imports_declared_state_and_keeps_gradients_off(tmp_path):
         verify(lambda x: x.sin(), [randn(2)], [wrong], reproducers=tmp_path, **options)
     ).read_text()
     assert "state={'cache': CACHE}" in text and "import CACHE" in text and "backward=False" in text
+
+
+def test_the_file_imports_a_prim_that_only_inductor_defines(tmp_path):
+    def model(x):
+        return inductor_prims.fma(x, x, x).sin()
+
+    graph_pass = retarget(inductor_prims.fma, aten.lerp.Tensor)
+    report = verify(model, [randn(3)], [graph_pass], stage="post_grad", reproducers=tmp_path)
+    assert "\nimport torch._inductor.inductor_prims  # noqa" in path_of(report).read_text()

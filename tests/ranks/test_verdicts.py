@@ -183,6 +183,7 @@ def test_an_input_that_the_original_waits_for_may_be_in_flight():
     verify(lambda x: x.cos() + model(x), lambda x: x.cos() + x.sin()).assert_ok()
 
 
+@pytest.mark.skipif(not hasattr(c10d, "isend"), reason="this torch cannot trace a send")
 def test_a_send_must_be_waited_for():
     def exchange(x, waits):
         other = 1 - dist.get_rank()

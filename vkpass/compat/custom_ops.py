@@ -11,6 +11,7 @@ from vkpass.compat.core import schema_of
 
 DEFINITIONS = require("torch._library.custom_ops:OPDEFS")
 """The `CustomOpDef` of each op, by its qualified name."""
+_INDUCTORS_PRIMS = "torch._inductor.inductor_prims"
 
 
 def overload_of(op: Any) -> Any:
@@ -41,8 +42,15 @@ def body_of_custom_op(op: Any) -> Any:
     return op._init_fn
 
 
+def is_inductors_prim(op: Any) -> bool:
+    """True for an op in `torch.ops.prims` that `import torch` does not define."""
+    return op is not None and any(op is prim for prim in vars(require(_INDUCTORS_PRIMS)).values())
+
+
 def defining_module(op: Any) -> str | None:
     """The name of the module that registers a custom op, or None if torch did not record it."""
+    if is_inductors_prim(op):
+        return _INDUCTORS_PRIMS
     definition = DEFINITIONS.get(schema_of(op).name)
     if definition is not None:
         return definition._init_fn.__module__

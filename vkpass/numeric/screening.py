@@ -16,30 +16,28 @@ from torch.fx import Node
 from torch.nn.functional import pad
 
 from vkpass import kernels
-from vkpass.compat.core import no_dispatch_modes, pytree, storage_id
+from vkpass.compat.core import no_dispatch_modes
 from vkpass.numeric.comparing import structure
 from vkpass.numeric.comparing.blocks import POOLED_WIDTH
 from vkpass.numeric.comparing.criteria import Criterion
 from vkpass.numeric.elements import as_real
 from vkpass.numeric.running.conditions import Conditions, Outcome
 from vkpass.numeric.running.interpreter import Observer
+from vkpass.numeric.running.noise import NOISY_RUNS, OtherRounding
 from vkpass.numeric.running.subjects import Subject
 from vkpass.numeric.settings import Settings
 from vkpass.results import Kind, Label, Results, Role
 from vkpass.values.example import Example
 from vkpass.values.seeds import random_state_kept
-from vkpass.values.tensors import is_packed, is_strided, tensors_in, whole_storage
+from vkpass.values.tensors import is_packed, is_strided, whole_storage
 
 LAYOUT = (Kind.STRIDES, Kind.ALIASING)
 
 _PLAIN = (Kind.SHAPE, Kind.DTYPE, Kind.STRUCTURE)
 _CHUNK = 1 << 20
 _LONGEST_ROW = 1024
-_NOISY_RUNS = 2
 _GROSS, _GROSS_NOISE_FACTOR = 0.1, 16
 _FAR_IN_FLOAT64, _ZERO_IN_FLOAT64 = 1e-3, 1e-9
-# In these dtypes a kernel's order of summation moves a result more than its last rounding does.
-_LEAST_NOISE = {torch.float32: 5e-7, torch.float64: 5e-13}
 
 
 @dataclass
@@ -153,7 +151,7 @@ def _screen_once(
 
     @cache
     def noisy_runs() -> list[Results]:
-        return [sketches(*run(reference, _Rounding(seed))) for seed in range(_NOISY_RUNS)]
+        return [sketches(*run(reference, OtherRounding(seed))) for seed in range(NOISY_RUNS)]
 
     def noisy(label: Label) -> list[Any]:
         return [seen.get(label) for seen in noisy_runs()]
@@ -216,46 +214,6 @@ class _Sketching:
             self.final_state.update((Label.output(i), sketch) for i, sketch in sketches.items())
             return [None if i in sketches else each for i, each in enumerate(value)]
         return sketch_of(value) if node in self._unkept else value
-
-
-class _Rounding:
-    """Moves each new float by about one rounding, as another sound kernel would.
-
-    Moving the inputs instead would need a copy of every weight.
-    """
-
-    def __init__(self, seed: int) -> None:
-        self._generator = cache(lambda device: torch.Generator(device).manual_seed(seed))
-
-    def __call__(self, node: Node, evaluate: Callable[[], Any], values: dict[Node, Any]) -> Any:
-        value = evaluate()
-        if not node.op.startswith("call_"):
-            return value
-        operands = tensors_in([values[operand] for operand in node.all_input_nodes])
-        taken = {storage_id(tensor) for tensor in operands if is_strided(tensor)}
-
-        def move(tensor: Tensor) -> Tensor:
-            rounds = is_strided(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
-            if not rounds or storage_id(tensor) in taken:
-                return tensor
-            if (moved := self._moved(tensor)).requires_grad:  # a backward kernel rounds too
-                moved.register_hook(lambda grad: self._moved(grad) if is_strided(grad) else grad)
-            return moved
-
-        return pytree.tree_map_only(Tensor, move, value)
-
-    def _moved(self, tensor: Tensor) -> Tensor:
-        moved = tensor.clone()  # A custom op may return a table that it keeps.
-        if moved.stride() != tensor.stride():
-            return tensor
-        amount = _LEAST_NOISE.get(tensor.dtype, torch.finfo(tensor.dtype).eps / 4)
-        for chunk in moved.data.as_strided([moved.numel()], [1]).split(_CHUNK):
-            generator = self._generator(chunk.device)
-            noise = torch.randn(len(chunk), generator=generator, device=chunk.device)
-            # Masks, counts and positions are whole numbers, which no kernel rounds.
-            exact = (chunk == chunk.round()) | chunk.isnan()
-            chunk.copy_(torch.where(exact, chunk, chunk + chunk * (noise * amount)))
-        return moved
 
 
 def sketch_of(value: Any) -> Any:

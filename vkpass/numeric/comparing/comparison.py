@@ -36,6 +36,8 @@ class FurtherRuns:
     """The oracle on inputs moved by this relative amount. None moves them by one rounding."""
     candidate: Callable[[float], Iterable[Tensor]] = lambda amount: ()
     """The candidate in its own dtypes, on inputs moved by this relative amount."""
+    rerounded: Callable[[], Iterable[Tensor]] = lambda: ()
+    """The reference in its own dtypes, with each intermediate value moved by one rounding."""
     tipped: Callable[[], Iterable[tuple[Tensor, Tensor]]] = lambda: ()
     """Both float64 runs, with each inexact intermediate value moved very slightly."""
     rescaled: Callable[[], Sequence[Sequence[Tensor]]] = lambda: ()
@@ -75,9 +77,12 @@ class Comparison:
 
     def _moved(self, norm: Norm, amount: float | None) -> Tensor:
         """For each row, the largest change in the oracle when the inputs move by `amount`."""
+        return self._furthest(norm, self.further.oracle(amount), self.runs.oracle)
+
+    def _furthest(self, norm: Norm, others: Iterable[Tensor], origin: Tensor) -> Tensor:
         furthest = torch.zeros_like(self._l2.size)
-        for moved in self.further.oracle(amount):
-            furthest = torch.maximum(furthest, self.runs.distance(norm, moved, self.runs.oracle))
+        for other in others:
+            furthest = torch.maximum(furthest, self.runs.distance(norm, other, origin))
         return furthest
 
     def fault(self, *, finite_only: bool = False) -> Fault | None:
@@ -250,6 +255,9 @@ class Comparison:
                 continue
             # An error that one rounding of the inputs could cause is not the candidate's fault.
             floor = torch.maximum(floor, self._moved(norm, None))
+            if self.trial.large:  # A saturated softmax's gradient is 0 only if two roundings agree.
+                noise = self._furthest(norm, self.further.rerounded(), self.runs.reference)
+                floor = torch.maximum(floor, noise)
             usual = torch.maximum(usual, floor)
             worse = error > factor * usual
             # Where rounding flips a decision, the reference loses about as many rows as it wins.

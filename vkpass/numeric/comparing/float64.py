@@ -63,6 +63,7 @@ class Float64Method(NativeRounding):
         further = FurtherRuns(
             oracle=partial(run.on_moved_inputs, label, REFERENCE, oracle is not None),
             candidate=partial(run.on_moved_inputs, label, CANDIDATE, False),
+            rerounded=partial(run.rerounded, label),
             tipped=partial(run.tipped, label),
             rescaled=partial(run.rescaled, label),
         )

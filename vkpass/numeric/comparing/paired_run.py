@@ -19,6 +19,8 @@ from vkpass.numeric.comparing.metrics import relative_gap
 from vkpass.numeric.elements import as_tensor, tensor_or_none, unequal_bits
 from vkpass.numeric.inputs.drawing import Change, InputGenerator, activations, is_float
 from vkpass.numeric.running.conditions import FLOAT64, NATIVE, Conditions, Outcome
+from vkpass.numeric.running.interpreter import Observer
+from vkpass.numeric.running.noise import NOISY_RUNS, OtherRounding
 from vkpass.numeric.running.poison import POISONS
 from vkpass.numeric.running.subjects import Subject, fresh_copies
 from vkpass.numeric.running.ties import TippedRoundings
@@ -96,6 +98,7 @@ class PairedRun:
         *,
         wide: bool = False,
         within: AbstractContextManager[Any] | None = None,
+        observer: Observer | None = None,
         labels: Sequence[Label] | None = None,
         **changes: Any,
     ) -> Rerun:
@@ -105,7 +108,7 @@ class PairedRun:
         conditions = replace(self._plain, **{"widened_from": native, **changes})
         self.widened |= wide
         with within or nullcontext():
-            outcome = subject.run(self.values if values is None else values, conditions)
+            outcome = subject.run(self.values if values is None else values, conditions, observer)
         if outcome.error is not None and is_out_of_memory(outcome.error):
             raise outcome.error
         seen = self._observe(outcome)
@@ -198,6 +201,10 @@ class PairedRun:
 
     def values_in(self, runs: Sequence[Rerun], label: Label) -> list[Tensor]:
         return [tensor for run in runs if (tensor := self.value(run, label)) is not None]
+
+    def rerounded(self, label: Label) -> list[Tensor]:
+        runs = (self.rerun(REFERENCE, observer=OtherRounding(seed)) for seed in range(NOISY_RUNS))
+        return self.values_in(self.cached("rerounded", runs), label)
 
     def tipped(self, label: Label) -> list[tuple[Tensor, Tensor]]:
         runs = (
