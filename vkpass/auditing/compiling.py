@@ -124,7 +124,8 @@ def compiled(
     pattern: Pattern, program: Program, options: Options, *, with_pattern: bool = True
 ) -> Iterator[Compiled]:
     """Inductor runs all its usual passes. A user's pass runs in its last post-grad hook."""
-    settings = dict(pattern.place.settings)
+    # Otherwise each worker would start a compiler process for every core.
+    settings = {**pattern.place.settings, "compile_threads": 1}
     if pattern.owner:
 
         def hook(graph: Graph) -> None:
