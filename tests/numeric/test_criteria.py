@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from vkpass.numeric.comparing.blocks import Runs
+from vkpass.numeric.comparing.comparison import Comparison, FurtherRuns
 from vkpass.numeric.comparing.counterexample import counterexample
 from vkpass.numeric.comparing.criteria import BITS, Tolerance
 from vkpass.numeric.comparing.faults import JudgedRun
@@ -67,3 +69,30 @@ def test_a_counterexample_describes_an_input_whose_values_cannot_be_read():
     unreadable = torch.zeros(4, dtype=torch.uint8).view(torch.uint4)
     example = counterexample("given inputs", 0, ["x"], [unreadable])
     assert example.names == ("x",) and "uint4" in example.described[0]
+
+
+def spoilt(oracle, rows, by):
+    noise = torch.randn(oracle.shape, generator=torch.Generator().manual_seed(rows.start))
+    result = oracle * (1 + 1e-4 * noise)
+    result[rows] += by * noise[rows]
+    return result.float()
+
+
+@pytest.mark.parametrize(
+    ("scale", "rows", "by", "is_fault"),
+    [
+        pytest.param(1, slice(8, 24), 0.1, False, id="flips of its own"),
+        pytest.param(1, slice(8, 24), 1.0, True, id="larger errors"),
+        pytest.param(1, slice(8, 64), 0.1, True, id="many more rows"),
+        pytest.param(1e4, slice(8, 24), 0.1, True, id="the reference errs in huge rows"),
+        pytest.param(1e-4, slice(8, 24), 0.1, True, id="the reference errs in tiny rows"),
+    ],
+)
+def test_bad_rows_are_excused_only_if_the_reference_has_their_equals(scale, rows, by, is_fault):
+    oracle = torch.ones(64, 64, dtype=torch.float64)
+    oracle[:8] *= scale
+    reference = spoilt(oracle, slice(0, 8), 0.15 * min(scale, 1))
+    candidate = torch.cat([reference[:8], spoilt(oracle, rows, by)[8:]])
+    trial = Trial(TrialKind.GIVEN, lambda _: (), audit=True)
+    fault = Comparison(Runs(reference, candidate, oracle), trial, FurtherRuns()).fault()
+    assert (fault is not None) == is_fault

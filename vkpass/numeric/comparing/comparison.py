@@ -26,6 +26,7 @@ _GROSS = 0.1
 _LEAST_GROSS = 1e-4  # On tiny inputs, a smaller error may be the rounding of a value near 1.
 _CANCELLED, _CANCELLED_SLACK = 16, 4
 _MOST_EXPLAINED = 0.25
+_CHANCE = 3  # By chance, one side may have this many times as many bad rows as the other.
 
 
 @dataclass(frozen=True)
@@ -262,7 +263,7 @@ class Comparison:
             worse = error > factor * usual
             # Where rounding flips a decision, the reference loses about as many rows as it wins.
             better = old_rounding > factor * torch.maximum(error, floor)
-            if worse.sum() > 3 * better.sum():
+            if worse.sum() > _CHANCE * better.sum() and not _has_equals(rows, worse, factor):
                 gross = bool((self._l2.error > _GROSS * self._l2.size)[worse].any())
                 ratio = float((error / usual)[worse].max())
                 times = f"{ratio:.3g} times" if ratio < 1e9 else "far beyond"
@@ -315,3 +316,18 @@ class Comparison:
         message = f"changes {amount}, as a rounding is gone; 16-bit rounding explains less"
         gap = self.runs.each_element(lambda b: b.native_gap)
         return Fault(Kind.PRECISION, message, gap, False, Cause.ROUNDING)
+
+
+def _has_equals(rows: Norms, worse: Tensor, factor: float) -> bool:
+    """True if the reference has about as many rows that are as bad as the candidate's `worse` ones.
+
+    A flipped ReLU spoils many rows of a gradient at once, so wins and losses seldom balance. Errors
+    count both as they are and relative to the row, or a huge or a cancelled row would excuse all.
+    """
+    size = rows.size.clamp(min=1e-300)
+    old, new = (torch.stack([e, e / size]) for e in (rows.reference_rounding, rows.error))
+    new = new[:, worse]
+    equals = old[:, (old >= new.median(1, keepdim=True).values).all(0)]
+    if new.shape[1] > _CHANCE * equals.shape[1]:
+        return False
+    return bool((new.amax(1) <= factor * equals.amax(1)).all())
