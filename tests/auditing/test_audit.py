@@ -5,6 +5,7 @@ import functools
 import math
 import runpy
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,13 +20,14 @@ from vkpass.auditing.building import build_programs
 from vkpass.auditing.catalogue import patterns_in
 from vkpass.auditing.compiling import Compiled
 from vkpass.auditing.reaching import matchers_held_by
+from vkpass.auditing.reproducers import for_a_compile
 from vkpass.auditing.variety import reorders_pieces
 from vkpass.capture.calling import resolve_passes
 from vkpass.compat.pattern_trees import examples_kept
 from vkpass.compat.patterns import entries
 from vkpass.numeric.inputs.recipes import TrialKind
 from vkpass.options import Options
-from vkpass.results import Kind, Report, Step, UsageError, Verdict
+from vkpass.results import Counterexample, Finding, Kind, Report, Step, UsageError, Verdict
 
 TWINS = [patterns.transposes, patterns.subtractions, patterns.concatenations, patterns.products]
 TWINS += [patterns.tiles, patterns.activations]
@@ -65,6 +67,13 @@ def test_a_fault_of_inductors_is_confirmed_and_reproduced_without_vkpass(name, d
         runpy.run_path(str(path), run_name="__main__")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["scatter_upon_const_tensor", "*_sfdp_pattern_2[!0-9]*"])
+def test_a_pattern_that_needs_a_device_or_tf32_fires_on_a_gpu(name):
+    report = vkpass.audit("inductor", only=name, programs=0, device="cuda")
+    assert report.figures["fired"] == report.figures["patterns"]
+
+
 @pytest.mark.parametrize("order, reordered", [([0, 1], False), ([1, 0], True), ([0, 0], True)])
 def test_a_reordered_list_is_told_from_one_in_order(order, reordered):
     def program(x):
@@ -72,6 +81,15 @@ def test_a_reordered_list_is_told_from_one_in_order(order, reordered):
         return torch.cat([pieces[index] for index in order])
 
     assert reorders_pieces(torch.fx.symbolic_trace(program).graph) == reordered
+
+
+def test_a_reproducer_fails_on_a_fault_within_the_usual_tolerance(tmp_path):
+    (pattern,) = patterns_in(resolve_passes(patterns.products(sound=True)))
+    (program,) = build_programs(pattern, Options(), torch.device("cpu"), 1, math.inf).programs
+    shown = Counterexample("given inputs", expected="0.0", actual="2e-6")
+    finding = Finding(Kind.VALUE, "differs", counterexample=shown)
+    for_a_compile(finding, program, replace(pattern, owner=None), tmp_path)
+    assert "rtol=1e-06, atol=1e-06" in Path(shown.reproducer).read_text()
 
 
 @pytest.mark.parametrize("error, verdict", [(2e-5, "tested"), (1e-2, "refuted")])

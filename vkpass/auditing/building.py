@@ -25,7 +25,8 @@ from vkpass.ops.framework import FRAMEWORK
 from vkpass.options import Options
 from vkpass.programs.placement import moved
 from vkpass.programs.printing import annotated_source
-from vkpass.programs.program import Program
+from vkpass.programs.program import Call, Program
+from vkpass.programs.slots import slots, with_argument
 from vkpass.programs.transcribing import transcribe
 from vkpass.results import brief
 from vkpass.values.example import Example
@@ -153,7 +154,16 @@ def _as_program(
     )
     calls = tuple(replace(call, touched=True) for call in program.calls)
     program = replace(program, calls=calls, dynamic=options.dynamic)
-    return program if device.type == "cpu" else moved(program, device)
+    if device.type == "cpu":
+        return program
+    return moved(replace(program, calls=tuple(map(_naming_its_device, calls))), device)
+
+
+def _naming_its_device(call: Call) -> Call:
+    """A call with no operand makes its tensor on the CPU unless it is told otherwise."""
+    if call.operands or not any(slot.name == "device" for slot in slots(call)):
+        return call
+    return with_argument(call, "device", torch.device("cpu"))
 
 
 def try_on(pattern: Pattern, program: Program) -> Progress:

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from vkpass.auditing.reaching import matchers_held_by
 from vkpass.capture.calling import NamedPass, on_module, resolve_passes
 from vkpass.compat import inductor, pattern_trees, patterns
-from vkpass.compat.inductor_patterns import SETTINGS_BY_PREFIX, Place, inductors_matchers
+from vkpass.compat.inductor_patterns import NEED_TF32, SETTINGS_BY_PREFIX, Place, inductors_matchers
 from vkpass.judging.trace import captured
 from vkpass.options import Options
 from vkpass.results import UsageError
@@ -58,17 +58,18 @@ class Pattern:
 
 def inductors_patterns(device: torch.device) -> list[Pattern]:
     return _numbered(
-        Pattern(_name(place.name, entry), entry, _place_of(entry, place))
+        Pattern(_name(place.name, entry), entry, _place_of(entry, place, device))
         for matcher, place in inductors_matchers(device)
         for entry in patterns.entries(matcher)
     )
 
 
-def _place_of(entry: Any, place: Place) -> Place:
+def _place_of(entry: Any, place: Place, device: torch.device) -> Place:
     name, settings = patterns.pattern_name(entry) or "", dict(place.settings)
     for prefix, more in SETTINGS_BY_PREFIX.items():
         settings |= more if name.startswith(prefix) else {}
-    return replace(place, settings=settings)
+    tf32 = device.type == "cuda" and name.startswith(NEED_TF32)
+    return replace(place, settings=settings, tf32=tf32)
 
 
 def patterns_in(passes: Sequence[NamedPass]) -> list[Pattern]:

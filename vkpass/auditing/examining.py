@@ -17,6 +17,7 @@ from vkpass.auditing.building import Progress, build_programs, try_on
 from vkpass.auditing.catalogue import Pattern
 from vkpass.auditing.compiling import compiled, fault_in, is_reached
 from vkpass.auditing.variety import could_be_traced, reorders_pieces
+from vkpass.compat.global_settings import settings_kept
 from vkpass.compat.pattern_trees import calls_in, search_function, tree_of
 from vkpass.fuzzing.corpus import Corpus
 from vkpass.numeric.inputs.recipes import ALL_TRIALS, FEW_TRIALS, TARGETED_TRIALS
@@ -95,7 +96,9 @@ def examine(pattern: Pattern, plan: Plan, deadline: float) -> Outcome:
     effort = _EFFORTS[plan.is_collection, is_large and bool(search_function(pattern.entry))]
     effort = _EFFORT_FOR_A_LOWERING[plan.is_collection] if pattern.is_lowering else effort
     effort = effort if plan.programs is None else replace(effort, nearby=plan.programs)
-    with quiet(), random_state_kept(), kernels.cpu_triton():
+    with quiet(), random_state_kept(), settings_kept(), kernels.cpu_triton():
+        if pattern.place.tf32:
+            torch.set_float32_matmul_precision("high")
         built = build_programs(pattern, plan.options, plan.device, effort.starts, deadline)
         if built.progress is Progress.NO_MATCH and pattern.place.alone:
             return examine(replace(pattern, place=pattern.place.alone), plan, deadline)

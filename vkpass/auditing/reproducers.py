@@ -1,16 +1,16 @@
 """The files that reproduce an audit's findings. For Inductor's patterns they need only torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from vkpass.auditing.catalogue import Pattern
 from vkpass.capture.stage import stage_named
 from vkpass.compat import pattern_trees
-from vkpass.compat.inductor_patterns import IMPORT_OF_CONFIG
+from vkpass.compat.inductor_patterns import IMPORT_OF_CONFIG, Place
 from vkpass.options import Options
 from vkpass.programs.failures import FailingProgram, attach
 from vkpass.programs.job import Job
@@ -23,9 +23,9 @@ from vkpass.values.tensors import tensors_in
 _CHECKS = {
     Kind.STRIDES: "assert [t.stride() for t in actual] == [t.stride() for t in expected]",
     Kind.ALIASING: "assert sharing(actual) == sharing(expected)",
-    Kind.PRECISION: "torch.testing.assert_close(actual, expected, equal_nan=True)",
 }
-_CLOSE = "torch.testing.assert_close(actual, expected, rtol={0}, atol={0}, equal_nan=True)"
+_CLOSE = "torch.testing.assert_close(actual, expected, rtol={0:.1g}, atol={0:.1g}, equal_nan=True)"
+_TF32 = 'torch.set_float32_matmul_precision("high")'
 _SHARING = """def sharing(tensors):
     addresses = [t.untyped_storage().data_ptr() for t in tensors]
     return [addresses.index(address) for address in addresses]
@@ -75,13 +75,14 @@ def for_a_compile(
     """Write a script that compares `torch.compile` with eager mode. Return notes on failure."""
     settings = pattern.place.settings
     under = f", with the Inductor settings {dict(settings)}" if settings else ""
+    under += f", after {_TF32}" * pattern.place.tf32
     finding.reproduce = f"torch.compile(program) against eager mode{under}"
     if folder is None:
         return []
     if pattern.owner:
         return ["no reproducer was written: run the program with the pass as a post-grad hook"]
     assert finding.counterexample is not None
-    writer = _Script(folder, program, finding.kind, settings)
+    writer = _Script(folder, program, finding, pattern.place)
     try:
         path, _ = writer.write(Symptom(pattern.name, finding.kind, Verdict.REFUTED), finding)
     except OSError as error:  # the report must not be lost with the file
@@ -95,24 +96,32 @@ class _Script(Writer):
         "# This compares torch.compile with eager mode, and fails while the fault is there."
     )
 
-    def __init__(
-        self, folder: Path, program: Program, kind: Kind, settings: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, folder: Path, program: Program, finding: Finding, place: Place) -> None:
         super().__init__(folder, Job(None, (), Options()), program)
-        self._kind, self._settings = kind, settings
+        self._finding, self._place = finding, place
 
     def libraries(self) -> list[str]:
-        return ["import torch", *[IMPORT_OF_CONFIG] * bool(self._settings)]
+        return ["import torch", *[IMPORT_OF_CONFIG] * bool(self._place.settings)]
 
     def passes(self) -> Iterator[str]:
-        yield from ()
+        yield from [_TF32] * self._place.tf32
 
     def test(self, title: str) -> str:
+        kind, settings = self._finding.kind, self._place.settings
+        return _SHARING * (kind == Kind.ALIASING) + _TEST.format(
+            title=title,
+            settings=f"@config.patch({dict(settings)!r})\n" * bool(settings),
+            dynamic=", dynamic=True" * self._program.dynamic,
+            check=_CHECKS.get(kind) or _CLOSE.format(self._tolerance()),
+        )
+
+    def _tolerance(self) -> float:
+        """The usual one for the program's dtypes, unless that would let the fault pass."""
         values = tensors_in([*self._program.tensors, *self._program.values.values()])
         is_coarse = any(t.dtype in (torch.float16, torch.bfloat16) for t in values)
-        return _SHARING * (self._kind == Kind.ALIASING) + _TEST.format(
-            title=title,
-            settings=f"@config.patch({dict(self._settings)!r})\n" * bool(self._settings),
-            dynamic=", dynamic=True" * self._program.dynamic,
-            check=_CHECKS.get(self._kind) or _CLOSE.format(2e-2 if is_coarse else 1e-4),
-        )
+        usual, shown = 2e-2 if is_coarse or self._place.tf32 else 1e-4, self._finding.counterexample
+        assert shown is not None
+        with suppress(ValueError):  # no element was located, or it is no number
+            expected, actual = complex(str(shown.expected)), complex(str(shown.actual))
+            return min(usual, abs(actual - expected) / (1 + abs(expected)) / 2)
+        return usual

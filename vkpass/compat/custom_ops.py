@@ -12,6 +12,7 @@ from vkpass.compat.core import schema_of
 DEFINITIONS = require("torch._library.custom_ops:OPDEFS")
 """The `CustomOpDef` of each op, by its qualified name."""
 _INDUCTORS_PRIMS = "torch._inductor.inductor_prims"
+_HOMES = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
 
 
 def overload_of(op: Any) -> Any:
@@ -42,15 +43,17 @@ def body_of_custom_op(op: Any) -> Any:
     return op._init_fn
 
 
-def is_inductors_prim(op: Any) -> bool:
-    """True for an op in `torch.ops.prims` that `import torch` does not define."""
-    return op is not None and any(op is prim for prim in vars(require(_INDUCTORS_PRIMS)).values())
+def home_in_torch(op: Any) -> str | None:
+    """The module that defines one of torch's own ops, if `import torch` does not load it."""
+    if any(op is prim for prim in vars(require(_INDUCTORS_PRIMS)).values() if prim is not None):
+        return _INDUCTORS_PRIMS
+    return _HOMES.get(getattr(op, "namespace", ""))
 
 
 def defining_module(op: Any) -> str | None:
     """The name of the module that registers a custom op, or None if torch did not record it."""
-    if is_inductors_prim(op):
-        return _INDUCTORS_PRIMS
+    if home := home_in_torch(op):
+        return home
     definition = DEFINITIONS.get(schema_of(op).name)
     if definition is not None:
         return definition._init_fn.__module__

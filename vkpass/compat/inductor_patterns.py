@@ -45,6 +45,8 @@ SETTINGS_BY_PREFIX: dict[str, Mapping[str, Any]] = {
     "freezing_patterns.int8_woq": _CONCATENATING,
 }
 """Further settings that the patterns with such names check for themselves."""
+NEED_TF32 = ("fuse_attention",)
+"""On a GPU, the patterns with such names refuse float32 unless matrix products may use TF32."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Place:
     """Code generation gives the outputs the strides that they had before this matcher."""
     alone: "Place | None" = None
     """The same place with the normaliser off, for a pattern of a spelling that it removes."""
+    tf32: bool = False
 
 
 def inductors_matchers(device: torch.device) -> Iterator[tuple[Any, Place]]:

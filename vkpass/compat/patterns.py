@@ -118,7 +118,8 @@ def pattern_name(entry: Any) -> str | None:
     function = getattr(entry, "handler", None) or registered_with(entry).get("search_fn")
     while isinstance(function, functools.partial):
         function = function.func
-    *outer, last = getattr(function, "__qualname__", "_").split(".")
+    *outer, _ = getattr(function, "__qualname__", "_").split(".")
+    last = getattr(function, "__name__", "_")  # Inductor's wrappers copy only this.
     module = getattr(function, "__module__", None) or ""
     name = getattr(entry, "pattern_name", None) or (None if last in _GENERIC_NAMES else last)
     if not module.startswith(_FX_PASSES):

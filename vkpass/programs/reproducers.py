@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vkpass.compat.custom_ops import is_inductors_prim
+from vkpass.compat.custom_ops import home_in_torch
 from vkpass.compat.inductor_config import changed_inductor_settings
 from vkpass.ops.declarations import op_name
 from vkpass.ops.effects import is_custom
@@ -105,7 +105,7 @@ class Writer:
                 if self._imports.name_from(module, call.stem, exactly=True) is None:
                     self.gaps.append(call.stem)
                     yield f"{call.stem} = ...  # {MARK}: it cannot be imported by name"
-            elif is_inductors_prim(op := operator_of(call)):
+            elif home_in_torch(op := operator_of(call)):
                 self._imports.register(op)
             elif is_custom(op) and not self._imports.register(op):
                 home = f"torch.ops.{op.namespace}"
