@@ -86,10 +86,10 @@ def test_a_reordered_list_is_told_from_one_in_order(order, reordered):
 def test_a_reproducer_fails_on_a_fault_within_the_usual_tolerance(tmp_path):
     (pattern,) = patterns_in(resolve_passes(patterns.products(sound=True)))
     (program,) = build_programs(pattern, Options(), torch.device("cpu"), 1, math.inf).programs
-    shown = Counterexample("given inputs", expected="0.0", actual="2e-6")
+    shown = Counterexample("given inputs", expected="1e-6", actual="5e-6")
     finding = Finding(Kind.VALUE, "differs", counterexample=shown)
     for_a_compile(finding, program, replace(pattern, owner=None), tmp_path)
-    assert "rtol=1e-06, atol=1e-06" in Path(shown.reproducer).read_text()
+    assert "rtol=0.0001, atol=1e-06" in Path(shown.reproducer).read_text()
 
 
 @pytest.mark.parametrize("error, verdict", [(2e-5, "tested"), (1e-2, "refuted")])

@@ -94,5 +94,10 @@ def test_bad_rows_are_excused_only_if_the_reference_has_their_equals(scale, rows
     reference = spoilt(oracle, slice(0, 8), 0.15 * min(scale, 1))
     candidate = torch.cat([reference[:8], spoilt(oracle, rows, by)[8:]])
     trial = Trial(TrialKind.GIVEN, lambda _: (), audit=True)
-    fault = Comparison(Runs(reference, candidate, oracle), trial, FurtherRuns()).fault()
-    assert (fault is not None) == is_fault
+
+    def has_fault(nearby):
+        further = FurtherRuns(candidate=lambda amount: [nearby])
+        return Comparison(Runs(reference, candidate, oracle), trial, further).fault() is not None
+
+    assert has_fault(nearby=oracle.float()) == is_fault
+    assert has_fault(nearby=candidate)  # no flip stays the same on nearby inputs

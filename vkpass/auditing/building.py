@@ -161,9 +161,10 @@ def _as_program(
 
 def _naming_its_device(call: Call) -> Call:
     """A call with no operand makes its tensor on the CPU unless it is told otherwise."""
-    if call.operands or not any(slot.name == "device" for slot in slots(call)):
+    slot = next((slot for slot in slots(call) if slot.name == "device"), None)
+    if call.operands or slot is None or slot.value is not None:
         return call
-    return with_argument(call, "device", torch.device("cpu"))
+    return with_argument(call, slot.key, torch.device("cpu"))
 
 
 def try_on(pattern: Pattern, program: Program) -> Progress:

@@ -24,7 +24,7 @@ _CHECKS = {
     Kind.STRIDES: "assert [t.stride() for t in actual] == [t.stride() for t in expected]",
     Kind.ALIASING: "assert sharing(actual) == sharing(expected)",
 }
-_CLOSE = "torch.testing.assert_close(actual, expected, rtol={0:.1g}, atol={0:.1g}, equal_nan=True)"
+_CLOSE = "torch.testing.assert_close(actual, expected, rtol={0:.1g}, atol={1:.1g}, equal_nan=True)"
 _TF32 = 'torch.set_float32_matmul_precision("high")'
 _SHARING = """def sharing(tensors):
     addresses = [t.untyped_storage().data_ptr() for t in tensors]
@@ -112,16 +112,17 @@ class _Script(Writer):
             title=title,
             settings=f"@config.patch({dict(settings)!r})\n" * bool(settings),
             dynamic=", dynamic=True" * self._program.dynamic,
-            check=_CHECKS.get(kind) or _CLOSE.format(self._tolerance()),
+            check=_CHECKS.get(kind) or _CLOSE.format(*self._tolerances()),
         )
 
-    def _tolerance(self) -> float:
-        """The usual one for the program's dtypes, unless that would let the fault pass."""
+    def _tolerances(self) -> tuple[float, float]:
+        """The usual ones for the program's dtypes, unless those would let the fault pass."""
         values = tensors_in([*self._program.tensors, *self._program.values.values()])
         is_coarse = any(t.dtype in (torch.float16, torch.bfloat16) for t in values)
         usual, shown = 2e-2 if is_coarse or self._place.tf32 else 1e-4, self._finding.counterexample
         assert shown is not None
         with suppress(ValueError):  # no element was located, or it is no number
             expected, actual = complex(str(shown.expected)), complex(str(shown.actual))
-            return min(usual, abs(actual - expected) / (1 + abs(expected)) / 2)
-        return usual
+            if (room := abs(actual - expected) / 4) > 0:
+                return min(usual, room / (abs(expected) or room)), min(usual, room)
+        return usual, usual

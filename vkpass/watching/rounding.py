@@ -92,9 +92,10 @@ class GeneratedRounding(KernelRounding):
             close |= _is_close(oracle, actual, expected.dtype)
             close |= _in_usual_rows(expected, actual, oracle)
             # A result that cancels to zero, as the gradient of a key's bias does, is all noise.
-            noise = float((expected - oracle).abs().nan_to_num(0, 0).max())
-            if noise > float(oracle.abs().nan_to_num(0, 0).max()):
-                close |= actual.abs() <= _NOISE_FACTOR * noise
+            # A flipped argmax is as large as the result too, but only in its own row.
+            noise, size = (side.abs().nan_to_num(0, 0) for side in (expected - oracle, oracle))
+            if noise.norm() > ROW_FACTOR * size.norm():
+                close |= actual.abs() <= _NOISE_FACTOR * float(noise.max())
         if close.all():
             return None
         return super().fault_in(replace(result, actual=torch.where(close, expected, actual)))

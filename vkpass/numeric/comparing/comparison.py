@@ -263,7 +263,9 @@ class Comparison:
             worse = error > factor * usual
             # Where rounding flips a decision, the reference loses about as many rows as it wins.
             better = old_rounding > factor * torch.maximum(error, floor)
-            if worse.sum() > _CHANCE * better.sum() and not _has_equals(rows, worse, factor):
+            if worse.sum() > _CHANCE * better.sum():
+                if _has_equals(rows, worse, factor) and not self._stay(norm, error, worse):
+                    continue
                 gross = bool((self._l2.error > _GROSS * self._l2.size)[worse].any())
                 ratio = float((error / usual)[worse].max())
                 times = f"{ratio:.3g} times" if ratio < 1e9 else "far beyond"
@@ -272,6 +274,11 @@ class Comparison:
                 kind = Kind.VALUE if gross else Kind.PRECISION
                 return Fault(kind, message, gap, False, Cause.ERROR, gross=gross)
         return None
+
+    def _stay(self, norm: Norm, error: Tensor, worse: Tensor) -> bool:
+        """True if most `worse` rows are about the same on nearby inputs, where flips would move."""
+        moved = self._furthest(norm, self.further.candidate(HALF_ROUNDING), self.runs.candidate)
+        return bool(2 * (moved < error / 2)[worse].sum() >= worse.sum())
 
     def _out_of_range(self) -> Fault | None:
         """Find a row that is grossly wrong on nearby inputs too, as after a hidden overflow.
