@@ -127,4 +127,6 @@ def test_the_figures_in_the_readme_follow_from_the_benchmarks():
 def test_the_readme_counts_the_faults_that_have_a_reproducer():
     files = {path for path, _ in links(DOCS / "reference/found.md") if path.parent.name == "found"}
     vllm = sum(path.name.startswith("vllm_") for path in files)
-    assert re.search(rf"\| {len(files) - vllm} in Inductor [\d. or]+, {vllm} in vLLM", read(README))
+    assert re.search(
+        rf"\| {len(files) - vllm} in Inductor [\d., or]+, {vllm} in vLLM", read(README)
+    )

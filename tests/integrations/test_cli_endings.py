@@ -54,7 +54,8 @@ def test_only_vkpass_decides_the_exit_code(body, code):
     [(os.kill, signal.SIGINT), (os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)],
 )
 def test_a_signal_reaches_the_command(send, number):
-    with start("print(flush=True); time.sleep(600)") as process:
+    # Python can miss a signal that arrives as a sleep begins, until that sleep ends.
+    with start("print(flush=True); [time.sleep(0.1) for _ in range(6000)]") as process:
         process.stdout.readline()
         send(process.pid, number)
         assert process.wait(120) == 128 + number
