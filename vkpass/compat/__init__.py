@@ -3,8 +3,9 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pkgutil import resolve_name
+from threading import Lock
 from typing import Any
 
 from vkpass.results import UnsupportedVersion
@@ -62,3 +63,25 @@ def around(owner: Any, name: str, route: Callable[..., Any]) -> AbstractContextM
         return route(lambda: original(*args, **kwargs), *args, **kwargs)
 
     return patched(owner, name, replacement)
+
+
+def shared(patch: Callable[[], Iterator[None]]) -> Callable[[], AbstractContextManager[None]]:
+    """Like `contextmanager`, but overlapping blocks, in any threads, share one entry of `patch`."""
+    stack, lock, users = ExitStack(), Lock(), 0
+
+    @functools.wraps(patch)
+    def block() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if users == 0:
+                stack.enter_context(contextmanager(patch)())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if users == 0:
+                    stack.close()
+
+    return contextmanager(block)

@@ -3,12 +3,12 @@
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
-from threading import Lock
 from typing import Any, TypeVar
 
+from vkpass.compat import shared
 from vkpass.compat.triton_launches import KernelCall, launches_routed
 from vkpass.results import KernelFault, Undecidable
 
@@ -16,9 +16,6 @@ T = TypeVar("T")
 LaunchHook = Callable[[KernelCall], AbstractContextManager[Any]]
 
 # Like the patches, these hold for the whole process: backward passes run on other threads.
-_patches = ExitStack()
-_entry = Lock()
-_users = 0
 _hooks: list[LaunchHook] = []
 _interpreters: list[Callable[[KernelCall], None]] = []
 
@@ -31,7 +28,7 @@ def has_triton() -> bool:
         return False
 
 
-@contextmanager
+@shared
 def cpu_triton() -> Iterator[None]:
     """Let `@triton.jit` kernels run on CPU tensors, and let tracers capture their launches.
 
@@ -39,18 +36,8 @@ def cpu_triton() -> Iterator[None]:
     `Undecidable`, and an access out of bounds raises `OutOfBounds` before it happens. On any
     device an autotuner times nothing: it runs its first config, unless a check chooses another.
     """
-    global _users
-    with _entry:
-        if _users == 0 and has_triton():
-            _patches.enter_context(launches_routed(_run))
-        _users += 1
-    try:
+    with launches_routed(_run) if has_triton() else nullcontext():
         yield
-    finally:
-        with _entry:
-            _users -= 1
-            if _users == 0:
-                _patches.close()
 
 
 @contextmanager

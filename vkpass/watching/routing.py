@@ -1,12 +1,11 @@
 """Patch Inductor while any watch is open, and send each compile to the watches that want it."""
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from vkpass.compat import pipeline
+from vkpass.compat import pipeline, shared
 from vkpass.watching import backends
 from vkpass.watching.compilation import Compilation
 from vkpass.watching.subscribers import Subscriber
@@ -14,7 +13,6 @@ from vkpass.watching.subscribers import Subscriber
 # These are global, because the patch of Inductor that they control is.
 _active: list[Subscriber] = []
 _borrowed: ContextVar[tuple[Subscriber, ...]] = ContextVar("vkpass_watchers", default=())
-_patch, _entry, _users = ExitStack(), threading.Lock(), 0
 
 
 @contextmanager
@@ -39,21 +37,13 @@ def own_compiles_to(subscriber: Subscriber) -> Iterator[None]:
         _borrowed.reset(token)
 
 
-@contextmanager
+@shared
 def _routing() -> Iterator[None]:
-    global _users
-    with _entry:
-        if _users == 0:
-            _patch.enter_context(pipeline.compiles_routed(_on_compile, _on_bare_compile))
-            _patch.enter_context(pipeline.backends_routed(backends.follow))
-        _users += 1
-    try:
+    with (
+        pipeline.compiles_routed(_on_compile, _on_bare_compile),
+        pipeline.backends_routed(backends.follow),
+    ):
         yield
-    finally:
-        with _entry:
-            _users -= 1
-            if _users == 0:
-                _patch.close()
 
 
 def _on_bare_compile(inner: Any, module: Any, inputs: Any, **options: Any) -> Any:
