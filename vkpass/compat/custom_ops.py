@@ -45,9 +45,10 @@ def body_of_custom_op(op: Any) -> Any:
 
 def home_in_torch(op: Any) -> str | None:
     """The module that defines one of torch's own ops, if `import torch` does not load it."""
-    if any(op is prim for prim in vars(require(_INDUCTORS_PRIMS)).values() if prim is not None):
-        return _INDUCTORS_PRIMS
-    return _HOMES.get(getattr(op, "namespace", ""))
+    if op.namespace != "prims":
+        return _HOMES.get(op.namespace)
+    is_inductors = any(op is prim for prim in vars(require(_INDUCTORS_PRIMS)).values())
+    return _INDUCTORS_PRIMS if is_inductors else None
 
 
 def defining_module(op: Any) -> str | None:

@@ -105,9 +105,7 @@ class Writer:
                 if self._imports.name_from(module, call.stem, exactly=True) is None:
                     self.gaps.append(call.stem)
                     yield f"{call.stem} = ...  # {MARK}: it cannot be imported by name"
-            elif home_in_torch(op := operator_of(call)):
-                self._imports.register(op)
-            elif is_custom(op) and not self._imports.register(op):
+            elif _needs_import(op := operator_of(call)) and not self._imports.register(op):
                 home = f"torch.ops.{op.namespace}"
                 self.gaps += [home] * (home not in self.gaps)
                 yield f"# {MARK}: import or call what defines {home}"
@@ -188,6 +186,10 @@ class Writer:
             self.gaps += [f"{role} {key}"] * (spelt is None)
             entries.append(f"{key!r}: {spelt or '...'}")
         return "{" + ", ".join(entries) + "}"
+
+
+def _needs_import(op: Any) -> bool:
+    return is_custom(op) or (op is not None and home_in_torch(op) is not None)
 
 
 def _stored(tensor: Tensor) -> Tensor:
